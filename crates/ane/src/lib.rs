@@ -1,0 +1,3 @@
+//! The Neural Engine device.
+//!
+//! Internal to anetrain: nothing here is a stable interface.

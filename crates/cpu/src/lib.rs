@@ -1,0 +1,3 @@
+//! The CPU device and its SIMD kernels.
+//!
+//! Internal to anetrain: nothing here is a stable interface.

@@ -1,0 +1,3 @@
+//! Model files and tokenizers.
+//!
+//! Internal to anetrain: nothing here is a stable interface.

@@ -1,0 +1,3 @@
+//! The GPU device, on wgpu.
+//!
+//! Internal to anetrain: nothing here is a stable interface.

@@ -1,0 +1,262 @@
+//! Straight-line functions, and the verifier that every node passes on its way in.
+//!
+//! A [`Function`] cannot be ill-formed: each value is defined once and before its uses, and each
+//! op's operands have the types that it needs.
+
+use crate::{Error, Heads, Op, Result};
+
+/// A tensor in one [`Function`], defined exactly once. Prints as `%7`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Value(u32);
+
+impl Value {
+    /// The value's place in a table of [`Function::value_count`] entries. Inputs come first.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The shape of a value. The number of tokens is left open until a device loads the program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Type {
+    /// `[tokens, width]`.
+    Activation(usize),
+    /// `[rows, columns]`: a weight, or its gradient.
+    Matrix(usize, usize),
+    /// `[length]`: a gain, a bias or a scale, or its gradient.
+    Vector(usize),
+}
+
+impl Type {
+    /// Rows and columns in row-major order. A vector is one row.
+    pub fn dims(self, tokens: usize) -> (usize, usize) {
+        match self {
+            Type::Activation(width) => (tokens, width),
+            Type::Matrix(rows, columns) => (rows, columns),
+            Type::Vector(length) => (1, length),
+        }
+    }
+
+    /// The number of elements.
+    pub fn elements(self, tokens: usize) -> usize {
+        let (rows, columns) = self.dims(tokens);
+        rows * columns
+    }
+
+    /// The length of the last axis.
+    pub fn width(self) -> usize {
+        self.dims(0).1
+    }
+
+    /// Whether the value has a row for each token.
+    pub fn is_activation(self) -> bool {
+        matches!(self, Type::Activation(_))
+    }
+}
+
+/// One op and the values that it defines.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    /// What is computed.
+    pub op: Op,
+    /// One value, except for `AttentionGrad` and `SwiGluGrad`.
+    pub results: Vec<Value>,
+}
+
+/// A named list of nodes, with inputs and outputs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Function {
+    name: String,
+    types: Vec<Type>,
+    inputs: Vec<Value>,
+    nodes: Vec<Node>,
+    outputs: Vec<Value>,
+}
+
+impl Function {
+    /// A function with these inputs and no nodes yet.
+    pub fn new(name: impl Into<String>, inputs: &[Type]) -> Self {
+        Self {
+            name: name.into(),
+            types: inputs.to_vec(),
+            inputs: (0..inputs.len() as u32).map(Value).collect(),
+            nodes: Vec::new(),
+            outputs: Vec::new(),
+        }
+    }
+
+    /// Verifies `op`, appends it and returns its results.
+    pub fn push(&mut self, op: Op) -> Result<Vec<Value>> {
+        let operands = op.operands();
+        if let Some(unknown) = operands.iter().find(|value| value.index() >= self.types.len()) {
+            let (function, op) = (&self.name, op.name());
+            return Err(Error::Invalid(format!(
+                "{op} in {function} reads {unknown}, which is not defined"
+            )));
+        }
+        let operands: Vec<Type> = operands.iter().map(|&value| self.ty(value)).collect();
+        let Some(types) = result_types(&op, &operands) else {
+            let shapes: Vec<String> = operands.iter().map(Type::to_string).collect();
+            let (function, shapes) = (&self.name, shapes.join(" and "));
+            return Err(Error::Invalid(format!("in {function}, `{op}` cannot take {shapes}")));
+        };
+        let first = self.types.len() as u32;
+        let results: Vec<Value> = (first..first + types.len() as u32).map(Value).collect();
+        self.types.extend(types);
+        self.nodes.push(Node { op, results: results.clone() });
+        Ok(results)
+    }
+
+    /// A function that computes `outputs` from `inputs`, which may be any of this one's values.
+    /// Nodes that the outputs do not need are left out.
+    ///
+    /// # Panics
+    /// If an output depends on an input of this function that `inputs` leaves out.
+    pub fn extract(&self, name: impl Into<String>, inputs: &[Value], outputs: &[Value]) -> Self {
+        let types: Vec<Type> = inputs.iter().map(|&value| self.ty(value)).collect();
+        let mut part = Self::new(name, &types);
+        let mut renamed = vec![None; self.types.len()];
+        for (old, &new) in inputs.iter().zip(&part.inputs) {
+            renamed[old.index()] = Some(new);
+        }
+        for node in self.nodes_needed(outputs, |value| inputs.contains(&value)) {
+            let op = node.op.map_operands(|old| renamed[old.index()].expect("an extracted input"));
+            let results = part.push(op).expect("the node was verified in the whole function");
+            for (old, new) in node.results.iter().zip(results) {
+                renamed[old.index()].get_or_insert(new);
+            }
+        }
+        part.outputs =
+            outputs.iter().map(|old| renamed[old.index()].expect("an extracted output")).collect();
+        part
+    }
+
+    /// The nodes, in order, that compute `outputs` from the values that are `given`.
+    pub fn nodes_needed(&self, outputs: &[Value], given: impl Fn(Value) -> bool) -> Vec<&Node> {
+        let mut needed = vec![false; self.types.len()];
+        outputs.iter().for_each(|value| needed[value.index()] = true);
+        let mut nodes = Vec::new();
+        for node in self.nodes.iter().rev() {
+            if node.results.iter().any(|&value| needed[value.index()] && !given(value)) {
+                node.op.operands().iter().for_each(|value| needed[value.index()] = true);
+                nodes.push(node);
+            }
+        }
+        nodes.reverse();
+        nodes
+    }
+
+    /// The name, for messages and plans.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The inputs, whose indices count from 0.
+    pub fn inputs(&self) -> &[Value] {
+        &self.inputs
+    }
+
+    /// The nodes, each after those that it reads.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// The outputs. One may be an input, or appear twice.
+    pub fn outputs(&self) -> &[Value] {
+        &self.outputs
+    }
+
+    /// The type of a value of this function.
+    pub fn ty(&self, value: Value) -> Type {
+        self.types[value.index()]
+    }
+
+    /// The number of inputs and results.
+    pub fn value_count(&self) -> usize {
+        self.types.len()
+    }
+
+    /// Multiplies and adds in the function's products, for `tokens` tokens in rows of `seq`.
+    /// Attention counts only the half of its scores that the causal mask keeps.
+    pub fn flops(&self, tokens: usize, seq: usize) -> u64 {
+        let elements = |value| self.ty(value).elements(tokens) as u64;
+        let width = |value| self.ty(value).width() as u64;
+        let of_node = |node: &Node| match node.op {
+            Op::Linear { w, .. } | Op::LinearInputGrad { w, .. } => 2 * tokens as u64 * elements(w),
+            Op::LinearWeightGrad { dy, x } => 2 * elements(dy) * width(x),
+            Op::MatMul { a, .. } => 2 * elements(a) * width(node.results[0]),
+            Op::Attention { q, .. } => 2 * elements(q) * seq as u64,
+            Op::AttentionGrad { q, .. } => 4 * elements(q) * seq as u64,
+            Op::Add(..)
+            | Op::Mul(..)
+            | Op::Scale { .. }
+            | Op::AddBias { .. }
+            | Op::RmsNorm { .. }
+            | Op::Rope { .. }
+            | Op::SwiGlu { .. }
+            | Op::FakeQuant { .. }
+            | Op::SumTokens(..)
+            | Op::RmsNormInputGrad { .. }
+            | Op::RmsNormGainGrad { .. }
+            | Op::SwiGluGrad { .. } => 0,
+        };
+        self.nodes.iter().map(of_node).sum()
+    }
+}
+
+/// The types of `op`'s results, or `None` if it cannot take these operands.
+fn result_types(op: &Op, operands: &[Type]) -> Option<Vec<Type>> {
+    use Type::{Activation, Matrix, Vector};
+    let activation = |i: usize| operands[i].is_activation().then(|| operands[i].width());
+    let matrix = |i: usize, transposed: bool| match operands[i] {
+        Matrix(rows, columns) if transposed => Some((columns, rows)),
+        Matrix(rows, columns) => Some((rows, columns)),
+        Activation(_) | Vector(_) => None,
+    };
+    let vector =
+        |i: usize| (operands[i] == Vector(operands[i].width())).then(|| operands[i].width());
+    let divides = |part: usize, whole: usize| part > 0 && whole.is_multiple_of(part);
+    let attends = |heads: Heads, first: usize| {
+        let (query, key_value) = (heads.query * heads.size, heads.key_value * heads.size);
+        divides(heads.key_value, heads.query)
+            && operands[first..first + 3] == [query, key_value, key_value].map(Activation)
+    };
+    let first = operands[0];
+    let all_equal = operands.iter().all(|&ty| ty == first);
+    let (legal, results) = match *op {
+        Op::Add(..) | Op::Mul(..) => (all_equal, vec![first]),
+        Op::Scale { factor, .. } => (factor.is_finite(), vec![first]),
+        Op::AddBias { .. } => (activation(0)? == vector(1)?, vec![first]),
+        Op::Linear { .. } | Op::LinearInputGrad { .. } => {
+            let (produced, consumed) = matrix(1, matches!(op, Op::LinearInputGrad { .. }))?;
+            (activation(0)? == consumed, vec![Activation(produced)])
+        }
+        Op::MatMul { transpose_a, transpose_b, .. } => {
+            let (a, b) = (matrix(0, transpose_a)?, matrix(1, transpose_b)?);
+            (a.1 == b.0, vec![Matrix(a.0, b.1)])
+        }
+        Op::RmsNorm { epsilon, .. } => {
+            (epsilon > 0.0 && divides(vector(1)?, activation(0)?), vec![first])
+        }
+        Op::Rope { ref rotation, .. } => {
+            (divides(rotation.head_size(), activation(0)?), vec![first])
+        }
+        Op::Attention { heads, .. } => (attends(heads, 0), vec![first]),
+        Op::SwiGlu { .. } => (first.is_activation() && all_equal, vec![first]),
+        Op::FakeQuant { .. } => (vector(0).is_none() && vector(1)? == 1, vec![first]),
+        Op::LinearWeightGrad { .. } => (true, vec![Matrix(activation(0)?, activation(1)?)]),
+        Op::SumTokens(..) => (true, vec![Vector(activation(0)?)]),
+        Op::RmsNormInputGrad { .. } => {
+            (first == operands[1] && divides(vector(2)?, activation(0)?), vec![first])
+        }
+        Op::RmsNormGainGrad { size, .. } => {
+            (all_equal && divides(size, activation(0)?), vec![Vector(size)])
+        }
+        Op::AttentionGrad { heads, .. } => (
+            attends(heads, 1) && first == operands[1] && first == operands[4],
+            operands[1..4].to_vec(),
+        ),
+        Op::SwiGluGrad { .. } => (first.is_activation() && all_equal, vec![first; 2]),
+    };
+    legal.then_some(results)
+}

@@ -1,0 +1,180 @@
+//! A whole model: parameters, and the chain of layers that reads them.
+
+use std::collections::HashSet;
+
+use crate::{Derivative, Error, Function, Op, Result, Type, differentiate};
+
+/// An index into [`Program::params`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ParamId(pub usize);
+
+/// A named matrix or vector that lives on the device.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Param {
+    /// Its name in the model's files.
+    pub name: String,
+    /// A matrix or a vector. Weight decay applies to matrices only.
+    pub ty: Type,
+    /// A frozen parameter has no gradient and no optimizer state.
+    pub trainable: bool,
+}
+
+impl Param {
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
+        self.ty.elements(0)
+    }
+}
+
+/// One use of a function, which maps the hidden state and `params` to the next hidden state.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    /// Names the layer in messages, such as `model.layers.3.mlp`.
+    pub name: String,
+    /// An index into [`Program::functions`].
+    pub function: usize,
+    /// The function's inputs after the first.
+    pub params: Vec<ParamId>,
+}
+
+/// Embeds tokens, passes them through `calls` in order, and classifies the result.
+///
+/// The classifier is a linear layer with no bias, fused with the cross-entropy loss. A parameter
+/// may be used any number of times; a tied model's classifier is its embedding.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Program {
+    /// Every parameter.
+    pub params: Vec<Param>,
+    /// Each is compiled once, for all of its calls.
+    pub functions: Vec<Function>,
+    /// `[vocabulary, width]`.
+    pub embedding: ParamId,
+    /// The layers, the final norm included.
+    pub calls: Vec<Call>,
+    /// `[vocabulary, width]`.
+    pub classifier: ParamId,
+}
+
+impl Program {
+    /// The parameter with this id.
+    pub fn param(&self, id: ParamId) -> &Param {
+        &self.params[id.0]
+    }
+
+    /// Every parameter with its id.
+    pub fn each_param(&self) -> impl Iterator<Item = (ParamId, &Param)> {
+        self.params.iter().enumerate().map(|(index, param)| (ParamId(index), param))
+    }
+
+    /// The number of token ids.
+    pub fn vocabulary(&self) -> usize {
+        self.param(self.embedding).ty.dims(0).0
+    }
+
+    /// The width of the hidden state.
+    pub fn width(&self) -> usize {
+        self.param(self.embedding).ty.width()
+    }
+
+    /// The first call that the backward pass must reach: nothing before it trains.
+    pub fn first_trained_call(&self) -> usize {
+        if self.param(self.embedding).trainable {
+            return 0;
+        }
+        let trains = |call: &Call| call.params.iter().any(|&id| self.param(id).trainable);
+        self.calls.iter().position(trains).unwrap_or(self.calls.len())
+    }
+
+    /// The derivative of each function, in order. That of a function with no call is empty of
+    /// parameter gradients.
+    pub fn derivatives(&self, recompute: bool) -> Vec<Derivative> {
+        let derive = |(index, function): (usize, &Function)| {
+            let trainable = match self.calls.iter().find(|call| call.function == index) {
+                Some(call) => self.trainable_params(call),
+                None => vec![false; function.inputs().len() - 1],
+            };
+            differentiate(function, &trainable, recompute)
+        };
+        self.functions.iter().enumerate().map(derive).collect()
+    }
+
+    /// The useful multiplies and adds of one forward and backward pass over `batch` rows of `seq`.
+    pub fn training_flops(&self, batch: usize, seq: usize) -> u64 {
+        let (tokens, first) = (batch * seq, self.first_trained_call());
+        let derivatives = self.derivatives(false);
+        let of_call = |(index, call): (usize, &Call)| {
+            let backward = derivatives[call.function].backward.flops(tokens, seq);
+            self.functions[call.function].flops(tokens, seq)
+                + if index >= first { backward } else { 0 }
+        };
+        let classifier = self.param(self.classifier);
+        let products = 2 + usize::from(classifier.trainable);
+        self.calls.iter().enumerate().map(of_call).sum::<u64>()
+            + (2 * products * tokens * classifier.elements()) as u64
+    }
+
+    /// Checks everything that devices rely on and that [`Function`] does not hold by itself.
+    pub fn verify(&self) -> Result<()> {
+        let mut names = HashSet::new();
+        for param in &self.params {
+            let name = &param.name;
+            require(names.insert(name), || format!("two parameters are named {name}"))?;
+            let is_weight = !param.ty.is_activation() && param.elements() > 0;
+            require(is_weight, || format!("parameter {name} cannot have shape {}", param.ty))?;
+        }
+        let ty = |id: ParamId| self.params.get(id.0).map(|param| param.ty);
+        let tables = matches!(ty(self.embedding), Some(Type::Matrix(..)))
+            && ty(self.embedding) == ty(self.classifier);
+        require(tables, || {
+            "the embedding and the classifier must be matrices of one shape".into()
+        })?;
+        self.functions.iter().try_for_each(|function| self.verify_layer(function))?;
+        self.calls.iter().try_for_each(|call| self.verify_call(call))
+    }
+
+    fn verify_layer(&self, function: &Function) -> Result<()> {
+        let (name, hidden) = (function.name(), Type::Activation(self.width()));
+        let maps_hidden = match (function.inputs().first(), function.outputs()) {
+            (Some(&x), &[y]) => function.ty(x) == hidden && function.ty(y) == hidden,
+            _ => false,
+        };
+        require(maps_hidden, || format!("{name} must take {hidden} first, and return that shape"))?;
+        require(!function.nodes().is_empty(), || format!("{name} returns its input unchanged"))?;
+        for node in function.nodes() {
+            let op = node.op.name();
+            require(crate::autodiff::has_gradient(&node.op), || {
+                format!("{name} uses {op}, which has no gradient")
+            })?;
+            if let Op::FakeQuant { scale, .. } = node.op {
+                let is_param = function.inputs().contains(&scale);
+                require(is_param, || format!("the scale of {op} in {name} must be a parameter"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn verify_call(&self, call: &Call) -> Result<()> {
+        let name = &call.name;
+        let Some(function) = self.functions.get(call.function) else {
+            return Err(Error::Invalid(format!("{name} calls a function that does not exist")));
+        };
+        let given = call.params.iter().map(|id| self.params.get(id.0).map(|param| param.ty));
+        let fits = given.eq(function.inputs()[1..].iter().map(|&input| Some(function.ty(input))));
+        require(fits, || format!("the parameters of {name} do not fit {}", function.name()))?;
+        let first = self.calls.iter().find(|other| other.function == call.function).unwrap_or(call);
+        require(self.trainable_params(first) == self.trainable_params(call), || {
+            format!(
+                "{name} and {} share a function, so they must freeze the same inputs",
+                first.name
+            )
+        })
+    }
+
+    fn trainable_params(&self, call: &Call) -> Vec<bool> {
+        call.params.iter().map(|&id| self.param(id).trainable).collect()
+    }
+}
+
+fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Invalid(otherwise())) }
+}

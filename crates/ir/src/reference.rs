@@ -1,0 +1,301 @@
+//! The f64 interpreter as a device, so that any test can swap it for a real one.
+
+use crate::interpret::{self, Rows, add_scaled, log_sum_exp, product, softmax};
+use crate::{
+    Batch, Call, Decoder, Derivative, Device, Executable, GradientSink, Operand, Optimizer,
+    ParamId, Placement, Plan, Program, Result, Slot, Type, Update, Weights, Workload,
+};
+
+/// Runs programs in f64 with no cache, no fusion and no threads.
+#[derive(Clone, Copy, Debug)]
+pub struct Reference;
+
+impl Device for Reference {
+    fn name(&self) -> String {
+        "reference".into()
+    }
+
+    fn plan(&self, program: &Program, _: &Workload) -> Result<Plan> {
+        let elements: usize = program.params.iter().map(crate::Param::elements).sum();
+        Ok(Plan { memory: vec![("state", 4 * 8 * elements as u64)], ..Plan::default() })
+    }
+
+    fn load(
+        &self,
+        program: &Program,
+        workload: &Workload,
+        weights: &dyn Weights,
+    ) -> Result<Box<dyn Executable>> {
+        let model = Model::new(program, weights)?;
+        let zeros: Vec<Vec<f64>> =
+            model.weights.iter().map(|weight| vec![0.0; weight.len()]).collect();
+        Ok(Box::new(Trainer {
+            derivatives: program.derivatives(workload.recompute),
+            workload: *workload,
+            gradients: zeros.clone(),
+            moments: [zeros.clone(), zeros],
+            model,
+        }))
+    }
+
+    fn load_decoder(
+        &self,
+        program: &Program,
+        _: usize,
+        weights: &dyn Weights,
+    ) -> Result<Box<dyn Decoder>> {
+        Ok(Box::new(Uncached { model: Model::new(program, weights)?, tokens: Vec::new() }))
+    }
+}
+
+struct Model {
+    program: Program,
+    weights: Vec<Vec<f64>>,
+}
+
+impl Model {
+    fn new(program: &Program, source: &dyn Weights) -> Result<Self> {
+        program.verify()?;
+        let read = |(id, param): (ParamId, &crate::Param)| {
+            let mut weight = vec![0.0; param.elements()];
+            source.read(id, &mut weight)?;
+            Ok(weight.into_iter().map(f64::from).collect())
+        };
+        Ok(Self {
+            program: program.clone(),
+            weights: program.each_param().map(read).collect::<Result<_>>()?,
+        })
+    }
+
+    fn embed(&self, tokens: &[u32]) -> Vec<f64> {
+        let (table, width) = (&self.weights[self.program.embedding.0], self.program.width());
+        tokens
+            .iter()
+            .flat_map(|&token| &table[token as usize * width..][..width])
+            .copied()
+            .collect()
+    }
+
+    fn inputs(&self, call: &Call, hidden: Vec<f64>) -> Vec<Vec<f64>> {
+        std::iter::once(hidden)
+            .chain(call.params.iter().map(|id| self.weights[id.0].clone()))
+            .collect()
+    }
+
+    fn wide<'a>(&self, data: &'a [f64]) -> Rows<'a> {
+        Rows::new(data, Type::Activation(self.program.width()))
+    }
+
+    fn classifier(&self) -> Rows<'_> {
+        self.wide(&self.weights[self.program.classifier.0])
+    }
+
+    fn logits(&self, tokens: &[u32], positions: &[u32]) -> Vec<f64> {
+        let hidden = self.program.calls.iter().fold(self.embed(tokens), |hidden, call| {
+            interpret::run(
+                &self.program.functions[call.function],
+                self.inputs(call, hidden),
+                positions,
+            )
+            .remove(0)
+        });
+        product(self.wide(&hidden), false, self.classifier(), true)
+    }
+
+    fn loss(&self, logits: &[f64], targets: &[u32]) -> f64 {
+        let rows = logits.chunks(self.program.vocabulary()).zip(targets);
+        let trained = rows.filter(|&(_, &target)| target != Batch::UNTRAINED);
+        trained.map(|(row, &target)| log_sum_exp(row) - row[target as usize]).sum()
+    }
+}
+
+struct Trainer {
+    model: Model,
+    workload: Workload,
+    derivatives: Vec<Derivative>,
+    gradients: Vec<Vec<f64>>,
+    moments: [Vec<Vec<f64>>; 2],
+}
+
+impl Trainer {
+    fn trained(&self) -> Vec<ParamId> {
+        self.model
+            .program
+            .each_param()
+            .filter(|(_, param)| param.trainable)
+            .map(|(id, _)| id)
+            .collect()
+    }
+
+    /// Returns the loss and the gradient of `hidden`, and adds to that of the classifier.
+    fn classify(&mut self, hidden: &[f64], targets: &[u32], weight: f64) -> (f64, Vec<f64>) {
+        let (model, vocabulary) = (&self.model, self.model.program.vocabulary());
+        let logits = product(model.wide(hidden), false, model.classifier(), true);
+        let mut d_logits = vec![0.0; logits.len()];
+        for ((gradient, row), &target) in
+            d_logits.chunks_mut(vocabulary).zip(logits.chunks(vocabulary)).zip(targets)
+        {
+            if target != Batch::UNTRAINED {
+                add_scaled(gradient, weight, &softmax(row));
+                gradient[target as usize] -= weight;
+            }
+        }
+        let d_logits = Rows::new(&d_logits, Type::Activation(vocabulary));
+        let d_classifier = product(d_logits, true, model.wide(hidden), false);
+        add_scaled(&mut self.gradients[model.program.classifier.0], 1.0, &d_classifier);
+        (model.loss(&logits, targets), product(d_logits, false, model.classifier(), false))
+    }
+}
+
+impl Executable for Trainer {
+    fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
+        slot.check(&self.model.program, &self.workload, data.len())?;
+        let table = match slot {
+            Slot::Weight(_) => &mut self.model.weights,
+            Slot::Gradient(_) => &mut self.gradients,
+            Slot::FirstMoment(_) => &mut self.moments[0],
+            Slot::SecondMoment(_) => &mut self.moments[1],
+        };
+        table[slot.param().0] = data.iter().copied().map(f64::from).collect();
+        Ok(())
+    }
+
+    fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
+        slot.check(&self.model.program, &self.workload, into.len())?;
+        let table = match slot {
+            Slot::Weight(_) => &self.model.weights,
+            Slot::Gradient(_) => &self.gradients,
+            Slot::FirstMoment(_) => &self.moments[0],
+            Slot::SecondMoment(_) => &self.moments[1],
+        };
+        into.iter_mut().zip(&table[slot.param().0]).for_each(|(out, &x)| *out = x as f32);
+        Ok(())
+    }
+
+    fn evaluate(&mut self, batch: &Batch) -> Result<f64> {
+        batch.check(&self.workload, self.model.program.vocabulary())?;
+        Ok(self.model.loss(&self.model.logits(&batch.tokens, &batch.positions), &batch.targets))
+    }
+
+    fn accumulate(
+        &mut self,
+        batch: &Batch,
+        weight: f32,
+        sink: Option<&mut dyn GradientSink>,
+    ) -> Result<f64> {
+        batch.check(&self.workload, self.model.program.vocabulary())?;
+        let mut hidden = self.model.embed(&batch.tokens);
+        let mut tape = Vec::new();
+        for call in &self.model.program.calls {
+            let inputs = self.model.inputs(call, hidden);
+            let outputs = interpret::run(
+                &self.derivatives[call.function].forward,
+                inputs.clone(),
+                &batch.positions,
+            );
+            hidden = outputs[0].clone();
+            tape.push((inputs, outputs));
+        }
+        let (loss, mut gradient) = self.classify(&hidden, &batch.targets, weight.into());
+        let program = &self.model.program;
+        for (call, (inputs, outputs)) in program.calls.iter().zip(tape).rev() {
+            let derivative = &self.derivatives[call.function];
+            let fetch = |operand: &Operand| match *operand {
+                Operand::Gradient => gradient.clone(),
+                Operand::Input(index) => inputs[index].clone(),
+                Operand::Saved(index) => outputs[index].clone(),
+            };
+            let operands = derivative.operands.iter().map(fetch).collect();
+            let mut results = interpret::run(&derivative.backward, operands, &batch.positions);
+            gradient = results.remove(0);
+            for (input, result) in derivative.trained.iter().zip(results) {
+                add_scaled(&mut self.gradients[call.params[input - 1].0], 1.0, &result);
+            }
+        }
+        for (&token, row) in batch.tokens.iter().zip(gradient.chunks(program.width())) {
+            add_scaled(
+                &mut self.gradients[program.embedding.0][token as usize * row.len()..],
+                1.0,
+                row,
+            );
+        }
+        if let Some(sink) = sink {
+            for id in self.trained() {
+                sink.finished(
+                    id,
+                    &self.gradients[id.0].iter().map(|&x| x as f32).collect::<Vec<_>>(),
+                )?;
+            }
+        }
+        Ok(loss)
+    }
+
+    fn gradient_norm(&mut self) -> Result<f64> {
+        Ok(self
+            .trained()
+            .iter()
+            .flat_map(|id| &self.gradients[id.0])
+            .map(|x| x * x)
+            .sum::<f64>()
+            .sqrt())
+    }
+
+    fn update(&mut self, update: &Update) -> Result<()> {
+        let rate = f64::from(update.learning_rate);
+        for id in self.trained() {
+            let decays = matches!(self.model.program.param(id).ty, Type::Matrix(..));
+            let decay = if decays { f64::from(update.weight_decay) } else { 0.0 };
+            for (index, weight) in self.model.weights[id.0].iter_mut().enumerate() {
+                let gradient = std::mem::take(&mut self.gradients[id.0][index])
+                    * f64::from(update.gradient_scale);
+                let direction = match self.workload.optimizer {
+                    None | Some(Optimizer::Sgd) => gradient,
+                    Some(Optimizer::AdamW { betas, epsilon }) => {
+                        let [mean, square] =
+                            [(0, gradient), (1, gradient * gradient)].map(|(which, sample)| {
+                                let (moment, beta) = (
+                                    &mut self.moments[which][id.0][index],
+                                    f64::from(betas[which]),
+                                );
+                                *moment = beta * *moment + (1.0 - beta) * sample;
+                                *moment / (1.0 - beta.powf(update.step as f64))
+                            });
+                        mean / (square.sqrt() + f64::from(epsilon))
+                    }
+                };
+                *weight -= rate * (direction + decay * *weight);
+            }
+        }
+        Ok(())
+    }
+
+    fn placement(&self) -> Vec<Placement> {
+        Vec::new()
+    }
+}
+
+/// Decodes by running the whole sequence again, which is what a KV cache must agree with.
+struct Uncached {
+    model: Model,
+    tokens: Vec<u32>,
+}
+
+impl Decoder for Uncached {
+    fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
+        Batch::check_ids(tokens, self.model.program.vocabulary())?;
+        self.tokens.extend(tokens);
+        let all =
+            self.model.logits(&self.tokens, &(0..self.tokens.len() as u32).collect::<Vec<_>>());
+        let last = &all[all.len() - logits.len()..];
+        logits.iter_mut().zip(last).for_each(|(out, &x)| *out = x as f32);
+        Ok(())
+    }
+
+    fn position(&self) -> usize {
+        self.tokens.len()
+    }
+
+    fn truncate(&mut self, position: usize) {
+        self.tokens.truncate(position);
+    }
+}

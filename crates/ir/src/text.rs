@@ -1,0 +1,89 @@
+//! The readable text form of types, ops, functions and programs.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::{Function, Op, Program, Type, Value};
+
+fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    items.join(", ")
+}
+
+impl Display for Value {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "%{}", self.index())
+    }
+}
+
+impl Display for Type {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Type::Activation(width) => write!(f, "[tokens, {width}]"),
+            Type::Matrix(rows, columns) => write!(f, "[{rows}, {columns}]"),
+            Type::Vector(length) => write!(f, "[{length}]"),
+        }
+    }
+}
+
+impl Display for Op {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.name(), list(self.operands()))?;
+        match self {
+            Op::Scale { factor, .. } => write!(f, " by {factor}"),
+            Op::MatMul { transpose_a, transpose_b, .. } => {
+                write!(f, " transposed={transpose_a},{transpose_b}")
+            }
+            Op::RmsNorm { epsilon, .. }
+            | Op::RmsNormInputGrad { epsilon, .. }
+            | Op::RmsNormGainGrad { epsilon, .. } => write!(f, " epsilon={epsilon:e}"),
+            Op::Rope { rotation, inverse, .. } => {
+                write!(
+                    f,
+                    " size={}{}",
+                    rotation.head_size(),
+                    if *inverse { " inverse" } else { "" }
+                )
+            }
+            Op::Attention { heads, .. } | Op::AttentionGrad { heads, .. } => {
+                write!(f, " heads={}/{} size={}", heads.query, heads.key_value, heads.size)
+            }
+            Op::Add(..)
+            | Op::Mul(..)
+            | Op::AddBias { .. }
+            | Op::Linear { .. }
+            | Op::SwiGlu { .. }
+            | Op::FakeQuant { .. }
+            | Op::LinearInputGrad { .. }
+            | Op::LinearWeightGrad { .. }
+            | Op::SumTokens(..)
+            | Op::SwiGluGrad { .. } => Ok(()),
+        }
+    }
+}
+
+impl Display for Function {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let typed = |values: &[Value]| {
+            list(values.iter().map(|&value| format!("{value}: {}", self.ty(value))))
+        };
+        writeln!(f, "fn {}({}) {{", self.name(), typed(self.inputs()))?;
+        for node in self.nodes() {
+            writeln!(f, "    {} = {}", typed(&node.results), node.op)?;
+        }
+        writeln!(f, "    return {}\n}}", list(self.outputs()))
+    }
+}
+
+impl Display for Program {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        for function in &self.functions {
+            writeln!(f, "{function}")?;
+        }
+        writeln!(f, "x = embed {}", self.param(self.embedding).name)?;
+        for call in &self.calls {
+            let params = list(call.params.iter().map(|&id| &self.param(id).name));
+            writeln!(f, "x = {}(x, {params})", self.functions[call.function].name())?;
+        }
+        writeln!(f, "loss = classify x, {}", self.param(self.classifier).name)
+    }
+}

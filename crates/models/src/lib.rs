@@ -1,0 +1,3 @@
+//! Model architectures, under Hugging Face's parameter names.
+//!
+//! Internal to anetrain: nothing here is a stable interface.

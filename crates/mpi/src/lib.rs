@@ -1,0 +1,3 @@
+//! Open MPI, loaded at run time.
+//!
+//! Internal to anetrain: nothing here is a stable interface.

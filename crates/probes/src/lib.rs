@@ -1,0 +1,3 @@
+//! Small checked programs that test and measure a Neural Engine.
+//!
+//! Internal to anetrain: nothing here is a stable interface.

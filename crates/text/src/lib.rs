@@ -1,0 +1,3 @@
+//! Tokenizers and chat templates.
+//!
+//! Internal to anetrain: nothing here is a stable interface.
