@@ -1,0 +1,40 @@
+"""Checks of the built binary against independent programs. `ANETRAIN` names the binary."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Anetrain:
+    def __init__(self, binary):
+        self.binary = binary
+
+    def __call__(self, *args, status=0, **options):
+        """Runs a command and asserts its exit status."""
+        command = [str(part) for part in (self.binary, *args)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+        assert done.returncode == status, f"{' '.join(command)}\n{done.stderr}"
+        return done
+
+    def json(self, *args, **options):
+        """The objects that a command prints with `--json`."""
+        lines = self(*args, "--json", **options).stdout.split("\n")
+        return [json.loads(line) for line in lines if line]
+
+
+@pytest.fixture(scope="session")
+def anetrain():
+    return Anetrain(Path(os.environ.get("ANETRAIN", ROOT / "target/release/anetrain")).resolve())
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's models, data and MIL files, which the repository does not hold."""
+    folder = Path(os.environ.get("ANETRAIN_SHARED", ROOT.parent / "shared")).resolve()
+    assert (folder / "data").is_dir(), f"{folder} has no data folder; set ANETRAIN_SHARED"
+    return folder
