@@ -5,6 +5,7 @@
 //!
 //! Internal to anetrain: nothing here is a stable interface.
 
+pub mod apple;
 mod chip;
 mod driver;
 mod memory;
