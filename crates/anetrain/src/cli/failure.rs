@@ -1,0 +1,46 @@
+//! How a command fails, and the exit status that scripts see.
+
+use std::process::ExitCode;
+
+use super::output;
+
+/// The result of a command.
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+/// Why a command did not succeed. `?` makes any error a [`Failure::Error`].
+#[derive(Debug)]
+pub enum Failure {
+    /// Bad input. The message names the cause and a next step. Status 1.
+    Error(String),
+    /// A failed check whose findings are already printed. Status 1.
+    Reported,
+    /// Options that cannot go together. Status 2.
+    Usage(String),
+    /// The user asked to stop. Status 130.
+    Interrupted,
+}
+
+impl Failure {
+    /// Bad input.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self::Error(message.into())
+    }
+
+    /// Prints what there is to say, and gives the exit status.
+    pub fn report(self) -> ExitCode {
+        if let Self::Error(message) | Self::Usage(message) = &self {
+            output::note(format_args!("error: {message}"));
+        }
+        ExitCode::from(match self {
+            Self::Error(_) | Self::Reported => 1,
+            Self::Usage(_) => 2,
+            Self::Interrupted => 130,
+        })
+    }
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::Error(error.to_string())
+    }
+}

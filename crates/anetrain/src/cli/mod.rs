@@ -1,0 +1,77 @@
+//! The frame of the command line: one module a command, and the table that reaches them.
+//!
+//! Results go to stdout, and everything else to stderr. Both go through [`output`].
+
+mod failure;
+mod options;
+mod output;
+
+mod completions;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+pub use failure::{Failure, Outcome};
+pub use options::Common;
+
+/// Train and fine-tune transformers on Apple's Neural Engine, or on any CPU.
+#[derive(Debug, Parser)]
+#[command(
+    name = "anetrain",
+    version,
+    max_term_width = 100,
+    after_help = "Example:\n  anetrain train --model tiny --data story.txt --steps 200 --out run\n  \
+                  anetrain generate --model run --prompt \"Once upon a time\""
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    common: Common,
+}
+
+/// Each command's summary and example stand on its `Args`.
+#[derive(Debug, Subcommand)]
+enum Command {
+    Completions(completions::Args),
+}
+
+impl Command {
+    fn run(self, common: &Common) -> Outcome {
+        match self {
+            Command::Completions(args) => completions::run(args, common),
+        }
+    }
+}
+
+/// Runs the command that the process was given.
+pub fn main() -> ExitCode {
+    let Cli { command, common } = Cli::parse();
+    let outcome = common.start_threads().and_then(|()| command.run(&common));
+    match outcome.and_then(|()| output::finish()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => failure.report(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    fn assert_has_examples(command: &clap::Command) {
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        assert!(help.contains("anetrain "), "`{} --help` has no example", command.get_name());
+        command.get_subcommands().for_each(assert_has_examples);
+    }
+
+    #[test]
+    fn every_help_has_an_example() {
+        assert_has_examples(&super::Cli::command());
+    }
+
+    #[test]
+    fn no_options_clash() {
+        super::Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,105 @@
+//! Options that several commands share, and the parsers of their values.
+
+use std::path::PathBuf;
+
+use anetrain::{AneForm, Device, DeviceKind, DeviceOptions, WeightGrads};
+
+use super::{Failure, Outcome, output};
+
+/// More than any machine has, and few enough to start.
+const MAX_THREADS: usize = 1024;
+
+/// Options that every command takes.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Common {
+    /// Print only JSON on stdout, one object a line
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// CPU threads [default: all cores]
+    #[arg(long, global = true, value_name = "N", value_parser = thread_count)]
+    pub threads: Option<usize>,
+    /// Seeds random weights, the order of the data, and sampling [default: 0]
+    #[arg(long, global = true, value_name = "N")]
+    pub seed: Option<u64>,
+}
+
+impl Common {
+    /// Sizes rayon's global pool, which every device follows.
+    pub fn start_threads(&self) -> Outcome {
+        let Some(threads) = self.threads else { return Ok(()) };
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().map_err(|error| {
+            Failure::new(format!("cannot start {threads} threads: {error}; lower --threads"))
+        })
+    }
+}
+
+/// `--model` and `--tokenizer`.
+#[derive(Debug, clap::Args)]
+pub struct ModelArgs {
+    #[arg(long, value_name = "M", help = MODEL_HELP)]
+    pub model: PathBuf,
+    #[arg(long, value_name = "T", help = TOKENIZER_HELP)]
+    pub tokenizer: Option<PathBuf>,
+}
+
+pub const MODEL_HELP: &str = "A Hugging Face folder or hub id, a run folder, a llama2.c .bin, a \
+    maderix/ANE checkpoint, a config.json, or a preset: tiny, stories15m, stories42m, \
+    stories110m, smollm2-135m, qwen3-0.6b";
+
+pub const TOKENIZER_HELP: &str =
+    "A tokenizer.json, a llama2.c tokenizer, or `bytes` [default: the model's own]";
+
+/// `--device`, and how the Neural Engine is used.
+#[derive(Debug, clap::Args)]
+pub struct DeviceArgs {
+    /// auto, ane, cpu, gpu, sim, or sim:m1 to sim:m5 [default: auto, the Neural Engine where it
+    /// works and else the CPU]
+    #[arg(long, value_name = "D")]
+    pub device: Option<DeviceKind>,
+    /// auto, plain or packed: where the Neural Engine's self-check starts [default: auto]
+    #[arg(long, value_name = "FORM")]
+    pub ane_form: Option<AneForm>,
+    /// Fail rather than move a Neural Engine program to the CPU
+    #[arg(long)]
+    pub strict: bool,
+}
+
+impl DeviceArgs {
+    /// The device that was asked for.
+    pub fn kind(&self) -> DeviceKind {
+        self.device.unwrap_or_default()
+    }
+
+    /// The options as the library takes them.
+    pub fn options(&self) -> DeviceOptions {
+        let mut options = DeviceOptions::default();
+        options.ane_form = self.ane_form.unwrap_or_default();
+        options.strict = self.strict;
+        options.weight_grads = WeightGrads::Auto;
+        options
+    }
+
+    /// Opens the device, and says so if `auto` had to settle for the CPU.
+    pub fn open(&self) -> Outcome<Device> {
+        let device = Device::with_options(self.kind(), &self.options())?;
+        device.notice().into_iter().for_each(output::note);
+        Ok(device)
+    }
+}
+
+/// Parses a whole number of at least 1.
+pub fn positive(text: &str) -> Result<usize, String> {
+    text.parse().ok().filter(|&n| n > 0).ok_or_else(|| "give a whole number of at least 1".into())
+}
+
+/// Parses a finite number of at least 0.
+pub fn non_negative(text: &str) -> Result<f64, String> {
+    let in_range = |x: &f64| (0.0..=f64::from(f32::MAX)).contains(x);
+    text.parse().ok().filter(in_range).ok_or_else(|| "give a finite number of at least 0".into())
+}
+
+fn thread_count(text: &str) -> Result<usize, String> {
+    let threads = positive(text).ok().filter(|&n| n <= MAX_THREADS);
+    threads.ok_or_else(|| format!("give a whole number from 1 to {MAX_THREADS}"))
+}

@@ -1,0 +1,82 @@
+//! The only writer of stdout and stderr.
+//!
+//! A reader that goes away, as `head` does, is no failure: the command finishes without it. Any
+//! other failure to write is kept for [`finish`].
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::OnceLock;
+
+use super::{Failure, Outcome};
+
+static STDOUT_ERROR: OnceLock<io::Error> = OnceLock::new();
+
+/// Writes to stdout as is, at once. For text whose escape codes are our own.
+pub fn raw(text: &str) {
+    let mut stdout = io::stdout().lock();
+    if !is_closed()
+        && let Err(error) = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
+    {
+        STDOUT_ERROR.get_or_init(|| error);
+    }
+}
+
+/// Writes to stdout with no newline. A terminal gets it sanitised, and a file or pipe exactly.
+pub fn text(text: &str) {
+    if io::stdout().is_terminal() { raw(&sanitize(text)) } else { raw(text) }
+}
+
+/// Writes one line of a result to stdout.
+pub fn line(line: impl Display) {
+    text(&format!("{line}\n"));
+}
+
+/// Writes one JSON object to stdout, on one line.
+pub fn json(value: &impl serde::Serialize) {
+    line(serde_json::to_string(value).expect("results have only string keys"));
+}
+
+/// Writes one line to stderr.
+pub fn note(message: impl Display) {
+    // With stderr gone there is nowhere left to report to.
+    let _ = writeln!(io::stderr().lock(), "{}", sanitize(&message.to_string()));
+}
+
+/// Writes a warning to stderr.
+pub fn warn(message: impl Display) {
+    note(format_args!("warning: {message}"));
+}
+
+/// Whether stdout takes no more, so that a command which only prints can stop early.
+pub fn is_closed() -> bool {
+    STDOUT_ERROR.get().is_some()
+}
+
+/// Fails if a result was lost, as on a full disk.
+pub fn finish() -> Outcome {
+    match STDOUT_ERROR.get() {
+        Some(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Failure::new(format!("cannot write to stdout: {error}; send it somewhere else")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Spells out the control characters that a terminal would obey. Newlines and tabs stay.
+pub fn sanitize(text: &str) -> Cow<'_, str> {
+    let is_command = |c: char| c.is_control() && c != '\n' && c != '\t';
+    if !text.contains(is_command) {
+        return Cow::Borrowed(text);
+    }
+    let spell = |c: char| if is_command(c) { c.escape_default().to_string() } else { c.into() };
+    Cow::Owned(text.chars().map(spell).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escape_codes_do_not_reach_the_terminal() {
+        assert_eq!(super::sanitize("a\x1b[2J\r\u{9b}\té\n"), "a\\u{1b}[2J\\r\\u{9b}\té\n");
+    }
+}

@@ -1,0 +1,220 @@
+//! Choosing and opening the hardware that a model runs on.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use anetrain_ane_sys::{Chip, Driver};
+
+use crate::{Error, Result};
+
+/// A device by name, as `--device` takes it: `auto`, `ane`, `cpu`, `gpu`, `sim`, or `sim:m1` to
+/// `sim:m5`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DeviceKind(pub(crate) Kind);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Kind {
+    #[default]
+    Auto,
+    Ane,
+    Cpu,
+    Gpu,
+    Sim(Chip),
+}
+
+impl DeviceKind {
+    /// The Neural Engine where it works, and else the CPU. It never picks the simulator.
+    pub const AUTO: Self = Self(Kind::Auto);
+    /// Apple's Neural Engine.
+    pub const ANE: Self = Self(Kind::Ane);
+    /// The CPU, in fp32.
+    pub const CPU: Self = Self(Kind::Cpu);
+    /// The GPU, through Metal or Vulkan.
+    pub const GPU: Self = Self(Kind::Gpu);
+    /// The simulator of an M4's Neural Engine. Parse `sim:m1` and so on for other chips.
+    pub const SIM: Self = Self(Kind::Sim(Chip::M4));
+}
+
+impl FromStr for DeviceKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match (name, name.strip_prefix("sim:")) {
+            (_, Some(chip)) => Ok(Self(Kind::Sim(chip.parse().map_err(Error::new)?))),
+            ("auto", _) => Ok(Self::AUTO),
+            ("ane", _) => Ok(Self::ANE),
+            ("cpu", _) => Ok(Self::CPU),
+            ("gpu", _) => Ok(Self::GPU),
+            ("sim", _) => Ok(Self::SIM),
+            _ => Err(Error::new(format!(
+                "unknown device {name:?}; use auto, ane, cpu, gpu, sim, or sim:m1 to sim:m5"
+            ))),
+        }
+    }
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Kind::Auto => f.write_str("auto"),
+            Kind::Ane => f.write_str("ane"),
+            Kind::Cpu => f.write_str("cpu"),
+            Kind::Gpu => f.write_str("gpu"),
+            Kind::Sim(chip) => write!(f, "sim:{chip}"),
+        }
+    }
+}
+
+/// The first form of a Neural Engine program that the self-check tries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AneForm {
+    /// Large, fused programs.
+    #[default]
+    Auto,
+    /// Smaller programs of the best-attested ops, one sequence a call.
+    Plain,
+    /// Activations and weights packed into one input, the form with the longest hardware record.
+    Packed,
+}
+
+impl FromStr for AneForm {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "plain" => Ok(Self::Plain),
+            "packed" => Ok(Self::Packed),
+            _ => Err(Error::new(format!("unknown form {name:?}; use auto, plain or packed"))),
+        }
+    }
+}
+
+/// Where weight gradients run when the rest runs on the Neural Engine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WeightGrads {
+    /// Whichever is faster on this machine. On the simulator, the Neural Engine.
+    #[default]
+    Auto,
+    /// On the Neural Engine.
+    Ane,
+    /// On CPU threads, beside the Neural Engine.
+    Cpu,
+}
+
+impl FromStr for WeightGrads {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "ane" => Ok(Self::Ane),
+            "cpu" => Ok(Self::Cpu),
+            _ => Err(Error::new(format!("unknown place {name:?}; use auto, ane or cpu"))),
+        }
+    }
+}
+
+/// How a device is used. Start from `DeviceOptions::default()`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct DeviceOptions {
+    /// Where the Neural Engine's self-check starts.
+    pub ane_form: AneForm,
+    /// Fails rather than move a Neural Engine program to the CPU.
+    pub strict: bool,
+    /// Where weight gradients run.
+    pub weight_grads: WeightGrads,
+    /// Where to save the text of programs that the Neural Engine refuses or gets wrong.
+    pub report_dir: Option<PathBuf>,
+}
+
+/// Hardware to train, evaluate and generate on. It uses as many threads as rayon's current pool.
+pub struct Device {
+    pub(crate) inner: Box<dyn anetrain_ir::Device>,
+    kind: DeviceKind,
+    notice: Option<String>,
+}
+
+impl Device {
+    /// Opens a device with the default options.
+    pub fn new(kind: DeviceKind) -> Result<Self> {
+        Self::with_options(kind, &DeviceOptions::default())
+    }
+
+    /// Opens a device. Only [`DeviceKind::AUTO`] ever settles for another one.
+    pub fn with_options(kind: DeviceKind, options: &DeviceOptions) -> Result<Self> {
+        let inner: Box<dyn anetrain_ir::Device> = match kind.0 {
+            Kind::Auto => return Self::best(options),
+            Kind::Cpu => Box::new(anetrain_ir::Reference),
+            Kind::Gpu => gpu()?,
+            Kind::Ane | Kind::Sim(_) => ane(driver(kind)?, options)?,
+        };
+        Ok(Self { inner, kind, notice: None })
+    }
+
+    fn best(options: &DeviceOptions) -> Result<Self> {
+        match apple_driver() {
+            Ok(driver) => {
+                Ok(Self { inner: ane(driver, options)?, kind: DeviceKind::ANE, notice: None })
+            }
+            Err(reason) => Ok(Self {
+                notice: Some(format!("Using the CPU: there is no Neural Engine ({reason}).")),
+                ..Self::with_options(DeviceKind::CPU, options)?
+            }),
+        }
+    }
+
+    /// The device that was opened, which is never [`DeviceKind::AUTO`].
+    pub fn kind(&self) -> DeviceKind {
+        self.kind
+    }
+
+    /// Whether this is the simulator, whose times say nothing about Apple's hardware.
+    pub fn is_simulated(&self) -> bool {
+        matches!(self.kind.0, Kind::Sim(_))
+    }
+
+    /// One line for the user, if [`DeviceKind::AUTO`] had to settle for the CPU.
+    pub fn notice(&self) -> Option<&str> {
+        self.notice.as_deref()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({})", self.kind)
+    }
+}
+
+/// The simulator for `sim`, and Apple's driver for `auto` and `ane`.
+pub fn driver(kind: DeviceKind) -> Result<Arc<dyn Driver>> {
+    match kind.0 {
+        Kind::Sim(chip) => Err(Error::new(format!("this build cannot simulate an {chip}"))),
+        Kind::Auto | Kind::Ane => apple_driver().map_err(|reason| {
+            Error::new(format!(
+                "there is no Neural Engine ({reason}); use --device cpu, or --device sim to run \
+                 the same programs on the simulator"
+            ))
+        }),
+        Kind::Cpu | Kind::Gpu => Err(Error::new(format!(
+            "this needs a Neural Engine, and {kind} is not one; use --device ane or --device sim"
+        ))),
+    }
+}
+
+fn apple_driver() -> Result<Arc<dyn Driver>, String> {
+    Err("this is not a Mac".into())
+}
+
+fn ane(_: Arc<dyn Driver>, _: &DeviceOptions) -> Result<Box<dyn anetrain_ir::Device>> {
+    Err(Error::new("this build has no Neural Engine device; use --device cpu"))
+}
+
+fn gpu() -> Result<Box<dyn anetrain_ir::Device>> {
+    Err(Error::new("this build has no GPU device; use --device cpu"))
+}
