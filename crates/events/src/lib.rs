@@ -1,3 +1,19 @@
 //! The record of a training run.
 //!
-//! Internal to anetrain: nothing here is a stable interface.
+//! A run is a stream of [`Event`]s, one JSON object a line. Every view of a run derives from it.
+//! The event types are public through the `anetrain` crate and are kept for good: a later release
+//! may add events and fields, and readers ignore those that they do not know. The rest of this
+//! crate is internal to anetrain.
+
+mod event;
+mod history;
+mod log;
+mod terminal;
+
+pub use event::{
+    Checkpoint, End, Evaluation, Event, FORMAT_VERSION, Notice, Outcome, Placement, Power, Sample,
+    Start, Step,
+};
+pub use history::History;
+pub use log::{Error, FILE_NAME, Reader, Writer};
+pub use terminal::printable;

@@ -1,0 +1,31 @@
+//! Text that is safe to show.
+
+use std::borrow::Cow;
+
+/// Makes any text safe for a terminal. Line feeds and tabs stay. Every other control character,
+/// and each mark that reorders the text around it, is spelled out, as in `\r` or `\u{1b}`.
+///
+/// It looks at one character at a time, so a stream may be passed through it in pieces.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_unsafe) {
+        return Cow::Borrowed(text);
+    }
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if is_unsafe(character) {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    Cow::Owned(safe)
+}
+
+fn is_unsafe(character: char) -> bool {
+    match character {
+        '\n' | '\t' => false,
+        // Line and paragraph separators, then bidirectional embeddings, overrides and isolates.
+        '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => true,
+        _ => character.is_control(),
+    }
+}
