@@ -350,6 +350,28 @@ pub trait Decoder {
     }
 }
 
+/// Checks the arguments of [`Decoder::feed`], for a decoder that holds `position` of at most
+/// `capacity` tokens. A decoder calls it first, so that a refusal changes nothing.
+pub fn check_feed(
+    tokens: &[u32],
+    logits: &[f32],
+    position: usize,
+    capacity: usize,
+    vocabulary: usize,
+) -> Result<()> {
+    let total = position + tokens.len();
+    let fault = if tokens.is_empty() {
+        "there are no tokens to read".into()
+    } else if total > capacity {
+        format!("{total} tokens do not fit in a context of {capacity}")
+    } else if logits.len() != vocabulary {
+        format!("there is room for {} logits, but the vocabulary has {vocabulary}", logits.len())
+    } else {
+        return Batch::check_ids(tokens, vocabulary);
+    };
+    Err(Error::Input(fault))
+}
+
 /// The keys (after RoPE) and values of one attention op, as unscaled fp16 bits, channel first.
 ///
 /// Channel `c` of head `h` at position `p` is element `h * head_stride + c * channel_stride + p`.

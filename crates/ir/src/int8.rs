@@ -6,7 +6,8 @@ use half::f16;
 pub fn round_half_away(x: f32) -> f32 {
     // A tie is exact in f32, so the next f32 outwards rounds away. Any other value rounds as it
     // did, provided that the last bit is set and not added: that cannot create a tie.
-    f16::from_f32(f32::from_bits(x.to_bits() | 1)).to_f32()
+    // Infinity is left alone, since that bit would make it a NaN.
+    f16::from_f32(f32::from_bits(x.to_bits() | u32::from(x.is_finite()))).to_f32()
 }
 
 /// The int8 code of `x`. `scale` is an fp16 number whose reciprocal is finite in fp16.

@@ -22,7 +22,7 @@ pub use autodiff::{Derivative, Operand, differentiate};
 pub use builder::{Builder, Tensor};
 pub use device::{
     Activity, Batch, Decoder, Device, Executable, GradientSink, KvCache, Optimizer, Placement,
-    Plan, Slot, Update, Weights, Workload,
+    Plan, Slot, Update, Weights, Workload, check_feed,
 };
 pub use error::{Error, Result};
 pub use function::{Function, Node, Type, Value};

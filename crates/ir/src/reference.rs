@@ -41,10 +41,14 @@ impl Device for Reference {
     fn load_decoder(
         &self,
         program: &Program,
-        _: usize,
+        capacity: usize,
         weights: &dyn Weights,
     ) -> Result<Box<dyn Decoder>> {
-        Ok(Box::new(Uncached { model: Model::new(program, weights)?, tokens: Vec::new() }))
+        Ok(Box::new(Uncached {
+            model: Model::new(program, weights)?,
+            tokens: Vec::new(),
+            capacity,
+        }))
     }
 }
 
@@ -278,11 +282,13 @@ impl Executable for Trainer {
 struct Uncached {
     model: Model,
     tokens: Vec<u32>,
+    capacity: usize,
 }
 
 impl Decoder for Uncached {
     fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
-        Batch::check_ids(tokens, self.model.program.vocabulary())?;
+        let vocabulary = self.model.program.vocabulary();
+        crate::check_feed(tokens, logits, self.tokens.len(), self.capacity, vocabulary)?;
         self.tokens.extend(tokens);
         let all =
             self.model.logits(&self.tokens, &(0..self.tokens.len() as u32).collect::<Vec<_>>());
