@@ -1,0 +1,242 @@
+//! The programs that every device must get right.
+//!
+//! A layer adds its input back only where that is the point, so that nothing dilutes an error.
+
+use anetrain_ir::{Batch, Function, Heads, Op, Optimizer, Program, Tensor, Type, Workload};
+
+use crate::layers::{Layer, Params, assemble, param, rotation};
+use crate::random::{generator, uniform};
+use crate::{Llama, packed_batch, random_weights, whole_batch};
+
+const WIDTH: usize = 18;
+const VOCABULARY: usize = 37;
+
+/// A program with its weights and the shape of its batches.
+#[derive(Clone, Debug)]
+pub struct Case {
+    /// Names the case in failures.
+    pub name: String,
+    /// The model.
+    pub program: Program,
+    /// A value for each of its parameters.
+    pub weights: Vec<Vec<f32>>,
+    /// Rows in a batch.
+    pub rows: usize,
+    /// Tokens in a row.
+    pub seq: usize,
+    /// Whether rows hold several examples, and tokens with no target.
+    pub packed: bool,
+}
+
+impl Case {
+    /// Random weights, and packed batches of 2 rows of 11 tokens.
+    pub fn new(name: &str, program: Program) -> Self {
+        let weights = random_weights(&program, 1);
+        Self { name: name.into(), program, weights, rows: 2, seq: 11, packed: true }
+    }
+
+    /// The same case on batches of another shape.
+    pub fn shaped(self, rows: usize, seq: usize) -> Self {
+        Self { rows, seq, ..self }
+    }
+
+    /// The case's workload, with no recomputation.
+    pub fn workload(&self, optimizer: Option<Optimizer>) -> Workload {
+        Workload { batch: self.rows, seq: self.seq, optimizer, recompute: false }
+    }
+
+    /// A batch that fits the workload.
+    pub fn batch(&self, seed: u64) -> Batch {
+        let draw = if self.packed { packed_batch } else { whole_batch };
+        draw(self.rows, self.seq, self.program.vocabulary(), seed)
+    }
+
+    fn unpacked(self) -> Self {
+        Self { packed: false, ..self }
+    }
+
+    fn frozen(mut self, freezes: impl Fn(&str) -> bool) -> Self {
+        self.program.params.iter_mut().for_each(|param| param.trainable &= !freezes(&param.name));
+        self
+    }
+
+    fn weight(&mut self, name: &str) -> &mut Vec<f32> {
+        let index = self.program.params.iter().position(|param| param.name == name);
+        &mut self.weights[index.expect("a parameter of the case")]
+    }
+}
+
+/// Every case: single ops first, then whole models.
+pub fn cases() -> Vec<Case> {
+    [single_ops(), attentions(), quantized(), models()].concat()
+}
+
+fn of_layer(layer: Layer) -> Case {
+    let name = layer.function.name().to_owned();
+    Case::new(&name, assemble(VOCABULARY, false, vec![layer], [("layer".into(), 0)]))
+}
+
+fn case(name: &str, body: impl for<'b> FnOnce(Tensor<'b>, &Params<'b>) -> Tensor<'b>) -> Case {
+    of_layer(Layer::new(name, WIDTH, body))
+}
+
+fn single_ops() -> Vec<Case> {
+    vec![
+        case("add", |x, p| x + p.linear("w", x, WIDTH)),
+        case("mul", |x, p| x * p.linear("w", x, WIDTH)),
+        case("same_operand_twice", |x, _| (x * x + (x + x)).scale(0.5)),
+        case("scale", |x, _| x.scale(-1.7)),
+        case("add_bias", |x, p| x.add_bias(p.vector("bias", WIDTH))),
+        case("linear_square", |x, p| p.linear("w", x, WIDTH)),
+        case("linear_oblong", |x, p| p.linear("down", p.linear("up", x, 71), WIDTH)),
+        case("linear_shared_weight", |x, p| {
+            let w = p.matrix("w", WIDTH, WIDTH);
+            x.linear(w).linear(w)
+        }),
+        case("matmul", |x, p| x.linear(p.matrix("b", WIDTH, 5).matmul(p.matrix("a", 5, WIDTH)))),
+        transposed_matmul(true, false),
+        transposed_matmul(false, true),
+        transposed_matmul(true, true),
+        case("weight_arithmetic", |x, p| {
+            let [a, b] = ["a", "b"].map(|name| p.matrix(name, WIDTH, WIDTH));
+            let [c, d] = ["c", "d"].map(|name| p.vector(name, WIDTH));
+            x.rms_norm((c * d + c).scale(0.5), 1e-5).linear((a * b).scale(3.0) + a)
+        }),
+        case("rms_norm", |x, p| x.rms_norm(p.vector("gain", WIDTH), 1e-5)),
+        case("rms_norm_large_epsilon", |x, p| x.rms_norm(p.vector("gain", WIDTH), 0.75)),
+        case("rms_norm_per_head", |x, p| x.rms_norm(p.vector("gain", 6), 1e-6)),
+        // The squares of these inputs are past fp16's largest number.
+        case("rms_norm_large_input", |x, p| x.scale(900.0).rms_norm(p.vector("gain", WIDTH), 1e-5)),
+        case("rope", |x, _| x.rope(&rotation(6))),
+        inverse_rope(),
+        case("swiglu", |x, p| p.linear("gate", x, WIDTH).swiglu(p.linear("up", x, WIDTH))),
+        case("swiglu_saturated", |x, _| x.scale(70.0).swiglu(x).scale(0.02)),
+    ]
+}
+
+/// The builder has no transposed product, so this layer is pushed node by node.
+fn transposed_matmul(transpose_a: bool, transpose_b: bool) -> Case {
+    let (tall, wide) = (Type::Matrix(WIDTH, 7), Type::Matrix(7, WIDTH));
+    let (a, b) = (if transpose_a { wide } else { tall }, if transpose_b { tall } else { wide });
+    let name = format!("matmul_transposed_{transpose_a}_{transpose_b}");
+    let params = vec![param("a", a), param("b", b)];
+    let mut function = Function::new(&name, &[Type::Activation(WIDTH), a, b]);
+    let inputs @ [x, a, b] = [0, 1, 2].map(|index| function.inputs()[index]);
+    let w = function.push(Op::MatMul { a, b, transpose_a, transpose_b }).expect("a product")[0];
+    let y = function.push(Op::Linear { x, w }).expect("a linear layer");
+    of_layer(Layer { function: function.extract(name, &inputs, &y), params })
+}
+
+fn inverse_rope() -> Case {
+    let mut function = Function::new("rope_inverse", &[Type::Activation(WIDTH)]);
+    let x = function.inputs()[0];
+    let y = function.push(Op::Rope { x, rotation: rotation(6), inverse: true }).expect("RoPE");
+    of_layer(Layer { function: function.extract("rope_inverse", &[x], &y), params: Vec::new() })
+}
+
+fn attentions() -> Vec<Case> {
+    let attention = |name: &str, query, key_value, size| {
+        case(name, |x, p| {
+            // Scores of this size make the weights uneven, so that the keys matter.
+            let q = p.linear("q", x, query * size).scale(1.5);
+            let [k, v] = ["k", "v"].map(|name| p.linear(name, x, key_value * size));
+            p.linear("o", q.attention(k, v, Heads { query, key_value, size }), WIDTH)
+        })
+    };
+    vec![
+        attention("attention_plain", 3, 3, 6).unpacked(),
+        attention("attention_grouped", 6, 2, 5),
+        attention("attention_one_key_head", 4, 1, 8),
+        attention("attention_wide_heads", 2, 1, 128).shaped(1, 19),
+        attention("attention_long", 2, 1, 16).shaped(1, 150).unpacked(),
+        attention("attention_long_packed", 2, 2, 8).shaped(2, 100),
+    ]
+}
+
+/// Moves each value to within 0.3 steps of the grid. Two precisions then round it the same way,
+/// while a device that does not round at all is still far off.
+fn keep_off_ties(values: &mut [f32], scale: f32) {
+    let offsets = uniform(&mut generator(2), values.len(), 0.0, 0.3);
+    for (value, offset) in values.iter_mut().zip(offsets) {
+        *value = ((*value / scale).round() + offset) * scale;
+    }
+}
+
+fn quantized() -> Vec<Case> {
+    let activations = |name: &str, scale: f32| {
+        let mut case = case(name, |x, p| p.linear("w", x.fake_quant(p.scale("scale")), WIDTH));
+        case.weight("layer.scale")[0] = scale;
+        keep_off_ties(case.weight("embedding"), scale);
+        case
+    };
+    vec![
+        activations("fake_quant_activations", 7.0 / 8.0),
+        activations("fake_quant_clamped", 7.0 / 1024.0),
+        quantized_adapter(),
+        quantized_product(),
+    ]
+}
+
+/// A frozen weight and its adapter, rounded after they are merged.
+fn quantized_adapter() -> Case {
+    const RANK: usize = 3;
+    const SCALE: f32 = 7.0 / 32.0;
+    let mut case = case("fake_quant_merged_weight", |x, p| {
+        let change = p.matrix("b", WIDTH, RANK).matmul(p.matrix("a", RANK, WIDTH)).scale(0.5);
+        x.linear((p.matrix("w", WIDTH, WIDTH) + change).fake_quant(p.scale("scale")))
+    });
+    case.weight("layer.scale")[0] = SCALE;
+    let (a, b) = (case.weight("layer.a").clone(), case.weight("layer.b").clone());
+    let weight = case.weight("layer.w");
+    keep_off_ties(weight, SCALE);
+    for (index, value) in weight.iter_mut().enumerate() {
+        let (row, column) = (index / WIDTH, index % WIDTH);
+        *value -= 0.5 * (0..RANK).map(|r| b[row * RANK + r] * a[r * WIDTH + column]).sum::<f32>();
+    }
+    case.frozen(|name| name == "layer.w")
+}
+
+/// Both operands and the result are rounded. The products are multiples of 1/16, so on a grid of
+/// 5/16 none comes within a tenth of a step of a tie.
+fn quantized_product() -> Case {
+    let mut case = case("fake_quant_product", |x, p| {
+        let w = p.matrix("w", WIDTH, WIDTH).fake_quant(p.scale("w_scale"));
+        x.fake_quant(p.scale("x_scale")).linear(w).fake_quant(p.scale("y_scale"))
+    });
+    case.weight("layer.x_scale")[0] = 0.5;
+    case.weight("layer.w_scale")[0] = 0.125;
+    case.weight("layer.y_scale")[0] = 5.0 / 16.0;
+    keep_off_ties(case.weight("embedding"), 0.5);
+    keep_off_ties(case.weight("layer.w"), 0.125);
+    case
+}
+
+fn models() -> Vec<Case> {
+    let llama = |name: &str, llama: Llama| Case::new(name, llama.program());
+    let odd = Llama::ODD;
+    vec![
+        llama("llama_odd", odd).shaped(3, 13),
+        llama("llama_aligned", Llama::ALIGNED).shaped(2, 32).unpacked(),
+        llama("llama_tied", Llama { tied: true, ..odd }),
+        llama("llama_biases", Llama { biases: true, ..odd }),
+        llama("llama_head_norms", Llama { head_norms: true, ..odd }),
+        llama("llama_lora", Llama { lora: Some(3), tied: true, ..odd }),
+        llama("llama_large_vocabulary", Llama { vocabulary: 2311, layers: 1, ..odd }),
+        llama("llama_one_token", odd).shaped(1, 1),
+        llama("llama_frozen_tables", odd).frozen(|name| !name.contains('.')),
+        llama("llama_frozen_gains_and_keys", odd)
+            .frozen(|name| name.ends_with("gain") || name.ends_with(".k")),
+        llama("llama_only_classifier_trains", odd).frozen(|name| name != "classifier"),
+        llama("llama_only_embedding_trains", odd).frozen(|name| name != "embedding"),
+        shared_layers(),
+    ]
+}
+
+/// One layer's parameters serve two calls, so their gradients are sums.
+pub(crate) fn shared_layers() -> Case {
+    let mut program = Llama { layers: 1, tied: true, ..Llama::ODD }.program();
+    let mut again = program.calls[0].clone();
+    again.name = "again".into();
+    program.calls.insert(2, again);
+    Case::new("llama_shared_layer", program)
+}

@@ -1,0 +1,256 @@
+//! The promises of the seam that are not about arithmetic.
+
+use anetrain_ir::{
+    Batch, Error, Executable, GradientSink, Optimizer, ParamId, Result, Slot, Weights,
+};
+
+use crate::cases::shared_layers;
+use crate::compare::{Outcome, ensure, read_trained, trained};
+use crate::optimizer::{adapted, model, update};
+use crate::{ADAMW, Case, Suite, read_slot};
+
+impl Suite<'_> {
+    /// Bad programs, weights, batches and slots get errors, and evaluation repeats bit for bit.
+    pub fn evaluation_contract(&self) {
+        self.each_check(
+            "evaluation contract",
+            &[
+                ("bad_programs", Self::refuses_bad_programs),
+                ("failing_weights", Self::passes_on_failing_weights),
+                ("bad_batches", Self::refuses_bad_batches),
+                ("weight_slots", Self::has_only_weight_slots),
+            ],
+        );
+    }
+
+    /// The gradient sink, bad batches and slots in training, and repeatable bits.
+    pub fn training_contract(&self) {
+        self.each_check(
+            "training contract",
+            &[
+                ("sink_shared", |suite| suite.feeds_the_sink(&shared_layers())),
+                ("sink_adapted", |suite| suite.feeds_the_sink(&adapted())),
+                ("failing_sink", Self::passes_on_a_failing_sink),
+                ("bad_batches", Self::refuses_to_train_on_bad_batches),
+                ("no_targets", Self::learns_nothing_without_targets),
+                ("missing_slots", Self::refuses_missing_slots),
+                ("repeatable_bits", Self::repeats_bit_for_bit),
+            ],
+        );
+    }
+
+    /// A run that is rebuilt from its slots and saved state continues bit for bit.
+    pub fn resumption(&self) {
+        self.each_check("resumption", &[("exact_resume", Self::resumes_bit_for_bit)]);
+    }
+
+    fn load(&self, case: &Case, optimizer: Option<Optimizer>) -> Result<Box<dyn Executable>> {
+        self.device.load(&case.program, &case.workload(optimizer), &case.weights)
+    }
+
+    fn refuses_bad_programs(&self) -> Outcome {
+        let mut case = model();
+        case.program.calls[1].params.pop();
+        let refused = matches!(self.load(&case, None), Err(Error::Invalid(_)));
+        ensure(refused, "a call with a parameter missing is not refused as invalid")
+    }
+
+    fn passes_on_failing_weights(&self) -> Outcome {
+        let case = model();
+        let error = self.device.load(&case.program, &case.workload(None), &Broken).err();
+        ensure(error.is_some_and(Broken::caused), "an error from the weights is not passed on")
+    }
+
+    fn refuses_bad_batches(&self) -> Outcome {
+        let case = model();
+        let mut device = self.load(&case, None)?;
+        let before = device.evaluate(&case.batch(3))?;
+        for (fault, batch) in bad_batches(&case) {
+            ensure(is_refusal(device.evaluate(&batch)), &format!("{fault} is not refused"))?;
+        }
+        ensure(device.evaluate(&without_targets(&case))? == 0.0, "no targets give a loss")?;
+        ensure(device.evaluate(&case.batch(3))? == before, "the same batch gives another loss")
+    }
+
+    fn has_only_weight_slots(&self) -> Outcome {
+        let case = model();
+        let mut both = self.load_both(&case, &case.workload(None))?;
+        let length = case.weights[0].len();
+        refuses_slot(&mut *both[0], Slot::Gradient(ParamId(0)), length)?;
+        refuses_slot(&mut *both[0], Slot::Weight(ParamId(0)), length - 1)?;
+        refuses_slot(&mut *both[0], Slot::Weight(ParamId(case.weights.len())), length)?;
+        for (index, weight) in crate::random_weights(&case.program, 9).iter().enumerate() {
+            let slot = Slot::Weight(ParamId(index));
+            both.iter_mut().try_for_each(|it| it.write(slot, weight))?;
+            let error = crate::relative_error(&read_slot(&*both[0], &case.program, slot)?, weight);
+            ensure(error <= self.tolerance, &format!("{slot:?} does not read back"))?;
+        }
+        self.losses_agree(&mut both, &case.batch(3))
+    }
+
+    fn feeds_the_sink(&self, case: &Case) -> Outcome {
+        let mut device = self.load(case, Some(Optimizer::Sgd))?;
+        let mut orders = Vec::new();
+        // A machine whose batch has no targets must still take part in every sum.
+        for batch in [case.batch(3), case.batch(4), without_targets(case)] {
+            let mut sink = Recorder::default();
+            device.accumulate(&batch, 0.05, Some(&mut sink))?;
+            for (id, gradient) in &sink.0 {
+                let is_final =
+                    *gradient == read_slot(&*device, &case.program, Slot::Gradient(*id))?;
+                let name = &case.program.param(*id).name;
+                ensure(is_final, &format!("the sink did not get the final gradient of {name}"))?;
+            }
+            orders.push(sink.0.iter().map(|(id, _)| *id).collect::<Vec<_>>());
+        }
+        ensure(orders.iter().all(|order| *order == orders[0]), "the order depends on the batch")?;
+        orders[0].sort();
+        let once_each = orders[0].iter().copied().eq(trained(&case.program));
+        ensure(once_each, "the sink is not called once for each trained parameter")
+    }
+
+    fn passes_on_a_failing_sink(&self) -> Outcome {
+        let case = model();
+        let mut device = self.load(&case, Some(Optimizer::Sgd))?;
+        let error = device.accumulate(&case.batch(3), 0.05, Some(&mut Broken)).err();
+        ensure(error.is_some_and(Broken::caused), "an error from the sink is not passed on")?;
+        let weights = read_trained(&*device, &case.program, Slot::Weight)?;
+        ensure(weights == case.weights, "a failed pass changed the weights")
+    }
+
+    fn refuses_to_train_on_bad_batches(&self) -> Outcome {
+        let case = model();
+        let mut device = self.load(&case, Some(Optimizer::Sgd))?;
+        bad_batches(&case).iter().try_for_each(|(fault, batch)| {
+            let refused = is_refusal(device.accumulate(batch, 0.05, None));
+            ensure(refused, &format!("{fault} is not refused"))
+        })
+    }
+
+    fn learns_nothing_without_targets(&self) -> Outcome {
+        let case = model();
+        let mut device = self.load(&case, Some(Optimizer::Sgd))?;
+        device.accumulate(&case.batch(3), 0.05, None)?;
+        device.update(&update(1))?;
+        let loss = device.accumulate(&without_targets(&case), 0.05, None)?;
+        ensure(loss == 0.0, "a batch with no targets has a loss")?;
+        ensure(device.gradient_norm()? == 0.0, "a batch with no targets has a gradient")
+    }
+
+    fn refuses_missing_slots(&self) -> Outcome {
+        let case = adapted();
+        let mut device = self.load(&case, Some(Optimizer::Sgd))?;
+        let adapter = trained(&case.program).next().ok_or("the case trains nothing")?;
+        let length = case.weights[adapter.0].len();
+        refuses_slot(&mut *device, Slot::Gradient(ParamId(0)), case.weights[0].len())?;
+        refuses_slot(&mut *device, Slot::FirstMoment(adapter), length)?;
+        refuses_slot(&mut *device, Slot::Gradient(adapter), length + 1)
+    }
+
+    /// The second run also evaluates in mid-step, which must change nothing.
+    fn repeats_bit_for_bit(&self) -> Outcome {
+        let case = model();
+        let run = |evaluates: bool| -> Outcome<Vec<Vec<f32>>> {
+            let mut device = self.load(&case, Some(ADAMW))?;
+            for step in 1..=3 {
+                device.accumulate(&case.batch(step), 0.05, None)?;
+                if evaluates {
+                    device.evaluate(&case.batch(99))?;
+                }
+                device.update(&update(step))?;
+            }
+            read_trained(&*device, &case.program, Slot::Weight)
+        };
+        let first = run(false)?;
+        ensure(first == run(false)?, "two equal runs end with different weights")?;
+        ensure(first == run(true)?, "evaluating changes what training does")
+    }
+
+    fn resumes_bit_for_bit(&self) -> Outcome {
+        let case = model();
+        let train = |device: &mut dyn Executable, steps: [u64; 2]| {
+            steps.into_iter().try_for_each(|step| {
+                device.accumulate(&case.batch(step), 0.05, None)?;
+                device.update(&update(step))
+            })
+        };
+        let mut original = self.load(&case, Some(ADAMW))?;
+        train(&mut *original, [1, 2])?;
+        let mut resumed = self.load(&case, Some(ADAMW))?;
+        resumed.restore_state(b"the state of some other device")?;
+        for id in trained(&case.program) {
+            for slot in [Slot::Weight(id), Slot::FirstMoment(id), Slot::SecondMoment(id)] {
+                resumed.write(slot, &read_slot(&*original, &case.program, slot)?)?;
+            }
+        }
+        resumed.restore_state(&original.save_state())?;
+        train(&mut *original, [3, 4])?;
+        train(&mut *resumed, [3, 4])?;
+        let weights = |device| read_trained(device, &case.program, Slot::Weight);
+        ensure(weights(&*original)? == weights(&*resumed)?, "a resumed run ends with other weights")
+    }
+}
+
+fn is_refusal<T>(result: Result<T>) -> bool {
+    matches!(result, Err(Error::Input(_)))
+}
+
+fn refuses_slot(device: &mut dyn Executable, slot: Slot, length: usize) -> Outcome {
+    let mut data = vec![0.0; length];
+    let refused = is_refusal(device.read(slot, &mut data)) && is_refusal(device.write(slot, &data));
+    ensure(refused, &format!("{slot:?} of {length} elements is not refused"))
+}
+
+fn without_targets(case: &Case) -> Batch {
+    Batch { targets: vec![Batch::UNTRAINED; case.rows * case.seq], ..case.batch(3) }
+}
+
+fn bad_batches(case: &Case) -> Vec<(&'static str, Batch)> {
+    let vocabulary = case.program.vocabulary() as u32;
+    let spoiled = |spoil: &dyn Fn(&mut Batch)| {
+        let mut batch = case.batch(3);
+        spoil(&mut batch);
+        batch
+    };
+    vec![
+        ("an empty batch", Batch::default()),
+        ("a target too many", spoiled(&|batch| batch.targets.push(0))),
+        ("a token outside the vocabulary", spoiled(&|batch| batch.tokens[2] = vocabulary)),
+        ("a target outside the vocabulary", spoiled(&|batch| batch.targets[2] = vocabulary)),
+        ("a position that jumps", spoiled(&|batch| batch.positions[2] = 9)),
+        ("a row that starts in mid-example", spoiled(&|batch| batch.positions[case.seq] = 1)),
+    ]
+}
+
+#[derive(Default)]
+struct Recorder(Vec<(ParamId, Vec<f32>)>);
+
+impl GradientSink for Recorder {
+    fn finished(&mut self, param: ParamId, gradient: &[f32]) -> Result<()> {
+        self.0.push((param, gradient.to_vec()));
+        Ok(())
+    }
+}
+
+/// A source of weights, and a sink, that always fails.
+struct Broken;
+
+impl Broken {
+    const MESSAGE: &str = "broken on purpose";
+
+    fn caused(error: Error) -> bool {
+        error.to_string().contains(Self::MESSAGE)
+    }
+}
+
+impl Weights for Broken {
+    fn read(&self, _: ParamId, _: &mut [f32]) -> Result<()> {
+        Err(Error::Device(Self::MESSAGE.into()))
+    }
+}
+
+impl GradientSink for Broken {
+    fn finished(&mut self, _: ParamId, _: &[f32]) -> Result<()> {
+        Err(Error::Device(Self::MESSAGE.into()))
+    }
+}
