@@ -1,0 +1,97 @@
+//! Four lanes in plain Rust, for processors with none of the other instruction sets.
+
+use super::{Simd, operators};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Portable([f32; 4]);
+
+macro_rules! zip {
+    ($function:expr, $($operand:expr),+) => {
+        Portable([
+            $function($($operand.0[0]),+),
+            $function($($operand.0[1]),+),
+            $function($($operand.0[2]),+),
+            $function($($operand.0[3]),+),
+        ])
+    };
+}
+
+operators!(Portable: f32::add, f32::sub, f32::mul, f32::div);
+
+impl Simd for Portable {
+    const NAME: &'static str = "portable";
+    const LANES: usize = 4;
+    const TILE_COLUMNS: usize = 4;
+
+    fn enter<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    #[inline(always)]
+    fn splat(x: f32) -> Self {
+        Self([x; 4])
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        Self(from.cast::<[f32; 4]>().read())
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        to.cast::<[f32; 4]>().write(self.0);
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        for row in 0..4 {
+            for column in 0..4 {
+                *to.add(column * to_stride + row) = *from.add(row * from_stride + column);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        self * factor + addend
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        other.if_less(self, self, other)
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        self.if_less(other, self, other)
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        zip!(f32::sqrt, self)
+    }
+
+    #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        let and = |a: f32, b: f32| f32::from_bits(a.to_bits() & b.to_bits());
+        zip!(and, self, other)
+    }
+
+    #[inline(always)]
+    fn or(self, other: Self) -> Self {
+        let or = |a: f32, b: f32| f32::from_bits(a.to_bits() | b.to_bits());
+        zip!(or, self, other)
+    }
+
+    #[inline(always)]
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+        let choose = |a: f32, b: f32, then, otherwise| if a < b { then } else { otherwise };
+        zip!(choose, self, other, then, otherwise)
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self) -> Self {
+        let shift = |a: f32| f32::from_bits(a.to_bits() << 23);
+        zip!(shift, self)
+    }
+}
