@@ -1,3 +1,31 @@
-//! MIL as a typed syntax tree, with its text form, weight blob and chip rules.
+//! MIL, the language of Apple's Neural Engine compiler, as a typed syntax tree.
+//!
+//! A [`Program`] is what the text says. It comes from a [`Builder`] or from [`parse`], and prints
+//! with `Display`. A [`graph::Graph`] is what a well-typed program means. [`check`] holds a
+//! program against one chip's [`RULES`].
 //!
 //! Internal to anetrain: nothing here is a stable interface.
+
+pub mod blob;
+mod builder;
+mod diagnostic;
+mod evidence;
+pub mod graph;
+mod infer;
+mod print;
+mod resolve;
+mod rules;
+mod tree;
+mod types;
+
+pub use builder::{Arg, Builder, Module};
+pub use diagnostic::{Diagnostic, Severity};
+pub use evidence::{Grade, grade};
+pub use graph::Value;
+pub use resolve::resolve;
+pub use rules::Rule;
+pub use tree::{
+    Argument, Attribute, Data, Dialect, Header, Literal, Name, Operand, Program, Span, Statement,
+    Variable,
+};
+pub use types::{DType, MAX_ELEMENTS, MAX_RANK, Type};

@@ -1,0 +1,55 @@
+//! What a check says about a program.
+
+use std::fmt;
+
+use crate::{Rule, Span};
+
+/// How sure it is that the program fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    /// The reports conflict, or the outcome depends on the macOS version or on the values.
+    Warning,
+    /// The compiler refuses the program.
+    Error,
+}
+
+impl fmt::Display for Severity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Warning => "warning",
+            Self::Error => "error",
+        })
+    }
+}
+
+/// One place where a program breaks a rule.
+#[derive(Clone, Debug)]
+pub struct Diagnostic {
+    /// How sure it is that the program fails.
+    pub severity: Severity,
+    /// The rule, which holds the remedy.
+    pub rule: &'static Rule,
+    /// What is wrong, by name and by size.
+    pub message: String,
+    /// Where, if the program was parsed.
+    pub span: Span,
+}
+
+impl Diagnostic {
+    pub(crate) fn error(rule: &'static Rule, span: Span, message: impl Into<String>) -> Self {
+        Self { severity: Severity::Error, rule, message: message.into(), span }
+    }
+
+    /// Whether the program must not go to a driver.
+    pub fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}]: {}; {}", self.severity, self.rule.id, self.message, self.rule.remedy)
+    }
+}
+
+impl std::error::Error for Diagnostic {}
