@@ -74,7 +74,8 @@ fn has_weights(folder: &Path) -> bool {
 /// The files that an index names. Each must be a plain name, as it is written into the cache.
 fn shards(index: &Path) -> Option<BTreeSet<String>> {
     let index: serde_json::Value = serde_json::from_slice(&std::fs::read(index).ok()?).ok()?;
-    let is_plain = |name: &&str| name.is_ascii() && Path::new(name).file_name() == Some(name.as_ref());
+    let is_plain =
+        |name: &&str| name.is_ascii() && Path::new(name).file_name() == Some(name.as_ref());
     let names = index["weight_map"].as_object()?.values();
     names.map(|name| name.as_str().filter(is_plain).map(String::from)).collect()
 }

@@ -7,6 +7,8 @@ mod options;
 mod output;
 
 mod completions;
+mod report;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -34,12 +36,16 @@ struct Cli {
 /// Each command's summary and example stand on its `Args`.
 #[derive(Debug, Subcommand)]
 enum Command {
+    Watch(watch::Args),
+    Report(report::Args),
     Completions(completions::Args),
 }
 
 impl Command {
     fn run(self, common: &Common) -> Outcome {
         match self {
+            Command::Watch(args) => watch::run(args, common),
+            Command::Report(args) => report::run(args, common),
             Command::Completions(args) => completions::run(args, common),
         }
     }

@@ -1,0 +1,45 @@
+//! `anetrain report`.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anetrain_events::Reader;
+use anetrain_views::report::{self, Run};
+
+use super::{Common, Failure, Outcome, output};
+
+/// Write one HTML page of plots, settings and samples, comparing runs if given several
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  anetrain report run\n  \
+                        anetrain report runs/lora runs/full --out compared.html")]
+pub struct Args {
+    /// The runs' folders
+    #[arg(value_name = "DIR", required = true)]
+    runs: Vec<PathBuf>,
+    /// The page to write
+    #[arg(long, value_name = "FILE", default_value = "report.html")]
+    out: PathBuf,
+}
+
+pub fn run(args: Args, common: &Common) -> Outcome {
+    let out = args.out.display();
+    let mut runs = Vec::new();
+    for folder in &args.runs {
+        let reader = Reader::open(folder)?;
+        if fs::canonicalize(&args.out).ok() == fs::canonicalize(reader.path()).ok() {
+            return Err(Failure::new(format!("{out} is a run's record; give another --out")));
+        }
+        runs.push(Run { name: folder.display().to_string(), history: reader.into_history() });
+    }
+    (args.out.parent().map_or(Ok(()), fs::create_dir_all))
+        .and_then(|()| fs::write(&args.out, report::render(&runs)))
+        .map_err(|error| {
+            Failure::new(format!("cannot write {out}: {error}; give another file as --out"))
+        })?;
+    if common.json {
+        output::json(&serde_json::json!({ "path": out.to_string(), "runs": runs.len() }));
+    } else {
+        output::line(out);
+    }
+    Ok(())
+}

@@ -1,0 +1,222 @@
+//! The dashboard's words and bars. All text from events passes through `printable` here.
+
+use std::time::Duration;
+
+use anetrain_events::{History, Outcome, Power, printable};
+use ratatui::buffer::Buffer;
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::{Layout, Rect};
+use ratatui::style::{Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Block, BorderType, Padding, Paragraph, Widget, Wrap};
+
+use crate::figures::{self, Pace, recent};
+use crate::wording::{self, SIMULATED, one_line};
+
+pub fn is_simulated(history: &History) -> bool {
+    history.start.as_ref().is_some_and(|start| start.simulated)
+}
+
+/// Draws a titled box, and returns the room inside it.
+pub fn frame<'a>(title: impl Into<Line<'a>>, area: Rect, buffer: &mut Buffer) -> Rect {
+    let mut title = title.into();
+    title.spans.insert(0, " ".into());
+    title.spans.push(" ".into());
+    let block = Block::bordered()
+        .border_type(BorderType::Rounded)
+        .border_style(Style::new().dim())
+        .title(title.not_dim().bold())
+        .padding(Padding::horizontal(1));
+    let inside = block.inner(area);
+    block.render(area, buffer);
+    inside
+}
+
+/// The model and device, and whether the run is live.
+pub fn title(history: &History, silence: Duration, area: Rect, buffer: &mut Buffer) {
+    let mut left = Line::default();
+    if let Some(start) = &history.start {
+        // The end of a long path says more than its beginning.
+        let model = last_characters(&one_line(&start.model), usize::from(area.width / 2));
+        left.push_span(model.bold());
+        left.push_span(format!(" on {}", wording::device(start)));
+        left.push_span(format!(" · {}", wording::parameters(start)).dim());
+    }
+    side_by_side(left, status(history, silence).bold(), area, buffer);
+}
+
+fn status(history: &History, silence: Duration) -> Span<'static> {
+    let step_ms = Pace::of(recent(&history.steps)).map_or(0.0, |pace| pace.step_ms);
+    let seconds = silence.as_secs_f64();
+    match history.end.as_ref().map(|end| end.outcome) {
+        // A run that was killed leaves no last event. An evaluation takes a few steps' time.
+        None if seconds > 60.0 + step_ms / 100.0 => {
+            format!("silent for {}", wording::duration(seconds)).yellow()
+        }
+        None if history.steps.is_empty() => "starting".cyan(),
+        None => "training".cyan(),
+        Some(Outcome::Finished) => wording::state(history).green(),
+        Some(Outcome::Failed) => wording::state(history).red(),
+        Some(_) => wording::state(history).yellow(),
+    }
+}
+
+/// The step, a bar and the time left.
+pub fn gauge(history: &History, area: Rect, buffer: &mut Buffer) {
+    let Some(start) = &history.start else { return };
+    let (step, total) = (history.step(), start.total_steps);
+    let done = step as f64 / total.max(step).max(1) as f64;
+    let time = match (&history.end, Pace::of(recent(&history.steps))) {
+        (Some(end), _) => format!(" · ran {}", wording::duration(end.seconds)),
+        (None, Some(pace)) => {
+            format!(" · {} left", wording::duration(pace.seconds_left(step, total)))
+        }
+        (None, None) => String::new(),
+    };
+    let left = format!("step {step}/{total} ");
+    let right = format!(" {:.0}%{time}", (done * 100.0).floor());
+    let room = usize::from(area.width).saturating_sub(left.len() + right.chars().count());
+    let [filled, empty] = bar(done, room);
+    Line::from(vec![left.into(), filled.cyan(), empty, right.into()]).render(area, buffer);
+}
+
+/// The latest value of everything, a line each.
+pub fn figures(history: &History, width: u16) -> Vec<Line<'static>> {
+    let step = history.steps.last();
+    let power = recent(&history.steps).iter().rev().find_map(|step| step.power);
+    let speed = if is_simulated(history) { "simulated tok/s" } else { "tokens/s" };
+    let pace = Pace::of(recent(&history.steps));
+    let row = |name: &'static str, value: Option<String>, absent: &'static str| {
+        let value = value.map_or(absent.dim(), Span::from);
+        let gap = usize::from(width).saturating_sub(name.chars().count() + value.width()).max(1);
+        Line::from(vec![name.dim(), " ".repeat(gap).into(), value])
+    };
+    let held_out = history.evaluations.last().map(|evaluation| wording::loss(evaluation.loss));
+    let mut rows = vec![
+        row("loss", step.map(|step| wording::loss(step.loss)), "–").cyan(),
+        row("held-out loss", held_out, "–").yellow(),
+        row(speed, pace.map(|pace| wording::count(pace.tokens_per_s)), "–"),
+        row("learning rate", step.map(|step| wording::number(step.lr)), "–"),
+        row("gradient norm", step.map(|step| wording::number(step.grad_norm)), "–"),
+        row("loss scale", step.and_then(|step| step.loss_scale).map(wording::number), "none"),
+        row("peak memory", step.and_then(|step| step.memory_bytes).map(wording::bytes), "–"),
+    ];
+    match power.filter(|power| *power != Power::default()) {
+        None => rows.push(row("power", None, "unavailable")),
+        Some(power) => {
+            let watts = [power.ane_watts, power.cpu_watts, power.gpu_watts]
+                .map(|watts| watts.map_or("n/a".into(), |watts| format!("{watts:.1}")));
+            rows.push(row("ANE/CPU/GPU W", Some(watts.join("/")), ""));
+            rows.push(row("J/token", power.joules_per_token.map(wording::number), "unavailable"));
+        }
+    }
+    let saved = history.checkpoint.as_ref().map(|checkpoint| format!("step {}", checkpoint.step));
+    rows.extend([
+        row("best held-out", history.best().map(|best| wording::loss(best.loss)), "–"),
+        row("saved", saved, "not yet"),
+    ]);
+    rows
+}
+
+/// Where a step's time goes.
+pub fn step_time(history: &History, area: Rect, buffer: &mut Buffer) {
+    let steps = recent(&history.steps);
+    let what = if is_simulated(history) { "A simulated step" } else { "A step" };
+    let time = Pace::of(steps).map(|pace| format!(": {}", wording::milliseconds(pace.step_ms)));
+    let inside = frame(format!("{what}{}", time.unwrap_or_default()), area, buffer);
+    let phases = figures::phases(steps, inside.height.into());
+    let names = phases.iter().map(|phase| phase.name.len()).max().unwrap_or(0).min(18);
+    let line = |phase: &figures::Phase<'_>| {
+        let [filled, empty] = bar(phase.share, usize::from(inside.width).saturating_sub(names + 6));
+        let name = format!("{:names$.names$} ", one_line(phase.name));
+        let share = format!(" {:3.0}%", phase.share * 100.0);
+        Line::from(vec![name.into(), filled.green(), empty, share.into()])
+    };
+    Paragraph::new(phases.iter().map(line).collect::<Vec<_>>()).render(inside, buffer);
+}
+
+/// What runs on which unit, with each unit's share of the arithmetic.
+pub fn placement(history: &History, area: Rect, buffer: &mut Buffer) {
+    let mut room = frame("What runs where, by FLOPs", area, buffer);
+    let units = figures::units(&history.placement);
+    for (index, unit) in units.iter().enumerate() {
+        // The busiest unit gets the rows that do not divide evenly.
+        let height = usize::from(room.height).div_ceil(units.len() - index) as u16;
+        let [row, rest] = Layout::vertical([Length(height), Fill(1)]).areas(room);
+        let [head, parts] = Layout::horizontal([Length(9), Fill(1)]).areas(row);
+        let name = if unit.name == "ane" && is_simulated(history) { "sim" } else { unit.name };
+        format!("{:3.3} {:3.0}%", one_line(name), unit.share * 100.0).bold().render(head, buffer);
+        Paragraph::new(list(&unit.parts, parts)).render(parts, buffer);
+        room = rest;
+    }
+}
+
+/// As many names as fit, and the count of the rest.
+fn list(names: &[&str], area: Rect) -> Vec<Line<'static>> {
+    let mut lines = vec![Line::default()];
+    for (index, name) in names.iter().enumerate() {
+        let rest = names.len() - index - 1;
+        let name = Span::from(one_line(name) + if rest > 0 { ", " } else { "" });
+        let on_last_line = lines.len() >= area.height.into();
+        let reserved = if on_last_line && rest > 0 { 3 } else { 0 };
+        let last = lines.len() - 1;
+        let line = &mut lines[last];
+        if line.width() == 0 || line.width() + name.width() + reserved <= area.width.into() {
+            line.push_span(name);
+        } else if on_last_line {
+            line.push_span(format!("+{}", rest + 1).dim());
+            break;
+        } else {
+            lines.push(name.into());
+        }
+    }
+    lines
+}
+
+/// The latest generated text, after the end of its prompt.
+pub fn sample(history: &History, area: Rect, buffer: &mut Buffer) {
+    let Some(sample) = history.samples.last() else {
+        let inside = frame("Sample", area, buffer);
+        return "none yet: each evaluation brings one".dim().render(inside, buffer);
+    };
+    let inside = frame(format!("Sample at step {}", sample.step), area, buffer);
+    // Rows are too few to spend on line breaks.
+    let flow = |text: &str| printable(text).replace('\n', " ↵ ").replace('\t', " ");
+    let prompt = last_characters(&flow(&sample.prompt), inside.area() as usize / 3);
+    Paragraph::new(Line::from(vec![prompt.dim(), flow(&sample.text).into()]))
+        .wrap(Wrap { trim: false })
+        .render(inside, buffer);
+}
+
+/// The keys, beside what most needs saying.
+pub fn footer(history: &History, keys: &str, area: Rect, buffer: &mut Buffer) {
+    let mut words = Vec::new();
+    if let Some(error) = history.end.as_ref().and_then(|end| end.error.as_ref()) {
+        return one_line(error).red().render(area, buffer);
+    }
+    if is_simulated(history) {
+        words.push(format!("{SIMULATED}  ").yellow());
+    }
+    words.extend(history.notices.last().map(|notice| one_line(&notice.message).into()));
+    side_by_side(words.into(), keys.dim(), area, buffer);
+}
+
+/// Where the two do not both fit, `left` is cut.
+fn side_by_side(left: Line<'_>, right: Span<'_>, area: Rect, buffer: &mut Buffer) {
+    let widths = [Fill(1), Length(right.width() as u16)];
+    let [left_area, right_area] = Layout::horizontal(widths).spacing(1).areas(area);
+    left.render(left_area, buffer);
+    right.render(right_area, buffer);
+}
+
+fn bar(share: f64, width: usize) -> [Span<'static>; 2] {
+    let filled = ((share * width as f64).round() as usize).min(width);
+    ["━".repeat(filled).into(), "─".repeat(width - filled).dim()]
+}
+
+fn last_characters(text: &str, limit: usize) -> String {
+    match text.chars().count().saturating_sub(limit) {
+        0 => text.into(),
+        cut => ['…'].into_iter().chain(text.chars().skip(cut + 1)).collect(),
+    }
+}

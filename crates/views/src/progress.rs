@@ -1,0 +1,118 @@
+//! Progress on stderr: a bar on a terminal, and plain lines anywhere else.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use anetrain_events::{Evaluation, Event, Sample, Start, Step, printable};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+
+use crate::figures::{Pace, RECENT_STEPS};
+use crate::wording::{self, SIMULATED, one_line};
+
+/// Without a terminal, the time from one step's line to the next.
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Shows steps, evaluations, samples and notices as they happen. The result is left to the caller,
+/// because it belongs on stdout.
+#[derive(Debug, Default)]
+pub struct Progress {
+    bar: Option<ProgressBar>,
+    total_steps: u64,
+    simulated: bool,
+    recent: Vec<Step>,
+    last_line: Option<Instant>,
+}
+
+impl Progress {
+    /// Shows nothing until the first event.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes in the next event.
+    pub fn show(&mut self, event: &Event) {
+        match event {
+            Event::Start(start) | Event::Resume(start) => self.begin(start),
+            Event::Step(step) => self.advance(step),
+            Event::Evaluation(evaluation) => self.print(&evaluation_line(evaluation)),
+            Event::Sample(sample) => self.print(&sample_lines(sample)),
+            Event::Notice(notice) => self.print(&format!("note: {}", notice.message)),
+            Event::End(_) => self.bar = None,
+            _ => {}
+        }
+    }
+
+    fn begin(&mut self, start: &Start) {
+        (self.total_steps, self.simulated) = (start.total_steps, start.simulated);
+        self.print(&start_line(start));
+        let target = ProgressDrawTarget::stderr_with_hz(10);
+        if !target.is_hidden() {
+            let style = ProgressStyle::with_template("{wide_bar:.cyan/dim} {msg}")
+                .expect("the template is valid")
+                .progress_chars("━╸─");
+            let bar = ProgressBar::with_draw_target(Some(start.total_steps), target)
+                .with_style(style)
+                .with_position(start.step)
+                .with_message(format!("step {}/{}", start.step, start.total_steps));
+            bar.tick();
+            self.bar = Some(bar);
+        }
+    }
+
+    fn advance(&mut self, step: &Step) {
+        if self.recent.len() == RECENT_STEPS {
+            self.recent.remove(0);
+        }
+        self.recent.push(step.clone());
+        if let Some(bar) = &self.bar {
+            bar.set_position(step.step);
+            bar.set_message(self.step_line(step));
+        } else if step.step == self.total_steps
+            || self.last_line.is_none_or(|last| last.elapsed() >= LINE_INTERVAL)
+        {
+            self.last_line = Some(Instant::now());
+            self.print(&self.step_line(step));
+        }
+    }
+
+    fn step_line(&self, step: &Step) -> String {
+        let loss = wording::loss(step.loss);
+        let mut line = format!("step {}/{}  loss {loss}", step.step, self.total_steps);
+        if let Some(pace) = Pace::of(&self.recent) {
+            let speed = wording::count(pace.tokens_per_s);
+            let label = if self.simulated { " (simulated)" } else { "" };
+            let left = wording::duration(pace.seconds_left(step.step, self.total_steps));
+            line += &format!("  {speed} tokens/s{label}  {left} left");
+        }
+        line
+    }
+
+    fn print(&self, lines: &str) {
+        // With stderr gone there is nowhere left to report to, and the run must go on.
+        let print = || _ = writeln!(io::stderr().lock(), "{}", printable(lines));
+        match &self.bar {
+            Some(bar) => bar.suspend(print),
+            None => print(),
+        }
+    }
+}
+
+fn start_line(start: &Start) -> String {
+    let what = format!("{} ({})", one_line(&start.model), wording::parameters(start));
+    let (device, total) = (wording::device(start), start.total_steps);
+    let label = if start.simulated { format!(" ({SIMULATED})") } else { String::new() };
+    match start.step {
+        0 => format!("training {what} to step {total} on {device}{label}"),
+        step => format!("resuming {what} after step {step} of {total} on {device}{label}"),
+    }
+}
+
+fn evaluation_line(evaluation: &Evaluation) -> String {
+    let best = if evaluation.best && evaluation.step > 0 { " (best so far)" } else { "" };
+    format!("step {}  held-out loss {}{best}", evaluation.step, wording::loss(evaluation.loss))
+}
+
+/// A margin sets the model's words apart from ours.
+fn sample_lines(sample: &Sample) -> String {
+    format!("  │ {}{}", sample.prompt, sample.text).trim_end().replace('\n', "\n  │ ")
+}

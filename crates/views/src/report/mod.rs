@@ -1,0 +1,144 @@
+//! One HTML page about one or more runs. It holds no script and loads nothing.
+//!
+//! The template escapes every value, so names and samples stay text.
+
+mod plot;
+mod tables;
+
+use anetrain_events::{History, printable};
+use minijinja::Environment;
+use minijinja::value::Serde;
+use serde::Serialize;
+
+use crate::figures;
+use crate::metric::{self, Metric};
+use crate::wording::{self, SIMULATED, one_line};
+use plot::{Curve, Plot};
+use tables::Row;
+
+/// More points than this would not show on a plot, and only make the page large.
+const MAX_POINTS: usize = 500;
+
+/// The most samples of one run on the page. They are spread over the run and include its last.
+const MAX_SAMPLES: usize = 20;
+
+/// A run to report on.
+#[derive(Debug)]
+pub struct Run {
+    /// What the page calls it.
+    pub name: String,
+    /// What it did.
+    pub history: History,
+}
+
+impl Run {
+    fn is_simulated(&self) -> bool {
+        self.history.start.as_ref().is_some_and(|start| start.simulated)
+    }
+}
+
+/// The whole page.
+pub fn render(runs: &[Run]) -> String {
+    let page = Page {
+        version: env!("CARGO_PKG_VERSION"),
+        runs: runs.iter().map(Section::of).collect(),
+        results: tables::results(runs),
+        settings: tables::settings(runs),
+        loss: loss_plot(runs),
+        plots: metric::OTHERS.iter().filter_map(|metric| small_plot(metric, runs)).collect(),
+    };
+    // The name's ending turns escaping on.
+    Environment::new()
+        .render_named_str("page.html", include_str!("page.html"), Serde(&page))
+        .expect("the template fits the page's fields")
+}
+
+#[derive(Serialize)]
+struct Page {
+    version: &'static str,
+    runs: Vec<Section>,
+    results: Vec<Row>,
+    settings: Vec<Row>,
+    loss: Option<Plot>,
+    plots: Vec<Plot>,
+}
+
+/// What the page says of one run alone.
+#[derive(Serialize)]
+struct Section {
+    name: String,
+    simulated: Option<&'static str>,
+    error: Option<String>,
+    notices: Vec<String>,
+    phases: Vec<Share>,
+    units: Vec<Share>,
+    /// The latest first.
+    samples: Vec<Sample>,
+}
+
+#[derive(Serialize)]
+struct Share {
+    name: String,
+    percent: String,
+    detail: String,
+}
+
+#[derive(Serialize)]
+struct Sample {
+    step: u64,
+    prompt: String,
+    text: String,
+}
+
+impl Section {
+    fn of(run: &Run) -> Self {
+        let history = &run.history;
+        let text = |text: &String| printable(text).into_owned();
+        let share = |name: &str, share: f64, detail: String| Share {
+            name: one_line(name),
+            percent: format!("{:.1}", share * 100.0),
+            detail,
+        };
+        let stride = history.samples.len().div_ceil(MAX_SAMPLES).max(1);
+        Self {
+            name: one_line(&run.name),
+            simulated: run.is_simulated().then_some(SIMULATED),
+            error: history.end.as_ref().and_then(|end| end.error.as_ref()).map(text),
+            notices: history.notices.iter().map(|notice| text(&notice.message)).collect(),
+            phases: (figures::phases(&history.steps, 12).iter())
+                .map(|phase| share(phase.name, phase.share, wording::milliseconds(phase.ms)))
+                .collect(),
+            units: (figures::units(&history.placement).iter())
+                .map(|unit| share(unit.name, unit.share, one_line(&unit.parts.join(", "))))
+                .collect(),
+            samples: (history.samples.iter().rev().step_by(stride))
+                .map(|it| Sample { step: it.step, prompt: text(&it.prompt), text: text(&it.text) })
+                .collect(),
+        }
+    }
+}
+
+fn loss_plot(runs: &[Run]) -> Option<Plot> {
+    let training = runs.iter().enumerate().map(|(run, Run { history, .. })| Curve {
+        run,
+        held_out: false,
+        points: metric::LOSS.curve(&history.steps, MAX_POINTS),
+    });
+    let held_out = runs.iter().enumerate().map(|(run, Run { history, .. })| Curve {
+        run,
+        held_out: true,
+        points: metric::held_out_curve(&history.evaluations, MAX_POINTS),
+    });
+    Plot::new(metric::LOSS.title, None, [1040.0, 340.0], training.chain(held_out).collect())
+}
+
+fn small_plot(metric: &Metric, runs: &[Run]) -> Option<Plot> {
+    let curves = runs.iter().enumerate().map(|(run, Run { history, .. })| Curve {
+        run,
+        held_out: false,
+        points: metric.curve(&history.steps, MAX_POINTS / 2),
+    });
+    let caveat = (metric.timed && runs.iter().any(Run::is_simulated))
+        .then_some("a simulated run's figures are not the hardware's");
+    Plot::new(metric.title, caveat, [330.0, 190.0], curves.collect())
+}
