@@ -1,0 +1,52 @@
+//! An Objective-C stand-in for Apple's private framework, to test the driver on Linux:
+//! `cargo test -p anetrain-ane-double --features gnustep`.
+//!
+//! It shows that the driver agrees with our reading of public reports, not with a Mac.
+//! `objc/engine.m` describes the scripts that it takes for programs.
+//!
+//! Internal to anetrain: nothing here is a stable interface.
+#![cfg(feature = "gnustep")]
+
+use std::ffi::{CStr, c_char};
+use std::path::Path;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::time::Duration;
+
+use anetrain_ane_sys::apple::Options;
+
+unsafe extern "C" {
+    fn double_cell(name: *const c_char) -> &'static AtomicI64;
+}
+
+fn cell(name: &CStr) -> &'static AtomicI64 {
+    // SAFETY: the function copies the name, and returns a static `long` that is used atomically.
+    unsafe { double_cell(name.as_ptr()) }
+}
+
+/// One of the double's counts, such as `compiles`, loaded `programs` or living `objects`.
+pub fn count(name: &CStr) -> i64 {
+    cell(name).load(SeqCst)
+}
+
+/// Runs `work` with a fault switched on, such as `null_surface`.
+pub fn with_fault<T>(name: &CStr, work: impl FnOnce() -> T) -> T {
+    cell(name).store(1, SeqCst);
+    let result = work();
+    cell(name).store(0, SeqCst);
+    result
+}
+
+/// Options that reach the framework as reports describe it.
+pub fn known_api() -> Options {
+    options("libdouble_engine.so")
+}
+
+/// Options that reach a framework with a class and a method gone, and a type changed.
+pub fn changed_api() -> Options {
+    options("libdouble_engine_changed.so")
+}
+
+fn options(library: &str) -> Options {
+    let framework = Path::new(env!("OUT_DIR")).join(library);
+    Options { framework, recompile: false, pause_after_crash: Duration::ZERO }
+}

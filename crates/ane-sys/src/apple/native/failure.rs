@@ -1,0 +1,77 @@
+//! Turns the framework's `BOOL` and `NSError` into errors that say what to do.
+
+use std::time::Duration;
+
+use objc2::runtime::AnyObject;
+
+use super::foundation::error_parts;
+use crate::{DriverError, ErrorKind};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Compile,
+    Load,
+    Evaluate,
+    Unload,
+}
+
+/// Makes a call that reports failure through its result and, sometimes, an `NSError`.
+pub fn attempt(
+    stage: Stage,
+    call: impl FnOnce(*mut *mut AnyObject) -> bool,
+) -> Result<(), DriverError> {
+    let mut error: *mut AnyObject = std::ptr::null_mut();
+    if call(&raw mut error) {
+        return Ok(());
+    }
+    // SAFETY: it is still nil, or an autoreleased object, and the caller's pool is open.
+    let parts = unsafe { error.as_ref() }.and_then(error_parts);
+    let verb = match stage {
+        Stage::Compile => "compile",
+        Stage::Load => "load",
+        Stage::Evaluate => "run",
+        Stage::Unload => "unload",
+    };
+    let (code, cause) = match parts {
+        Some((domain, code, text)) => (code, format!("{text} ({domain}, code {code})")),
+        None => (0, "the system gave no reason".into()),
+    };
+    let message = format!("the Neural Engine could not {verb} the program: {cause}");
+    Err(DriverError::new(classify(stage, code, &cause), message))
+}
+
+/// The telling words are often in a nested error, so the whole text is searched.
+fn classify(stage: Stage, code: isize, text: &str) -> ErrorKind {
+    let says = |words: &str| text.contains(words);
+    match stage {
+        Stage::Evaluate | Stage::Unload => ErrorKind::Failed,
+        // A refusal can name the service too, in the path of a file.
+        _ if says("InvalidMILProgram") || says("CompilationFailure") => ErrorKind::Refused,
+        _ if says("com.apple.ANECompilerService") && text.to_lowercase().contains("connection") => {
+            ErrorKind::CompilerCrashed
+        }
+        _ if says("no ANE resources") || says("must re-compile") || says(TRANSIENT) => {
+            ErrorKind::OutOfResources
+        }
+        Stage::Compile if code == 22 => ErrorKind::OutOfResources,
+        Stage::Load if code == 54 => ErrorKind::OutOfResources,
+        Stage::Compile | Stage::Load => ErrorKind::Refused,
+    }
+}
+
+/// What macOS 27 says when the engine is not ready, was preempted, or is short of memory.
+pub const TRANSIENT: &str = "transient; retry";
+
+/// Repeats a call once, after a moment, if `may_pass` holds for its error. It never loops (R46).
+pub fn retry_once(
+    may_pass: impl Fn(&DriverError) -> bool,
+    call: impl Fn() -> Result<(), DriverError>,
+) -> Result<(), DriverError> {
+    match call() {
+        Err(error) if may_pass(&error) => {
+            std::thread::sleep(Duration::from_millis(100));
+            call()
+        }
+        result => result,
+    }
+}

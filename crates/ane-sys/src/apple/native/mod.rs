@@ -1,0 +1,82 @@
+//! The Objective-C side. One source serves macOS and, in tests, GNUstep, so it uses `objc2` alone
+//! and finds every class by name.
+//!
+//! Rust threads have no autorelease pool, so each entry from outside opens one.
+
+mod device;
+mod failure;
+mod foundation;
+mod framework;
+mod loader;
+mod model;
+mod ports;
+mod staging;
+mod surface;
+
+use std::sync::Arc;
+
+use objc2::rc::autoreleasepool;
+
+use self::device::DeviceFacts;
+use self::framework::Framework;
+use self::loader::Loader;
+use self::model::LoadedModel;
+use self::surface::IoSurface;
+use super::{Options, Survey};
+use crate::{Driver, DriverError, DriverInfo, ErrorKind, Model, Surface};
+
+/// The default quality of service, which nearly every report uses.
+const QOS: u32 = 21;
+
+struct AppleDriver {
+    info: DriverInfo,
+    loader: Loader,
+}
+
+pub fn open(options: &Options) -> Result<Arc<dyn Driver>, DriverError> {
+    if cfg!(all(target_os = "macos", not(target_arch = "aarch64"))) {
+        return Err(unavailable("this is an Intel build, and only Apple silicon has the engine"));
+    }
+    autoreleasepool(|_| {
+        let framework = Framework::load(&options.framework)?;
+        let classes = framework.classes()?;
+        let info = DeviceFacts::read(&framework).engine()?;
+        let loader = Loader::new(classes, options);
+        Ok(Arc::new(AppleDriver { info, loader }) as Arc<dyn Driver>)
+    })
+}
+
+pub fn survey(options: &Options) -> Result<Survey, DriverError> {
+    autoreleasepool(|_| {
+        let framework = Framework::load(&options.framework)?;
+        Ok(Survey {
+            selectors: framework.selectors(),
+            device: DeviceFacts::read(&framework).rows(),
+        })
+    })
+}
+
+fn unavailable(reason: impl Into<String>) -> DriverError {
+    DriverError::new(ErrorKind::Unavailable, reason)
+}
+
+fn failed(reason: impl Into<String>) -> DriverError {
+    DriverError::new(ErrorKind::Failed, reason)
+}
+
+impl Driver for AppleDriver {
+    fn info(&self) -> DriverInfo {
+        self.info.clone()
+    }
+
+    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn Model>, DriverError> {
+        autoreleasepool(|_| {
+            let model = LoadedModel::new(self.loader.classes, self.loader.load(text, blob)?)?;
+            Ok(Box::new(model) as Box<dyn Model>)
+        })
+    }
+
+    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>, DriverError> {
+        Ok(Arc::new(autoreleasepool(|_| IoSurface::new(bytes))?))
+    }
+}

@@ -1,0 +1,149 @@
+//! Binds surfaces to a loaded program, and runs it.
+
+use std::any::Any;
+use std::sync::{Arc, PoisonError};
+
+use objc2::msg_send;
+use objc2::rc::autoreleasepool;
+
+use super::failure::{Stage, TRANSIENT, attempt, retry_once};
+use super::foundation::{NIL, Object, array, dictionary, number};
+use super::framework::Classes;
+use super::loader::Program;
+use super::surface::IoSurface;
+use super::{QOS, failed, ports};
+use crate::{DriverError, Model, Port, Request, Surface};
+
+pub struct LoadedModel {
+    classes: Classes,
+    program: Arc<Program>,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+}
+
+impl LoadedModel {
+    pub fn new(classes: Classes, program: Program) -> Result<Self, DriverError> {
+        // SAFETY: `Classes` has checked the method's types.
+        let attributes: Option<Object> = unsafe { msg_send![program.object(), modelAttributes] };
+        let (inputs, outputs) = ports::read(attributes.as_deref())?;
+        Ok(Self { classes, program: Arc::new(program), inputs, outputs })
+    }
+
+    /// The array of wrapped surfaces and the array of their indices.
+    fn wrap(&self, surfaces: &[Arc<IoSurface>]) -> Result<(Object, Object), DriverError> {
+        let wrap = |surface: &Arc<IoSurface>| -> Option<Object> {
+            // SAFETY: `Classes` has checked the method's types, and the surface is alive.
+            unsafe { msg_send![self.classes.surface, objectWithIOSurface: surface.handle()] }
+        };
+        let wrapped: Option<Vec<Object>> = surfaces.iter().map(wrap).collect();
+        let wrapped = wrapped.ok_or_else(|| failed("the framework did not accept a surface"))?;
+        Ok((array(wrapped), array((0..surfaces.len()).map(number))))
+    }
+
+    fn request(
+        &self,
+        inputs: &[Arc<IoSurface>],
+        outputs: &[Arc<IoSurface>],
+    ) -> Result<Object, DriverError> {
+        let ((inputs, input_indices), (outputs, output_indices)) =
+            (self.wrap(inputs)?, self.wrap(outputs)?);
+        // SAFETY: `Classes` has checked the method's types; the procedure index is an object.
+        let request: Option<Object> = unsafe {
+            msg_send![
+                self.classes.request,
+                requestWithInputs: &*inputs,
+                inputIndices: &*input_indices,
+                outputs: &*outputs,
+                outputIndices: &*output_indices,
+                weightsBuffer: NIL,
+                perfStats: NIL,
+                procedureIndex: &*number(0)
+            ]
+        };
+        request.ok_or_else(|| failed("the framework made no request"))
+    }
+}
+
+/// Checks here what the engine would report only as status 0x1d, or not at all.
+fn fitted(ports: &[Port], given: &[Arc<dyn Surface>]) -> Result<Vec<Arc<IoSurface>>, DriverError> {
+    if ports.len() != given.len() {
+        return Err(failed(format!("{} ports were given {} surfaces", ports.len(), given.len())));
+    }
+    let fit = |(port, surface): (&Port, &Arc<dyn Surface>)| {
+        let (name, needed, size) = (&port.name, port.bytes(), surface.size());
+        if size < needed {
+            return Err(failed(format!("{name} needs {needed} bytes, and its surface has {size}")));
+        }
+        let surface: Arc<dyn Any + Send + Sync> = surface.clone();
+        surface.downcast().map_err(|_| failed(format!("the surface of {name} is another driver's")))
+    };
+    ports.iter().zip(given).map(fit).collect()
+}
+
+impl Model for LoadedModel {
+    fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    fn bind(
+        &self,
+        inputs: &[Arc<dyn Surface>],
+        outputs: &[Arc<dyn Surface>],
+    ) -> Result<Box<dyn Request>, DriverError> {
+        let (inputs, outputs) = (fitted(&self.inputs, inputs)?, fitted(&self.outputs, outputs)?);
+        let used =
+            |written| move |surface: &Arc<IoSurface>| Use { surface: surface.clone(), written };
+        let mut uses: Vec<Use> =
+            inputs.iter().map(used(false)).chain(outputs.iter().map(used(true))).collect();
+        uses.sort_by_key(|it| Arc::as_ptr(&it.surface));
+        let same = |a: &Use, b: &Use| Arc::ptr_eq(&a.surface, &b.surface);
+        if uses.chunk_by(same).any(|run| run.len() > 1 && run.iter().any(|it| it.written)) {
+            return Err(failed("the surface of an output appears twice in one request"));
+        }
+        uses.dedup_by(|a, b| same(a, b));
+        let request = autoreleasepool(|_| self.request(&inputs, &outputs))?;
+        Ok(Box::new(BoundRequest { request, program: self.program.clone(), uses }))
+    }
+}
+
+struct Use {
+    surface: Arc<IoSurface>,
+    written: bool,
+}
+
+/// The fields drop in this order, so the request goes before what it refers to.
+struct BoundRequest {
+    request: Object,
+    program: Arc<Program>,
+    /// Each surface once, by address: requests that lock in one order cannot deadlock.
+    uses: Vec<Use>,
+}
+
+// SAFETY: a request belongs to no thread, and `&mut self` allows one submission at a time.
+unsafe impl Send for BoundRequest {}
+
+impl Request for BoundRequest {
+    fn evaluate(&mut self) -> Result<(), DriverError> {
+        let (mut reads, mut writes) = (Vec::new(), Vec::new());
+        for Use { surface, written } in &self.uses {
+            if *written {
+                writes.push(surface.access.write().unwrap_or_else(PoisonError::into_inner));
+            } else {
+                reads.push(surface.access.read().unwrap_or_else(PoisonError::into_inner));
+            }
+        }
+        let (model, request) = (self.program.object(), &*self.request);
+        let evaluate = || {
+            // SAFETY: `Classes` has checked the method's types. Each surface is alive, large
+            // enough, and guarded against the host until the call returns.
+            attempt(Stage::Evaluate, |error| unsafe {
+                msg_send![model, evaluateWithQoS: QOS, options: &*dictionary([]), request: request, error: error]
+            })
+        };
+        autoreleasepool(|_| retry_once(|error| error.message.contains(TRANSIENT), evaluate))
+    }
+}
