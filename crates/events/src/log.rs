@@ -1,8 +1,8 @@
 //! The file of events in a run folder.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -79,8 +79,9 @@ fn end_of_last_line(file: &File) -> io::Result<u64> {
 #[derive(Debug)]
 pub struct Reader {
     path: PathBuf,
-    /// The device and inode, which change when a new run takes the folder's place.
-    identity: (u64, u64),
+    /// The place and bytes of the latest event. They are gone if a resume has taken the file back
+    /// to its checkpoint, or a new run has taken the folder.
+    latest: (u64, Vec<u8>),
     /// The bytes and lines read so far. An unfinished line is read afresh each time.
     offset: u64,
     lines: u64,
@@ -91,13 +92,13 @@ impl Reader {
     /// Reads all that a run has recorded so far. `run` is its folder, or the file itself.
     pub fn open(run: &Path) -> Result<Self, Error> {
         let path = if run.is_file() { run.to_owned() } else { run.join(FILE_NAME) };
-        let mut reader = Self::unread(path, (0, 0));
+        let mut reader = Self::unread(path);
         reader.refresh()?;
         Ok(reader)
     }
 
-    fn unread(path: PathBuf, identity: (u64, u64)) -> Self {
-        Self { path, identity, offset: 0, lines: 0, history: History::default() }
+    fn unread(path: PathBuf) -> Self {
+        Self { path, latest: (0, Vec::new()), offset: 0, lines: 0, history: History::default() }
     }
 
     /// The file's path.
@@ -115,15 +116,15 @@ impl Reader {
         self.history
     }
 
-    /// Reads the lines added since the last call, and says whether there were any.
-    pub fn refresh(&mut self) -> Result<bool, Error> {
+    /// Reads the lines added since the last call.
+    pub fn refresh(&mut self) -> Result<(), Error> {
         let path = self.path.clone();
         let unreadable = |cause| Error::Unreadable { path: path.clone(), cause };
         let mut file = BufReader::new(File::open(&path).map_err(unreadable)?);
-        self.start_over_if_replaced(&file.get_ref().metadata().map_err(unreadable)?);
+        self.start_over_if_rewritten(file.get_ref());
         file.seek(SeekFrom::Start(self.offset)).map_err(unreadable)?;
 
-        let (before, mut line) = (self.offset, Vec::new());
+        let mut line = Vec::new();
         loop {
             line.clear();
             let mut limited = file.by_ref().take(MAX_LINE_BYTES);
@@ -133,7 +134,10 @@ impl Reader {
             }
             let whole = line.ends_with(b"\n");
             match self.parse(&line) {
-                Ok(Some(event)) => self.history.record(event),
+                Ok(Some(event)) => {
+                    self.history.record(event);
+                    self.latest = (self.offset, line.clone());
+                }
                 Ok(None) if whole => {}
                 Ok(None) => break,
                 Err(Error::Malformed { .. }) if !whole => break,
@@ -142,13 +146,14 @@ impl Reader {
             self.offset += length;
             self.lines += u64::from(whole);
         }
-        Ok(self.offset != before)
+        Ok(())
     }
 
-    fn start_over_if_replaced(&mut self, file: &Metadata) {
-        let identity = (file.dev(), file.ino());
-        if identity != self.identity || file.len() < self.offset {
-            *self = Self::unread(self.path.clone(), identity);
+    fn start_over_if_rewritten(&mut self, file: &File) {
+        let (offset, expected) = &self.latest;
+        let mut found = vec![0; expected.len()];
+        if file.read_exact_at(&mut found, *offset).is_err() || found != *expected {
+            *self = Self::unread(self.path.clone());
         }
     }
 

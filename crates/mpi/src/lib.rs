@@ -35,7 +35,7 @@ pub enum Error {
     )]
     OtherLauncher(String),
     #[error(
-        "the ranks differ in their {name}: rank 0 has {first} and rank {rank} has {other}; give \
+        "the ranks differ in {name}: rank 0 has {first} and rank {rank} has {other}; give \
          every rank the same release of anetrain, the same files and the same options"
     )]
     Mismatch { name: String, first: String, rank: usize, other: String },

@@ -71,7 +71,7 @@ impl World {
     /// Ends this rank's part, with the message of its failure if it has one.
     ///
     /// `report` is called with a message that the user has yet to see: rank 0's, or one that
-    /// differs from it. If the others do not leave too, a rank that has failed returns without
+    /// adds to it. If the others do not leave too, a rank that has failed returns without
     /// them, and its exit makes the launcher end the job.
     pub fn leave(self, failure: Option<&str>, report: impl FnOnce(&str)) -> Result<()> {
         let together = self.meet(Channel::Farewell, failure.and(Some(PATIENCE)));
@@ -81,7 +81,7 @@ impl World {
         };
         match failure {
             Some(message) if self.rank == 0 => report(message),
-            Some(message) if first.as_deref() != Some(message) => {
+            Some(message) if !first.is_some_and(|first| first.starts_with(message)) => {
                 report(&format!("rank {}: {message}", self.rank));
             }
             _ => {}
@@ -155,8 +155,8 @@ mod tests {
         };
         assert_eq!(verdict("lr=a=b\nseed=1\n"), Ok(()));
         let differs = verdict("seed=1\nlr=2\n").unwrap_err();
-        assert!(differs.contains("their lr: rank 0 has a=b and rank 2 has 2;"), "{differs}");
+        assert!(differs.contains("in lr: rank 0 has a=b and rank 2 has 2;"), "{differs}");
         let extra = verdict("seed=1\nlr=a=b\nqat=int8\n").unwrap_err();
-        assert!(extra.contains("their qat: rank 0 has none and rank 2 has int8;"), "{extra}");
+        assert!(extra.contains("in qat: rank 0 has none and rank 2 has int8;"), "{extra}");
     }
 }

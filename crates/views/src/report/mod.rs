@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::figures;
 use crate::metric::{self, Metric};
 use crate::wording::{self, SIMULATED, one_line};
-use plot::{Curve, Plot};
+use plot::{Curve, Kind, Plot};
 use tables::Row;
 
 /// More points than this would not show on a plot, and only make the page large.
@@ -129,7 +129,7 @@ fn loss_plot(runs: &[Run]) -> Option<Plot> {
         held_out: true,
         points: metric::held_out_curve(&history.evaluations, MAX_POINTS),
     });
-    Plot::new(metric::LOSS.title, None, [1040.0, 340.0], training.chain(held_out).collect())
+    Plot::new(metric::LOSS.title, None, Kind::Wide, training.chain(held_out).collect())
 }
 
 fn small_plot(metric: &Metric, runs: &[Run]) -> Option<Plot> {
@@ -140,5 +140,5 @@ fn small_plot(metric: &Metric, runs: &[Run]) -> Option<Plot> {
     });
     let caveat = (metric.timed && runs.iter().any(Run::is_simulated))
         .then_some("a simulated run's figures are not the hardware's");
-    Plot::new(metric.title, caveat, [330.0, 190.0], curves.collect())
+    Plot::new(metric.title, caveat, Kind::Small, curves.collect())
 }

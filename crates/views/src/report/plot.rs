@@ -13,6 +13,14 @@ pub struct Curve {
     pub points: Vec<Point>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// The page's width, over just the range of its values.
+    Wide,
+    /// A third of that, and from zero, so that noise looks as small as it is.
+    Small,
+}
+
 #[derive(Serialize)]
 pub struct Plot {
     title: &'static str,
@@ -43,14 +51,18 @@ impl Plot {
     pub fn new(
         title: &'static str,
         caveat: Option<&'static str>,
-        size @ [width, height]: [f64; 2],
+        kind: Kind,
         mut curves: Vec<Curve>,
     ) -> Option<Self> {
+        let (size @ [width, height], floor) = match kind {
+            Kind::Wide => ([1040.0, 340.0], None),
+            Kind::Small => ([330.0, 190.0], Some(0.0)),
+        };
         curves.retain(|curve| !curve.points.is_empty());
         let points = || curves.iter().flat_map(|curve| &curve.points);
-        let last = points().map(|point| point.0).reduce(f64::max)?.max(1.0);
-        let x = Axis::new([0.0, last], (width / 90.0).min(last), [54.0, width - 16.0]);
-        let values = bounds(points().map(|point| point.1));
+        let last = points().map(|point| point.0).reduce(f64::max)?.ceil().max(1.0);
+        let x = Axis::new([0.0, last], last.min(width / 90.0), [54.0, width - 16.0]);
+        let values = bounds(points().map(|point| point.1).chain(floor));
         let y = Axis::new(padded(values), height / 50.0, [height - 24.0, 6.0]);
 
         let line = |curve: &Curve| {
