@@ -235,6 +235,12 @@ pub trait Executable {
     /// Takes an optimizer step, after which the gradients read as zero.
     fn update(&mut self, update: &Update) -> Result<()>;
 
+    /// A decoder for at most `capacity` tokens that reads the current weights where they lie.
+    /// `None` if the device has no such thing. It changes nothing that training depends on.
+    fn decoder(&mut self, _capacity: usize) -> Result<Option<Box<dyn Decoder + '_>>> {
+        Ok(None)
+    }
+
     /// What else a bit-exact resume on this kind of device needs, such as fp16 scales.
     fn save_state(&self) -> Vec<u8> {
         Vec::new()
