@@ -1,3 +1,24 @@
 //! Training data, from files to batches.
 //!
+//! [`Dataset::open`] reads and checks everything once. [`Dataset::split`] lays the tokens out as
+//! [`Rows`], from which any micro-batch of a run follows from its number alone. Large data stays
+//! on disk throughout.
+//!
 //! Internal to anetrain: nothing here is a stable interface.
+
+mod corpus;
+mod dataset;
+mod error;
+mod files;
+mod json_lines;
+mod packing;
+mod plain_text;
+mod rows;
+mod shuffle;
+mod storage;
+mod token_file;
+
+pub use corpus::Corpus;
+pub use dataset::{Dataset, Layout, ReadOptions, Split};
+pub use error::{Error, Result};
+pub use rows::Rows;

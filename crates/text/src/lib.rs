@@ -1,3 +1,25 @@
 //! Tokenizers and chat templates.
 //!
+//! One [`Tokenizer`] stands for a Hugging Face `tokenizer.json`, a llama2.c tokenizer or plain
+//! bytes, with the start, end and stop tokens and the chat template that belong to it.
+//!
 //! Internal to anetrain: nothing here is a stable interface.
+
+mod byte_level;
+mod chat;
+mod chunks;
+mod decode;
+mod error;
+mod hugging_face;
+mod llama2c;
+mod settings;
+mod template;
+mod tokenizer;
+mod vocabulary;
+
+pub use chat::{Chat, Marked};
+pub use chunks::Cut;
+pub use decode::Detokenizer;
+pub use error::{Error, Result};
+pub use tokenizer::Tokenizer;
+pub use vocabulary::{Piece, PieceKind, Style, Vocabulary};

@@ -1,0 +1,124 @@
+//! Fitting examples into rows.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use crate::shuffle::mix;
+use crate::{Corpus, Result};
+
+/// Inputs `start..start + len` of a corpus, whose targets are one further on.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub start: u64,
+    pub len: u32,
+}
+
+/// Examples made to fit a row, and what that cost.
+#[derive(Default)]
+pub struct Fitted {
+    pub spans: Vec<Span>,
+    pub trained_tokens: u64,
+    examples: usize,
+    longest: u64,
+    untrained: usize,
+    out_of_reach: usize,
+    cut: usize,
+    continued: usize,
+}
+
+impl Fitted {
+    /// An example that is too long goes on in further rows if all of it trains. Otherwise its end
+    /// is cut off, since an answer without its question would teach the wrong thing.
+    pub fn new(corpus: &Corpus, examples: Range<usize>, seq: u32) -> Result<Self> {
+        let mut fitted = Self { examples: examples.len(), ..Self::default() };
+        let count = |targets: Range<u64>| -> Result<u64> {
+            let in_block =
+                |block| Ok(corpus.trained(block)?.iter().filter(|&&is| is).count() as u64);
+            Corpus::blocks(targets).map(in_block).sum()
+        };
+        for Range { start, end } in examples.map(|index| corpus.example(index)) {
+            let (inputs, trained) = (end - start - 1, count(start + 1..end)?);
+            fitted.longest = fitted.longest.max(inputs);
+            if trained == 0 {
+                fitted.untrained += 1;
+            } else if inputs <= seq.into() || trained == inputs {
+                fitted.continued += usize::from(inputs > seq.into());
+                let span =
+                    |start: u64| Span { start, len: (end - 1 - start).min(seq.into()) as u32 };
+                fitted.spans.extend((start..end - 1).step_by(seq as usize).map(span));
+                fitted.trained_tokens += trained;
+            } else if let kept @ 1.. = count(start + 1..start + 1 + u64::from(seq))? {
+                fitted.cut += 1;
+                fitted.spans.push(Span { start, len: seq });
+                fitted.trained_tokens += kept;
+            } else {
+                fitted.out_of_reach += 1;
+            }
+        }
+        Ok(fitted)
+    }
+
+    /// A sentence for each kind of example that did not fit as it was.
+    pub fn losses(&self, seq: u32) -> Vec<String> {
+        let remedy = format!("--seq {} would fit every example", self.longest);
+        let kinds = [
+            ("skipped", self.untrained, "with no answer or other token to train on".to_owned()),
+            ("skipped", self.out_of_reach, format!("whose prompt fills --seq {seq}; {remedy}")),
+            ("cut the end off", self.cut, format!("longer than --seq {seq}; {remedy}")),
+            ("split", self.continued, format!("longer than --seq {seq} over several rows")),
+        ];
+        let sentence =
+            |(verb, count, why)| format!("{verb} {count} of {} examples {why}", self.examples);
+        kinds.into_iter().filter(|(_, count, _)| *count > 0).map(sentence).collect()
+    }
+}
+
+/// Rows of spans.
+#[derive(Debug)]
+pub struct Packed {
+    spans: Vec<Span>,
+    /// Where each row starts in `spans`, and where the last ends.
+    bounds: Vec<usize>,
+}
+
+impl Packed {
+    /// Keeps the order, and starts a row whenever the next span does not fit.
+    pub fn in_order(spans: Vec<Span>, seq: u32) -> Self {
+        let (mut bounds, mut free) = (Vec::new(), 0);
+        for (index, span) in spans.iter().enumerate() {
+            if span.len > free {
+                bounds.push(index);
+                free = seq;
+            }
+            free -= span.len;
+        }
+        bounds.push(spans.len());
+        Self { spans, bounds }
+    }
+
+    /// Best fit, longest first. `seed` decides among spans of one length.
+    pub fn tightly(mut spans: Vec<Span>, seq: u32, seed: u64) -> Self {
+        spans.sort_by_cached_key(|span| (Reverse(span.len), mix(seed, span.start)));
+        let (mut open, mut rows) = (BTreeSet::new(), 0_usize);
+        let mut place = |span: Span| {
+            let (free, row) = open.range((span.len, 0)..).next().copied().unwrap_or((seq, rows));
+            rows = rows.max(row + 1);
+            open.remove(&(free, row));
+            open.extend((free > span.len).then_some((free - span.len, row)));
+            (row, span)
+        };
+        let mut placed: Vec<_> = spans.into_iter().map(&mut place).collect();
+        placed.sort_by_key(|&(row, _)| row);
+        let bounds = (0..=rows).map(|row| placed.partition_point(|&(at, _)| at < row)).collect();
+        Self { spans: placed.into_iter().map(|(_, span)| span).collect(), bounds }
+    }
+
+    pub fn len(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    pub fn row(&self, index: usize) -> &[Span] {
+        &self.spans[self.bounds[index]..self.bounds[index + 1]]
+    }
+}

@@ -1,0 +1,121 @@
+//! Rows of `seq` tokens, and the micro-batches of a run.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anetrain_ir::Batch;
+
+use crate::packing::{Packed, Span};
+use crate::shuffle::{mix, permute};
+use crate::{Corpus, Result};
+
+/// The rows of a split. There is at least one, and each has a token that trains.
+#[derive(Debug)]
+pub struct Rows {
+    pub(crate) parts: Vec<Part>,
+    pub(crate) seq: u32,
+    pub(crate) shuffle: Option<u64>,
+}
+
+/// The rows that come from one corpus.
+#[derive(Debug)]
+pub(crate) struct Part {
+    pub corpus: Arc<Corpus>,
+    pub contents: Contents,
+    pub trained_tokens: u64,
+}
+
+#[derive(Debug)]
+pub(crate) enum Contents {
+    /// These windows of the stream.
+    Windows(Range<usize>),
+    Examples(Packed),
+}
+
+impl Rows {
+    /// The number of rows.
+    #[expect(clippy::len_without_is_empty, reason = "there is always a row")]
+    pub fn len(&self) -> usize {
+        self.parts.iter().map(Part::len).sum()
+    }
+
+    /// The number of targets in all rows.
+    pub fn trained_tokens(&self) -> u64 {
+        self.parts.iter().map(|part| part.trained_tokens).sum()
+    }
+
+    /// How many steps take every row once.
+    pub fn steps_per_epoch(&self, rows_per_step: usize) -> u64 {
+        self.len().div_ceil(rows_per_step) as u64
+    }
+
+    /// Micro-batch `index` of the `micro_batches` in `step`, both counted from 0, with `batch` rows.
+    ///
+    /// A step's rows depend only on its number and on how many rows a step has, so any split of
+    /// them into micro-batches and ranks gives the same update. Each epoch has an order of its own.
+    /// Its last step is padded, and may have micro-batches in which nothing trains.
+    pub fn micro_batch(
+        &self,
+        step: u64,
+        micro_batches: usize,
+        index: usize,
+        batch: usize,
+    ) -> Result<Batch> {
+        let (rows, rows_per_step) = (self.len(), micro_batches * batch);
+        let steps = self.steps_per_epoch(rows_per_step);
+        let first = (step % steps) as usize * rows_per_step + index * batch;
+        let mut filled = Batch::default();
+        for slot in 0..batch {
+            if first + slot < rows {
+                let shuffled = |seed| {
+                    permute((first + slot) as u64, rows as u64, mix(seed, step / steps)) as usize
+                };
+                self.append_row(self.shuffle.map_or(first + slot, shuffled), &mut filled)?;
+            }
+            let length = (slot + 1) * self.seq as usize;
+            filled.tokens.resize(length, 0);
+            filled.targets.resize(length, Batch::UNTRAINED);
+            filled.positions.resize(length, 0);
+        }
+        Ok(filled)
+    }
+
+    fn append_row(&self, mut row: usize, to: &mut Batch) -> Result<()> {
+        for part in &self.parts {
+            if row >= part.len() {
+                row -= part.len();
+                continue;
+            }
+            return match &part.contents {
+                Contents::Windows(windows) => {
+                    let start = (windows.start + row) as u64 * u64::from(self.seq);
+                    part.append(Span { start, len: self.seq }, to)
+                }
+                Contents::Examples(packed) => {
+                    packed.row(row).iter().try_for_each(|&span| part.append(span, to))
+                }
+            };
+        }
+        Ok(())
+    }
+}
+
+impl Part {
+    pub fn len(&self) -> usize {
+        match &self.contents {
+            Contents::Windows(windows) => windows.len(),
+            Contents::Examples(packed) => packed.len(),
+        }
+    }
+
+    fn append(&self, span: Span, to: &mut Batch) -> Result<()> {
+        let end = span.start + u64::from(span.len) + 1;
+        let (ids, trained) =
+            (self.corpus.ids(span.start..end)?, self.corpus.trained(span.start..end)?);
+        let target = |(&id, &trains): (&u32, &bool)| if trains { id } else { Batch::UNTRAINED };
+        to.tokens.extend(&ids[..span.len as usize]);
+        to.targets.extend(ids.iter().zip(&trained).skip(1).map(target));
+        to.positions.extend(0..span.len);
+        Ok(())
+    }
+}

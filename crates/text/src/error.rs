@@ -1,0 +1,32 @@
+//! What can go wrong with a tokenizer or a template.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+/// A failure, with a message that names its cause and is fit to show to the user.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A file cannot be read or written, or does not hold what it should.
+    #[error("{}: {cause}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// The tokenizer cannot do this, or cannot do it to this text.
+    #[error("{0}")]
+    Tokenizer(String),
+    /// The chat template is missing or broken, or refused the conversation.
+    #[error("{0}")]
+    Template(String),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
+        Self::File { path: path.to_owned(), cause: cause.to_string() }
+    }
+}
+
+/// The result of anything that can fail with an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,283 @@
+//! The one tokenizer type, and how it is found, read and saved.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::hugging_face::HuggingFace;
+use crate::llama2c::{self, Llama2c};
+use crate::settings::{Settings, into_text, read_file};
+use crate::{Error, Result, byte_level};
+
+const JSON_FILE: &str = "tokenizer.json";
+/// A saved llama2.c tokenizer keeps its own file too, which has the scores.
+const LLAMA2C_FILE: &str = "tokenizer.bin";
+/// What ends a text when no file says.
+const USUAL_END_MARKERS: [&str; 4] = ["</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>"];
+
+/// Turns text into ids and back. Clones share one copy.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Parts>);
+
+struct Parts {
+    model: Model,
+    settings: Settings,
+    start: Option<u32>,
+    end: Option<u32>,
+    stop: Vec<u32>,
+    json: OnceLock<String>,
+}
+
+pub(crate) enum Model {
+    Bytes,
+    Llama2c(Llama2c),
+    HuggingFace(Box<HuggingFace>),
+}
+
+impl Tokenizer {
+    /// The tokenizer whose ids are the 256 byte values. It has no special tokens.
+    pub fn bytes() -> Self {
+        Self::assemble(Model::Bytes, Settings::default(), OnceLock::new())
+    }
+
+    /// Reads a `tokenizer.json` with the files beside it, a folder that holds one, or a llama2.c
+    /// tokenizer.
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            let mut files = [JSON_FILE, LLAMA2C_FILE].map(|name| path.join(name)).into_iter();
+            let missing = || Error::file(path, "this folder has no tokenizer.json");
+            return Self::open(&files.find(|file| file.is_file()).ok_or_else(missing)?);
+        }
+        let file = read_file(path)?;
+        // The second byte of a llama2.c file is 0, since its longest piece is short.
+        let is_json = file.starts_with(b"{") && file.get(1) != Some(&0);
+        if is_json || path.extension().is_some_and(|extension| extension == "json") {
+            return Self::from_json(path, into_text(path, file)?);
+        }
+        Self::from_llama2c(file).map_err(|cause| Error::file(path, cause))
+    }
+
+    /// Reads the contents of a llama2.c tokenizer file.
+    pub fn from_llama2c(file: Vec<u8>) -> Result<Self> {
+        let model = Llama2c::parse(file).map_err(|cause| {
+            Error::Tokenizer(format!(
+                "this is neither a tokenizer.json nor a llama2.c tokenizer: {cause}"
+            ))
+        })?;
+        Ok(Self::assemble(Model::Llama2c(model), Settings::default(), OnceLock::new()))
+    }
+
+    /// The llama2.c tokenizer with `vocabulary` pieces in the folder of the file `model`, unless
+    /// there is none or there are several that differ.
+    pub fn find_beside(model: &Path, vocabulary: usize) -> Option<PathBuf> {
+        // A piece takes 8 bytes and its text, which rules out nearly every model by size alone.
+        let sizes = 8 * vocabulary as u64..64 * vocabulary as u64;
+        let mut candidates: Vec<_> = std::fs::read_dir(folder_of(model))
+            .ok()?
+            .filter_map(|entry| Some(entry.ok()?.path()))
+            .filter(|path| path.extension().is_some_and(|extension| extension == "bin"))
+            .filter(|path| path.metadata().is_ok_and(|file| sizes.contains(&file.len())))
+            .filter_map(|path| Some((Llama2c::parse(read_file(&path).ok()?).ok()?, path)))
+            .filter(|(found, _)| found.len() == vocabulary)
+            .collect();
+        let (chosen, path) = candidates.pop()?;
+        candidates.iter().all(|(other, _)| other.file == chosen.file).then_some(path)
+    }
+
+    fn from_json(path: &Path, json: String) -> Result<Self> {
+        let folder = folder_of(path);
+        let settings = Settings::read(folder)?;
+        let saved_llama2c = || {
+            let model = Llama2c::parse(read_file(&folder.join(LLAMA2C_FILE)).ok()?).ok()?;
+            (model.tokenizer_json() == json).then_some(model)
+        };
+        let model = if json == byte_level::tokenizer_json() {
+            Model::Bytes
+        } else if let Some(model) = saved_llama2c() {
+            Model::Llama2c(model)
+        } else {
+            let invalid = |cause| Error::file(path, format!("not a valid tokenizer.json: {cause}"));
+            let model = HuggingFace::parse(&json, &settings.markers).map_err(invalid)?;
+            Model::HuggingFace(Box::new(model))
+        };
+        Ok(Self::assemble(model, settings, json.into()))
+    }
+
+    fn assemble(model: Model, mut settings: Settings, json: OnceLock<String>) -> Self {
+        let (start, end, stop) = match &model {
+            Model::Bytes => (None, None, Vec::new()),
+            Model::Llama2c(_) => {
+                settings.named_tokens.insert("bos_token".into(), llama2c::START_MARKER.into());
+                settings.named_tokens.insert("eos_token".into(), llama2c::END_MARKER.into());
+                // llama2.c's models end a text by starting the next.
+                (Some(llama2c::START), Some(llama2c::END), vec![llama2c::END, llama2c::START])
+            }
+            Model::HuggingFace(model) => special_ids(model, &settings),
+        };
+        settings.complete(start, &stop);
+        Self(Arc::new(Parts { model, settings, start, end, stop, json }))
+    }
+
+    /// The name and contents of each file from which `transformers` and [`Tokenizer::open`] get
+    /// this tokenizer back.
+    pub fn files(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
+        let beside = self.0.settings.files.iter().map(|(name, text)| (*name, text.as_bytes()));
+        let original = self.llama2c_file().map(|file| (LLAMA2C_FILE, file));
+        beside.chain([(JSON_FILE, self.json().as_bytes())]).chain(original)
+    }
+
+    /// Writes [`Tokenizer::files`] into a folder that exists.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        for (name, bytes) in self.files() {
+            let path = folder.join(name);
+            std::fs::write(&path, bytes).map_err(|cause| Error::file(&path, cause))?;
+        }
+        Ok(())
+    }
+
+    /// The tokenizer as a `tokenizer.json`: the original, if it was read from one.
+    pub fn json(&self) -> &str {
+        self.0.json.get_or_init(|| match self.model() {
+            Model::Llama2c(model) => model.tokenizer_json(),
+            Model::Bytes | Model::HuggingFace(_) => byte_level::tokenizer_json(),
+        })
+    }
+
+    /// The llama2.c file, if the tokenizer came from one.
+    pub fn llama2c_file(&self) -> Option<&[u8]> {
+        match self.model() {
+            Model::Llama2c(model) => Some(&model.file),
+            Model::Bytes | Model::HuggingFace(_) => None,
+        }
+    }
+
+    /// One more than the largest id.
+    #[expect(clippy::len_without_is_empty, reason = "no tokenizer is empty")]
+    pub fn len(&self) -> usize {
+        match self.model() {
+            Model::Bytes => 256,
+            Model::Llama2c(model) => model.len(),
+            Model::HuggingFace(model) => model.len,
+        }
+    }
+
+    /// A hash of what each id stands for. Token files store it, so it must never change.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hash = Xxh3::new();
+        for piece in self.spelt_pieces() {
+            hash.update(piece.unwrap_or_default().as_bytes());
+            hash.update(&[0xFF]);
+        }
+        hash.digest()
+    }
+
+    /// The token that marks the start of a text, whether or not encoding adds it.
+    pub fn start(&self) -> Option<u32> {
+        self.0.start
+    }
+
+    /// The token that marks the end of a text.
+    pub fn end(&self) -> Option<u32> {
+        self.0.end
+    }
+
+    /// The tokens that end generation.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.0.stop
+    }
+
+    /// Whether [`Tokenizer::encode`] puts a start token before a text.
+    pub fn adds_start(&self) -> bool {
+        !self.around()[0].is_empty()
+    }
+
+    /// The source of the chat template.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.0.settings.template.as_deref()
+    }
+
+    /// Encodes the beginning of a text. It has one start token if the tokenizer adds one, even
+    /// where the text already has the marker, and no end token but its own.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let (ids, before) = (self.encode_bare(text)?, self.around()[0]);
+        Ok(if ids.starts_with(before) { ids } else { [before, &ids].concat() })
+    }
+
+    /// Encodes a text and adds nothing to it.
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+        match self.model() {
+            Model::Bytes => Ok(text.bytes().map(u32::from).collect()),
+            Model::Llama2c(model) => Ok(model.encode(text)),
+            Model::HuggingFace(model) => model.encode(text),
+        }
+    }
+
+    /// The ids that the tokenizer's own rule puts before a whole text, and after it.
+    pub fn around(&self) -> [&[u32]; 2] {
+        match self.model() {
+            Model::Bytes => [&[], &[]],
+            Model::Llama2c(_) => [&[llama2c::START], &[]],
+            Model::HuggingFace(model) => model.around.each_ref().map(Vec::as_slice),
+        }
+    }
+
+    /// Whether `id` is a marker rather than text.
+    pub fn is_special(&self, id: u32) -> bool {
+        match self.model() {
+            Model::Bytes => false,
+            Model::Llama2c(_) => id == llama2c::START || id == llama2c::END,
+            Model::HuggingFace(model) => model.special.contains(&id),
+        }
+    }
+
+    /// The bytes that `id` stands for, as the first token of a text or as a later one.
+    pub(crate) fn bytes_of(&self, id: u32, first: bool) -> Vec<u8> {
+        match self.model() {
+            Model::Bytes => u8::try_from(id).into_iter().collect(),
+            Model::Llama2c(model) => model.bytes_of(id, first),
+            Model::HuggingFace(model) => model.bytes_of(id, first),
+        }
+    }
+
+    /// The piece of each id, as a `tokenizer.json` spells it.
+    pub(crate) fn spelt_pieces(&self) -> Vec<Option<String>> {
+        match self.model() {
+            Model::Bytes => byte_level::pieces().map(Some).collect(),
+            Model::Llama2c(model) => model.spelt_pieces().map(Some).collect(),
+            Model::HuggingFace(model) => (0..model.len as u32).map(|id| model.piece(id)).collect(),
+        }
+    }
+
+    pub(crate) fn model(&self) -> &Model {
+        &self.0.model
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Tokenizer({} ids)", self.len())
+    }
+}
+
+/// The start token, the end token and the stop tokens.
+fn special_ids(model: &HuggingFace, settings: &Settings) -> (Option<u32>, Option<u32>, Vec<u32>) {
+    let named = |name| model.id(settings.named_token(name)?);
+    let exists = |id: &u32| (*id as usize) < model.len;
+    let mut stop: Vec<u32> = settings.stop_ids.iter().copied().filter(exists).collect();
+    let added = model.around[0].first().copied();
+    let start = added.or(named("bos_token")).or(settings.start_id.filter(exists));
+    let usual = || USUAL_END_MARKERS.iter().find_map(|marker| model.id(marker));
+    let end = named("eos_token").or(stop.first().copied()).or_else(usual);
+    stop.extend(end.filter(|end| !stop.contains(end)));
+    (start, end, stop)
+}
+
+fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
