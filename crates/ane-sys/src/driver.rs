@@ -73,6 +73,8 @@ pub enum Element {
     F16,
     /// IEEE single precision.
     F32,
+    /// A signed 32-bit integer. Only programs for Core ML have such ports.
+    I32,
 }
 
 impl Element {
@@ -80,7 +82,7 @@ impl Element {
     pub fn bytes(self) -> usize {
         match self {
             Element::F16 => 2,
-            Element::F32 => 4,
+            Element::F32 | Element::I32 => 4,
         }
     }
 }

@@ -243,6 +243,18 @@ impl Builder {
         self.op("slice_by_size", [("x", x.into()), ("begin", begin), ("size", size)])
     }
 
+    /// The slices of `x` along `axis` that the int32 `indices` name. Only Core ML can run it.
+    pub fn gather(&mut self, x: Value, indices: Value, axis: usize) -> Value {
+        let arguments = [
+            ("x", x.into()),
+            ("indices", indices.into()),
+            ("axis", Literal::int(axis as i64).into()),
+            ("batch_dims", Literal::int(0).into()),
+            ("validate_indices", Literal::bool(false).into()),
+        ];
+        self.op("gather", arguments)
+    }
+
     /// Joins values along an axis. One value is returned as it is.
     pub fn concat(&mut self, values: &[Value], axis: usize) -> Value {
         if let [only] = values {

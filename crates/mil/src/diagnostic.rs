@@ -9,7 +9,7 @@ use crate::{Rule, Span};
 pub enum Severity {
     /// The reports conflict, or the outcome depends on the macOS version or on the values.
     Warning,
-    /// The compiler refuses the program.
+    /// The compiler refuses the program, or its numbers are wrong whatever the inputs.
     Error,
 }
 
@@ -38,6 +38,11 @@ pub struct Diagnostic {
 impl Diagnostic {
     pub(crate) fn error(rule: &'static Rule, span: Span, message: impl Into<String>) -> Self {
         Self { severity: Severity::Error, rule, message: message.into(), span }
+    }
+
+    /// Whether the compiler refuses the program. An error may instead be one of wrong numbers.
+    pub fn is_refusal(&self) -> bool {
+        self.is_error() && !self.rule.is_silent()
     }
 
     /// Whether the program must not go to a driver.

@@ -152,6 +152,8 @@ pub enum Op {
     Slice { x: Value, runs: Vec<Run> },
     /// `x` repeated whole along each axis.
     Tile { x: Value },
+    /// The slices of `x` along `axis` that `indices` names. Only Core ML can run it (R24).
+    Gather { x: Value, indices: Value, axis: usize },
     /// Joins values along an axis of the result: also `stack`.
     Concat { values: Vec<Value>, axis: usize, interleave: bool },
     /// `round(x / scale) + zero_point`, clamped to the result's type.
@@ -162,6 +164,16 @@ pub enum Op {
     Lookup { indices: Value, lut: Value },
     /// Puts `nonzero_data` where `mask` is set, and zero elsewhere.
     Scatter { mask: Value, nonzero_data: Value },
+}
+
+impl Op {
+    /// Whether the op runs on the engine's multiply-accumulate units.
+    pub fn is_product(&self) -> bool {
+        matches!(
+            self,
+            Self::Matmul { .. } | Self::Linear { .. } | Self::Conv { .. } | Self::Attention { .. }
+        )
+    }
 }
 
 /// The functions of one element.

@@ -12,6 +12,7 @@ mod diagnostic;
 mod evidence;
 pub mod graph;
 mod infer;
+mod parse;
 mod print;
 mod resolve;
 mod rules;
@@ -22,8 +23,9 @@ pub use builder::{Arg, Builder, Module};
 pub use diagnostic::{Diagnostic, Severity};
 pub use evidence::{Grade, grade};
 pub use graph::Value;
+pub use parse::{MAX_TEXT_BYTES, parse};
 pub use resolve::resolve;
-pub use rules::Rule;
+pub use rules::{Limits, RULES, Rule, check};
 pub use tree::{
     Argument, Attribute, Data, Dialect, Header, Literal, Name, Operand, Program, Span, Statement,
     Variable,

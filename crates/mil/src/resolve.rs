@@ -10,6 +10,9 @@ use crate::{
     Variable,
 };
 
+/// The type check stops after this many errors.
+const MAX_ERRORS: usize = 100;
+
 /// Type-checks a program. The errors, of which there is at least one, are in order of the text.
 pub fn resolve(program: &Program) -> Result<Graph, Vec<Diagnostic>> {
     let (graph, errors) = resolve_all(program);
@@ -27,6 +30,9 @@ pub(crate) fn resolve_all(program: &Program) -> (Graph, Vec<Diagnostic>) {
         }
     }
     for statement in &program.statements {
+        if errors.len() >= MAX_ERRORS {
+            return (scope.graph, errors);
+        }
         let inferred = scope.infer(statement).and_then(|results| agree(statement, results));
         let origins = inferred.unwrap_or_else(|error| {
             errors.push(error);

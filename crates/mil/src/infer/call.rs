@@ -5,6 +5,9 @@ use crate::graph::{Graph, Value};
 use crate::rules::{ARGUMENTS, R17, R18, TYPES};
 use crate::{DType, Data, Diagnostic, Name, Span, Type};
 
+/// The most items in an argument's list, and the most results of one op.
+pub(super) const MAX_LIST: usize = 4096;
+
 /// An argument with its names resolved.
 pub(crate) struct Binding<'a> {
     pub key: &'a Name,
@@ -143,6 +146,7 @@ impl<'a> Call<'a> {
     ) -> Result<T> {
         let value = self.take(key)?;
         let ty = &self.graph[value].ty;
+        self.require(ty.elements() <= MAX_LIST, key, || format!("has over {MAX_LIST} items"))?;
         let data = self.graph.data(value).filter(|_| ty.rank() == rank);
         data.and_then(|data| decode(data, ty.dtype)).ok_or_else(|| {
             self.fault(key, &format!("must be a const {wanted} written in the text; it is {ty}"))

@@ -1,12 +1,9 @@
 //! Ops that move elements and compute nothing.
 
-use super::call::marked;
+use super::call::{MAX_LIST, marked};
 use super::{Call, Result, Typed};
 use crate::graph::{Op, Run, Value};
-use crate::{MAX_RANK, Type};
-
-/// The most results of one `split`, far more than a program can use.
-const MAX_SPLITS: usize = 4096;
+use crate::{DType, MAX_RANK, Type};
 
 fn whole(size: usize) -> Run {
     Run { start: 0, step: 1, count: size }
@@ -143,8 +140,8 @@ impl Call<'_> {
         } else {
             ("num_splits", self.int("num_splits")?.max(0) as usize)
         };
-        let sensible = (1..=MAX_SPLITS).contains(&parts);
-        self.require(sensible, key, || format!("must make 1 to {MAX_SPLITS} parts"))?;
+        let sensible = (1..=MAX_LIST).contains(&parts);
+        self.require(sensible, key, || format!("must make 1 to {MAX_LIST} parts"))?;
         let sizes = self.optional("split_sizes", |call, key| call.sizes(key, parts, 1))?;
         let sizes = sizes.unwrap_or_else(|| vec![length / parts; parts]);
         let covers = sizes.iter().sum::<usize>() == length;
@@ -163,6 +160,18 @@ impl Call<'_> {
         let reps = self.sizes("reps", ty.rank(), 1)?;
         let shape = ty.shape.iter().zip(reps).map(|(size, times)| size.saturating_mul(times));
         Ok((Op::Tile { x }, Type::new(ty.dtype, shape.collect::<Vec<_>>())))
+    }
+
+    pub(super) fn gather(&mut self) -> Result<Typed> {
+        let (x, ty) = self.tensor("x")?;
+        let (indices, picks) = self.tensor_of("indices", DType::Int32)?;
+        let axis = self.optional("axis", |call, key| call.axis(key, ty.rank()))?.unwrap_or(0);
+        let batch_dims = self.optional("batch_dims", Self::int)?.unwrap_or(0);
+        self.optional("validate_indices", Self::flag)?;
+        self.require(batch_dims == 0, "batch_dims", || "must be 0".into())?;
+        self.require(ty.rank() > 0, "x", || "must not be a scalar".into())?;
+        let shape = [&ty.shape[..axis], &picks.shape, &ty.shape[axis + 1..]].concat();
+        Ok((Op::Gather { x, indices, axis }, Type::new(ty.dtype, shape)))
     }
 
     /// Fails unless all of `values` have one type, but for the size of the axis `free`.

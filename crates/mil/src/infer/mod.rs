@@ -81,6 +81,7 @@ impl Call<'_> {
             "slice_by_index" => self.slice_by_index(),
             "reverse" => self.reverse(),
             "tile" => self.tile(),
+            "gather" => self.gather(),
             "concat" => self.concat(),
             "stack" => self.stack(),
             "quantize" => self.quantize(),

@@ -1,11 +1,81 @@
-//! The chips' rules.
-/// A rule.
-#[derive(Debug)]
-pub struct Rule {
-    /// Its id.
-    pub id: &'static str,
-    /// What to do.
-    pub remedy: &'static str,
+//! Holds a program against what one chip's compiler is reported to take.
+
+mod ops;
+mod table;
+mod tensors;
+mod text;
+
+use anetrain_ane_sys::Chip;
+pub(crate) use table::*;
+pub use table::{RULES, Rule};
+
+use crate::graph::Graph;
+use crate::resolve::resolve_all;
+use crate::{Diagnostic, Program, Span};
+
+/// The sizes that a chip is reported to take. For a chip that we do not know, use the newest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The largest height or width of any tensor, which are its last two axes (R11).
+    pub axis: usize,
+    /// The largest size of any other axis (R11).
+    pub channels: usize,
+    /// The highest rank (R11).
+    pub rank: usize,
+    /// The longest contraction of a `matmul` (R12), and the most input channels of a `conv` (R13).
+    pub contraction: usize,
+    /// The most ops in a program that is known to have compiled (R31).
+    pub ops: usize,
+    /// The most programs loaded at once (R10).
+    pub loaded_programs: usize,
 }
-macro_rules! r { ($($n:ident)*) => { $(pub(crate) static $n: Rule = Rule { id: stringify!($n), remedy: "" };)* } }
-r!(NAMES TYPES ARGUMENTS UNKNOWN_OP R17 R18 R24 R33);
+
+impl Limits {
+    /// The limits of one chip.
+    pub fn of(chip: Chip) -> Self {
+        Self {
+            axis: if chip >= Chip::M4 { 65536 } else { 16384 },
+            channels: 65536,
+            rank: 5,
+            contraction: 16384,
+            ops: 2208,
+            loaded_programs: if chip == Chip::M2 { 112 } else { 119 },
+        }
+    }
+}
+
+/// Type-checks a program and applies a chip's rules. The findings are in order of the text.
+pub fn check(program: &Program, chip: Chip) -> Vec<Diagnostic> {
+    let (graph, found) = resolve_all(program);
+    let mut checker = Checker {
+        program,
+        graph: &graph,
+        well_typed: found.is_empty(),
+        chip,
+        limits: Limits::of(chip),
+        found,
+    };
+    checker.text();
+    checker.tensors();
+    checker.ops();
+    checker.found.sort_by_key(|diagnostic| diagnostic.span.start);
+    checker.found
+}
+
+struct Checker<'a> {
+    program: &'a Program,
+    graph: &'a Graph,
+    /// If not, the graph has gaps, and rules about what is missing or unused would mislead.
+    well_typed: bool,
+    chip: Chip,
+    limits: Limits,
+    found: Vec<Diagnostic>,
+}
+
+impl Checker<'_> {
+    fn report(&mut self, rule: &'static Rule, span: Span, message: impl Into<String>) {
+        if let Some(severity) = rule.severity(self.chip) {
+            self.found.push(Diagnostic { severity, rule, message: message.into(), span });
+        }
+    }
+}
