@@ -150,7 +150,7 @@ impl Device {
     pub fn with_options(kind: DeviceKind, options: &DeviceOptions) -> Result<Self> {
         let inner: Box<dyn anetrain_ir::Device> = match kind.0 {
             Kind::Auto => return Self::best(options),
-            Kind::Cpu => Box::new(anetrain_ir::Reference),
+            Kind::Cpu => Box::new(anetrain_cpu::Cpu::new(rayon::current_num_threads())),
             Kind::Gpu => gpu()?,
             Kind::Ane | Kind::Sim(_) => ane(driver(kind)?, options)?,
         };

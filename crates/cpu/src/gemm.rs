@@ -11,7 +11,15 @@ use crate::kernels::tile::{Product, multiply};
 use crate::simd::{Isa, LINE, MAX_LANES, Simd, with_isa};
 
 /// The most rows, columns and depth packed at once. Three such blocks share the caches.
-const BLOCK: usize = 384;
+pub(crate) const BLOCK: usize = 384;
+
+/// This thread's room for three packed blocks.
+pub(crate) fn scratch_blocks() -> [*mut f32; 3] {
+    const PART: usize = (BLOCK + MAX_LANES) * BLOCK;
+    thread_local!(static SCRATCH: RefCell<Vec<f32>> = RefCell::new(vec![0.0; 3 * PART + LINE]));
+    let scratch = SCRATCH.with_borrow_mut(Vec::as_mut_ptr);
+    [0, 1, 2].map(|index| scratch.wrapping_add(scratch.align_offset(4 * LINE) + index * PART))
+}
 
 /// A view of a matrix whose element `(r, c)` is `data[r * row_stride + c * column_stride]`.
 #[derive(Clone, Copy, Debug)]
@@ -155,13 +163,9 @@ impl<'a> Gemm<'a> {
 
     /// Computes `outᵀ = bᵀ · aᵀ`, so that vectors lie along the rows of `out`.
     unsafe fn block<S: Simd>(&self, rows: Range<usize>, columns: Range<usize>) {
-        const PART: usize = (BLOCK + MAX_LANES) * BLOCK;
-        thread_local!(static SCRATCH: RefCell<Vec<f32>> = RefCell::new(vec![0.0; 3 * PART + LINE]));
-        let scratch = SCRATCH.with_borrow_mut(Vec::as_mut_ptr);
-        let scratch = scratch.add(scratch.align_offset(4 * LINE));
-        let part = |index: usize, rows, columns| {
-            Panels::new(scratch.add(index * PART), rows, columns, S::LANES)
-        };
+        let scratch = scratch_blocks();
+        let part =
+            |index: usize, rows, columns| Panels::new(scratch[index], rows, columns, S::LANES);
 
         let out = self.out.at(rows.start, columns.start).transposed();
         let sum = part(0, columns.len(), rows.len());

@@ -1,0 +1,40 @@
+//! Moves whole rows between matrices, by index.
+
+use super::Panels;
+use crate::pool::{Pool, share};
+use crate::simd::Simd;
+
+/// Row `i` of `out` becomes row `rows[i]` of `table`. Spare rows repeat the last, to stay finite.
+pub(crate) unsafe fn gather<S: Simd>(pool: &Pool, table: Panels, rows: &[u32], out: Panels) {
+    pool.split(out.panels::<S>(), 4 * out.columns * S::LANES, |panels| {
+        for row in panels.start * S::LANES..panels.end * S::LANES {
+            let source = rows[row.min(rows.len() - 1)] as usize;
+            for column in 0..out.columns {
+                *out.element::<S>(row, column) = *table.element::<S>(source, column);
+            }
+        }
+    });
+}
+
+/// Adds row `i` of `from` to row `rows[i]` of `table`. Returns the growth of its sum of squares.
+pub(crate) unsafe fn scatter_add<S: Simd>(
+    pool: &Pool,
+    from: Panels,
+    rows: &[u32],
+    table: Panels,
+) -> f64 {
+    // Rows may repeat, so tasks take columns.
+    let tasks = pool.tasks_for(from.columns.div_ceil(16), 64 * rows.len());
+    pool.sum(tasks, |task| {
+        let (columns, mut growth) = (share(from.columns, 16, tasks, task), 0.0);
+        for (source, &row) in rows.iter().enumerate() {
+            for column in columns.clone() {
+                let sum = table.element::<S>(row as usize, column);
+                let before = f64::from(*sum);
+                *sum += *from.element::<S>(source, column);
+                growth += f64::from(*sum).powi(2) - before.powi(2);
+            }
+        }
+        growth
+    })
+}

@@ -1,0 +1,123 @@
+//! A program's weights in memory, and the threads that work on them.
+
+use std::ops::Range;
+
+use anetrain_ir::{ParamId, Program, Result, Type, Weights};
+
+use crate::Cpu;
+use crate::kernels::Panels;
+use crate::kernels::panels::{Strided, pack, unpack};
+use crate::memory::Memory;
+use crate::pool::Pool;
+use crate::schedule::{floats, view};
+use crate::simd::{Isa, Simd, with_isa};
+
+/// Where each parameter lies. Trained matrices come first and trained vectors next, so that
+/// gradients and moments can share the offsets, and the optimizer sees two flat ranges.
+pub(crate) struct Layout {
+    spans: Vec<Range<usize>>,
+    pub(crate) trained_matrices: usize,
+    pub(crate) trained: usize,
+    pub(crate) all: usize,
+}
+
+impl Layout {
+    pub(crate) fn new(program: &Program, lanes: usize) -> Self {
+        let mut spans = vec![0..0; program.params.len()];
+        let mut end = 0;
+        let [trained_matrices, trained, all] = [0, 1, 2].map(|group| {
+            for (id, param) in program.each_param() {
+                let is_vector = matches!(param.ty, Type::Vector(_));
+                if group == if param.trainable { u8::from(is_vector) } else { 2 } {
+                    spans[id.0] = end..end + floats(param.ty, 0, lanes);
+                    end = spans[id.0].end;
+                }
+            }
+            end
+        });
+        Self { spans, trained_matrices, trained, all }
+    }
+
+    pub(crate) fn span(&self, param: ParamId) -> Range<usize> {
+        self.spans[param.0].clone()
+    }
+}
+
+pub(crate) struct Model {
+    pub(crate) program: Program,
+    pub(crate) isa: Isa,
+    pub(crate) pool: Pool,
+    pub(crate) layout: Layout,
+    pub(crate) weights: Memory,
+}
+
+impl Model {
+    pub(crate) fn load(cpu: &Cpu, program: &Program, source: &dyn Weights) -> Result<Self> {
+        let layout = Layout::new(program, cpu.isa.lanes());
+        let weights = Memory::new(layout.all, "the weights")?;
+        let model = Self {
+            program: program.clone(),
+            isa: cpu.isa,
+            pool: Pool::new(cpu.threads)?,
+            layout,
+            weights,
+        };
+        for (id, param) in program.each_param() {
+            let weight = model.weight(id);
+            // SAFETY: a parameter's span holds at least its elements, and nothing else uses it yet.
+            unsafe {
+                source.read(id, std::slice::from_raw_parts_mut(weight.data, param.elements()))?;
+                with_isa!(model.isa, S => pack_in_place::<S>(weight));
+            }
+        }
+        Ok(model)
+    }
+
+    pub(crate) fn weight(&self, param: ParamId) -> Panels {
+        self.param_in(self.weights.at(0), param)
+    }
+
+    /// A parameter's part of a buffer that has the weights' layout.
+    pub(crate) fn param_in(&self, buffer: *mut f32, param: ParamId) -> Panels {
+        let data = buffer.wrapping_add(self.layout.span(param).start);
+        view(data, self.program.param(param).ty, 0, self.isa.lanes())
+    }
+
+    /// # Safety
+    /// `to` is one of this model's parameters in some buffer, and `plain` has as many elements.
+    pub(crate) unsafe fn write(&self, plain: &[f32], to: Panels) {
+        let plain = Strided::row_major(plain.as_ptr().cast_mut(), to.columns);
+        with_isa!(self.isa, S => self.share_rows::<S>(to, |row, part| pack::<S>(plain.at(row, 0), part)));
+    }
+
+    /// # Safety
+    /// As for [`Model::write`].
+    pub(crate) unsafe fn read(&self, from: Panels, plain: &mut [f32]) {
+        let plain = Strided::row_major(plain.as_mut_ptr(), from.columns);
+        with_isa!(self.isa, S => self.share_rows::<S>(from, |row, part| unpack::<S>(part, plain.at(row, 0))));
+    }
+
+    /// Calls `body` in parallel, with each first row and the part of `matrix` that begins there.
+    pub(crate) fn share_rows<S: Simd>(&self, matrix: Panels, body: impl Fn(usize, Panels) + Sync) {
+        self.pool.split(matrix.panels::<S>(), matrix.stride, |panels| {
+            let rows = panels.start * S::LANES..matrix.rows.min(panels.end * S::LANES);
+            body(rows.start, matrix.block::<S>(rows, 0..matrix.columns));
+        });
+    }
+}
+
+/// Turns row-major data into panels where it lies, so that loading needs no second copy. A panel
+/// never starts before its rows did, so the last one goes first.
+unsafe fn pack_in_place<S: Simd>(matrix: Panels) {
+    let (columns, packed) = (matrix.columns, matrix.columns * S::LANES);
+    let mut copy = vec![0.0; packed];
+    for panel in (0..matrix.panels::<S>()).rev() {
+        let rows = panel * S::LANES..matrix.rows.min((panel + 1) * S::LANES);
+        matrix.data.add(panel * packed).copy_to(copy.as_mut_ptr(), rows.len() * columns);
+        pack::<S>(
+            Strided::row_major(copy.as_mut_ptr(), columns),
+            matrix.block::<S>(rows, 0..columns),
+        );
+        matrix.vector::<S>(panel, columns).write_bytes(0, matrix.stride - packed);
+    }
+}

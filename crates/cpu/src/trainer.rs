@@ -1,0 +1,309 @@
+//! A loaded program that evaluates and trains.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use anetrain_ir::{
+    Activity, Batch, Decoder, Error, Executable, GradientSink, ParamId, Placement, Program, Result,
+    Slot, Update, Weights, Workload,
+};
+
+use crate::Cpu;
+use crate::decoder::CachedDecoder;
+use crate::device::{Blueprint, placement};
+use crate::kernels::classifier::{Backward, classify};
+use crate::kernels::elementwise::{Map, map};
+use crate::kernels::tile::Product;
+use crate::kernels::{Panels, embedding, product};
+use crate::memory::Memory;
+use crate::model::{Layout, Model};
+use crate::pass::{Pass, Tokens};
+use crate::schedule::{Action, Step};
+use crate::simd::{Simd, with_isa};
+use crate::state::{Contents, State};
+
+/// The spans kept until somebody takes them.
+const MOST_SPANS: usize = 4096;
+
+pub(crate) struct Trainer {
+    model: Rc<Model>,
+    workload: Workload,
+    blueprint: Blueprint,
+    arena: Memory,
+    /// `None` if the workload only evaluates.
+    state: Option<State>,
+    tokens: Tokens,
+    /// The tokens that have a target, and those targets.
+    trained: (Vec<u32>, Vec<u32>),
+    /// Room for the largest gradient in row-major order, untouched unless there is a sink.
+    outbox: Memory,
+    spans: Spans,
+}
+
+/// The phases so far, and the one that is under way.
+struct Spans {
+    closed: Vec<Activity>,
+    open: Option<(&'static str, Instant)>,
+}
+
+impl Spans {
+    fn switch(&mut self, next: Option<&'static str>) {
+        let now = Instant::now();
+        let ended = std::mem::replace(&mut self.open, next.map(|phase| (phase, now)));
+        if let Some((phase, start)) = ended.filter(|_| self.closed.len() < MOST_SPANS) {
+            self.closed.push(Activity { phase, lane: 0, start, duration: now - start });
+        }
+    }
+}
+
+/// What a backward pass works with, besides the forward pass's.
+struct Training<'a, 's> {
+    state: &'a mut State,
+    weight: f32,
+    sink: Option<&'s mut dyn GradientSink>,
+    outbox: &'a Memory,
+}
+
+impl Trainer {
+    pub(crate) fn load(
+        cpu: &Cpu,
+        program: &Program,
+        workload: &Workload,
+        weights: &dyn Weights,
+    ) -> Result<Self> {
+        let blueprint = Blueprint::new(cpu, program, workload)?;
+        let arena = Memory::new(blueprint.arena_floats(), "the activations")?;
+        let layout = Layout::new(program, blueprint.sizes.lanes);
+        let state = workload
+            .optimizer
+            .map(|optimizer| State::new(&layout, program.params.len(), optimizer));
+        let trained = program.params.iter().filter(|param| param.trainable && state.is_some());
+        let largest = trained.map(|param| param.elements()).max().unwrap_or(0);
+        let tokens = blueprint.sizes.tokens;
+        Ok(Self {
+            state: state.transpose()?,
+            outbox: Memory::new(largest, "a gradient")?,
+            model: Rc::new(Model::load(cpu, program, weights)?),
+            workload: *workload,
+            blueprint,
+            arena,
+            tokens: Tokens::with_capacity(tokens),
+            trained: (Vec::with_capacity(tokens), Vec::with_capacity(tokens)),
+            spans: Spans { closed: Vec::with_capacity(MOST_SPANS), open: None },
+        })
+    }
+
+    fn take_batch(&mut self, batch: &Batch) -> Result<()> {
+        batch.check(&self.workload, self.model.program.vocabulary())?;
+        let (Tokens { ids, positions, starts }, (trained, targets)) =
+            (&mut self.tokens, &mut self.trained);
+        ids.clone_from(&batch.tokens);
+        positions.clone_from(&batch.positions);
+        positions.resize(self.blueprint.sizes.tokens, 0);
+        starts.clear();
+        starts.extend((0..).zip(&*positions).map(|(token, position)| (token - position) as f32));
+        trained.clear();
+        trained.extend(
+            (0..)
+                .zip(&batch.targets)
+                .filter(|(_, id)| **id != Batch::UNTRAINED)
+                .map(|(token, _)| token),
+        );
+        targets.clear();
+        targets.extend(trained.iter().map(|&token| batch.targets[token as usize]));
+        Ok(())
+    }
+
+    /// Runs the forward pass, and with a `weight` the backward pass too.
+    fn run(
+        &mut self,
+        batch: &Batch,
+        weight: Option<f32>,
+        sink: Option<&mut dyn GradientSink>,
+    ) -> Result<f64> {
+        self.take_batch(batch)?;
+        let (mut training, schedule) = match weight {
+            None => (None, &self.blueprint.evaluation),
+            Some(weight) => {
+                let state = self.state.as_mut().ok_or_else(only_evaluates)?;
+                (
+                    Some(Training { state, weight, sink, outbox: &self.outbox }),
+                    &self.blueprint.training,
+                )
+            }
+        };
+        let (model, sizes) = (&*self.model, self.blueprint.sizes);
+        let pass = Pass { model, schedule, arena: &self.arena, sizes, tokens: &self.tokens };
+        let (trained, spans) = ((&self.trained.0[..], &self.trained.1[..]), &mut self.spans);
+        let losses = schedule.steps.iter().map(|step| {
+            if let Action::Phase(phase) = step.action {
+                spans.switch(Some(phase));
+            }
+            // SAFETY: the schedule was placed for this model, arena and number of tokens, and the
+            // batch's ids and positions were checked.
+            with_isa!(model.isa, S => unsafe { run_step::<S>(&pass, step, trained, training.as_mut()) })
+        });
+        let loss = losses.sum();
+        self.spans.switch(None);
+        loss
+    }
+
+    fn slot(&self, slot: Slot, length: usize) -> Result<Panels> {
+        slot.check(&self.model.program, &self.workload, length)?;
+        Ok(match &self.state {
+            Some(state) => state.slot(&self.model, slot),
+            None => self.model.weight(slot.param()),
+        })
+    }
+}
+
+fn only_evaluates() -> Error {
+    Error::Input("the model was loaded with no optimizer, so it cannot train".into())
+}
+
+/// Returns what the step adds to the loss.
+unsafe fn run_step<S: Simd>(
+    pass: &Pass<'_>,
+    step: &Step,
+    trained: (&[u32], &[u32]),
+    training: Option<&mut Training<'_, '_>>,
+) -> Result<f64> {
+    let (model, table) = (pass.model, pass.model.program.classifier);
+    match (&step.action, training) {
+        (Action::Compute(kernel), _) => pass.compute::<S>(kernel, step),
+        (Action::Classify, training) => {
+            let backward = training.as_ref().map(|training| {
+                let (gradient, sums) = training.state.gradient(model, table);
+                let d_table =
+                    model.program.param(table).trainable.then_some((gradient, sums.is_some()));
+                let d_hidden = step.results.first().map(|&id| pass.tensor(id));
+                Backward { weight: training.weight, d_hidden, d_table }
+            });
+            let (operands, workspace) = (pass.tensors(&step.operands), pass.workspace(step).data);
+            let (loss, squares) =
+                classify::<S>(&model.pool, operands, trained, backward, workspace);
+            if let (Some(training), Some(squares)) = (training, squares) {
+                training.state.contents[table.0] = Contents::Measured(squares);
+            }
+            return Ok(loss);
+        }
+        (_, Some(training)) => training.run_step::<S>(pass, step)?,
+        (_, None) => {}
+    }
+    Ok(0.0)
+}
+
+impl Training<'_, '_> {
+    /// Runs a step that concerns a parameter's gradient.
+    unsafe fn run_step<S: Simd>(&mut self, pass: &Pass<'_>, step: &Step) -> Result<()> {
+        let (model, pool, state) = (pass.model, &pass.model.pool, &mut *self.state);
+        match step.action {
+            Action::Accumulate(param) => {
+                let (term, (gradient, sums)) =
+                    (pass.tensor(step.operands[0]), state.gradient(model, param));
+                let add_or_copy = if sums.is_some() { Map::Add } else { Map::Scale(1.0) };
+                map::<S>(pool, add_or_copy, term, gradient, gradient);
+                state.contents[param.0] = Contents::Unmeasured;
+            }
+            Action::AccumulateProduct(param, orientation) => {
+                let (gradient, addend) = state.gradient(model, param);
+                let product =
+                    Product { addend, measure: true, ..pass.product(step, orientation, gradient) };
+                state.contents[param.0] =
+                    Contents::Measured(product::parallel::<S>(pool, &product));
+            }
+            Action::AccumulateRows(param) => {
+                state.settle(model, param);
+                let (rows, (gradient, _)) =
+                    (pass.tensor(step.operands[0]), state.gradient(model, param));
+                let growth = embedding::scatter_add::<S>(pool, rows, &pass.tokens.ids, gradient);
+                state.contents[param.0] = match state.contents[param.0] {
+                    // A sum that mostly cancels has lost its precision.
+                    Contents::Measured(squares) if growth > -0.9 * squares => {
+                        Contents::Measured(squares + growth)
+                    }
+                    _ => Contents::Unmeasured,
+                };
+            }
+            Action::Finished(param) => return self.hand_over(model, param),
+            Action::Compute(_) | Action::Classify | Action::Phase(_) => {}
+        }
+        Ok(())
+    }
+
+    unsafe fn hand_over(&mut self, model: &Model, param: ParamId) -> Result<()> {
+        let Some(sink) = &mut self.sink else { return Ok(()) };
+        self.state.settle(model, param);
+        let plain = std::slice::from_raw_parts_mut(
+            self.outbox.at(0),
+            model.program.param(param).elements(),
+        );
+        model.read(self.state.gradient(model, param).0, plain);
+        sink.finished(param, plain)
+    }
+}
+
+impl Executable for Trainer {
+    fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
+        // SAFETY: `slot` checks that the slot exists and has this length.
+        unsafe { self.model.write(data, self.slot(slot, data.len())?) };
+        if let (Slot::Gradient(param), Some(state)) = (slot, &mut self.state) {
+            state.contents[param.0] = Contents::Unmeasured;
+        }
+        Ok(())
+    }
+
+    fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
+        let from = self.slot(slot, into.len())?;
+        match (slot, &self.state) {
+            (Slot::Gradient(param), Some(state)) if state.contents[param.0] == Contents::Stale => {
+                into.fill(0.0)
+            }
+            // SAFETY: `slot` checked that the slot exists and has this length.
+            _ => unsafe { self.model.read(from, into) },
+        }
+        Ok(())
+    }
+
+    fn evaluate(&mut self, batch: &Batch) -> Result<f64> {
+        self.run(batch, None, None)
+    }
+
+    fn accumulate(
+        &mut self,
+        batch: &Batch,
+        weight: f32,
+        sink: Option<&mut dyn GradientSink>,
+    ) -> Result<f64> {
+        self.run(batch, Some(weight), sink)
+    }
+
+    fn gradient_norm(&mut self) -> Result<f64> {
+        let state = self.state.as_ref().ok_or_else(only_evaluates)?;
+        self.spans.switch(Some("optimizer"));
+        let norm = state.gradient_norm(&self.model);
+        self.spans.switch(None);
+        Ok(norm)
+    }
+
+    fn update(&mut self, update: &Update) -> Result<()> {
+        let state = self.state.as_mut().ok_or_else(only_evaluates)?;
+        self.spans.switch(Some("optimizer"));
+        state.update(&self.model, update);
+        self.spans.switch(None);
+        Ok(())
+    }
+
+    fn decoder(&mut self, capacity: usize) -> Result<Option<Box<dyn Decoder + '_>>> {
+        Ok(Some(Box::new(CachedDecoder::new(self.model.clone(), capacity)?)))
+    }
+
+    fn placement(&self) -> Vec<Placement> {
+        placement(&self.model.program, &self.workload)
+    }
+
+    fn take_activity(&mut self, into: &mut Vec<Activity>) {
+        into.clear();
+        into.append(&mut self.spans.closed);
+    }
+}
