@@ -1,3 +1,18 @@
-//! Evaluates MIL programs on the CPU.
+//! Evaluates MIL on the CPU, in f32.
+//!
+//! One [`Evaluator`] serves two drivers, which differ in their [`Numerics`]: [`HostDriver`], which
+//! is exact, and the simulator. Results do not depend on the number of threads.
 //!
 //! Internal to anetrain: nothing here is a stable interface.
+
+mod driver;
+mod kernels;
+mod numerics;
+mod plan;
+mod pool;
+mod ports;
+
+pub use driver::{Evaluator, HostDriver, refusal};
+pub use numerics::{Numerics, Products, Table, Ties};
+pub use plan::MAX_TENSOR_ELEMENTS;
+pub use ports::{read_port, write_port};

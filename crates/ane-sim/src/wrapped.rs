@@ -1,0 +1,58 @@
+//! A model that hands binding and evaluating to hooks, so that a driver can watch or spoil them.
+
+use std::sync::Arc;
+
+use anetrain_ane_sys::{DriverError, Model, Port, Request, Surface};
+
+pub(crate) type Surfaces = Vec<Arc<dyn Surface>>;
+
+/// Lives as long as its model or any of that model's requests.
+pub(crate) trait Hooks: Send + Sync + 'static {
+    /// May refuse or change a request's surfaces.
+    fn bind(&self, inputs: &mut Surfaces, outputs: &mut Surfaces) -> Result<(), DriverError>;
+
+    /// Stands in for `request.evaluate()`.
+    fn evaluate(&self, request: &mut dyn Request, outputs: &Surfaces) -> Result<(), DriverError>;
+}
+
+pub(crate) fn wrap(model: Box<dyn Model>, hooks: impl Hooks) -> Box<dyn Model> {
+    Box::new(WrappedModel { model, hooks: Arc::new(hooks) })
+}
+
+struct WrappedModel {
+    model: Box<dyn Model>,
+    hooks: Arc<dyn Hooks>,
+}
+
+impl Model for WrappedModel {
+    fn inputs(&self) -> &[Port] {
+        self.model.inputs()
+    }
+
+    fn outputs(&self) -> &[Port] {
+        self.model.outputs()
+    }
+
+    fn bind(
+        &self,
+        inputs: &[Arc<dyn Surface>],
+        outputs: &[Arc<dyn Surface>],
+    ) -> Result<Box<dyn Request>, DriverError> {
+        let (mut inputs, mut outputs) = (inputs.to_vec(), outputs.to_vec());
+        self.hooks.bind(&mut inputs, &mut outputs)?;
+        let request = self.model.bind(&inputs, &outputs)?;
+        Ok(Box::new(WrappedRequest { request, outputs, hooks: self.hooks.clone() }))
+    }
+}
+
+struct WrappedRequest {
+    request: Box<dyn Request>,
+    outputs: Surfaces,
+    hooks: Arc<dyn Hooks>,
+}
+
+impl Request for WrappedRequest {
+    fn evaluate(&mut self) -> Result<(), DriverError> {
+        self.hooks.evaluate(&mut *self.request, &self.outputs)
+    }
+}

@@ -1,0 +1,139 @@
+//! Each op on row-major f32 tensors. Work is cut by size alone, never by the number of threads.
+
+mod elementwise;
+mod fold;
+mod layout;
+mod products;
+mod quantized;
+mod walk;
+
+use anetrain_ane_sys::DriverError;
+use anetrain_mil::graph::{Graph, Op, Value};
+use rayon::prelude::*;
+use rten_simd::{Isa, SimdOp};
+
+use crate::Numerics;
+use crate::pool::{Pool, Tensor};
+
+/// The floats that are computed and then rounded in one go, while they are in the first cache.
+pub(crate) const CHUNK: usize = 4096;
+/// The chunks that are worth handing to another thread.
+pub(crate) const CHUNKS_PER_TASK: usize = 16;
+
+/// Runs `work`, which must inline, with the widest vectors that this CPU has.
+#[inline(always)]
+pub(crate) fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    struct Work<F>(F);
+
+    impl<T, F: FnOnce() -> T> SimdOp for Work<F> {
+        type Output = T;
+
+        #[inline(always)]
+        fn eval<I: Isa>(self, _: I) -> T {
+            self.0()
+        }
+    }
+
+    Work(work).dispatch()
+}
+
+/// Gives `fill` each chunk of `size` floats with its position, in parallel if that pays.
+pub(crate) fn chunks(out: &mut [f32], size: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
+    let parallel = out.len() >= 2 * CHUNK * CHUNKS_PER_TASK;
+    spread(out, size, parallel, &fill);
+}
+
+/// [`chunks`] for work whose cost the size of the output does not show.
+fn spread(out: &mut [f32], size: usize, parallel: bool, fill: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+    let fill = |(index, chunk): (usize, &mut [f32])| fill(index * size, chunk);
+    if parallel && out.len() > size {
+        out.par_chunks_mut(size).enumerate().for_each(fill);
+    } else {
+        out.chunks_mut(size).enumerate().for_each(fill);
+    }
+}
+
+/// A tensor's elements with its shape.
+#[derive(Clone, Copy)]
+struct View<'a> {
+    data: &'a [f32],
+    shape: &'a [usize],
+}
+
+/// What every kernel needs.
+#[derive(Clone)]
+pub(crate) struct Kernels {
+    pub numerics: Numerics,
+    pub pool: Pool,
+}
+
+impl Kernels {
+    /// The kernels for the inner steps of one op, which do not round.
+    fn exact(&self) -> Self {
+        Self { numerics: Numerics::EXACT, pool: self.pool.clone() }
+    }
+
+    fn settle(&self, values: &mut [f32]) {
+        if self.numerics.ties.is_some() {
+            chunks(values, CHUNK, |_, chunk| self.numerics.settle(chunk));
+        }
+    }
+
+    /// Computes a node's result from `values`, which holds its operands.
+    pub fn compute(
+        &self,
+        graph: &Graph,
+        result: Value,
+        values: &[Option<Tensor>],
+    ) -> Result<Tensor, DriverError> {
+        let tensor = |value: Value| values[value.index()].as_ref().expect("a value before its use");
+        let view = |value: Value| View { data: tensor(value), shape: graph.shape(value) };
+        let ty = &graph[result].ty;
+        let shape = &ty.shape[..];
+        let buffer = match graph.node(result).expect("a computed value").op {
+            Op::Reshape { x } => return Ok(tensor(x).clone()),
+            Op::Slice { x, ref runs } => return Ok(self.slice(tensor(x), graph.shape(x), runs)),
+            Op::Transpose { x, ref perm } => {
+                return Ok(self.transpose(tensor(x), graph.shape(x), perm));
+            }
+            Op::Tile { x } => self.tile(view(x), shape),
+            Op::Concat { ref values, axis, interleave } => {
+                let parts: Vec<_> = values.iter().map(|&value| view(value).data).collect();
+                self.concat(&parts, shape, axis, interleave)
+            }
+            Op::Gather { x, indices, axis } => self.gather(view(x), tensor(indices), axis)?,
+            Op::Unary { function, x } => self.unary(function, tensor(x)),
+            Op::Binary { function, x, y } => self.binary(function, view(x), view(y), shape),
+            Op::Select { cond, a, b } => self.select([cond, a, b].map(view), shape),
+            Op::Cast { x } => self.cast(tensor(x), ty.dtype),
+            Op::Reduce { function, x, ref reduced } => self.reduce(function, view(x), reduced),
+            Op::Softmax { x, axis } => self.softmax(view(x), axis),
+            Op::LayerNorm { x, ref reduced, gamma, beta, epsilon } => {
+                let learned = [gamma, beta].map(|learned| learned.map(|value| view(value).data));
+                self.layer_norm(view(x), reduced, learned, epsilon)
+            }
+            Op::Matmul { x, y, transpose_x, transpose_y } => {
+                self.matmul([view(x), view(y)], [transpose_x, transpose_y], shape)
+            }
+            Op::Linear { x, weight, bias } => self.linear(view(x), view(weight), bias.map(view)),
+            Op::Conv { x, weight, bias, window } => {
+                self.conv(view(x), view(weight), bias.map(view), window, shape)
+            }
+            Op::Attention { query, key, value, mask } => {
+                let heeded =
+                    |mask: &Value| !(self.numerics.ignores_constant_masks && graph[*mask].constant);
+                let mask = mask.filter(heeded).map(|mask| (view(mask), graph[mask].ty.dtype));
+                self.attention([query, key, value].map(view), mask, shape)
+            }
+            Op::Quantize(ref affine) => {
+                self.quantize(quantized::Blocks::of(affine, view), ty.dtype)
+            }
+            Op::Dequantize(ref affine) => self.dequantize(quantized::Blocks::of(affine, view)),
+            Op::Lookup { indices, lut } => self.look_up(view(indices), view(lut)),
+            Op::Scatter { mask, nonzero_data } => {
+                self.scatter(tensor(mask), tensor(nonzero_data))?
+            }
+        };
+        Ok(buffer.into())
+    }
+}

@@ -1,0 +1,251 @@
+//! Matrix products, convolutions and attention. Sums are kept in f32 and rounded once (R34).
+
+use anetrain_cpu::{Matrix, Write, gemm};
+use anetrain_mil::DType;
+use anetrain_mil::graph::{Binary, Window};
+
+use super::elementwise::map;
+use super::fold::Fold;
+use super::walk::Walk;
+use super::{CHUNK, Kernels, View, chunks, spread, vectorized};
+use crate::numerics::{FP16_NORMAL, Products};
+use crate::pool::Buffer;
+
+/// The terms that are worth handing to another thread.
+const TASK_TERMS: usize = 1 << 20;
+
+/// Row-major matrices, one after another, that may be read transposed.
+#[derive(Clone, Copy)]
+struct Matrices<'a> {
+    data: &'a [f32],
+    /// As stored.
+    size: [usize; 2],
+    transposed: bool,
+}
+
+impl<'a> Matrices<'a> {
+    fn of(x: View<'a>, transposed: bool) -> Self {
+        Self { data: x.data, size: *x.shape.last_chunk().expect("a rank of 2"), transposed }
+    }
+
+    fn rows(self) -> usize {
+        self.size[usize::from(self.transposed)]
+    }
+
+    fn columns(self) -> usize {
+        self.size[usize::from(!self.transposed)]
+    }
+
+    fn nth(self, index: usize) -> Self {
+        let length = self.size[0] * self.size[1];
+        Self { data: &self.data[index * length..][..length], ..self }
+    }
+
+    fn at(self, row: usize, column: usize) -> f32 {
+        let (major, minor) = if self.transposed { (column, row) } else { (row, column) };
+        self.data[major * self.size[1] + minor]
+    }
+
+    fn matrix(self) -> Matrix<'a> {
+        let stored = Matrix::new(self.data, self.size[0], self.size[1]);
+        if self.transposed { stored.transposed() } else { stored }
+    }
+}
+
+#[inline(always)]
+fn zero_below(x: f32, least: f32) -> f32 {
+    if x.abs() < least { 0.0 } else { x }
+}
+
+#[inline(always)]
+fn infinite_from(x: f32, limit: f32) -> f32 {
+    if x.abs() >= limit { f32::INFINITY.copysign(x) } else { x }
+}
+
+/// `a · b`, one term after another, with each term and each partial sum held to its range.
+fn follow_terms(a: Matrices, b: Matrices, out: &mut [f32], range: Products) {
+    let width = b.columns();
+    let rows: Vec<_> = (0..b.data.len()).map(|at| b.at(at / width, at % width)).collect();
+    out.fill(0.0);
+    vectorized(
+        #[inline(always)]
+        || {
+            for (row, sums) in out.chunks_mut(width).enumerate() {
+                for (depth, factors) in rows.chunks(width).enumerate() {
+                    let x = a.at(row, depth);
+                    for (sum, y) in sums.iter_mut().zip(factors) {
+                        let term = zero_below(x * y, range.smallest_term);
+                        *sum = infinite_from(*sum + term, range.overflow);
+                    }
+                }
+            }
+        },
+    );
+}
+
+impl Kernels {
+    /// Whether some partial sum could overflow, by the Cauchy-Schwarz inequality.
+    fn may_overflow(&self, a: Matrices, b: Matrices) -> bool {
+        let longest = |x: Matrices, down: bool| {
+            let [length, inner] = if down { x.size } else { [x.size[1], 1] };
+            Fold::Max.all(&self.fold_axis(Fold::SumOfSquares, x.data, length, inner)).sqrt()
+        };
+        longest(a, a.transposed) * longest(b, !b.transposed) >= self.numerics.products.overflow
+    }
+
+    /// Whether a product of this many terms loses its subnormal operands and results.
+    fn flushes(&self, terms: usize) -> bool {
+        let range = self.numerics.products;
+        range.flush || (range.smallest_term > 0.0 && terms > range.small)
+    }
+
+    /// Fills `out` with sums that are not yet rounded. `pick` gives the indices of the operands
+    /// of each matrix of the result, and `terms` counts those of the whole op.
+    fn multiply(
+        &self,
+        [a, b]: [Matrices; 2],
+        terms: usize,
+        out: &mut [f32],
+        pick: &(dyn Fn(usize) -> [usize; 2] + Sync),
+    ) {
+        let range = self.numerics.products;
+        let flush = |x: &[f32]| self.mapped(x, |chunk| map(chunk, |x| zero_below(x, FP16_NORMAL)));
+        let flushed = [a, b].map(|x| self.flushes(terms).then(|| flush(x.data)));
+        let a = Matrices { data: flushed[0].as_deref().unwrap_or(a.data), ..a };
+        let b = Matrices { data: flushed[1].as_deref().unwrap_or(b.data), ..b };
+        let follow = terms <= range.small && (range.smallest_term > 0.0 || self.may_overflow(a, b));
+        let size = a.rows() * b.columns();
+        spread(out, size, terms > TASK_TERMS, &|at, out| {
+            let [left, right] = pick(at / size);
+            let (a, b) = (a.nth(left), b.nth(right));
+            if follow {
+                follow_terms(a, b, out, range);
+            } else {
+                gemm(a.matrix(), b.matrix(), out, b.columns(), Write::Overwrite);
+            }
+        });
+    }
+
+    /// Adds any bias, which broadcasts over `shape`, and rounds the sums as the engine does.
+    fn conclude(
+        &self,
+        mut sums: Buffer,
+        bias: Option<View>,
+        shape: &[usize],
+        terms: usize,
+    ) -> Buffer {
+        if let Some(bias) = bias {
+            sums = self.exact().binary(Binary::Add, View { data: &sums, shape }, bias, shape);
+        }
+        if self.numerics.ties.is_some() {
+            let least = if self.flushes(terms) { FP16_NORMAL } else { 0.0 };
+            let overflow = self.numerics.products.overflow;
+            chunks(&mut sums, CHUNK, |_, chunk| {
+                self.numerics.settle(chunk);
+                map(chunk, |x| infinite_from(zero_below(x, least), overflow));
+            });
+        }
+        sums
+    }
+
+    pub(super) fn matmul(
+        &self,
+        operands: [View; 2],
+        transposed: [bool; 2],
+        shape: &[usize],
+    ) -> Buffer {
+        let batch = |shape: &'_ [usize]| shape.len() - 2;
+        let walk =
+            Walk::broadcast(&shape[..batch(shape)], operands.map(|x| &x.shape[..batch(x.shape)]));
+        let matrices = [0, 1].map(|side| Matrices::of(operands[side], transposed[side]));
+        let mut sums = self.pool.take(shape.iter().product());
+        let terms = sums.len() * matrices[0].columns();
+        self.multiply(matrices, terms, &mut sums, &|index| {
+            walk.offsets(index).map(|at| at as usize)
+        });
+        self.conclude(sums, None, shape, terms)
+    }
+
+    pub(super) fn linear(&self, x: View, weight: View, bias: Option<View>) -> Buffer {
+        let weight = Matrices::of(weight, true);
+        let rows = x.data.len() / weight.rows();
+        let x = Matrices { data: x.data, size: [rows, weight.rows()], transposed: false };
+        let mut sums = self.pool.take(rows * weight.columns());
+        let terms = sums.len() * weight.rows();
+        self.multiply([x, weight], terms, &mut sums, &|_| [0, 0]);
+        self.conclude(sums, bias, &[rows, weight.columns()], terms)
+    }
+
+    pub(super) fn conv(
+        &self,
+        x: View,
+        weight: View,
+        bias: Option<View>,
+        window: Window,
+        shape: &[usize],
+    ) -> Buffer {
+        let (groups, positions) = (window.groups, shape[2] * shape[3]);
+        let (outputs, taps) = (shape[1] / groups, weight.data.len() / shape[1]);
+        let filters = Matrices { data: weight.data, size: [outputs, taps], transposed: false };
+        let pointwise =
+            weight.shape[2..] == [1, 1] && window.strides == [1, 1] && shape[2..] == x.shape[2..];
+        let mut sums = self.pool.take(shape.iter().product());
+        let terms = sums.len() * taps;
+        let images = x.data.chunks(x.data.len() / (shape[0] * groups));
+        for (index, (image, out)) in images.zip(sums.chunks_mut(outputs * positions)).enumerate() {
+            let image = View { data: image, shape: &x.shape[2..] };
+            let patches =
+                (!pointwise).then(|| self.patches(image, weight.shape, window, &shape[2..]));
+            let data = patches.as_deref().unwrap_or(image.data);
+            let columns = Matrices { data, size: [taps, positions], transposed: false };
+            self.multiply([filters.nth(index % groups), columns], terms, out, &|_| [0, 0]);
+        }
+        let per_channel = [shape[1], 1, 1];
+        self.conclude(sums, bias.map(|bias| View { shape: &per_channel, ..bias }), shape, terms)
+    }
+
+    /// For each tap of the kernel, the pixel under it at each position of the result.
+    /// `image` holds the planes of one group, and its shape is that of one plane.
+    fn patches(&self, image: View, kernel: &[usize], window: Window, result: &[usize]) -> Buffer {
+        let (area, positions) = (kernel[2] * kernel[3], result[0] * result[1]);
+        let mut patches = self.pool.take(kernel[1] * area * positions);
+        chunks(&mut patches, positions, |at, patch| {
+            let (channel, tap) = (at / positions / area, at / positions % area);
+            let source = |axis: usize, position: usize, tap: usize| {
+                let padded = position * window.strides[axis] + tap * window.dilations[axis];
+                padded.checked_sub(window.pad[axis]).filter(|&index| index < image.shape[axis])
+            };
+            for (position, out) in patch.iter_mut().enumerate() {
+                let row = source(0, position / result[1], tap / kernel[3]);
+                let column = source(1, position % result[1], tap % kernel[3]);
+                *out = row.zip(column).map_or(0.0, |(row, column)| {
+                    image.data[(channel * image.shape[0] + row) * image.shape[1] + column]
+                });
+            }
+        });
+        patches
+    }
+
+    pub(super) fn attention(
+        &self,
+        [query, key, value]: [View; 3],
+        mask: Option<(View, DType)>,
+        result: &[usize],
+    ) -> Buffer {
+        let (exact, last) = (self.exact(), result.len() - 1);
+        let shape = &[&result[..last], &[key.shape[last - 1]]].concat();
+        let mut scores = exact.matmul([query, key], [false, true], shape);
+        let scale = 1.0 / (query.shape[last] as f32).sqrt();
+        map(&mut scores, |score| score * scale);
+        if let Some((mask, dtype)) = mask {
+            let open = View { data: &scores, shape };
+            scores = match dtype {
+                DType::Bool => exact
+                    .select([mask, open, View { data: &[f32::NEG_INFINITY], shape: &[] }], shape),
+                _ => exact.binary(Binary::Add, open, mask, shape),
+            };
+        }
+        let weights = exact.softmax(View { data: &scores, shape }, last);
+        self.matmul([View { data: &weights, shape }, value], [false, false], result)
+    }
+}

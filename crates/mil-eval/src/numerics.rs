@@ -1,0 +1,139 @@
+//! The ways in which an engine's arithmetic departs from plain f32.
+
+use anetrain_mil::graph::Unary;
+
+use crate::kernels::vectorized;
+
+/// The largest finite fp16 number.
+const FP16_MAX: f32 = 65504.0;
+/// The smallest normal fp16 number, 2⁻¹⁴.
+pub(crate) const FP16_NORMAL: f32 = 1.0 / 16384.0;
+
+/// A function's value at every fp16 number, indexed by that number's bits.
+pub type Table = [f32; 1 << 16];
+
+/// How ops compute.
+#[derive(Clone, Copy, Debug)]
+pub struct Numerics {
+    /// How each op's result is rounded to fp16, if it is.
+    pub ties: Option<Ties>,
+    /// How `matmul`, `linear` and `conv` compute.
+    pub products: Products,
+    /// Whether a NaN result becomes 0, a NaN input infinity, and log(0) a finite number (R39).
+    pub without_nan: bool,
+    /// Whether a slice that starts past 0 on the last axis damages its values (R37).
+    pub lossy_slices: bool,
+    /// Whether fused attention ignores a constant mask (R19).
+    pub ignores_constant_masks: bool,
+    /// The table that stands in for a function, if any does (R40).
+    pub table: fn(Unary) -> Option<&'static Table>,
+}
+
+/// Where a result goes that lies exactly between two fp16 numbers (R38).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ties {
+    /// To the one whose last bit is 0.
+    Even,
+    /// Away from zero.
+    Away,
+    /// Towards positive infinity.
+    Up,
+}
+
+/// The range of a product's sums.
+#[derive(Clone, Copy, Debug)]
+pub struct Products {
+    /// A result of this magnitude becomes infinity, and so does a partial sum of a small product
+    /// (R35).
+    pub overflow: f32,
+    /// Whether subnormal operands and results become zero (R36).
+    pub flush: bool,
+    /// A term below this magnitude vanishes from a small product. A large one flushes its
+    /// subnormals instead, which loses the same terms where the other factor is under 1/4 (R36).
+    pub smallest_term: f32,
+    /// The most terms in a product that counts as small. Following terms is ten times as slow.
+    pub small: usize,
+}
+
+impl Numerics {
+    /// Plain f32, with no rounding between ops and no traps.
+    pub const EXACT: Self = Self {
+        ties: None,
+        products: Products { overflow: f32::INFINITY, flush: false, smallest_term: 0.0, small: 0 },
+        without_nan: false,
+        lossy_slices: false,
+        ignores_constant_masks: false,
+        table: |_| None,
+    };
+
+    /// Turns the exact results of an op into the engine's.
+    pub(crate) fn settle(&self, values: &mut [f32]) {
+        let nan = if self.without_nan { 0.0 } else { f32::NAN };
+        let Some(ties) = self.ties else { return };
+        vectorized(
+            #[inline(always)]
+            || {
+                for x in values {
+                    *x = if x.is_nan() { nan } else { to_fp16(*x, ties) };
+                }
+            },
+        );
+    }
+}
+
+/// The nearest fp16 number, without a branch so that loops over it vectorise. NaN gives infinity.
+#[inline(always)]
+pub(crate) fn to_fp16(x: f32, ties: Ties) -> f32 {
+    const SIGN: u32 = 1 << 31;
+    const EXPONENT: u32 = 0xff << 23;
+    let sign = x.to_bits() & SIGN;
+    // A tie ends in zeros. Setting the last bit moves it outwards, and taking one off first moves
+    // it inwards. Neither moves any other number across a tie.
+    let inwards = u32::from(ties == Ties::Up) & sign >> 31;
+    let bits = (x.to_bits() & !SIGN).clamp(inwards, 65536f32.to_bits()) - inwards;
+    let bits = bits | u32::from(ties != Ties::Even);
+    // Beside 2¹³ times its own power of two, an f32 keeps only the bits that fp16 has.
+    let shift = f32::from_bits((bits & EXPONENT).max(FP16_NORMAL.to_bits()) + (13 << 23));
+    let rounded = (f32::from_bits(bits) + shift) - shift;
+    f32::from_bits(if rounded > FP16_MAX { EXPONENT } else { rounded.to_bits() } | sign)
+}
+
+/// What a slice makes of `x` when it starts at `start`, past 0, on the last axis (R37).
+#[inline(always)]
+pub(crate) fn after_lossy_slice(x: f32, start: usize) -> f32 {
+    // The reports fit a fixed-point step of 2⁻¹¹, which is 3% of 2⁻⁶.
+    const STEPS: f32 = 2048.0;
+    if x.abs() > FP16_MAX / 16.0 {
+        x * f32::INFINITY
+    } else if start.is_multiple_of(32) {
+        x
+    } else if x.abs() < 1.0 / 64.0 {
+        0.0
+    } else {
+        (x * STEPS).trunc() / STEPS
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+
+    use super::*;
+
+    #[test]
+    fn rounding_picks_the_nearer_neighbour_and_breaks_every_tie_as_asked() {
+        for bits in 0..f16::INFINITY.to_bits() {
+            let [low, high] = [bits, bits + 1].map(|bits| f16::from_bits(bits).to_f32());
+            let tie = (low + high.min(65536.0)) / 2.0;
+            let even = if bits % 2 == 0 { low } else { high };
+            let cases = [(Ties::Even, even, even), (Ties::Away, high, high), (Ties::Up, high, low)];
+            for (ties, positive, negative) in cases {
+                assert_eq!([to_fp16(tie, ties), -to_fp16(-tie, ties)], [positive, negative]);
+                for (x, near) in [(low, low), (tie.next_down(), low), (tie.next_up(), high)] {
+                    assert_eq!([to_fp16(x, ties), -to_fp16(-x, ties)], [near, near], "{x}");
+                }
+                assert_eq!(to_fp16(f32::NEG_INFINITY, ties), f32::NEG_INFINITY);
+            }
+        }
+    }
+}

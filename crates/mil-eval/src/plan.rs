@@ -1,0 +1,219 @@
+//! The order of a program's work. Each input is read just before its first use, and each value is
+//! dropped after its last, so that few buffers are live and they stay in the cache.
+
+use std::sync::Arc;
+
+use anetrain_ane_sys::{DriverError, Element, ErrorKind, Port, Surface};
+use anetrain_mil::graph::{Graph, Op, Origin, Value};
+use anetrain_mil::{DType, Data, Literal, blob};
+
+use crate::kernels::Kernels;
+use crate::pool::{Buffer, Tensor};
+use crate::ports::{fits, read_port, write_port};
+
+/// The most elements in a tensor that we evaluate: 2 GiB of fp16, the most that is safe on the
+/// hardware (R16).
+pub const MAX_TENSOR_ELEMENTS: usize = 1 << 30;
+
+#[derive(Clone, Copy)]
+enum Step {
+    /// From the input with this index.
+    Read(usize, Value),
+    Compute(Value),
+    /// To the output with this index.
+    Write(usize, Value),
+    Drop(Value),
+}
+
+pub(crate) struct Plan {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    graph: Graph,
+    kernels: Kernels,
+    /// For each value, its elements if it is a constant that the steps use.
+    constants: Vec<Option<Tensor>>,
+    steps: Vec<Step>,
+}
+
+fn refused(message: String) -> DriverError {
+    DriverError::new(ErrorKind::Refused, message)
+}
+
+impl Plan {
+    pub fn new(
+        mut graph: Graph,
+        file: Option<&[u8]>,
+        kernels: Kernels,
+    ) -> Result<Self, DriverError> {
+        for ports in [&mut graph.inputs, &mut graph.outputs] {
+            ports.sort_by_key(|port| &graph.values[port.index()].name.text);
+        }
+        for (value, definition) in graph.definitions() {
+            if definition.ty.elements().max(scratch(&graph, value)) > MAX_TENSOR_ELEMENTS {
+                let name = &definition.name.text;
+                let limit = MAX_TENSOR_ELEMENTS;
+                return Err(refused(format!(
+                    "`{name}` takes over {limit} elements; split it (R16)"
+                )));
+            }
+        }
+        let ports =
+            |all: &[Value]| all.iter().map(|&one| port(&graph, one)).collect::<Result<_, _>>();
+        let (inputs, outputs) = (ports(&graph.inputs)?, ports(&graph.outputs)?);
+
+        let constants = vec![None; graph.values.len()];
+        let mut plan = Self { inputs, outputs, steps: steps(&graph), graph, kernels, constants };
+        let used = plan.steps.iter().flat_map(|&step| uses(&plan.graph, step));
+        let used: Vec<_> = used.filter(|&value| plan.graph[value].constant).collect();
+        plan.load_constants(&used, file)?;
+        Ok(plan)
+    }
+
+    /// Reads or computes the constants in `used`, and keeps no others.
+    fn load_constants(&mut self, used: &[Value], file: Option<&[u8]>) -> Result<(), DriverError> {
+        let (graph, values) = (&self.graph, &mut self.constants);
+        let mut last_use = vec![0; values.len()];
+        for (value, node) in graph.nodes().filter(|(value, _)| graph[*value].constant) {
+            node.operands.iter().for_each(|operand| last_use[operand.index()] = value.index());
+        }
+        used.iter().for_each(|value| last_use[value.index()] = usize::MAX);
+        let needed = graph.definitions().filter(|(value, _)| last_use[value.index()] > 0);
+        for (value, definition) in needed {
+            let floats = match &definition.origin {
+                Origin::Literal(literal) => numbers(literal, file)?,
+                Origin::Node(node) => {
+                    let result = self.kernels.compute(graph, value, values)?.to_vec();
+                    let done =
+                        node.operands.iter().filter(|one| last_use[one.index()] == value.index());
+                    done.for_each(|operand| values[operand.index()] = None);
+                    result
+                }
+                Origin::Input => unreachable!("a constant depends on no input"),
+            };
+            values[value.index()] = Some(Buffer::from(floats).into());
+        }
+        Ok(())
+    }
+
+    pub fn run(
+        &self,
+        inputs: &[Arc<dyn Surface>],
+        outputs: &[Arc<dyn Surface>],
+    ) -> Result<(), DriverError> {
+        let ports = self.inputs.iter().zip(inputs).chain(self.outputs.iter().zip(outputs));
+        ports.into_iter().try_for_each(|(port, surface)| fits(port, &**surface))?;
+        let mut values = self.constants.clone();
+        for &step in &self.steps {
+            match step {
+                Step::Read(index, value) => {
+                    let mut floats = self.kernels.pool.take(self.graph[value].ty.elements());
+                    read_port(&self.inputs[index], &*inputs[index], &mut floats)?;
+                    self.kernels.admit(&mut floats);
+                    values[value.index()] = Some(floats.into());
+                }
+                Step::Compute(value) => {
+                    values[value.index()] =
+                        Some(self.kernels.compute(&self.graph, value, &values)?);
+                }
+                Step::Write(index, value) => {
+                    let floats = values[value.index()].as_ref().expect("a value before its use");
+                    write_port(&self.outputs[index], &*outputs[index], floats)?;
+                }
+                Step::Drop(value) => values[value.index()] = None,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The elements of the largest temporary that computing a value takes.
+fn scratch(graph: &Graph, value: Value) -> usize {
+    let result = &graph[value].ty;
+    match graph.node(value).map(|node| &node.op) {
+        Some(&Op::Conv { weight, .. }) => {
+            let taps = graph[weight].ty.elements() / result.shape[1];
+            taps.saturating_mul(result.shape[2] * result.shape[3])
+        }
+        Some(&Op::Attention { key, .. }) => {
+            let (last, keys) = (result.rank() - 1, graph.shape(key));
+            (result.elements() / result.shape[last]).saturating_mul(keys[last - 1])
+        }
+        _ => 0,
+    }
+}
+
+fn port(graph: &Graph, value: Value) -> Result<Port, DriverError> {
+    let (name, ty) = (&graph[value].name.text, &graph[value].ty);
+    let element = match ty.dtype {
+        DType::Fp16 if ty.elements() > 0 => Element::F16,
+        DType::Fp32 if ty.elements() > 0 => Element::F32,
+        DType::Int32 if ty.elements() > 0 => Element::I32,
+        _ => return Err(refused(format!("no surface can hold the port `{name}` of {ty} (R23)"))),
+    };
+    let mut shape = [1; 4];
+    for (back, size) in ty.shape.iter().rev().enumerate() {
+        shape[3 - back.min(3)] *= size;
+    }
+    Ok(Port::predicted(name, element, shape))
+}
+
+fn numbers(literal: &Literal, file: Option<&[u8]>) -> Result<Vec<f32>, DriverError> {
+    Ok(match &literal.data {
+        Data::Bools(all) => all.iter().map(|&one| f32::from(one)).collect(),
+        Data::Ints(all) => all.iter().map(|&one| one as f32).collect(),
+        Data::Floats(all) => all.clone(),
+        Data::Strings(_) => unreachable!("the type check keeps strings from being operands"),
+        Data::Blob { path, offset } => {
+            let file = file.filter(|_| path == blob::PATH).ok_or_else(|| {
+                refused(format!(
+                    "the weight file {path:?} was not given; use {:?} (R1)",
+                    blob::PATH
+                ))
+            })?;
+            blob::read_numbers(file, *offset, &literal.ty)
+                .map_err(|fault| refused(fault.to_string()))?
+        }
+    })
+}
+
+fn uses(graph: &Graph, step: Step) -> Vec<Value> {
+    match step {
+        Step::Compute(value) => graph.node(value).map_or(Vec::new(), |node| node.operands.clone()),
+        Step::Write(_, value) => vec![value],
+        Step::Read(..) | Step::Drop(_) => Vec::new(),
+    }
+}
+
+fn steps(graph: &Graph) -> Vec<Step> {
+    let indices = |ports: &[Value]| {
+        let mut indices = vec![None; graph.values.len()];
+        ports.iter().enumerate().for_each(|(index, port)| indices[port.index()] = Some(index));
+        indices
+    };
+    let (mut unread, outputs, live) =
+        (indices(&graph.inputs), indices(&graph.outputs), graph.live());
+    let mut forward = Vec::new();
+    for (value, definition) in graph.definitions().filter(|(value, _)| live[value.index()]) {
+        let computed = graph.node(value).is_some() && !definition.constant;
+        let write = outputs[value.index()].map(|index| Step::Write(index, value));
+        for step in computed.then_some(Step::Compute(value)).into_iter().chain(write) {
+            for used in uses(graph, step) {
+                forward.extend(unread[used.index()].take().map(|index| Step::Read(index, used)));
+            }
+            forward.push(step);
+        }
+    }
+
+    let mut used_later = vec![false; graph.values.len()];
+    let mut steps = Vec::new();
+    for &step in forward.iter().rev() {
+        for used in uses(graph, step) {
+            if !std::mem::replace(&mut used_later[used.index()], true) {
+                steps.push(Step::Drop(used));
+            }
+        }
+        steps.push(step);
+    }
+    steps.reverse();
+    steps
+}

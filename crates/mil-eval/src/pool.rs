@@ -1,0 +1,90 @@
+//! Scratch memory that all of a driver's programs and requests share.
+
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// Free buffers, in a stack for each power of two, so that the next one is likely still cached.
+/// Pages that no tensor has reached are never touched, so rounding sizes up costs little.
+#[derive(Clone, Default)]
+pub(crate) struct Pool(Arc<Mutex<Vec<Vec<Vec<f32>>>>>);
+
+impl Pool {
+    /// A buffer of `length` floats that hold anything.
+    pub fn take(&self, length: usize) -> Buffer {
+        let capacity = length.next_power_of_two();
+        let free = self.stacks().get_mut(capacity.ilog2() as usize).and_then(Vec::pop);
+        let floats = free.unwrap_or_else(|| vec![0.0; capacity]);
+        Buffer { floats, length, home: Some(self.clone()) }
+    }
+
+    fn stacks(&self) -> MutexGuard<'_, Vec<Vec<Vec<f32>>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Floats that go back to their pool when dropped.
+pub(crate) struct Buffer {
+    floats: Vec<f32>,
+    length: usize,
+    home: Option<Pool>,
+}
+
+impl From<Vec<f32>> for Buffer {
+    fn from(floats: Vec<f32>) -> Self {
+        Self { length: floats.len(), floats, home: None }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(home) = &self.home {
+            let (mut stacks, class) = (home.stacks(), self.floats.len().ilog2() as usize);
+            if stacks.len() <= class {
+                stacks.resize_with(class + 1, Vec::new);
+            }
+            stacks[class].push(std::mem::take(&mut self.floats));
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.floats[..self.length]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        &mut self.floats[..self.length]
+    }
+}
+
+/// A value's elements, row-major. A reshape or a contiguous slice shares its operand's buffer.
+#[derive(Clone)]
+pub(crate) struct Tensor {
+    buffer: Arc<Buffer>,
+    range: Range<usize>,
+}
+
+impl Tensor {
+    pub fn part(&self, start: usize, length: usize) -> Self {
+        let start = self.range.start + start;
+        Self { buffer: self.buffer.clone(), range: start..start + length }
+    }
+}
+
+impl From<Buffer> for Tensor {
+    fn from(buffer: Buffer) -> Self {
+        Self { range: 0..buffer.len(), buffer: Arc::new(buffer) }
+    }
+}
+
+impl Deref for Tensor {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.buffer[self.range.clone()]
+    }
+}
