@@ -14,7 +14,7 @@ use crate::simd::{LINE, MAX_LANES, Simd, prefetch, vectorized};
 pub(crate) const TILE_PANELS: usize = 3;
 
 /// The most depth in one pass. A tile's left operand then stays in the first-level cache.
-const DEPTH: usize = 192;
+const DEPTH: usize = 256;
 
 /// `out = addend + factor · op(a) · op(b)`, where `op` transposes if the operand's flag is set.
 #[derive(Clone, Copy, Debug)]
@@ -212,7 +212,7 @@ unsafe fn add_outer<S: Simd, const PANELS: usize, const TRANSPOSE_B: bool>(
         let offset = if TRANSPOSE_B { k * S::LANES + column } else { column * S::LANES + k };
         let scalar = S::splat(*right.add(offset));
         for panel in 0..PANELS {
-            sums[column][panel] = vectors[panel].mul_add(scalar, sums[column][panel]);
+            sums[column][panel] = vectors[panel].mul_add(scalar, sums[column][panel]).pinned();
         }
     }
 }

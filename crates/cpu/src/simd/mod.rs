@@ -146,6 +146,13 @@ pub(crate) trait Simd:
     /// Shifts each lane's lowest bits into the place of the exponent.
     fn shift_to_exponent(self) -> Self;
 
+    /// Has the compiler finish this value before any later load. Left to itself, it starts loads
+    /// early, runs out of registers in a product's tile, and halves the speed.
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        self
+    }
+
     #[inline(always)]
     fn zero() -> Self {
         Self::splat(0.0)

@@ -2,6 +2,7 @@
 
 #![expect(clippy::undocumented_unsafe_blocks, reason = "the parent module gives the one condition")]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Simd, operators};
@@ -38,6 +39,17 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn splat(x: f32) -> Self {
         Self(unsafe { _mm256_set1_ps(x) })
+    }
+
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        unsafe fn pin(value: __m256) -> __m256 {
+            asm!("/* {0} */", in(ymm_reg) value, options(nostack, preserves_flags));
+            value
+        }
+        zip!(pin, self)
     }
 
     #[inline(always)]
@@ -136,6 +148,17 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn splat(x: f32) -> Self {
         Self(unsafe { _mm512_set1_ps(x) })
+    }
+
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        unsafe fn pin(value: __m512) -> __m512 {
+            asm!("/* {0} */", in(zmm_reg) value, options(nostack, preserves_flags));
+            value
+        }
+        zip!(pin, self)
     }
 
     #[inline(always)]
