@@ -1,0 +1,166 @@
+//! Surfaces seen as rows of fp16 numbers, and conversions to and from f32.
+
+use std::sync::Arc;
+
+use anetrain_ane_sys::{Driver, DriverError, Surface};
+use anetrain_ir::{Error, Result};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use crate::graph::{Shape, padded};
+use crate::scaling::Scale;
+
+/// A surface that holds one tensor, each row padded to 64 bytes (R4). A clone shares the surface.
+#[derive(Clone)]
+pub struct Buffer {
+    pub surface: Arc<dyn Surface>,
+    pub rows: usize,
+    pub width: usize,
+}
+
+/// A buffer, and how it holds its values at present.
+#[derive(Clone)]
+pub struct Stored {
+    pub buffer: Buffer,
+    pub scale: Scale,
+}
+
+/// The rows of a tensor, across its first three axes.
+pub fn rows_of(shape: Shape) -> usize {
+    shape[..3].iter().product()
+}
+
+/// The size of the buffer for a tensor.
+pub fn bytes_of(shape: Shape) -> u64 {
+    2 * (rows_of(shape) * padded(shape[3])) as u64
+}
+
+pub fn device_error(error: DriverError) -> Error {
+    Error::Device(format!("the Neural Engine's driver failed: {error}"))
+}
+
+impl Buffer {
+    /// A buffer of zeros.
+    pub fn new(driver: &dyn Driver, shape: Shape) -> Result<Self> {
+        let surface = driver.surface(bytes_of(shape) as usize).map_err(|error| {
+            Error::Device(format!(
+                "the Neural Engine gave no surface for a tensor of shape {shape:?}: {error}; \
+                 try a smaller --batch or --seq, --recompute, or --device cpu"
+            ))
+        })?;
+        Ok(Self { surface, rows: rows_of(shape), width: shape[3] })
+    }
+
+    /// Elements from one row to the next.
+    pub fn stride(&self) -> usize {
+        padded(self.width)
+    }
+
+    pub fn read<R>(&self, view: impl FnOnce(&[f16]) -> R) -> Result<R> {
+        let (length, mut view, mut result) = (2 * self.rows * self.stride(), Some(view), None);
+        let mut once = |bytes: &[u8]| result = view.take().map(|view| view(bytemuck::cast_slice(&bytes[..length])));
+        self.surface.read(&mut once).map_err(device_error)?;
+        Ok(result.expect("a surface calls back once"))
+    }
+
+    pub fn write<R>(&self, fill: impl FnOnce(&mut [f16]) -> R) -> Result<R> {
+        let length = self.rows * self.stride();
+        self.write_whole(|all| fill(&mut all[..length]))
+    }
+
+    /// Like [`Buffer::write`], with whatever the driver added to the end of the surface.
+    pub fn write_whole<R>(&self, fill: impl FnOnce(&mut [f16]) -> R) -> Result<R> {
+        let (mut fill, mut result) = (Some(fill), None);
+        let mut once = |bytes: &mut [u8]| result = fill.take().map(|fill| fill(bytemuck::cast_slice_mut(bytes)));
+        self.surface.write(&mut once).map_err(device_error)?;
+        Ok(result.expect("a surface calls back once"))
+    }
+
+    /// Sets every element from its row and column.
+    pub fn fill(&self, element: impl Fn(usize, usize) -> f32 + Sync) -> Result<()> {
+        use rayon::prelude::*;
+        let fill_row = |(row, into): (usize, &mut [f16])| {
+            into[..self.width].iter_mut().enumerate().for_each(|(column, x)| *x = f16::from_f32(element(row, column)));
+        };
+        self.write(|data| data.par_chunks_mut(self.stride()).with_min_len(64).enumerate().for_each(fill_row))
+    }
+
+    /// The stored numbers, without the padding of the rows.
+    pub fn to_vec(&self) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.rows * self.width];
+        self.read(|data| {
+            let rows = data.chunks(self.stride()).zip(values.chunks_mut(self.width));
+            rows.for_each(|(row, into)| row[..self.width].convert_to_f32_slice(into));
+        })?;
+        Ok(values)
+    }
+
+    /// The largest stored magnitude. It is not finite if any element is not.
+    pub fn peak(&self) -> Result<f32> {
+        let of_row = |row: &[f16]| row[..self.width].iter().map(|x| (x.to_bits() & 0x7fff) as i16).max();
+        let bits = self.read(|data| data.chunks(self.stride()).filter_map(of_row).max())?;
+        Ok(f16::from_bits(bits.unwrap_or(0) as u16).to_f32())
+    }
+
+    /// Combines a block of `size` rows and columns of `source`, which starts at `from`, into the
+    /// block of this buffer that starts at `to`.
+    pub fn merge(
+        &self,
+        to: [usize; 2],
+        source: &Buffer,
+        from: [usize; 2],
+        size: [usize; 2],
+        combine: impl Fn(&mut [f16], &[f16]),
+    ) -> Result<()> {
+        source.read(|data| {
+            self.write(|target| {
+                for row in 0..size[0] {
+                    let into = &mut target[(to[0] + row) * self.stride() + to[1]..][..size[1]];
+                    combine(into, &data[(from[0] + row) * source.stride() + from[1]..][..size[1]]);
+                }
+            })
+        })?
+    }
+
+    pub fn unscaled(&self, peak: f32) -> Stored {
+        Stored { buffer: self.clone(), scale: Scale::unscaled(peak) }
+    }
+}
+
+impl Stored {
+    /// The true values, without the padding of the rows.
+    pub fn to_vec(&self) -> Result<Vec<f32>> {
+        let (mut values, factor) = (self.buffer.to_vec()?, self.scale.factor().recip());
+        values.iter_mut().for_each(|x| *x *= factor);
+        Ok(values)
+    }
+}
+
+/// The largest magnitude. It is not finite if any element is not.
+pub fn peak_of(values: &[f32]) -> f32 {
+    // Magnitudes order as their bits do, NaN above infinity, and integers vectorise.
+    f32::from_bits(values.iter().map(|x| (x.to_bits() & 0x7fff_ffff) as i32).max().unwrap_or(0) as u32)
+}
+
+/// Conversions go through the stack in runs of this many elements.
+const RUN: usize = 512;
+
+/// `into ← fp16(values · factor)`.
+pub fn narrow(values: &[f32], factor: f32, into: &mut [f16]) {
+    let mut run = [0.0; RUN];
+    for (values, into) in values.chunks(RUN).zip(into.chunks_mut(RUN)) {
+        let run = &mut run[..values.len()];
+        run.iter_mut().zip(values).for_each(|(scaled, x)| *scaled = x * factor);
+        into[..values.len()].convert_from_f32_slice(run);
+    }
+}
+
+/// `into ← into + halves · factor`.
+pub fn add_widened(halves: &[f16], factor: f32, into: &mut [f32]) {
+    let mut run = [0.0; RUN];
+    for (halves, into) in halves.chunks(RUN).zip(into.chunks_mut(RUN)) {
+        let run = &mut run[..into.len()];
+        halves[..into.len()].convert_to_f32_slice(run);
+        into.iter_mut().zip(run).for_each(|(sum, x)| *sum += *x * factor);
+    }
+}

@@ -1,0 +1,103 @@
+//! The keys and values of past tokens, in surfaces that attention reads directly.
+//!
+//! Each is `[1, heads, padded size, length]` at its true size, so another device can write it.
+
+use anetrain_ir::{Error, Heads, KvCache, Result};
+use half::f16;
+
+use crate::buffer::{Buffer, Stored};
+use crate::engine::Engine;
+use crate::graph::padded;
+
+/// Past this a value would not survive every form on every chip (R37).
+const LARGEST: f32 = 4094.0;
+
+pub struct Caches {
+    pub length: usize,
+    pub layers: Vec<Cache>,
+}
+
+pub struct Cache {
+    heads: Heads,
+    /// Keys, then values.
+    halves: [Stored; 2],
+}
+
+impl Caches {
+    pub fn new(engine: &Engine, layers: impl Iterator<Item = Heads>, length: usize) -> Result<Self> {
+        let cache = |heads: Heads| {
+            let half = || Ok::<_, Error>(engine.buffer([1, heads.key_value, padded(heads.size), length])?.unscaled(0.0));
+            Ok(Cache { heads, halves: [half()?, half()?] })
+        };
+        Ok(Self { length, layers: layers.map(cache).collect::<Result<_>>()? })
+    }
+
+    /// Moves to longer surfaces. After an error the old ones are still in use.
+    pub fn grow(&mut self, engine: &Engine, length: usize) -> Result<()> {
+        let mut longer = Self::new(engine, self.layers.iter().map(|cache| cache.heads), length)?;
+        for (new, old) in longer.halves().zip(self.halves()) {
+            new.buffer.merge([0, 0], &old.buffer, [0, 0], [old.buffer.rows, old.buffer.width], <[f16]>::copy_from_slice)?;
+            new.scale = old.scale;
+        }
+        *self = longer;
+        Ok(())
+    }
+
+    pub fn adopt(&mut self, fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>) -> Result<()> {
+        lock_all(&self.layers, Vec::new(), fill)?;
+        self.halves().try_for_each(|half| {
+            half.scale.peak = half.buffer.peak()?;
+            in_range(half.scale.peak, "the prompt")
+        })
+    }
+
+    fn halves(&mut self) -> impl Iterator<Item = &mut Stored> {
+        self.layers.iter_mut().flat_map(|cache| &mut cache.halves)
+    }
+}
+
+/// A surface is open only during a callback, so each layer's are opened one call deeper.
+fn lock_all(layers: &[Cache], open: Vec<KvCache<'_>>, fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>) -> Result<()> {
+    let Some((cache, rest)) = layers.split_first() else { return fill(&mut { open }) };
+    let [keys, values]: [&Buffer; 2] = cache.halves.each_ref().map(|half| &half.buffer);
+    let (channel_stride, head_stride) = (keys.stride(), keys.stride() * padded(cache.heads.size));
+    keys.write_whole(|keys| {
+        values.write_whole(|values| {
+            let mut open: Vec<KvCache<'_>> = open;
+            let (keys, values) = (bytemuck::cast_slice_mut(keys), bytemuck::cast_slice_mut(values));
+            open.push(KvCache { keys, values, head_stride, channel_stride });
+            lock_all(rest, open, fill)
+        })
+    })??
+}
+
+impl Cache {
+    /// Writes the first `tokens` columns of new keys and values at `position`, and nothing else.
+    pub fn append(&mut self, new: [&Stored; 2], position: usize, tokens: usize, layer: &str) -> Result<[Stored; 2]> {
+        let size = self.heads.size;
+        for (half, new) in self.halves.iter_mut().zip(new) {
+            let (factor, stride, mut peak) = (new.scale.factor().recip(), half.buffer.stride(), half.scale.peak);
+            new.buffer.read(|source| {
+                half.buffer.write(|cache| {
+                    for (channel, row) in source.chunks(new.buffer.stride()).take(self.heads.key_value * size).enumerate() {
+                        let start = (channel / size * padded(size) + channel % size) * stride + position;
+                        for (into, x) in cache[start..][..tokens].iter_mut().zip(row) {
+                            *into = f16::from_f32(x.to_f32() * factor);
+                            peak = peak.max(into.to_f32().abs());
+                        }
+                    }
+                })
+            })??;
+            in_range(peak, layer)?;
+            half.scale.peak = peak;
+        }
+        Ok(self.halves.clone())
+    }
+}
+
+fn in_range(peak: f32, source: &str) -> Result<()> {
+    if peak <= LARGEST {
+        return Ok(());
+    }
+    Err(Error::Numeric(format!("the keys or values of {source} reach {peak}, too large for the Neural Engine's cache; use --device cpu")))
+}

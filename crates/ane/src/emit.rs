@@ -1,0 +1,66 @@
+//! Turns a graph into a MIL syntax tree.
+
+use anetrain_mil::{Builder, Module, Value};
+
+use crate::graph::{Binary, Constant, Graph, Kind, Node};
+
+/// Ports are indexed by sorted name (R5), so their numbers have a fixed width.
+pub fn input_name(index: usize) -> String {
+    format!("in{index:03}")
+}
+
+pub fn output_name(index: usize) -> String {
+    format!("out{index:03}")
+}
+
+/// The program for a graph whose inputs are all ports.
+pub fn module(graph: &Graph) -> Module {
+    let mut builder = Builder::new();
+    let outputs = emit(graph, &mut builder, |builder, index, shape| builder.input(&input_name(index), shape));
+    for (index, output) in outputs.into_iter().enumerate() {
+        builder.output(&output_name(index), output);
+    }
+    builder.finish()
+}
+
+/// Adds the graph's nodes to `builder` and returns its outputs. `input` supplies each input.
+pub fn emit(graph: &Graph, builder: &mut Builder, mut input: impl FnMut(&mut Builder, usize, &[usize]) -> Value) -> Vec<Value> {
+    let mut values: Vec<Value> = Vec::new();
+    for Node { kind, args, shape } in &graph.nodes {
+        let args: Vec<Value> = args.iter().map(|arg| values[arg.0]).collect();
+        values.push(match kind {
+            Kind::Input(index) => input(builder, *index, shape),
+            Kind::Constant(Constant::Scalar(value)) => builder.scalar(*value),
+            Kind::Constant(Constant::Half(elements)) => builder.constant(shape, elements),
+            Kind::Constant(Constant::Int8 { codes, scale }) => builder.constexpr_affine_dequantize(shape, codes, &[*scale]),
+            Kind::Binary(Binary::Add) => builder.add(args[0], args[1]),
+            Kind::Binary(Binary::Sub) => builder.sub(args[0], args[1]),
+            Kind::Binary(Binary::Mul) => builder.mul(args[0], args[1]),
+            Kind::Binary(Binary::Pow) => builder.pow(args[0], args[1]),
+            Kind::Binary(Binary::Maximum) => builder.maximum(args[0], args[1]),
+            Kind::Abs => builder.abs(args[0]),
+            Kind::Sigmoid { table: true } => builder.sigmoid(args[0]),
+            Kind::Sigmoid { table: false } => sigmoid(builder, args[0]),
+            Kind::Softmax(axis) => builder.softmax(args[0], *axis),
+            Kind::Sum(axes) => builder.reduce_sum(args[0], axes),
+            Kind::Max(axes) => builder.reduce_max(args[0], axes),
+            Kind::MatMul([left, right]) => builder.matmul(args[0], args[1], *left, *right),
+            Kind::Conv => builder.conv(args[0], args[1]),
+            Kind::Requantize(scale) => builder.through_int8(args[0], &[*scale]),
+            Kind::Reshape => builder.reshape(args[0], shape),
+            Kind::Transpose(order) => builder.transpose(args[0], order),
+            Kind::Slice(begin) => builder.slice_by_size(args[0], begin, shape),
+        });
+    }
+    graph.outputs.iter().map(|output| values[output.0]).collect()
+}
+
+fn sigmoid(builder: &mut Builder, x: Value) -> Value {
+    // `exp` overflows above 11.09 (R41). Stopping at 11 changes the result by under 2e-5.
+    let [minus_one, one, eleven] = [-1.0, 1.0, 11.0].map(|value| builder.scalar(value));
+    let negated = builder.mul(x, minus_one);
+    let negated = builder.minimum(negated, eleven);
+    let odds = builder.exp(negated);
+    let total = builder.add(odds, one);
+    builder.real_div(one, total)
+}

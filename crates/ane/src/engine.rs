@@ -1,0 +1,97 @@
+//! What all kernels of one executable share: the drivers, the options and the notices.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anetrain_ane_sys::{Driver, DriverError, DriverInfo, ErrorKind, Model};
+use anetrain_ir::Result;
+use anetrain_mil::Module;
+use anetrain_mil_eval::HostDriver;
+
+use crate::buffer::Buffer;
+use crate::form::Stage;
+use crate::graph::Shape;
+use crate::recipe::Layout;
+use crate::{AneOptions, emit};
+
+/// After this many crashes of the shared compiler service, it is left alone (R46).
+const MOST_CRASHES: usize = 2;
+
+pub struct Engine {
+    pub driver: Arc<dyn Driver>,
+    pub info: DriverInfo,
+    pub options: AneOptions,
+    host: HostDriver,
+    crashes: AtomicUsize,
+    notices: Mutex<Vec<String>>,
+    report_dir: Mutex<Option<PathBuf>>,
+}
+
+impl Engine {
+    pub fn new(driver: Arc<dyn Driver>, options: AneOptions) -> Arc<Self> {
+        Arc::new(Self {
+            info: driver.info(),
+            driver,
+            report_dir: Mutex::new(options.report_dir.clone()),
+            options,
+            host: HostDriver::new(),
+            crashes: AtomicUsize::new(0),
+            notices: Mutex::default(),
+        })
+    }
+
+    pub fn buffer(&self, shape: Shape) -> Result<Buffer> {
+        Buffer::new(&*self.driver, shape)
+    }
+
+    /// The chip and the system, for messages.
+    pub fn machine(&self) -> String {
+        format!("{}, {}", self.info.chip_name, self.info.os)
+    }
+
+    /// Refuses a program that breaks a rule of the chip, which Apple's compiler would do without
+    /// saying why.
+    pub fn check_rules(&self, module: &Module) -> Result<(), DriverError> {
+        match anetrain_mil::check(&module.program, self.info.chip).into_iter().find(|found| found.is_error()) {
+            Some(broken) => Err(DriverError::new(ErrorKind::Refused, broken.to_string())),
+            None => Ok(()),
+        }
+    }
+
+    pub fn compile(&self, stage: &Stage) -> Result<Box<dyn Model>, DriverError> {
+        let module = emit::module(&stage.graph);
+        if stage.on_host {
+            return self.host.load(&module.program.to_string(), module.blob.as_deref());
+        }
+        self.check_rules(&module)?;
+        if self.crashes.load(Ordering::Relaxed) >= MOST_CRASHES {
+            return Err(DriverError::new(ErrorKind::CompilerCrashed, "not compiled, as the compiler service keeps crashing"));
+        }
+        self.driver.load(&module.program.to_string(), module.blob.as_deref()).inspect_err(|error| {
+            self.crashes.fetch_add(usize::from(error.kind == ErrorKind::CompilerCrashed), Ordering::Relaxed);
+        })
+    }
+
+    pub fn notify(&self, notice: String) {
+        self.notices.lock().unwrap_or_else(PoisonError::into_inner).push(notice);
+    }
+
+    pub fn take_notices(&self) -> Vec<String> {
+        std::mem::take(&mut self.notices.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Writes the MIL of a recipe's layouts, and returns the folder.
+    pub fn save_sources<'a>(&self, name: &str, layouts: impl Iterator<Item = &'a Layout>) -> std::io::Result<PathBuf> {
+        let mut folder = self.report_dir.lock().unwrap_or_else(PoisonError::into_inner);
+        let folder = match &mut *folder {
+            Some(folder) => folder,
+            unset => unset.insert(tempfile::Builder::new().prefix("anetrain-mil-").tempdir()?.keep()),
+        };
+        std::fs::create_dir_all(&folder)?;
+        for (file, module) in layouts.flat_map(|layout| layout.modules(name)) {
+            std::fs::write(folder.join(file), module.program.to_string())?;
+        }
+        Ok(folder.clone())
+    }
+}

@@ -1,0 +1,37 @@
+//! Packs all inputs of a program side by side in one, and slices them apart inside.
+
+use super::Stage;
+use crate::buffer::rows_of;
+use crate::graph::{Kind, MOST_ROWS, Shape, padded};
+
+/// Where each input lies in the one that holds them all.
+#[derive(Clone, Debug)]
+pub struct Packing {
+    pub shape: Shape,
+    /// Row and column. Columns are multiples of 32, where a slice is safest (R37).
+    pub corners: Vec<[usize; 2]>,
+}
+
+pub fn pack(stage: Stage) -> Stage {
+    if stage.on_host {
+        return stage;
+    }
+    let (mut shape, mut corners, mut next) = ([1, 0, 1, 0], Vec::new(), [0, 0]);
+    for input in stage.graph.input_shapes() {
+        if next[1] + padded(input[3]) > MOST_ROWS {
+            // A new shelf, under all that is packed so far.
+            next = [shape[1], 0];
+        }
+        corners.push(next);
+        next[1] += padded(input[3]);
+        shape = [1, shape[1].max(next[0] + rows_of(input)), 1, shape[3].max(next[1])];
+    }
+    let mut unpacked = corners.iter();
+    let graph = stage.graph.copy(&stage.graph.outputs, |_| false, |graph, id| {
+        let (&[row, column], wanted) = (unpacked.next().expect("a corner for each input"), stage.graph.shape(id));
+        let all = graph.push(Kind::Input(0), &[], shape);
+        let part = graph.slice(all, [0, row, 0, column], [1, rows_of(wanted), 1, wanted[3]]);
+        graph.reshape(part, wanted)
+    });
+    Stage { graph, packing: Some(Packing { shape, corners }), ..stage }
+}

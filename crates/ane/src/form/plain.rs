@@ -1,0 +1,66 @@
+//! Cuts a graph into small programs of the ops with the longest hardware record.
+//!
+//! Each node gets a level. Even levels are programs for the engine, and odd ones are the host's.
+
+use std::collections::BTreeSet;
+
+use super::Stage;
+use crate::graph::{Binary, Graph, Id, Kind, Node};
+
+/// A program ends at the first rescaling after this many products.
+const PRODUCTS: usize = 4;
+
+pub fn stages(graph: &Graph) -> Vec<Stage> {
+    let mut graph = graph.clone();
+    for node in &mut graph.nodes {
+        if let Kind::Sigmoid { table } = &mut node.kind {
+            *table = true;
+        }
+    }
+    let levels = levels(&graph);
+    // A view or a constant is repeated in each stage that reads it, and never passed between them.
+    let is_passed = |id: Id| !is_free(graph.node(id)) || graph.outputs.contains(&id);
+    let mut wanted: BTreeSet<Id> = graph.outputs.iter().copied().collect();
+    let mut stages = Vec::new();
+    for level in (0..=levels.iter().copied().max().unwrap_or(0)).rev() {
+        let outputs: Vec<Id> = wanted.iter().copied().filter(|&id| levels[id.0] == level && is_passed(id)).collect();
+        if !outputs.is_empty() {
+            let stage = Stage::cut(&graph, &outputs, |id| levels[id.0] < level && is_passed(id), &mut wanted);
+            stages.push(Stage { on_host: level % 2 == 1, ..stage });
+        }
+    }
+    stages.reverse();
+    stages
+}
+
+fn levels(graph: &Graph) -> Vec<usize> {
+    let mut levels: Vec<usize> = Vec::new();
+    let (mut current, mut products) = (0, 0);
+    for node in &graph.nodes {
+        let earliest = node.args.iter().map(|arg| levels[arg.0]).max().unwrap_or(0);
+        levels.push(if is_free(node) {
+            earliest
+        } else if needs_host(node) {
+            earliest | 1
+        } else {
+            // What enters a rescaling is known to be in range, so it is safe to pass on (R37).
+            let rescales = matches!(node.args[..], [_, factor] if matches!(graph.node(factor).kind, Kind::Slice(_)));
+            let next = earliest.next_multiple_of(2).max(current + if rescales && products >= PRODUCTS { 2 } else { 0 });
+            if next > current {
+                (current, products) = (next, 0);
+            }
+            products += usize::from(matches!(node.kind, Kind::MatMul(_) | Kind::Conv));
+            current
+        });
+    }
+    levels
+}
+
+fn is_free(node: &Node) -> bool {
+    matches!(node.kind, Kind::Input(_) | Kind::Constant(_) | Kind::Reshape | Kind::Transpose(_) | Kind::Slice(_))
+}
+
+/// Whether the op has been seen to work on some chips only.
+fn needs_host(node: &Node) -> bool {
+    matches!(node.kind, Kind::Abs | Kind::Max(_) | Kind::Binary(Binary::Maximum) | Kind::Requantize(_))
+}

@@ -1,0 +1,165 @@
+//! RoPE and attention, with an explicit mask (R19).
+//!
+//! The query heads that share a key/value head are stacked as extra rows of one product. So keys
+//! are never repeated, and their gradients sum over the group inside the contraction.
+
+use std::f32::consts::SQRT_2;
+
+use anetrain_ir::{Heads, Rotation, Type};
+
+use super::tensor::{Lowering, Tensor};
+use super::{Geometry, Lowered, Span, Table};
+use crate::graph::{Id, Kind, padded};
+use crate::scaling::{Exponent, TARGET};
+
+const SWAP_LAST: [usize; 4] = [0, 1, 3, 2];
+const SWAP_MIDDLE: [usize; 4] = [0, 2, 1, 3];
+
+/// Attention of one chunk of queries on a cache of `length` positions. Its operands are the
+/// queries, then the keys and values as `[1, heads, padded size, length]` at their true size.
+pub fn cached_attention(heads: Heads, length: usize, geometry: Geometry) -> Lowered {
+    let mut lowering = Lowering::new(geometry, 3);
+    let q = lowering.operand(0, Type::Activation(heads.query * heads.size));
+    let shape = [1, heads.key_value, padded(heads.size), length];
+    let [k, v] = [1, 2].map(|index| lowering.true_size_operand(index, shape, Span::Whole, -1.0..1.0));
+    let weights = lowering.attention_weights(&q, k.node, heads, Table::CacheMask(length));
+    let y = lowering.graph.matmul(weights, v.node, [false, true]);
+    let y = Tensor { node: lowering.join_queries(y, heads), span: Span::Columns, ..v };
+    lowering.result(&y);
+    lowering.finish()
+}
+
+impl Lowering {
+    /// `[1, C, 1, T]` as `[1, count, padded size, T]`.
+    pub fn split_heads(&mut self, mut x: Id, count: usize, size: usize) -> Id {
+        if size != padded(size) {
+            let spread = self.table(Table::Spread { count, size });
+            x = self.apply(spread, x, false);
+        }
+        self.graph.reshape(x, [1, count, padded(size), self.geometry.tokens()])
+    }
+
+    pub fn join_heads(&mut self, x: Id, count: usize, size: usize) -> Id {
+        let x = self.graph.reshape(x, [1, count * padded(size), 1, self.geometry.tokens()]);
+        if size == padded(size) {
+            return x;
+        }
+        let spread = self.table(Table::Spread { count, size });
+        self.apply(spread, x, true)
+    }
+
+    /// `[1, C, 1, B · S]` as `[B, count, padded size, S]`.
+    fn split_sequences(&mut self, x: Id, count: usize, size: usize) -> Id {
+        let Geometry { sequences, seq } = self.geometry;
+        let mut x = self.split_heads(x, count, size);
+        if sequences > 1 {
+            x = self.graph.reshape(x, [1, count * padded(size), sequences, seq]);
+            x = self.graph.transpose(x, SWAP_MIDDLE);
+        }
+        self.graph.reshape(x, [sequences, count, padded(size), seq])
+    }
+
+    fn join_sequences(&mut self, mut x: Id, count: usize, size: usize) -> Id {
+        let Geometry { sequences, seq } = self.geometry;
+        if sequences > 1 {
+            x = self.graph.reshape(x, [1, sequences, count * padded(size), seq]);
+            x = self.graph.transpose(x, SWAP_MIDDLE);
+        }
+        self.join_heads(x, count, size)
+    }
+
+    /// `[1, C, 1, B · S]` as `[B, key/value heads, group · S, padded size]`.
+    fn split_queries(&mut self, x: Id, heads: Heads) -> Id {
+        let Geometry { sequences, seq } = self.geometry;
+        let x = self.split_sequences(x, heads.query, heads.size);
+        let x = self.graph.transpose(x, SWAP_LAST);
+        self.graph.reshape(x, [sequences, heads.key_value, heads.group() * seq, padded(heads.size)])
+    }
+
+    fn join_queries(&mut self, x: Id, heads: Heads) -> Id {
+        let Geometry { sequences, seq } = self.geometry;
+        let x = self.graph.reshape(x, [sequences, heads.query, seq, padded(heads.size)]);
+        let x = self.graph.transpose(x, SWAP_LAST);
+        self.join_sequences(x, heads.query, heads.size)
+    }
+
+    fn split_keys(&mut self, x: &Tensor, heads: Heads) -> Id {
+        self.split_sequences(x.node, heads.key_value, heads.size)
+    }
+
+    pub fn rope(&mut self, x: &Tensor, width: usize, rotation: &Rotation, inverse: bool) -> Tensor {
+        let x = if self.scaling.is_adjustable(&x.exponent) { self.bounded(x) } else { self.rescale(x, 1.0, TARGET) };
+        let (size, count) = (rotation.head_size(), width / rotation.head_size());
+        let heads = self.split_heads(x.node, count, size);
+        let tables = [Table::Cosines(rotation.clone()), Table::Sines(rotation.clone()), Table::QuarterTurn(size)];
+        let [cosines, sines, quarter_turn] = tables.map(|table| self.table(table));
+        let graph = &mut self.graph;
+        let turned = graph.matmul(quarter_turn, heads, [false, false]);
+        let (along, across) = (graph.mul(heads, cosines), graph.mul(turned, sines));
+        let y = if inverse { graph.sub(along, across) } else { graph.add(along, across) };
+        let y = Tensor { node: self.join_heads(y, count, size), bound: x.bound.map(|bound| bound.times(SQRT_2)), ..x };
+        self.limit(&y, TARGET)
+    }
+
+    /// The softmax of the scores, `[B, key/value heads, group · S, keys]`.
+    fn attention_weights(&mut self, q: &Tensor, keys: Id, heads: Heads, mask: Table) -> Id {
+        let q = self.unscale(q, (heads.size as f32).sqrt().recip(), TARGET);
+        let queries = self.split_queries(q.node, heads);
+        let scores = self.graph.matmul(queries, keys, [false, false]);
+        let grouped = self.graph.shape(scores);
+        // Far under the mask's penalty. Beyond it fp16 could not tell scores apart anyway.
+        self.limit(&Tensor { node: scores, exponent: Exponent::default(), bound: None, span: Span::Rows }, TARGET);
+        let scores = self.graph.reshape(scores, [grouped[0], heads.query, self.geometry.seq, grouped[3]]);
+        let mask = self.table(mask);
+        let scores = self.masked(scores, mask);
+        let weights = self.graph.map(Kind::Softmax(3), scores);
+        self.graph.reshape(weights, grouped)
+    }
+
+    fn causal_weights(&mut self, q: &Tensor, k: &Tensor, heads: Heads) -> Id {
+        let k = self.unscale(k, 1.0, TARGET);
+        let keys = self.split_keys(&k, heads);
+        self.attention_weights(q, keys, heads, Table::Mask)
+    }
+
+    pub fn attention(&mut self, q: &Tensor, k: &Tensor, v: &Tensor, heads: Heads) -> Tensor {
+        let weights = self.causal_weights(q, k, heads);
+        let v = self.rescale(v, 1.0, TARGET);
+        let values = self.split_keys(&v, heads);
+        let y = self.graph.matmul(weights, values, [false, true]);
+        // A weighted mean of the values stays within their bound.
+        v.viewed(self.join_queries(y, heads))
+    }
+
+    /// The weights are computed again, since saving them would cost `S` times the memory.
+    pub fn attention_grad(&mut self, dy: &Tensor, [q, k, v]: [&Tensor; 3], heads: Heads) -> [Tensor; 3] {
+        let weights = self.causal_weights(q, k, heads);
+        let dv = {
+            let dy = self.rescale(dy, 1.0, TARGET);
+            let rows = self.split_queries(dy.node, heads);
+            let dv = self.graph.matmul(rows, weights, [true, false]);
+            dy.beside(self.join_sequences(dv, heads.key_value, heads.size), dy.exponent.clone())
+        };
+        let dv = self.limit(&dv, TARGET);
+
+        // These stay small, so that the gradient of the scores, which is sparse, can stay large.
+        let root = (heads.size as f32).sqrt().recip();
+        let (q, k, v) = (self.rescale(q, root, 0), self.rescale(k, root, 0), self.rescale(v, 1.0, 3));
+        let dy = self.rescale(dy, 1.0, TARGET);
+        let (queries, keys) = (self.split_queries(q.node, heads), self.split_keys(&k, heads));
+        let (rows, values) = (self.split_queries(dy.node, heads), self.split_keys(&v, heads));
+        let exponent = &dy.exponent + &v.exponent;
+        let d_weights = self.graph.matmul(rows, values, [false, false]);
+        self.limit(&Tensor { node: d_weights, exponent: exponent.clone(), bound: None, span: Span::Rows }, TARGET + 1);
+
+        let graph = &mut self.graph;
+        let mean = graph.mul(weights, d_weights);
+        let mean = graph.sum(mean, &[3]);
+        let centred = graph.sub(d_weights, mean);
+        let d_scores = graph.mul(weights, centred);
+        let (dq, dk) = (graph.matmul(d_scores, keys, [false, true]), graph.matmul(queries, d_scores, [true, false]));
+        let dq = dy.beside(self.join_queries(dq, heads), &exponent + &k.exponent);
+        let dk = dy.beside(self.join_sequences(dk, heads.key_value, heads.size), &exponent + &q.exponent);
+        [self.limit(&dq, TARGET), self.limit(&dk, TARGET), dv]
+    }
+}

@@ -1,0 +1,85 @@
+//! The classifier and its loss, for one chunk of the vocabulary (R11, R12).
+//!
+//! Each chunk takes a softmax of its own. From a few numbers a token the host finds each chunk's
+//! share of the whole, which the backward program multiplies in.
+
+use anetrain_ir::Type;
+
+use super::tensor::{Lowering, Tensor};
+use super::{Geometry, Lowered, Span};
+use crate::graph::{Id, Kind};
+use crate::scaling::{Bound, Exponent, Scale, TARGET};
+
+/// How the gradient of the logits is stored. No element of it exceeds 1.
+pub const GRADIENT_SCALE: Scale = Scale { exponent: TARGET, peak: 1.0 };
+
+/// Operands: the hidden state, `rows` rows of the classifier, a one for each of those rows that
+/// is padding, and a one at each token's target.
+///
+/// Results: for each token the largest logit, its probability within the chunk and the target's
+/// logit; then, if `training`, all of those probabilities.
+pub fn classifier_forward(rows: usize, width: usize, training: bool, geometry: Geometry) -> Lowered {
+    let mut lowering = Lowering::new(geometry, 4);
+    let hidden = lowering.operand(0, Type::Activation(width));
+    let weight = lowering.operand(1, Type::Matrix(rows, width));
+    let padding = lowering.true_size_operand(2, [1, rows, 1, 1], Span::Whole, 0.0..1e-4);
+    let targets = lowering.per_token(3, rows, (rows as f32).sqrt().recip());
+
+    // Unscaling the hidden state instead of the logits saves a pass over the largest tensor.
+    let hidden = lowering.moved(&hidden, 1.0, &-&weight.exponent);
+    let hidden = lowering.limit(&hidden, TARGET + 3);
+    let logits = lowering.apply(weight.node, hidden.node, false);
+    let scores = lowering.masked(logits, padding.node);
+    let graph = &mut lowering.graph;
+    let probabilities = graph.map(Kind::Softmax(1), scores);
+    let picked = graph.mul(logits, targets);
+    let (largest, likeliest, picked) = (graph.max(scores, &[1]), graph.max(probabilities, &[1]), graph.sum(picked, &[1]));
+
+    let unscaled = |node, bound| Tensor { node, exponent: Exponent::default(), bound, span: Span::Columns };
+    let at_most_one = Some(Bound::constant(1.0));
+    for (node, bound) in [(largest, None), (likeliest, at_most_one), (picked, None)] {
+        let result = lowering.limit(&unscaled(node, bound), TARGET);
+        lowering.result(&result);
+    }
+    if training {
+        lowering.result(&unscaled(probabilities, at_most_one));
+    }
+    lowering.finish()
+}
+
+/// Operands: the forward program's probabilities, each token's share for this chunk times
+/// [`GRADIENT_SCALE`], the targets, the classifier's rows, and the earlier chunks' gradient.
+///
+/// Results: the gradient of the hidden state so far; then, if `trained`, that of the logits.
+pub fn classifier_backward(rows: usize, width: usize, trained: bool, geometry: Geometry) -> Lowered {
+    let mut lowering = Lowering::new(geometry, 5);
+    let probabilities = lowering.per_token(0, rows, 1.0);
+    let shares = lowering.per_token(1, 1, GRADIENT_SCALE.factor());
+    let targets = lowering.per_token(2, rows, 0.5);
+    let weight = lowering.operand(3, Type::Matrix(rows, width));
+    let earlier = lowering.operand(4, Type::Activation(width));
+
+    let graph = &mut lowering.graph;
+    let full = graph.scalar(GRADIENT_SCALE.factor());
+    let (predicted, wanted) = (graph.mul(probabilities, shares), graph.mul(targets, full));
+    let d_logits = Tensor {
+        node: graph.sub(predicted, wanted),
+        exponent: Exponent::constant(GRADIENT_SCALE.exponent),
+        bound: Some(Bound::constant(GRADIENT_SCALE.peak)),
+        span: Span::Columns,
+    };
+    let d_hidden = lowering.linear(&d_logits, &weight, true);
+    let d_hidden = lowering.add(&d_hidden, &earlier);
+    lowering.result(&d_hidden);
+    if trained {
+        lowering.result(&d_logits);
+    }
+    lowering.finish()
+}
+
+impl Lowering {
+    /// An unscaled operand `[1, rows, 1, T]`, which the self-check fills with values up to `probe`.
+    fn per_token(&mut self, index: usize, rows: usize, probe: f32) -> Id {
+        self.true_size_operand(index, [1, rows, 1, self.geometry.tokens()], Span::Columns, 0.0..probe).node
+    }
+}

@@ -1,0 +1,108 @@
+//! Sums, products, SwiGLU and fake quantisation.
+
+use anetrain_ir::Type;
+
+use super::product::WEIGHT_TARGET;
+use super::tensor::{Lowering, Tensor, matrix_probe};
+use super::Span;
+use crate::graph::{Binary, Constant, Id, Kind};
+use crate::scaling::{Bound, Exponent, Mantissa, TARGET};
+
+/// The target for a tensor that must keep its true size: its limit is just under 32,768 (R35).
+pub const TRUE_SIZE_TARGET: i32 = 12;
+
+impl Lowering {
+    pub fn add(&mut self, a: &Tensor, b: &Tensor) -> Tensor {
+        let addends = [a, b].map(|x| self.bounded(x));
+        let exponent = self.scaling.knob(addends.iter().map(|x| x.exponent.clone()).collect());
+        // Each addend is limited by itself, since two overflows would cancel unseen (R39).
+        let [left, right] = addends.map(|x| {
+            let moved = self.moved(&x, 1.0, &exponent);
+            self.limit(&moved, TARGET - 1).node
+        });
+        a.beside(self.graph.add(left, right), exponent)
+    }
+
+    pub fn mul(&mut self, a: &Tensor, b: &Tensor) -> Tensor {
+        let b = self.rescale(b, 1.0, TARGET);
+        self.limited_product(a.node, &a.exponent, &b)
+    }
+
+    fn limited_product(&mut self, a: Id, exponent: &Exponent, b: &Tensor) -> Tensor {
+        let product = b.beside(self.graph.mul(a, b.node), exponent + &b.exponent);
+        self.limit(&product, TARGET)
+    }
+
+    pub fn scale(&mut self, x: &Tensor, factor: f32) -> Tensor {
+        let power = if factor == 0.0 { 0 } else { factor.abs().log2().ceil() as i32 };
+        let bound = Some(self.bound(x).times(2f32.powi(power)));
+        let shifted = Tensor { exponent: &x.exponent - &Exponent::constant(power), bound, ..x.clone() };
+        self.rescale(&shifted, factor / 2f32.powi(power), TARGET)
+    }
+
+    /// The gate at its true size, and its sigmoid.
+    fn sigmoid(&mut self, gate: &Tensor) -> (Id, Id) {
+        let gate = self.unscale(gate, 1.0, TRUE_SIZE_TARGET).node;
+        (gate, self.graph.map(Kind::Sigmoid { table: false }, gate))
+    }
+
+    pub fn swiglu(&mut self, gate: &Tensor, up: &Tensor) -> Tensor {
+        let (_, sigmoid) = self.sigmoid(gate);
+        let silu = self.graph.mul(gate.node, sigmoid);
+        let up = self.rescale(up, 1.0, TARGET);
+        self.limited_product(silu, &gate.exponent, &up)
+    }
+
+    pub fn swiglu_grad(&mut self, dy: &Tensor, gate: &Tensor, up: &Tensor) -> [Tensor; 2] {
+        let (true_gate, sigmoid) = self.sigmoid(gate);
+        let graph = &mut self.graph;
+        let one = graph.scalar(1.0);
+        let (true_silu, complement) = (graph.mul(true_gate, sigmoid), graph.sub(one, sigmoid));
+        let bend = graph.mul(true_silu, complement);
+        let slope = graph.add(sigmoid, bend);
+        let (slope_up, silu) = (graph.mul(slope, up.node), graph.mul(gate.node, sigmoid));
+        let dy = self.rescale(dy, 1.0, TARGET);
+        [self.limited_product(slope_up, &up.exponent, &dy), self.limited_product(silu, &gate.exponent, &dy)]
+    }
+
+    pub fn sum_tokens(&mut self, dy: &Tensor) -> Tensor {
+        let dy = self.rescale(dy, 1.0, TARGET);
+        let sum = Tensor { node: self.graph.sum(dy.node, &[3]), bound: None, span: Span::Whole, ..dy };
+        self.limit(&sum, TARGET)
+    }
+
+    pub fn fake_quant(&mut self, x: &Tensor, scale: &Tensor, ty: Type) -> Tensor {
+        let step = self.bound(scale);
+        let index = match self.graph.node(scale.node).kind {
+            Kind::Constant(Constant::Scalar(step)) => return self.requantize(x, step),
+            Kind::Input(index) => index,
+            _ => unreachable!("a verified program's scales are parameters"),
+        };
+        let is_weight = !ty.is_activation();
+        let probe_step = if is_weight { 2.0 * matrix_probe(ty.width()) } else { 4.0 } / 127.0;
+        self.inputs[index].probe = probe_step..probe_step * 1.1;
+
+        // Layers share this program but not their scales, and `quantize` takes only a constant.
+        // So it gets a scale of 1, between the two multiplies that it would have made itself.
+        let inverse = self.factor(Mantissa::InverseOf(step), -&x.exponent, x.span);
+        let steps = self.graph.mul(x.node, inverse);
+        let codes = self.graph.map(Kind::Requantize(1.0), steps);
+        let exponent = self.scaling.knob(vec![x.exponent.clone()]);
+        let factor = self.factor(Mantissa::Of(step), exponent.clone(), x.span);
+        let rounded = Tensor { node: self.graph.mul(codes, factor), exponent, bound: Some(step.times(128.0)), span: x.span };
+        self.limit(&rounded, if is_weight { WEIGHT_TARGET } else { TARGET })
+    }
+
+    /// The deployed form, in which the compiler finds a `dequantize` right before its `conv`.
+    fn requantize(&mut self, x: &Tensor, step: f32) -> Tensor {
+        let x = self.unscale(x, 1.0, TRUE_SIZE_TARGET);
+        Tensor { node: self.graph.map(Kind::Requantize(step), x.node), bound: Some(Bound::constant(128.0 * step)), ..x }
+    }
+
+    /// `mask`, whose ones become so negative that a softmax ignores them, added to `scores`.
+    /// The mask is a run-time input and finite (R19, R39).
+    pub fn masked(&mut self, scores: Id, mask: Id) -> Id {
+        let penalty = self.graph.with_scalar(Binary::Mul, mask, -30000.0);
+        self.graph.add(scores, penalty)
+    }
+}

@@ -1,0 +1,105 @@
+//! RMS norm, written so that no square can overflow (R41).
+//!
+//! With `unit = x / sqrt(‖x‖² + size · epsilon)`, the norm is `unit · gain · sqrt(size)`.
+
+use super::Span;
+use super::tensor::{Lowering, Tensor};
+use crate::graph::{Binary, Id, padded};
+use crate::scaling::{Exponent, Mantissa, TARGET};
+
+/// Keeps a gradient's length, over at most 16,384 channels, inside fp16.
+const GRADIENT_TARGET: i32 = 7;
+
+/// What the norm and both of its gradients share.
+pub struct Normalized {
+    width: usize,
+    size: usize,
+    /// The axis along which a run of channels lies.
+    axis: usize,
+    unit: Id,
+    /// The reciprocal length of the stored `x` is the product of these two.
+    inverse_peak: Id,
+    inverse_length: Id,
+    exponent: Exponent,
+}
+
+impl Lowering {
+    pub fn normalize(&mut self, x: &Tensor, width: usize, size: usize, epsilon: f32) -> Normalized {
+        let axis = if size == width { 1 } else { 2 };
+        let runs = self.split_runs(x.node, width, size);
+        let floor = self.factor(Mantissa::Constant(epsilon.sqrt()), x.exponent.clone(), Span::Columns);
+        let graph = &mut self.graph;
+        let peak = graph.peak(runs, &[axis]);
+        let peak = graph.binary(Binary::Maximum, peak, floor);
+        // So that the reciprocal stays under the 4094 of R37.
+        let peak = graph.with_scalar(Binary::Maximum, peak, 2f32.powi(-11));
+        let inverse_peak = graph.with_scalar(Binary::Pow, peak, -1.0);
+
+        let shrunk = graph.mul(runs, inverse_peak);
+        let squares = graph.mul(shrunk, shrunk);
+        let squares = graph.sum(squares, &[axis]);
+        let guard = graph.mul(floor, inverse_peak);
+        let guard = graph.with_scalar(Binary::Mul, guard, (size as f32).sqrt());
+        let guard = graph.mul(guard, guard);
+        let squares = graph.add(squares, guard);
+        let inverse_length = graph.with_scalar(Binary::Pow, squares, -0.5);
+        let unit = graph.mul(shrunk, inverse_length);
+        Normalized { width, size, axis, unit, inverse_peak, inverse_length, exponent: x.exponent.clone() }
+    }
+
+    pub fn rms_norm(&mut self, norm: &Normalized, gain: &Tensor) -> Tensor {
+        let along = self.along_runs(norm, gain.node);
+        let along = self.graph.with_scalar(Binary::Mul, along, (norm.size as f32).sqrt());
+        let y = self.graph.mul(norm.unit, along);
+        Tensor { node: self.join_runs(norm, y), exponent: gain.exponent.clone(), bound: None, span: Span::Columns }
+    }
+
+    pub fn rms_norm_input_grad(&mut self, norm: &Normalized, dy: &Tensor, gain: &Tensor) -> Tensor {
+        let dy = self.shared_rescale(dy, GRADIENT_TARGET);
+        let (runs, along) = (self.split_runs(dy.node, norm.width, norm.size), self.along_runs(norm, gain.node));
+        let graph = &mut self.graph;
+        let weighted = graph.mul(runs, along);
+        let overlap = graph.mul(weighted, norm.unit);
+        let overlap = graph.sum(overlap, &[norm.axis]);
+        let parallel = graph.mul(norm.unit, overlap);
+        let across = graph.sub(weighted, parallel);
+
+        // What remains is a factor for each run, `sqrt(size) / ‖x‖`, with a knob of its own.
+        let root = (norm.size as f32).sqrt();
+        let power = root.log2().ceil() as i32;
+        let natural = &-&norm.exponent - &Exponent::constant(power);
+        let exponent = self.scaling.knob(vec![natural.clone()]);
+        let factor = self.factor(Mantissa::Constant(root / 2f32.powi(power)), &exponent - &natural, Span::Columns);
+        let slope = self.graph.mul(norm.inverse_peak, factor);
+        let slope = dy.beside(self.graph.mul(slope, norm.inverse_length), exponent);
+        let slope = self.limit(&slope, TARGET);
+        let dx = self.graph.mul(across, slope.node);
+        let dx = dy.beside(self.join_runs(norm, dx), &(&dy.exponent + &gain.exponent) + &slope.exponent);
+        self.limit(&dx, TARGET)
+    }
+
+    pub fn rms_norm_gain_grad(&mut self, norm: &Normalized, dy: &Tensor) -> Tensor {
+        let root = (norm.size as f32).sqrt();
+        let dy = self.scale(dy, root);
+        let runs = self.split_runs(dy.node, norm.width, norm.size);
+        let terms = self.graph.mul(runs, norm.unit);
+        let sum = self.graph.sum(terms, &[3]);
+        let sum = self.graph.sum(sum, &[3 - norm.axis]);
+        let node = self.graph.reshape(sum, [1, padded(norm.size), 1, 1]);
+        self.limit(&Tensor { node, exponent: dy.exponent, bound: None, span: Span::Whole }, TARGET)
+    }
+
+    fn split_runs(&mut self, x: Id, width: usize, size: usize) -> Id {
+        if size == width { x } else { self.split_heads(x, width / size, size) }
+    }
+
+    fn join_runs(&mut self, norm: &Normalized, x: Id) -> Id {
+        if norm.size == norm.width { x } else { self.join_heads(x, norm.width / norm.size, norm.size) }
+    }
+
+    fn along_runs(&mut self, norm: &Normalized, gain: Id) -> Id {
+        let mut shape = [1; 4];
+        shape[norm.axis] = self.graph.shape(gain)[1];
+        self.graph.reshape(gain, shape)
+    }
+}

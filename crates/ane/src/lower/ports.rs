@@ -1,0 +1,99 @@
+//! What a lowered program takes and gives.
+
+use std::ops::Range;
+
+use anetrain_ir::Rotation;
+
+use crate::graph::{Graph, Shape};
+use crate::scaling::Scaling;
+
+/// The tokens of one call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    pub sequences: usize,
+    /// The padded length of each.
+    pub seq: usize,
+}
+
+impl Geometry {
+    pub fn tokens(self) -> usize {
+        self.sequences * self.seq
+    }
+}
+
+/// How a tensor divides among the sequences of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Span {
+    /// The sequences lie side by side along the width.
+    Columns,
+    /// They lie one after another along the batch axis.
+    Rows,
+    /// An input is the same for all of them, and an output is the sum over them.
+    Whole,
+}
+
+/// An input that the host computes from sizes and positions. Programs share them.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Table {
+    /// `[1, 1, head, T]`.
+    Cosines(Rotation),
+    /// `[1, 1, head, T]`.
+    Sines(Rotation),
+    /// `[1, 1, head, head]`: turns each pair of a head of this size by a quarter (R21).
+    QuarterTurn(usize),
+    /// `[1, 1, count · head, C]`: gives each of `count` heads an aligned place of its own.
+    Spread { count: usize, size: usize },
+    /// `[B, 1, S, S]`: one where a query must not see a key, else zero.
+    Mask,
+    /// `[1, 1, S, length]`: likewise, for keys that lie at their positions in a cache.
+    CacheMask(usize),
+}
+
+/// Where an input's data comes from.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Feed {
+    /// The caller's operand with this index.
+    Operand(usize),
+    /// `[1, N, 1, T]`: each of the scaling's factors, repeated along a row.
+    Factors,
+    Table(Table),
+}
+
+#[derive(Clone, Debug)]
+pub struct Input {
+    pub feed: Feed,
+    pub shape: Shape,
+    pub span: Span,
+    /// The true values that the self-check draws for an operand.
+    pub probe: Range<f32>,
+    /// How many rows, and how much of each, are not padding.
+    pub extent: [usize; 2],
+}
+
+impl Input {
+    pub fn new(feed: Feed, shape: Shape, span: Span) -> Self {
+        Self { feed, shape, span, probe: 0.0..0.0, extent: [crate::buffer::rows_of(shape), shape[3]] }
+    }
+}
+
+/// A graph, with what the runtime must know to call it.
+#[derive(Clone, Debug)]
+pub struct Lowered {
+    /// Its outputs are the results, then one for each gauge.
+    pub graph: Graph,
+    /// The operands come first. The graph need not read every one.
+    pub inputs: Vec<Input>,
+    /// For each output.
+    pub spans: Vec<Span>,
+    pub scaling: Scaling,
+}
+
+impl Lowered {
+    pub fn output_shapes(&self) -> Vec<Shape> {
+        self.graph.outputs.iter().map(|&id| self.graph.shape(id)).collect()
+    }
+
+    pub fn result_count(&self) -> usize {
+        self.graph.outputs.len() - self.scaling.gauge_count()
+    }
+}

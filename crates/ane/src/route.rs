@@ -1,0 +1,246 @@
+//! A loaded layout: its programs, and the copies that its form asks of the host.
+//!
+//! In the fused form there are none. Each buffer is bound straight to a port.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use anetrain_ane_sys::{DriverError, Element, ErrorKind, Model, Port, Request, Surface};
+use anetrain_ir::Result;
+use half::f16;
+
+use crate::buffer::{Buffer, bytes_of, rows_of};
+use crate::emit::{input_name, output_name};
+use crate::engine::Engine;
+use crate::form::{Stage, Wire};
+use crate::graph::Shape;
+use crate::lower::{Feed, Span};
+use crate::recipe::Layout;
+
+/// Why a route did not load or run.
+pub enum Failure {
+    /// The driver would not take or run a program.
+    Program(DriverError),
+    /// Another form would fare no better.
+    Fatal(anetrain_ir::Error),
+}
+
+impl From<anetrain_ir::Error> for Failure {
+    fn from(error: anetrain_ir::Error) -> Self {
+        Failure::Fatal(error)
+    }
+}
+
+pub struct Route {
+    pub layout: Layout,
+    programs: Vec<Loaded>,
+    /// Values between stages, and one sequence's part of each port if the layout has rounds.
+    own: HashMap<Wire, Buffer>,
+}
+
+struct Loaded {
+    /// By the addresses of the surfaces, which a request keeps alive.
+    requests: HashMap<Vec<usize>, Box<dyn Request>>,
+    model: Box<dyn Model>,
+    /// In the driver's order.
+    inputs: Vec<Link>,
+    outputs: Vec<Link>,
+    packed: Option<Buffer>,
+}
+
+/// One port of a compiled program.
+struct Link {
+    /// Its place among the graph's inputs or outputs.
+    index: usize,
+    /// If the compiler chose strides other than ours, the data goes through this surface.
+    detour: Option<(Port, Arc<dyn Surface>)>,
+}
+
+impl Layout {
+    /// The buffers that a route needs of its own, but for packed inputs.
+    pub fn own_buffers(&self) -> HashMap<Wire, Shape> {
+        let lowered = &self.lowered;
+        let wires = self.stages.iter().flat_map(|stage| stage.inputs.iter().chain(&stage.outputs));
+        let shape = |&wire: &Wire| match wire {
+            Wire::Inner(id) => Some((wire, lowered.graph.shape(id))),
+            _ if self.rounds == 1 => None,
+            Wire::Input(index) if lowered.inputs[index].span == Span::Whole => None,
+            Wire::Input(index) => Some((wire, lowered.inputs[index].shape)),
+            Wire::Output(index) => Some((wire, lowered.graph.shape(lowered.graph.outputs[index]))),
+        };
+        wires.filter_map(shape).collect()
+    }
+
+    /// The bytes of activations that the host copies in one call.
+    pub fn copied_activation_bytes(&self) -> u64 {
+        let lowered = &self.lowered;
+        let is_activation = |wire: Wire| match wire {
+            Wire::Input(index) => matches!(lowered.inputs[index].feed, Feed::Operand(_)) && lowered.inputs[index].span != Span::Whole,
+            Wire::Output(index) => index < lowered.result_count() && lowered.spans[index] != Span::Whole,
+            Wire::Inner(_) => true,
+        };
+        let split = self.own_buffers().into_iter().filter(|(wire, _)| !matches!(wire, Wire::Inner(_)));
+        let packed = self.stages.iter().filter(|stage| stage.packing.is_some()).flat_map(|stage| &stage.inputs);
+        let packed = packed.map(|&wire| match wire {
+            Wire::Input(index) => (wire, lowered.inputs[index].shape),
+            Wire::Output(index) => (wire, lowered.graph.shape(lowered.graph.outputs[index])),
+            Wire::Inner(id) => (wire, lowered.graph.shape(id)),
+        });
+        let bytes = split.chain(packed).filter(|&(wire, _)| is_activation(wire)).map(|(_, shape)| bytes_of(shape));
+        bytes.sum::<u64>() * self.rounds as u64
+    }
+}
+
+impl Route {
+    /// On a failure, gives the layout back so that its programs can be saved.
+    pub fn load(engine: &Engine, layout: Layout) -> Result<Self, Box<(Failure, Layout)>> {
+        let mut route = Self { layout, programs: Vec::new(), own: HashMap::new() };
+        let mut prepare = || {
+            route.reload(engine)?;
+            for (wire, shape) in route.layout.own_buffers() {
+                route.own.insert(wire, engine.buffer(shape)?);
+            }
+            Ok(())
+        };
+        match prepare() {
+            Ok(()) => Ok(route),
+            Err(failure) => Err(Box::new((failure, route.layout))),
+        }
+    }
+
+    /// Unloads the programs and builds them again.
+    pub fn reload(&mut self, engine: &Engine) -> Result<(), Failure> {
+        self.programs.clear();
+        let programs = self.layout.stages.iter().map(|stage| Loaded::new(engine, stage));
+        self.programs = programs.collect::<Result<_, _>>()?;
+        Ok(())
+    }
+
+    /// Lets go of every buffer that a call has been given.
+    pub fn forget_requests(&mut self) {
+        self.programs.iter_mut().for_each(|program| program.requests.clear());
+    }
+
+    /// Runs the whole graph once.
+    pub fn run(&mut self, inputs: &[&Buffer], outputs: &[&Buffer]) -> Result<(), Failure> {
+        if self.programs.is_empty() {
+            return Err(Failure::Program(DriverError::new(ErrorKind::Failed, "the program is no longer loaded")));
+        }
+        let find = |wire: &Wire| match (self.own.get(wire), *wire) {
+            (Some(own), _) => own,
+            (None, Wire::Input(index)) => inputs[index],
+            (None, Wire::Output(index)) => outputs[index],
+            (None, Wire::Inner(_)) => unreachable!("a route owns its inner buffers"),
+        };
+        let lowered = &self.layout.lowered;
+        for round in 0..self.layout.rounds {
+            for (wire, part) in &self.own {
+                if let Wire::Input(index) = *wire {
+                    let from = corner(part, lowered.inputs[index].span, round);
+                    part.merge([0, 0], inputs[index], from, [part.rows, part.width], <[f16]>::copy_from_slice)?;
+                }
+            }
+            for (stage, program) in self.layout.stages.iter().zip(&mut self.programs) {
+                program.run(stage, stage.inputs.iter().map(find).collect(), stage.outputs.iter().map(find).collect())?;
+            }
+            for (wire, part) in &self.own {
+                if let Wire::Output(index) = *wire {
+                    let (span, size) = (lowered.spans[index], [part.rows, part.width]);
+                    let combine = if span == Span::Whole && round > 0 { add } else { <[f16]>::copy_from_slice };
+                    outputs[index].merge(corner(part, span, round), part, [0, 0], size, combine)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Where one sequence's part starts in the buffer for all of them.
+fn corner(part: &Buffer, span: Span, round: usize) -> [usize; 2] {
+    match span {
+        Span::Columns => [0, round * part.width],
+        Span::Rows => [round * part.rows, 0],
+        Span::Whole => [0, 0],
+    }
+}
+
+fn add(sums: &mut [f16], terms: &[f16]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+}
+
+impl Loaded {
+    fn new(engine: &Engine, stage: &Stage) -> Result<Self, Failure> {
+        let model = engine.compile(stage).map_err(Failure::Program)?;
+        let output_shapes: Vec<Shape> = stage.graph.outputs.iter().map(|&id| stage.graph.shape(id)).collect();
+        Ok(Self {
+            requests: HashMap::new(),
+            inputs: links(engine, model.inputs(), &stage.graph.input_shapes(), input_name).map_err(Failure::Program)?,
+            outputs: links(engine, model.outputs(), &output_shapes, output_name).map_err(Failure::Program)?,
+            packed: stage.packing.as_ref().map(|packing| engine.buffer(packing.shape)).transpose()?,
+            model,
+        })
+    }
+
+    fn run<'a>(&'a mut self, stage: &Stage, mut inputs: Vec<&'a Buffer>, outputs: Vec<&Buffer>) -> Result<(), Failure> {
+        if let (Some(packed), Some(packing)) = (&self.packed, &stage.packing) {
+            for (input, &corner) in inputs.iter().zip(&packing.corners) {
+                packed.merge(corner, input, [0, 0], [input.rows, input.width], <[f16]>::copy_from_slice)?;
+            }
+            inputs = vec![packed];
+        }
+        let surfaces = |links: &[Link], buffers: &[&Buffer]| -> Vec<Arc<dyn Surface>> {
+            let surface = |link: &Link| link.detour.as_ref().map_or(&buffers[link.index].surface, |(_, own)| own).clone();
+            links.iter().map(surface).collect()
+        };
+        let (sources, targets) = (surfaces(&self.inputs, &inputs), surfaces(&self.outputs, &outputs));
+        let key = sources.iter().chain(&targets).map(|surface| Arc::as_ptr(surface).addr()).collect();
+        let evaluate = || {
+            self.inputs.iter().try_for_each(|link| link.copy(inputs[link.index], true))?;
+            let request = match self.requests.entry(key) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(self.model.bind(&sources, &targets)?),
+            };
+            request.evaluate()?;
+            self.outputs.iter().try_for_each(|link| link.copy(outputs[link.index], false))
+        };
+        evaluate().map_err(Failure::Program)
+    }
+}
+
+/// Matches the driver's ports to the graph's by name, since it indexes them in its own order (R5).
+fn links(engine: &Engine, ports: &[Port], shapes: &[Shape], name: fn(usize) -> String) -> Result<Vec<Link>, DriverError> {
+    let surprise = |what: String| DriverError::new(ErrorKind::Refused, format!("the compiled program has {what}"));
+    if ports.len() != shapes.len() {
+        return Err(surprise(format!("{} ports where the source has {}", ports.len(), shapes.len())));
+    }
+    let link = |port: &Port| {
+        let fits = |shape: Shape| port.element == Element::F16 && port.rows() == rows_of(shape) && port.shape[3] == shape[3];
+        let index = (0..shapes.len()).find(|&index| name(index) == port.name && fits(shapes[index]));
+        let index = index.ok_or_else(|| surprise(format!("a port that the source lacks: {port:?}")))?;
+        if port.strides == Port::predicted("", Element::F16, port.shape).strides {
+            return Ok(Link { index, detour: None });
+        }
+        Ok(Link { index, detour: Some((port.clone(), engine.driver.surface(port.bytes())?)) })
+    };
+    ports.iter().map(link).collect()
+}
+
+impl Link {
+    /// Copies between `buffer` and the detour, if there is one.
+    fn copy(&self, buffer: &Buffer, inwards: bool) -> Result<(), DriverError> {
+        let Some((port, detour)) = &self.detour else { return Ok(()) };
+        let (source, target) = if inwards { (&buffer.surface, detour) } else { (detour, &buffer.surface) };
+        let mut outcome = Ok(());
+        source.read(&mut |from| {
+            outcome = target.write(&mut |to| {
+                for row in 0..buffer.rows {
+                    let (ours, theirs) = (2 * row * buffer.stride(), port.row_offset(row));
+                    let (read, written) = if inwards { (ours, theirs) } else { (theirs, ours) };
+                    to[written..][..2 * buffer.width].copy_from_slice(&from[read..][..2 * buffer.width]);
+                }
+            });
+        })?;
+        outcome
+    }
+}

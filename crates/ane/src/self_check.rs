@@ -1,0 +1,163 @@
+//! Runs each program on probe inputs before it is trusted, and compares it with the CPU.
+//!
+//! A program that is refused or that disagrees goes down the ladder of [`Form`]s, and failing
+//! those stays on the CPU. Each form is compiled at most once (R46).
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anetrain_ane_sys::ErrorKind;
+use anetrain_ir::{Error, Result};
+
+use crate::buffer::{Buffer, Stored, peak_of};
+use crate::engine::Engine;
+use crate::form::Form;
+use crate::kernel::{Kernel, Ports, Site};
+use crate::lower::{Feed, Input, Lowered};
+use crate::recipe::{Layout, Recipe};
+use crate::route::{Failure, Route};
+use crate::tables::Tables;
+
+/// The relative error allowed in a result. Rounding to fp16 gives about 0.1%, the coarse sigmoid
+/// table (R40) and int8 codes that round the other way about 1%, and a fault about 100%.
+const TOLERANCE: f64 = 0.03;
+
+/// Builds a kernel on the first rung that gives the right numbers. It keeps the CPU as its spare.
+pub fn checked_kernel(engine: &Arc<Engine>, recipe: Recipe, tables: &mut Tables) -> Result<Kernel> {
+    let lowered = recipe.lower();
+    let mut kernel = Kernel::on_cpu(engine, recipe, &lowered, tables)?;
+    let probe = Probe::new(engine, &mut kernel, &lowered)?;
+    let mut rejections: Vec<(Layout, String)> = Vec::new();
+    for form in engine.options.form.ladder() {
+        let (layout, verdict) = match Route::load(engine, kernel.recipe.layout(&lowered, Some(form))) {
+            Err(failed) => (failed.1, failed.0),
+            Ok(mut route) => match probe.compare(engine, &kernel.ports, &mut route) {
+                Err(failure) => (route.layout, failure),
+                Ok(time) => {
+                    kernel.times[0] = time;
+                    kernel.spare = Some(route);
+                    kernel.move_to(false);
+                    break;
+                }
+            },
+        };
+        let error = match verdict {
+            Failure::Program(error) if error.kind != ErrorKind::Unavailable => error,
+            Failure::Program(error) => return Err(crate::buffer::device_error(error)),
+            Failure::Fatal(error) => return Err(error),
+        };
+        rejections.push((layout, error.message));
+        // A plainer form is more programs, which helps neither a full engine nor a dead compiler.
+        if matches!(error.kind, ErrorKind::OutOfResources | ErrorKind::CompilerCrashed) {
+            break;
+        }
+    }
+    report(engine, &kernel.recipe.name, &rejections, kernel.route.layout.form)?;
+    Ok(kernel)
+}
+
+fn report(engine: &Engine, name: &str, rejections: &[(Layout, String)], accepted: Option<Form>) -> Result<()> {
+    if rejections.is_empty() {
+        return Ok(());
+    }
+    let describe = |(layout, why): &(Layout, String)| format!("{} form: {why}", layout.form.unwrap_or_default());
+    let reasons = rejections.iter().map(describe).collect::<Vec<_>>().join("; ");
+    let saved = match engine.save_sources(name, rejections.iter().map(|(layout, _)| layout)) {
+        Ok(folder) => format!("Its MIL is saved in {}", folder.display()),
+        Err(error) => format!("Its MIL could not be saved ({error})"),
+    };
+    let failed = format!("program {name} failed its self-check on {} ({reasons})", engine.machine());
+    match accepted {
+        Some(form) => engine.notify(format!("{failed}. It runs in the {form} form instead. {saved}")),
+        None if engine.options.strict => {
+            return Err(Error::Device(format!("{failed}. {saved}. Without --strict it would run on the CPU")));
+        }
+        None => engine.notify(format!("{failed}. It runs on the CPU instead. {saved}")),
+    }
+    Ok(())
+}
+
+/// Inputs for one program, and what the CPU made of them.
+struct Probe {
+    operands: Vec<Stored>,
+    results: Vec<Buffer>,
+    expected: Vec<Vec<f32>>,
+    expected_peaks: Vec<f32>,
+}
+
+impl Probe {
+    /// Leaves the kernel's factors at values that suit the probe.
+    fn new(engine: &Engine, kernel: &mut Kernel, lowered: &Lowered) -> Result<Self> {
+        let operands = lowered.inputs.iter().filter(|input| matches!(input.feed, Feed::Operand(_)));
+        let operands = operands.zip(1..).map(|(input, seed)| random(engine, input, seed)).collect::<Result<Vec<_>>>()?;
+        let shapes = lowered.output_shapes().into_iter().take(lowered.result_count());
+        let results = shapes.map(|shape| engine.buffer(shape)).collect::<Result<Vec<_>>>()?;
+        let site = Site { index: 0, name: "the self-check's probe" };
+        kernel.run(site, &operands, &results)?;
+        if !engine.info.simulated {
+            let start = Instant::now();
+            kernel.run(site, &operands, &results)?;
+            kernel.times[1] = start.elapsed();
+        }
+        kernel.history.clear();
+        kernel.route.forget_requests();
+        Ok(Self {
+            expected: results.iter().map(Buffer::to_vec).collect::<Result<_>>()?,
+            expected_peaks: kernel.ports.gauges.iter().map(Buffer::peak).collect::<Result<_>>()?,
+            operands,
+            results,
+        })
+    }
+
+    /// Returns the time of a call, if the route gives the expected results.
+    fn compare(&self, engine: &Engine, ports: &Ports, route: &mut Route) -> Result<Duration, Failure> {
+        // Otherwise a program that wrote nothing would pass.
+        for output in self.results.iter().chain(&ports.gauges) {
+            output.write(|data| data.fill(half::f16::ZERO))?;
+        }
+        let mut time = Duration::ZERO;
+        // The hardware's first call is slow (R49).
+        for _ in 0..if engine.info.simulated { 1 } else { 2 } {
+            let start = Instant::now();
+            ports.call(route, &self.operands, &self.results)?;
+            time = start.elapsed();
+        }
+        route.forget_requests();
+        let mismatch = |what: String| Err(Failure::Program(anetrain_ane_sys::DriverError::new(ErrorKind::Failed, what)));
+        for (index, (result, expected)) in self.results.iter().zip(&self.expected).enumerate() {
+            let error = relative_error(&result.to_vec()?, expected);
+            if error.is_nan() || error > TOLERANCE {
+                return mismatch(format!("result {index} differs from the CPU's by {:.0}%", 100.0 * error));
+            }
+        }
+        for (gauge, &expected) in ports.gauges.iter().zip(&self.expected_peaks) {
+            // A gauge on a sum over sequences adds their peaks up, and so reads high.
+            let (actual, rounds) = (gauge.peak()?, route.layout.rounds as f32);
+            if !(0.8 * expected..=1.25 * rounds * expected).contains(&actual) {
+                return mismatch(format!("it reports a magnitude of {actual} where the CPU finds {expected}"));
+            }
+        }
+        Ok(time)
+    }
+}
+
+fn random(engine: &Engine, input: &Input, seed: u64) -> Result<Stored> {
+    let buffer = engine.buffer(input.shape)?;
+    let (low, high, width) = (input.probe.start, input.probe.end, buffer.width);
+    buffer.fill(|row, column| {
+        if row >= input.extent[0] || column >= input.extent[1] {
+            return 0.0;
+        }
+        // A hash of the place, so that rows fill in parallel. The constant is 2⁶⁴ / φ.
+        let mix = |x: u64| (x ^ (x >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let bits = mix(mix(mix((seed << 48) + (row * width + column) as u64))) >> 40;
+        low + (high - low) * bits as f32 / (1 << 24) as f32
+    })?;
+    Ok(buffer.unscaled(half::f16::from_f32(peak_of(&[low, high])).to_f32()))
+}
+
+fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
+    let differences: Vec<f32> = actual.iter().zip(expected).map(|(a, b)| a - b).collect();
+    let (error, size) = (anetrain_cpu::sum_of_squares(&differences), anetrain_cpu::sum_of_squares(expected));
+    if error == 0.0 { 0.0 } else { (error / size).sqrt() }
+}

@@ -1,0 +1,80 @@
+//! The inputs that the host computes from sizes and token positions: RoPE tables and masks.
+
+use anetrain_ane_sys::Driver;
+use anetrain_ir::Result;
+
+use crate::buffer::Buffer;
+use crate::graph::{Shape, padded};
+use crate::lower::{Geometry, Span, Table};
+
+pub fn layout(table: &Table, geometry: Geometry) -> (Shape, Span) {
+    let Geometry { sequences, seq } = geometry;
+    match *table {
+        Table::Cosines(ref rotation) | Table::Sines(ref rotation) => {
+            ([1, 1, padded(rotation.head_size()), geometry.tokens()], Span::Columns)
+        }
+        Table::QuarterTurn(size) => ([1, 1, padded(size), padded(size)], Span::Whole),
+        Table::Spread { count, size } => ([1, 1, count * padded(size), padded(count * size)], Span::Whole),
+        Table::Mask => ([sequences, 1, seq, seq], Span::Rows),
+        Table::CacheMask(length) => ([1, 1, seq, length], Span::Rows),
+    }
+}
+
+/// One element of a table, for tokens at these positions.
+pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column: usize) -> f32 {
+    let flag = |holds: bool| f32::from(u8::from(holds));
+    match *table {
+        Table::Cosines(ref rotation) | Table::Sines(ref rotation) if row >= rotation.head_size() => 0.0,
+        Table::Cosines(ref rotation) => rotation.sin_cos(positions[column], row % rotation.frequencies.len()).1 as f32,
+        Table::Sines(ref rotation) => rotation.sin_cos(positions[column], row % rotation.frequencies.len()).0 as f32,
+        Table::QuarterTurn(size) => {
+            flag(row < size && column + size / 2 == row) - flag(column < size && row + size / 2 == column)
+        }
+        Table::Spread { size, .. } => {
+            let (head, channel) = (row / padded(size), row % padded(size));
+            flag(channel < size && column == head * size + channel)
+        }
+        Table::Mask => flag(column > row % seq || column + (positions[row] as usize) < row % seq),
+        Table::CacheMask(_) => flag(column > positions[row] as usize),
+    }
+}
+
+/// One buffer for each table that some program reads.
+pub struct Tables {
+    geometry: Geometry,
+    positions: Vec<u32>,
+    buffers: Vec<(Table, Buffer)>,
+}
+
+impl Tables {
+    /// Starts with two examples in each sequence, so that the self-check exercises the mask.
+    pub fn new(geometry: Geometry) -> Self {
+        let position = |token: usize| (token % geometry.seq % (geometry.seq * 3 / 4)) as u32;
+        Self { geometry, positions: (0..geometry.tokens()).map(position).collect(), buffers: Vec::new() }
+    }
+
+    pub fn get(&mut self, driver: &dyn Driver, table: &Table) -> Result<Buffer> {
+        if let Some((_, buffer)) = self.buffers.iter().find(|(other, _)| other == table) {
+            return Ok(buffer.clone());
+        }
+        let buffer = Buffer::new(driver, layout(table, self.geometry).0)?;
+        self.refresh(table, &buffer)?;
+        self.buffers.push((table.clone(), buffer.clone()));
+        Ok(buffer)
+    }
+
+    /// Rewrites the tables that depend on positions, unless those are as before.
+    pub fn set_positions(&mut self, positions: &[u32]) -> Result<()> {
+        if self.positions == positions {
+            return Ok(());
+        }
+        self.positions.copy_from_slice(positions);
+        let varies = |table: &Table| layout(table, self.geometry).1 != Span::Whole;
+        self.buffers.iter().filter(|(table, _)| varies(table)).try_for_each(|(table, buffer)| self.refresh(table, buffer))
+    }
+
+    fn refresh(&self, table: &Table, buffer: &Buffer) -> Result<()> {
+        let (seq, positions) = (self.geometry.seq, &self.positions);
+        buffer.fill(|row, column| element(table, seq, positions, row, column))
+    }
+}

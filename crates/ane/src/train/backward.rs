@@ -1,0 +1,175 @@
+//! The backward pass, in two lanes.
+//!
+//! The calling thread runs the chain of input gradients. After each link it hands a job to a
+//! second thread, which computes that link's weight gradients and adds them up on the host. So two
+//! requests are in flight, and the host's passes over memory overlap the engine's work.
+
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::Instant;
+
+use anetrain_ir::{Activity, Error, GradientSink, Operand, ParamId, Result};
+
+use super::Trainer;
+use super::blueprint::{Blueprint, Buffers};
+use super::forward::{Pass, Tape, weights_of};
+use crate::buffer::{Buffer, Stored};
+use crate::kernel::{Kernel, Site};
+use crate::lower::GRADIENT_SCALE;
+use crate::parameters::Parameter;
+use crate::scaling::Scale;
+
+struct Job<'a> {
+    kernel: usize,
+    site: Site<'a>,
+    operands: Vec<Stored>,
+    /// The parameter and shard that each result is added to.
+    sums: Vec<(ParamId, usize)>,
+}
+
+struct Chain<'a, 's> {
+    blueprint: &'a Blueprint,
+    buffers: &'a Buffers<Buffer>,
+    parameters: &'a [Parameter],
+    kernels: &'a mut [Kernel],
+    /// Has no room, so a send returns only when the job before is done. The buffers rely on that.
+    jobs: SyncSender<Option<Job<'a>>>,
+    /// The links run so far.
+    turn: usize,
+    sink: Option<&'s mut dyn GradientSink>,
+    /// The parameters to which the job that was sent last makes the final addition.
+    finishing: Vec<ParamId>,
+}
+
+impl Trainer {
+    pub(super) fn backward(&mut self, pass: &Pass, tape: &Tape, weight: f32, sink: Option<&mut dyn GradientSink>) -> Result<()> {
+        let Self { blueprint, parameters, buffers, chain, side, .. } = self;
+        let (blueprint, parameters, buffers) = (&*blueprint, &**parameters, &*buffers);
+        let (jobs, queue) = sync_channel(0);
+        let (exponent, spans) = std::thread::scope(|scope| {
+            let lane = scope.spawn(move || run_jobs(queue, side, buffers, parameters, weight));
+            let chain = Chain { blueprint, buffers, parameters, kernels: chain, jobs, turn: 0, sink, finishing: Vec::new() };
+            let exponent = chain.run(pass, tape, weight);
+            // If the side failed, the chain only saw it hang up, so the side's error comes first.
+            let spans = lane.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            Ok::<_, Error>((exponent?, spans))
+        })?;
+        if tape.shares.iter().flatten().any(|&share| share > 0.0) && weight > 0.0 {
+            self.loss_scale = Some(2f64.powi(exponent) / f64::from(weight));
+        }
+        self.record(spans);
+        Ok(())
+    }
+}
+
+fn run_jobs(
+    queue: Receiver<Option<Job<'_>>>,
+    kernels: &mut [Kernel],
+    buffers: &Buffers<Buffer>,
+    parameters: &[Parameter],
+    weight: f32,
+) -> Result<Vec<Activity>> {
+    let mut spans = Vec::new();
+    for job in queue.into_iter().flatten() {
+        let start = Instant::now();
+        let gradients = kernels[job.kernel].run(job.site, &job.operands, &buffers.weight_gradients[job.kernel])?;
+        let computed = Instant::now();
+        for ((id, shard), gradient) in job.sums.into_iter().zip(&gradients) {
+            parameters[id.0].accumulate(shard, gradient, weight)?;
+        }
+        spans.push(Activity { phase: "weight gradients", lane: 1, start, duration: computed - start });
+        spans.push(Activity { phase: "gradient sums", lane: 1, start: computed, duration: computed.elapsed() });
+    }
+    Ok(spans)
+}
+
+impl<'a> Chain<'a, '_> {
+    /// Returns the exponent of the gradient that leaves the classifier.
+    fn run(mut self, pass: &Pass, tape: &Tape, weight: f32) -> Result<i32> {
+        let program = &self.blueprint.program;
+        let mut gradient = self.classifier(pass, tape)?;
+        let exponent = gradient.scale.exponent;
+        for index in (self.blueprint.first_trained_call()..program.calls.len()).rev() {
+            gradient = self.call(index, tape, &gradient)?;
+        }
+        self.hand_over(None, Vec::new())?;
+        let embedding = &self.parameters[program.embedding.0];
+        if embedding.is_trained() {
+            embedding.accumulate_rows(&pass.tokens, &gradient, weight)?;
+        }
+        let is_late = |id: &ParamId| self.is_table(*id) || program.calls.iter().all(|call| !call.params.contains(id));
+        self.finishing = program.each_param().map(|(id, _)| id).filter(is_late).collect();
+        self.finish()?;
+        Ok(exponent)
+    }
+
+    fn is_table(&self, id: ParamId) -> bool {
+        id == self.blueprint.program.embedding || id == self.blueprint.program.classifier
+    }
+
+    fn classifier(&mut self, pass: &Pass, tape: &Tape) -> Result<Stored> {
+        let (blueprint, buffers) = (self.blueprint, self.buffers);
+        let (id, hidden) = (blueprint.program.classifier, &tape.hidden[blueprint.program.calls.len()]);
+        let kernel = blueprint.classifier.backward.expect("a training blueprint has a backward classifier");
+        // Zeros can be stored at any exponent, and a high one never holds a sum down.
+        let mut gradient = Stored { buffer: buffers.zeros.clone(), scale: Scale { exponent: 100, peak: 0.0 } };
+        for (index, weight) in self.parameters[id.0].shards.iter().enumerate() {
+            let site = Site { index, name: "the classifier" };
+            buffers.shares.fill(|_, token| tape.shares[index][token] * GRADIENT_SCALE.factor())?;
+            let (probabilities, shares) = (buffers.classified[index][3].unscaled(1.0), buffers.shares.unscaled(GRADIENT_SCALE.factor()));
+            let mut results = pass.with_targets(&buffers.targets, index, |targets| {
+                self.link(kernel, site, &[probabilities, shares, targets, weight.clone(), gradient])
+            })?;
+            gradient = results.remove(0);
+            results.push(hidden.clone());
+            let job = blueprint.classifier.side.map(|kernel| Job { kernel, site, operands: results, sums: vec![(id, index)] });
+            self.hand_over(job, Vec::new())?;
+        }
+        Ok(gradient)
+    }
+
+    fn call(&mut self, index: usize, tape: &Tape, gradient: &Stored) -> Result<Stored> {
+        let calls = &self.blueprint.program.calls;
+        let (call, layer) = (&calls[index], &self.blueprint.layers[calls[index].function]);
+        let backward = layer.as_ref().and_then(|layer| layer.backward.as_ref()).expect("a trained call has a backward pass");
+        let inputs: Vec<Stored> = std::iter::once(tape.hidden[index].clone()).chain(weights_of(call, self.parameters)).collect();
+        let fetch = |operand: &Operand| match *operand {
+            Operand::Gradient => gradient.clone(),
+            Operand::Input(input) => inputs[input].clone(),
+            Operand::Saved(output) => tape.results[index][output].clone(),
+        };
+        let mut operands: Vec<Stored> = backward.derivative.operands.iter().map(fetch).collect();
+        let site = Site { index, name: &call.name };
+        let mut results = self.link(backward.chain, site, &operands)?;
+        operands.extend(results.drain(1..));
+
+        let sums = backward.derivative.trained.iter().map(|input| (call.params[input - 1], 0)).collect();
+        let is_last_use = |id: &ParamId| !self.is_table(*id) && calls[..index].iter().all(|earlier| !earlier.params.contains(id));
+        let mut finishing: Vec<ParamId> = call.params.iter().copied().filter(is_last_use).collect();
+        finishing.sort();
+        finishing.dedup();
+        self.hand_over(backward.side.map(|kernel| Job { kernel, site, operands, sums }), finishing)?;
+        Ok(results.remove(0))
+    }
+
+    /// Runs a kernel of the chain into the buffers whose turn it is.
+    fn link(&mut self, kernel: usize, site: Site<'_>, operands: &[Stored]) -> Result<Vec<Stored>> {
+        self.turn += 1;
+        let mut results = vec![self.buffers.gradients[self.turn % 3].clone()];
+        results.extend_from_slice(&self.buffers.handed[kernel][self.turn % 2]);
+        self.kernels[kernel].run(site, operands, &results)
+    }
+
+    /// Waits for the job before, and starts this one.
+    fn hand_over(&mut self, job: Option<Job<'a>>, finishing: Vec<ParamId>) -> Result<()> {
+        self.jobs.send(job).map_err(|_| Error::Device("the weight gradients failed".into()))?;
+        self.finish()?;
+        self.finishing = finishing;
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let Some(sink) = &mut self.sink else { return Ok(()) };
+        let mut trained = self.finishing.drain(..).filter(|id| self.parameters[id.0].is_trained());
+        trained.try_for_each(|id| self.parameters[id.0].with_gradient(|gradient| sink.finished(id, gradient)))
+    }
+}

@@ -1,0 +1,207 @@
+//! Training and evaluation: which kernels a program needs, and the order in which they run.
+
+mod backward;
+mod blueprint;
+mod forward;
+mod plan;
+mod state;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anetrain_ir::{
+    Activity, Batch, Error, Executable, GradientSink, Placement, Program, Result, Slot, Update, Weights, Workload,
+};
+
+use crate::WeightGrads;
+use crate::buffer::Buffer;
+use crate::engine::Engine;
+use crate::inline::{known_params, read_param};
+use crate::kernel::Kernel;
+use crate::parameters::Parameter;
+use crate::recipe::Work;
+use crate::self_check::checked_kernel;
+use crate::tables::Tables;
+use blueprint::{Blueprint, Buffers};
+use forward::Pass;
+pub use plan::plan;
+
+/// Spans beyond this many are dropped until the caller takes them.
+const MOST_SPANS: usize = 4096;
+
+pub struct Trainer {
+    engine: Arc<Engine>,
+    blueprint: Blueprint,
+    parameters: Vec<Parameter>,
+    tables: Tables,
+    buffers: Buffers<Buffer>,
+    /// The kernels that run one after another.
+    chain: Vec<Kernel>,
+    /// The kernels for weight gradients, which run beside the chain.
+    side: Vec<Kernel>,
+    loss_scale: Option<f64>,
+    activity: Vec<Activity>,
+}
+
+impl Trainer {
+    pub fn load(engine: Arc<Engine>, program: &Program, workload: &Workload, weights: &dyn Weights) -> Result<Self> {
+        let blueprint = Blueprint::new(program, workload, engine.info.chip)?;
+        let program = &blueprint.program;
+        let mut tables = Tables::new(blueprint.geometry);
+        let (mut chain, mut side) = (Vec::new(), Vec::new());
+        for (index, mut recipe) in blueprint.chain.iter().cloned().enumerate() {
+            if let (true, Work::Function(_, known)) = (blueprint.has_constants, &mut recipe.work) {
+                *known = known_params(program, &program.calls[index].params, weights)?;
+            }
+            let mut kernel = checked_kernel(&engine, recipe, &mut tables)?;
+            kernel.shed();
+            chain.push(kernel);
+        }
+        for recipe in blueprint.side.iter().cloned() {
+            side.push(match engine.options.weight_grads {
+                WeightGrads::Cpu => {
+                    let lowered = recipe.lower();
+                    Kernel::on_cpu(&engine, recipe, &lowered, &mut tables)?
+                }
+                WeightGrads::Auto | WeightGrads::Ane => checked_kernel(&engine, recipe, &mut tables)?,
+            });
+        }
+        let mut parameters = Vec::new();
+        for (id, param) in program.each_param() {
+            let mut parameter = Parameter::new(&engine, param, blueprint.sharding(id), workload.optimizer)?;
+            parameter.write(Slot::Weight(id), &read_param(program, id, weights)?)?;
+            parameters.push(parameter);
+        }
+        let buffers = blueprint.buffers(|shape| engine.buffer(shape))?;
+        for (shard, padding) in buffers.padding.iter().enumerate() {
+            let rows = blueprint.vocabulary.rows_of(shard).len();
+            padding.fill(|row, _| f32::from(u8::from(row >= rows)))?;
+        }
+        let activity = Vec::new();
+        let mut trainer = Self { engine, blueprint, parameters, tables, buffers, chain, side, loss_scale: None, activity };
+        trainer.place_weight_grads(trainer.cpu_is_faster());
+        Ok(trainer)
+    }
+
+    /// By the self-check's times. On the engine, weight gradients add to the chain's time; on the
+    /// CPU, they only matter if they take longer than the chain's backward half.
+    fn cpu_is_faster(&self) -> bool {
+        let total = |kernels: &[Kernel], unit: usize| -> Duration {
+            kernels.iter().map(|kernel| kernel.times[unit] * kernel.recipe.calls as u32).sum()
+        };
+        let backward = total(&self.chain, 0) / 2;
+        !self.engine.info.simulated && total(&self.side, 1) < backward + total(&self.side, 0)
+    }
+
+    fn place_weight_grads(&mut self, on_cpu: bool) {
+        if self.engine.options.weight_grads == WeightGrads::Auto {
+            self.side.iter_mut().for_each(|kernel| kernel.move_to(on_cpu));
+        }
+    }
+
+    fn timed<R>(&mut self, phase: &'static str, work: impl FnOnce(&mut Self) -> R) -> R {
+        let start = Instant::now();
+        let result = work(self);
+        self.record([Activity { phase, lane: 0, start, duration: start.elapsed() }]);
+        result
+    }
+
+    fn record(&mut self, spans: impl IntoIterator<Item = Activity>) {
+        let room = MOST_SPANS - self.activity.len();
+        self.activity.extend(spans.into_iter().take(room));
+    }
+
+    fn passes(&self, batch: &Batch) -> Result<Vec<Pass>> {
+        let Blueprint { workload, program, geometry, passes, .. } = &self.blueprint;
+        batch.check(workload, program.vocabulary())?;
+        Ok((0..*passes).map(|index| Pass::new(batch, workload.seq, *geometry, index)).collect())
+    }
+
+    fn parameter(&self, slot: Slot, length: usize) -> Result<usize> {
+        slot.check(&self.blueprint.program, &self.blueprint.workload, length)?;
+        Ok(slot.param().0)
+    }
+
+    fn optimizer(&self) -> Result<anetrain_ir::Optimizer> {
+        self.blueprint.workload.optimizer.ok_or_else(|| Error::Input("this program was loaded only to evaluate".into()))
+    }
+}
+
+impl Executable for Trainer {
+    fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
+        let index = self.parameter(slot, data.len())?;
+        if self.blueprint.has_constants {
+            return Err(Error::Unsupported("the weights of an int8 model are compiled in; load it again to change them".into()));
+        }
+        self.parameters[index].write(slot, data)
+    }
+
+    fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
+        self.parameters[self.parameter(slot, into.len())?].read(slot, into)
+    }
+
+    fn evaluate(&mut self, batch: &Batch) -> Result<f64> {
+        let histories: Vec<_> = self.chain.iter().map(|kernel| kernel.history.clone()).collect();
+        let loss = self.passes(batch)?.iter().map(|pass| Ok(self.forward(pass)?.loss)).sum();
+        // Training must take the same course with or without evaluations in between.
+        if self.blueprint.workload.optimizer.is_some() {
+            self.chain.iter_mut().zip(histories).for_each(|(kernel, history)| kernel.history = history);
+        }
+        loss
+    }
+
+    fn accumulate(&mut self, batch: &Batch, weight: f32, mut sink: Option<&mut dyn GradientSink>) -> Result<f64> {
+        self.optimizer()?;
+        let (passes, mut loss) = (self.passes(batch)?, 0.0);
+        for (index, pass) in passes.iter().enumerate() {
+            let tape = self.forward(pass)?;
+            let sink = sink.take_if(|_| index + 1 == passes.len());
+            self.timed("backward", |trainer| trainer.backward(pass, &tape, weight, sink))?;
+            loss += tape.loss;
+        }
+        Ok(loss)
+    }
+
+    fn gradient_norm(&mut self) -> Result<f64> {
+        self.optimizer()?;
+        let trained = |trainer: &mut Self| {
+            trainer.parameters.iter().filter(|parameter| parameter.is_trained()).map(Parameter::gradient_squares).sum::<f64>()
+        };
+        Ok(self.timed("optimizer", trained).sqrt())
+    }
+
+    fn update(&mut self, update: &Update) -> Result<()> {
+        let optimizer = self.optimizer()?;
+        self.timed("optimizer", |trainer| {
+            let mut trained = trainer.parameters.iter_mut().filter(|parameter| parameter.is_trained());
+            trained.try_for_each(|parameter| parameter.update(optimizer, update))
+        })
+    }
+
+    fn save_state(&self) -> Vec<u8> {
+        self.state()
+    }
+
+    fn restore_state(&mut self, state: &[u8]) -> Result<()> {
+        self.restore(state);
+        Ok(())
+    }
+
+    fn loss_scale(&self) -> Option<f64> {
+        self.loss_scale
+    }
+
+    fn placement(&self) -> Vec<Placement> {
+        let kernels = self.chain.iter().chain(&self.side).flat_map(Kernel::placement);
+        kernels.chain(self.blueprint.host_placement()).collect()
+    }
+
+    fn take_activity(&mut self, into: &mut Vec<Activity>) {
+        into.clear();
+        into.append(&mut self.activity);
+    }
+
+    fn take_notices(&mut self) -> Vec<String> {
+        self.engine.take_notices()
+    }
+}
