@@ -1,0 +1,169 @@
+//! A model on a device, ready to continue prompts or to hold a conversation.
+
+use anetrain_formats::Model;
+use anetrain_ir::{Decoder, Device, Program};
+use anetrain_text::{Chat, Tokenizer};
+use serde_json::{Value, json};
+
+use super::sampler::Sampler;
+use super::sequence::{Request, Sequence};
+use super::{GenerateOptions, Generation};
+use crate::{Error, Result, Subject};
+
+/// The least room for a conversation. Outgrowing it loads the model again with twice as much, so
+/// a model with a very long context does not take all of that memory for a short chat.
+const CONVERSATION_TOKENS: usize = 2048;
+
+/// Loads the model when the first prompt has been checked, with a cache of the size that it needs.
+pub struct Generator<'a> {
+    model: Model,
+    pub(super) program: Program,
+    tokenizer: Option<Tokenizer>,
+    device: &'a dyn Device,
+    prefill_device: Option<&'a dyn Device>,
+    options: GenerateOptions,
+    sampler: Sampler,
+    loaded: Option<Loaded>,
+}
+
+pub(super) struct Loaded {
+    pub decoder: Box<dyn Decoder>,
+    pub sequence: Sequence,
+    capacity: usize,
+}
+
+impl<'a> Generator<'a> {
+    /// `prefill_device` reads the first prompt and hands its cache to `device`.
+    pub fn new(
+        subject: &Subject,
+        device: &'a dyn Device,
+        prefill_device: Option<&'a dyn Device>,
+        options: &GenerateOptions,
+    ) -> Result<Self> {
+        let model = subject.model.clone().merged();
+        Ok(Self {
+            program: model.program()?,
+            model,
+            tokenizer: subject.tokenizer.clone(),
+            device,
+            prefill_device: prefill_device.filter(|other| other.name() != device.name()),
+            options: options.clone(),
+            sampler: Sampler::new(options)?,
+            loaded: None,
+        })
+    }
+
+    /// Continues `prompt`, and gives `on_text` each piece of new text as it is completed.
+    pub fn complete(&mut self, prompt: &str, on_text: &mut dyn FnMut(&str)) -> Result<Generation> {
+        let tokenizer = self.tokenizer()?;
+        let mut ids = tokenizer.encode(prompt)?;
+        // A model needs a token to go on from: one that comes before a text in its training data.
+        if ids.is_empty() {
+            ids.extend(tokenizer.start().or(tokenizer.end()));
+        }
+        if ids.is_empty() {
+            ids = tokenizer.encode("\n")?;
+        }
+        if ids.is_empty() {
+            return Err(Error::new("this tokenizer has no start token; give a --prompt"));
+        }
+        self.generate(&ids, None, 0, on_text)
+    }
+
+    /// Starts a conversation, with a system message or with the template's own.
+    pub fn conversation(self, system: Option<&str>) -> Result<Conversation<'a>> {
+        let chat = Chat::new(&self.tokenizer()?)?;
+        let messages = system.map(|text| message("system", text)).into_iter().collect();
+        Ok(Conversation { generator: self, chat, messages })
+    }
+
+    /// The most tokens that the model can attend to.
+    pub fn context(&self) -> usize {
+        let config = self.model.config();
+        config.context.min(config.features.sliding_window.unwrap_or(usize::MAX))
+    }
+
+    fn generate(
+        &mut self,
+        prompt: &[u32],
+        end_of_turn: Option<u32>,
+        least_capacity: usize,
+        on_text: &mut dyn FnMut(&str),
+    ) -> Result<Generation> {
+        let (tokenizer, options) = (&self.tokenizer()?, &self.options.clone());
+        let stop_tokens = &[tokenizer.stop_tokens(), end_of_turn.as_slice()].concat();
+        let request = Request { prompt, tokenizer, stop_tokens, context: self.context(), options };
+        request.check(self.program.vocabulary())?;
+
+        let capacity = self.loaded.as_ref().map_or(0, |loaded| loaded.capacity);
+        let mut prefill = None;
+        if capacity < request.longest() {
+            self.loaded = None;
+            let wanted = request.longest().max(least_capacity).max(2 * capacity);
+            self.loaded = Some(self.load(wanted.min(request.context))?);
+            prefill = self.load_prefill(prompt.len())?;
+        }
+        let Loaded { decoder, sequence, .. } = self.loaded.as_mut().expect("it was just loaded");
+        sequence.generate(
+            &mut **decoder,
+            prefill.as_deref_mut(),
+            &request,
+            &mut self.sampler,
+            on_text,
+        )
+    }
+
+    pub(super) fn load(&self, capacity: usize) -> Result<Loaded> {
+        let decoder = self.decoder_on(self.device, capacity)?;
+        Ok(Loaded { decoder, sequence: Sequence::new(self.program.vocabulary()), capacity })
+    }
+
+    pub(super) fn load_prefill(&self, tokens: usize) -> Result<Option<Box<dyn Decoder>>> {
+        self.prefill_device.map(|device| self.decoder_on(device, tokens)).transpose()
+    }
+
+    fn decoder_on(&self, device: &dyn Device, capacity: usize) -> Result<Box<dyn Decoder>> {
+        Ok(device.load_decoder(&self.program, capacity, &self.model.weights(&self.program))?)
+    }
+
+    fn tokenizer(&self) -> Result<Tokenizer> {
+        self.tokenizer.clone().ok_or_else(|| {
+            Error::new(
+                "generating text needs a tokenizer, and the model has none; give --tokenizer a \
+                 tokenizer.json, a llama2.c tokenizer or `bytes`",
+            )
+        })
+    }
+}
+
+/// A chat in the model's own template. Each turn reads only what the cache does not hold.
+pub struct Conversation<'a> {
+    generator: Generator<'a>,
+    chat: Chat,
+    messages: Vec<Value>,
+}
+
+impl Conversation<'_> {
+    /// Answers the user's `text`. After an error the conversation is as it was before.
+    pub fn reply(&mut self, text: &str, on_text: &mut dyn FnMut(&str)) -> Result<Generation> {
+        let mut messages = self.messages.clone();
+        messages.push(message("user", text));
+        let (prompt, context) = (self.chat.prompt(&messages)?, self.generator.context());
+        if prompt.len() >= context {
+            return Err(Error(format!(
+                "the conversation has {} tokens, which leaves no room in the model's context of \
+                 {context}; start a new one, or shorten the message",
+                prompt.len()
+            )));
+        }
+        let end_of_turn = self.chat.end_of_turn();
+        let answer = self.generator.generate(&prompt, end_of_turn, CONVERSATION_TOKENS, on_text)?;
+        messages.push(message("assistant", &answer.text));
+        self.messages = messages;
+        Ok(answer)
+    }
+}
+
+fn message(role: &str, content: &str) -> Value {
+    json!({ "role": role, "content": content })
+}
