@@ -133,15 +133,13 @@ impl Reader {
                 return Err(self.malformed("it is longer than 16 MiB".into()));
             }
             let whole = line.ends_with(b"\n");
-            match self.parse(&line) {
-                Ok(Some(event)) => {
+            match self.parse(&line)? {
+                Some(event) => {
                     self.history.record(event);
                     self.latest = (self.offset, line.clone());
                 }
-                Ok(None) if whole => {}
-                Ok(None) => break,
-                Err(Error::Malformed { .. }) if !whole => break,
-                Err(error) => return Err(error),
+                None if whole => {}
+                None => break,
             }
             self.offset += length;
             self.lines += u64::from(whole);
@@ -157,7 +155,7 @@ impl Reader {
         }
     }
 
-    /// `None` for a blank line.
+    /// `None` for a blank line, or one that is still being written.
     fn parse(&self, line: &[u8]) -> Result<Option<Event>, Error> {
         #[derive(Deserialize)]
         struct Header {
@@ -165,11 +163,12 @@ impl Reader {
             version: u64,
         }
 
+        let whole = line.ends_with(b"\n");
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
-        if line.is_empty() {
+        let event = serde_json::from_slice(line);
+        if line.is_empty() || !whole && event.as_ref().is_err_and(serde_json::Error::is_eof) {
             return Ok(None);
         }
-        let event = serde_json::from_slice(line);
         // A later version's first event need not parse as ours, so its number is read apart.
         if matches!(event, Ok(Event::Start(_) | Event::Resume(_)) | Err(_))
             && let Ok(Header { event, version }) = serde_json::from_slice(line)

@@ -14,9 +14,9 @@ fn step(number: u64, loss: f64) -> Event {
     Event::Step(step)
 }
 
-fn append(folder: &Path, text: &str) {
+fn append(folder: &Path, text: impl AsRef<[u8]>) {
     let file = fs::File::options().append(true).create(true).open(folder.join(FILE_NAME));
-    file.unwrap().write_all(text.as_bytes()).unwrap();
+    file.unwrap().write_all(text.as_ref()).unwrap();
 }
 
 fn losses(reader: &Reader) -> Vec<(u64, f64)> {
@@ -51,22 +51,31 @@ fn events_fields_and_outcomes_of_a_later_release_are_ignored() {
 fn a_newer_version_is_refused_by_name_whatever_its_shape() {
     for rest in ["", ",\"model\":{\"name\":1}"] {
         let run = tempdir().unwrap();
-        append(run.path(), &format!("{{\"event\":\"start\",\"version\":2{rest}}}\n"));
+        append(run.path(), format!("{{\"event\":\"start\",\"version\":2{rest}}}\n"));
         assert!(matches!(Reader::open(run.path()), Err(Error::Newer { version: 2, .. })));
     }
 }
 
 #[test]
 fn a_live_file_gives_the_same_steps_wherever_it_is_cut() {
-    let text = format!("{}\n{}\n", step(1, 3.0).to_json(), step(2, 2.0).to_json());
+    let (first, second) = (step(1, -3e-9).to_json(), step(2, 2.0).to_json());
+    let notice = r#"{"event":"notice","message":"日\u001b\ud83d\ude00","more":[null,true]}"#;
+    let text = format!("{first}\n{notice}\n{second}\n");
     for cut in 0..text.len() {
         let run = tempdir().unwrap();
-        append(run.path(), &text[..cut]);
+        append(run.path(), &text.as_bytes()[..cut]);
         let mut reader = Reader::open(run.path()).unwrap();
-        append(run.path(), &text[cut..]);
+        append(run.path(), &text.as_bytes()[cut..]);
         reader.refresh().unwrap();
-        assert_eq!(losses(&reader), [(1, 3.0), (2, 2.0)]);
+        assert_eq!(losses(&reader), [(1, -3e-9), (2, 2.0)]);
     }
+}
+
+#[test]
+fn events_joined_on_one_line_are_not_taken_for_a_cut_line() {
+    let run = tempdir().unwrap();
+    append(run.path(), format!("{}\r{}\r", step(1, 3.0).to_json(), step(2, 2.0).to_json()));
+    assert!(matches!(Reader::open(run.path()), Err(Error::Malformed { line: 1, .. })));
 }
 
 #[test]
@@ -76,7 +85,7 @@ fn a_resume_drops_the_cut_line_and_the_steps_that_the_kill_lost() {
     for event in [Event::Start(Start::default()), step(1, 3.0), step(2, 2.0), step(3, 1.0)] {
         writer.write(&event).unwrap();
     }
-    append(run.path(), &format!("{{\"event\":\"sample\",\"text\":\"{}", "long ".repeat(2000)));
+    append(run.path(), format!("{{\"event\":\"sample\",\"text\":\"{}", "long ".repeat(2000)));
     let mut live = Reader::open(run.path()).unwrap();
 
     let mut resume = Start::default();
@@ -95,7 +104,7 @@ fn a_resume_drops_the_cut_line_and_the_steps_that_the_kill_lost() {
 #[test]
 fn a_reader_starts_over_when_the_file_is_written_anew() {
     let run = tempdir().unwrap();
-    append(run.path(), &format!("{}\n", step(7, 3.0).to_json()));
+    append(run.path(), format!("{}\n", step(7, 3.0).to_json()));
     let mut reader = Reader::open(run.path()).unwrap();
     let longer = format!("{}\n{}\n", step(1, 5.25).to_json(), step(2, 4.0).to_json());
     fs::write(reader.path(), longer).unwrap();
@@ -106,7 +115,7 @@ fn a_reader_starts_over_when_the_file_is_written_anew() {
 #[test]
 fn a_damaged_line_is_named_and_an_editors_marks_are_not_damage() {
     let run = tempdir().unwrap();
-    append(run.path(), &format!("\u{feff}{}\r\n\r\n", step(1, 3.0).to_json()));
+    append(run.path(), format!("\u{feff}{}\r\n\r\n", step(1, 3.0).to_json()));
     let mut reader = Reader::open(run.path()).unwrap();
     assert_eq!(losses(&reader), [(1, 3.0)]);
     append(run.path(), "{\"event\":\"step\"}\n");
