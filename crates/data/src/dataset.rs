@@ -1,5 +1,7 @@
 //! All that `--data` names: read once, checked, and split.
 
+use std::fs::File;
+use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -14,6 +16,7 @@ use crate::rows::{Contents, Part};
 use crate::token_file::{self, TokenFile};
 use crate::{Corpus, Error, Result, Rows, json_lines, plain_text};
 
+const SAMPLE: &str = include_str!("../../../samples/stories.txt");
 /// The share that is held out by default.
 const HELD_OUT_SHARE: f64 = 0.05;
 /// The default holds out no more than about this, so that an evaluation stays quick.
@@ -281,7 +284,7 @@ fn read_tokens(file: &DataFile, options: &ReadOptions) -> Result<Option<TokenFil
     let tokens = match file.kind {
         Kind::BareTokens => token_file::read_bare(&file.path)?,
         Kind::TokenFile => token_file::read(&file.path)?,
-        Kind::Text | Kind::JsonLines => return Ok(None),
+        Kind::Text | Kind::JsonLines | Kind::Sample => return Ok(None),
     };
     if let (Some(made_by), Some(given)) = (tokens.tokenizer, options.tokenizer)
         && made_by != given.fingerprint()
@@ -321,7 +324,11 @@ fn encode(
         }
         return Ok(());
     }
-    plain_text::read(path, tokenizer, options.vocabulary, to)?;
+    let source: &mut dyn Read = match file.kind {
+        Kind::Sample => &mut SAMPLE.as_bytes(),
+        _ => &mut File::open(path).map_err(|cause| Error::file(path, cause))?,
+    };
+    plain_text::read(path, source, tokenizer, options.vocabulary, to)?;
     // One marker stands between two files: the second's start token, or else an end token.
     let needs_end = !is_last_of_stream && !tokenizer.adds_start() && to.position() > 0;
     let fits = |&end: &u32| (end as usize) < options.vocabulary && to.last() != Some(end);

@@ -13,6 +13,8 @@ pub enum Kind {
     JsonLines,
     BareTokens,
     TokenFile,
+    /// The stories that are compiled in, so that a first run needs no file.
+    Sample,
 }
 
 #[derive(Debug)]
@@ -30,6 +32,10 @@ pub struct Files {
 }
 
 pub fn find(path: &Path) -> Result<Files> {
+    if path == Path::new("sample") && !path.exists() {
+        let file = DataFile { path: path.to_owned(), kind: Kind::Sample };
+        return Ok(Files { train: vec![file], ..Files::default() });
+    }
     if path.metadata().map_err(|cause| Error::file(path, cause))?.is_dir() {
         return in_folder(path);
     }

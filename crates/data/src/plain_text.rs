@@ -1,6 +1,5 @@
 //! Text files of any size, read and encoded in chunks.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -18,8 +17,13 @@ pub const BYTE_ORDER_MARK: char = '\u{FEFF}';
 pub const NOT_UTF8: &str = "this is not UTF-8 text; save the file as UTF-8";
 
 /// Adds the file's text to the open example, with what the tokenizer puts around a text.
-pub fn read(path: &Path, tokenizer: &Tokenizer, vocabulary: usize, to: &mut Builder) -> Result<()> {
-    let file = File::open(path).map_err(|cause| Error::file(path, cause))?;
+pub fn read(
+    path: &Path,
+    file: &mut dyn Read,
+    tokenizer: &Tokenizer,
+    vocabulary: usize,
+    to: &mut Builder,
+) -> Result<()> {
     let mut chunks = Chunks::new(path, tokenizer, file);
     let encode = |(cut, text): &(Option<Cut>, String)| match cut {
         Some(cut) => tokenizer.encode_after(cut, text),
@@ -48,7 +52,7 @@ pub fn read(path: &Path, tokenizer: &Tokenizer, vocabulary: usize, to: &mut Buil
 struct Chunks<'a> {
     path: &'a Path,
     tokenizer: &'a Tokenizer,
-    file: File,
+    file: &'a mut dyn Read,
     /// Bytes that what follows may change the meaning of: half a character, or a carriage return.
     undecided: Vec<u8>,
     text: String,
@@ -59,7 +63,7 @@ struct Chunks<'a> {
 }
 
 impl<'a> Chunks<'a> {
-    fn new(path: &'a Path, tokenizer: &'a Tokenizer, file: File) -> Self {
+    fn new(path: &'a Path, tokenizer: &'a Tokenizer, file: &'a mut dyn Read) -> Self {
         let (undecided, text) = (Vec::new(), String::new());
         Self { path, tokenizer, file, undecided, text, cut: None, at_start: true, line: 1 }
     }
@@ -86,7 +90,7 @@ impl<'a> Chunks<'a> {
         // Text with no cut doubles, so that the search for one stays linear.
         let wanted = CHUNK_BYTES.max(self.text.len() as u64);
         let mut bytes = std::mem::take(&mut self.undecided);
-        let read = (&self.file).take(wanted).read_to_end(&mut bytes);
+        let read = (&mut self.file).take(wanted).read_to_end(&mut bytes);
         let goes_on = read.map_err(|cause| Error::file(self.path, cause))? as u64 == wanted;
         if goes_on {
             let starts_character = |byte: &u8| byte & 0xC0 != 0x80;

@@ -95,3 +95,19 @@ impl Spool {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_past_the_memory_limit_move_to_a_file_in_order() {
+        let mut spool = Spool::default();
+        for part in [&vec![1; MEMORY_BYTES - 1][..], &[2, 3], &[4]] {
+            spool.append(part).unwrap();
+        }
+        let (storage, limit) = (spool.finish().unwrap(), MEMORY_BYTES as u64);
+        assert!(matches!(storage, Storage::File(..)));
+        assert_eq!(storage.read(limit - 2..storage.len()).unwrap(), [1, 2, 3, 4]);
+    }
+}

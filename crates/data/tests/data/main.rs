@@ -1,0 +1,6 @@
+//! From files to batches.
+
+mod batches;
+mod examples;
+mod fixtures;
+mod reading;

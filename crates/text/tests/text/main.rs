@@ -1,0 +1,5 @@
+//! Tokenizers and chat templates, on small tokenizers that the tests write.
+
+mod chat;
+mod fixtures;
+mod tokenizers;
