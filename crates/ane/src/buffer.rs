@@ -58,7 +58,9 @@ impl Buffer {
 
     pub fn read<R>(&self, view: impl FnOnce(&[f16]) -> R) -> Result<R> {
         let (length, mut view, mut result) = (2 * self.rows * self.stride(), Some(view), None);
-        let mut once = |bytes: &[u8]| result = view.take().map(|view| view(bytemuck::cast_slice(&bytes[..length])));
+        let mut once = |bytes: &[u8]| {
+            result = view.take().map(|view| view(bytemuck::cast_slice(&bytes[..length])))
+        };
         self.surface.read(&mut once).map_err(device_error)?;
         Ok(result.expect("a surface calls back once"))
     }
@@ -71,7 +73,9 @@ impl Buffer {
     /// Like [`Buffer::write`], with whatever the driver added to the end of the surface.
     pub fn write_whole<R>(&self, fill: impl FnOnce(&mut [f16]) -> R) -> Result<R> {
         let (mut fill, mut result) = (Some(fill), None);
-        let mut once = |bytes: &mut [u8]| result = fill.take().map(|fill| fill(bytemuck::cast_slice_mut(bytes)));
+        let mut once = |bytes: &mut [u8]| {
+            result = fill.take().map(|fill| fill(bytemuck::cast_slice_mut(bytes)))
+        };
         self.surface.write(&mut once).map_err(device_error)?;
         Ok(result.expect("a surface calls back once"))
     }
@@ -80,9 +84,14 @@ impl Buffer {
     pub fn fill(&self, element: impl Fn(usize, usize) -> f32 + Sync) -> Result<()> {
         use rayon::prelude::*;
         let fill_row = |(row, into): (usize, &mut [f16])| {
-            into[..self.width].iter_mut().enumerate().for_each(|(column, x)| *x = f16::from_f32(element(row, column)));
+            into[..self.width]
+                .iter_mut()
+                .enumerate()
+                .for_each(|(column, x)| *x = f16::from_f32(element(row, column)));
         };
-        self.write(|data| data.par_chunks_mut(self.stride()).with_min_len(64).enumerate().for_each(fill_row))
+        self.write(|data| {
+            data.par_chunks_mut(self.stride()).with_min_len(64).enumerate().for_each(fill_row)
+        })
     }
 
     /// The stored numbers, without the padding of the rows.
@@ -97,7 +106,8 @@ impl Buffer {
 
     /// The largest stored magnitude. It is not finite if any element is not.
     pub fn peak(&self) -> Result<f32> {
-        let of_row = |row: &[f16]| row[..self.width].iter().map(|x| (x.to_bits() & 0x7fff) as i16).max();
+        let of_row =
+            |row: &[f16]| row[..self.width].iter().map(|x| (x.to_bits() & 0x7fff) as i16).max();
         let bits = self.read(|data| data.chunks(self.stride()).filter_map(of_row).max())?;
         Ok(f16::from_bits(bits.unwrap_or(0) as u16).to_f32())
     }
@@ -139,7 +149,9 @@ impl Stored {
 /// The largest magnitude. It is not finite if any element is not.
 pub fn peak_of(values: &[f32]) -> f32 {
     // Magnitudes order as their bits do, NaN above infinity, and integers vectorise.
-    f32::from_bits(values.iter().map(|x| (x.to_bits() & 0x7fff_ffff) as i32).max().unwrap_or(0) as u32)
+    f32::from_bits(
+        values.iter().map(|x| (x.to_bits() & 0x7fff_ffff) as i32).max().unwrap_or(0) as u32
+    )
 }
 
 /// Conversions go through the stack in runs of this many elements.

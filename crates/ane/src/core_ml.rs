@@ -38,25 +38,36 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
     // One scale must do for every token, not only for those of the sample.
     let mut scale = Scale::fitting(crate::buffer::peak_of(&rows), crate::scaling::TARGET);
     scale.exponent = scale.exponent.min(0);
-    let element = |token: u32, channel: usize| if channel < width { rows[token as usize * width + channel] * scale.factor() } else { 0.0 };
+    let element = |token: u32, channel: usize| {
+        if channel < width { rows[token as usize * width + channel] * scale.factor() } else { 0.0 }
+    };
     buffer.fill(|channel, column| element(sample[column], channel))?;
 
     let mut builder = Builder::new();
-    let ids = builder.typed_input("token_ids", anetrain_mil::Type::new(DType::Int32, [1, sample.len()]));
-    let elements = (0..program.vocabulary() as u32).flat_map(|token| (0..padded(width)).map(move |channel| f16::from_f32(element(token, channel))));
-    let table = builder.constant(&[program.vocabulary(), padded(width)], &elements.collect::<Vec<_>>());
+    let ids =
+        builder.typed_input("token_ids", anetrain_mil::Type::new(DType::Int32, [1, sample.len()]));
+    let elements = (0..program.vocabulary() as u32).flat_map(|token| {
+        (0..padded(width)).map(move |channel| f16::from_f32(element(token, channel)))
+    });
+    let table =
+        builder.constant(&[program.vocabulary(), padded(width)], &elements.collect::<Vec<_>>());
     let hidden = builder.gather(table, ids, 0);
     let hidden = builder.transpose(hidden, &[0, 2, 1]);
-    let mut hidden = (builder.reshape(hidden, &[1, padded(width), 1, sample.len()]), Stored { buffer, scale });
+    let mut hidden =
+        (builder.reshape(hidden, &[1, padded(width), 1, sample.len()]), Stored { buffer, scale });
 
-    let mut add = |work, input: &(Value, Stored), name: &str| add_calibrated(&mut builder, &engine, work, geometry, input, name);
+    let mut add = |work, input: &(Value, Stored), name: &str| {
+        add_calibrated(&mut builder, &engine, work, geometry, input, name)
+    };
     for (index, call) in program.calls.iter().enumerate() {
         let inlined = inline(program, index..index + 1, &call.name);
-        let work = Work::Function(inlined.function, known_params(program, &inlined.params, weights)?);
+        let work =
+            Work::Function(inlined.function, known_params(program, &inlined.params, weights)?);
         hidden = add(work, &hidden, &call.name)?.remove(0);
     }
     let classifier = known_shards(sharding, &read_param(program, program.classifier, weights)?);
-    let shards = add(Work::Function(logits_function(sharding), classifier), &hidden, "the classifier")?;
+    let shards =
+        add(Work::Function(logits_function(sharding), classifier), &hidden, "the classifier")?;
 
     let unscale = |(logits, stored): (Value, Stored)| {
         let factor = builder.scalar(stored.scale.factor().recip());
@@ -64,7 +75,8 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
     };
     let shards: Vec<Value> = shards.into_iter().map(unscale).collect();
     let logits = builder.concat(&shards, 1);
-    let logits = builder.slice_by_size(logits, &[0; 4], &[1, program.vocabulary(), 1, sample.len()]);
+    let logits =
+        builder.slice_by_size(logits, &[0; 4], &[1, program.vocabulary(), 1, sample.len()]);
     let logits = builder.reshape(logits, &[1, program.vocabulary(), sample.len()]);
     let logits = builder.transpose(logits, &[0, 2, 1]);
     builder.output("logits", logits);
@@ -86,7 +98,11 @@ fn add_calibrated(
     let positions: Vec<u32> = (0..geometry.seq as u32).collect();
     let mut tables = tables::Tables::new(geometry);
     tables.set_positions(&positions)?;
-    let buffers = recipe.result_shapes().into_iter().map(|shape| engine.buffer(shape)).collect::<Result<Vec<_>>>()?;
+    let buffers = recipe
+        .result_shapes()
+        .into_iter()
+        .map(|shape| engine.buffer(shape))
+        .collect::<Result<Vec<_>>>()?;
     let mut kernel = Kernel::on_cpu(engine, recipe, &lowered, &mut tables)?;
     // The first run backs off from what it has not measured yet. The second knows it all.
     let mut run = || kernel.run(Site { index: 0, name }, std::slice::from_ref(stored), &buffers);
@@ -96,8 +112,13 @@ fn add_calibrated(
     let graph = with_fixed_factors(&lowered, |row| factors[row * geometry.seq]);
     let values = emit(&graph, builder, |builder, index, shape| match &lowered.inputs[index].feed {
         Feed::Table(table) => {
-            let at = |index: usize| tables::element(table, geometry.seq, &positions, index / shape[3], index % shape[3]);
-            let elements: Vec<f16> = (0..rows_of(lowered.inputs[index].shape) * shape[3]).map(at).map(f16::from_f32).collect();
+            let at = |index: usize| {
+                tables::element(table, geometry.seq, &positions, index / shape[3], index % shape[3])
+            };
+            let elements: Vec<f16> = (0..rows_of(lowered.inputs[index].shape) * shape[3])
+                .map(at)
+                .map(f16::from_f32)
+                .collect();
             builder.constant(shape, &elements)
         }
         Feed::Operand(_) | Feed::Factors => *input,
@@ -114,10 +135,19 @@ fn with_fixed_factors(lowered: &Lowered, factor: impl Fn(usize) -> f32) -> Graph
         let args: Vec<Id> = node.args.iter().map(|arg| renamed[arg.0]).collect();
         renamed.push(match node.kind {
             Kind::Slice(begin) if is_factors(node.args[0]) => graph.scalar(factor(begin[1])),
-            Kind::Binary(Binary::Mul) if graph.node(args[1]).kind == Kind::Constant(Constant::Scalar(1.0)) => args[0],
+            Kind::Binary(Binary::Mul)
+                if graph.node(args[1]).kind == Kind::Constant(Constant::Scalar(1.0)) =>
+            {
+                args[0]
+            }
             _ => graph.push(node.kind.clone(), &args, node.shape),
         });
     }
-    let results: Vec<Id> = old.outputs[..lowered.result_count()].iter().map(|output| renamed[output.0]).collect();
-    graph.copy(&results, |_| false, |copy, id| copy.push(graph.node(id).kind.clone(), &[], graph.shape(id)))
+    let results: Vec<Id> =
+        old.outputs[..lowered.result_count()].iter().map(|output| renamed[output.0]).collect();
+    graph.copy(
+        &results,
+        |_| false,
+        |copy, id| copy.push(graph.node(id).kind.clone(), &[], graph.shape(id)),
+    )
 }

@@ -16,7 +16,8 @@ pub fn output_name(index: usize) -> String {
 /// The program for a graph whose inputs are all ports.
 pub fn module(graph: &Graph) -> Module {
     let mut builder = Builder::new();
-    let outputs = emit(graph, &mut builder, |builder, index, shape| builder.input(&input_name(index), shape));
+    let outputs =
+        emit(graph, &mut builder, |builder, index, shape| builder.input(&input_name(index), shape));
     for (index, output) in outputs.into_iter().enumerate() {
         builder.output(&output_name(index), output);
     }
@@ -24,7 +25,11 @@ pub fn module(graph: &Graph) -> Module {
 }
 
 /// Adds the graph's nodes to `builder` and returns its outputs. `input` supplies each input.
-pub fn emit(graph: &Graph, builder: &mut Builder, mut input: impl FnMut(&mut Builder, usize, &[usize]) -> Value) -> Vec<Value> {
+pub fn emit(
+    graph: &Graph,
+    builder: &mut Builder,
+    mut input: impl FnMut(&mut Builder, usize, &[usize]) -> Value,
+) -> Vec<Value> {
     let mut values: Vec<Value> = Vec::new();
     for Node { kind, args, shape } in &graph.nodes {
         let args: Vec<Value> = args.iter().map(|arg| values[arg.0]).collect();
@@ -32,7 +37,9 @@ pub fn emit(graph: &Graph, builder: &mut Builder, mut input: impl FnMut(&mut Bui
             Kind::Input(index) => input(builder, *index, shape),
             Kind::Constant(Constant::Scalar(value)) => builder.scalar(*value),
             Kind::Constant(Constant::Half(elements)) => builder.constant(shape, elements),
-            Kind::Constant(Constant::Int8 { codes, scale }) => builder.constexpr_affine_dequantize(shape, codes, &[*scale]),
+            Kind::Constant(Constant::Int8 { codes, scale }) => {
+                builder.constexpr_affine_dequantize(shape, codes, &[*scale])
+            }
             Kind::Binary(Binary::Add) => builder.add(args[0], args[1]),
             Kind::Binary(Binary::Sub) => builder.sub(args[0], args[1]),
             Kind::Binary(Binary::Mul) => builder.mul(args[0], args[1]),

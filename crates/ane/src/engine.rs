@@ -53,7 +53,10 @@ impl Engine {
     /// Refuses a program that breaks a rule of the chip, which Apple's compiler would do without
     /// saying why.
     pub fn check_rules(&self, module: &Module) -> Result<(), DriverError> {
-        match anetrain_mil::check(&module.program, self.info.chip).into_iter().find(|found| found.is_error()) {
+        match anetrain_mil::check(&module.program, self.info.chip)
+            .into_iter()
+            .find(|found| found.is_error())
+        {
             Some(broken) => Err(DriverError::new(ErrorKind::Refused, broken.to_string())),
             None => Ok(()),
         }
@@ -66,10 +69,16 @@ impl Engine {
         }
         self.check_rules(&module)?;
         if self.crashes.load(Ordering::Relaxed) >= MOST_CRASHES {
-            return Err(DriverError::new(ErrorKind::CompilerCrashed, "not compiled, as the compiler service keeps crashing"));
+            return Err(DriverError::new(
+                ErrorKind::CompilerCrashed,
+                "not compiled, as the compiler service keeps crashing",
+            ));
         }
         self.driver.load(&module.program.to_string(), module.blob.as_deref()).inspect_err(|error| {
-            self.crashes.fetch_add(usize::from(error.kind == ErrorKind::CompilerCrashed), Ordering::Relaxed);
+            self.crashes.fetch_add(
+                usize::from(error.kind == ErrorKind::CompilerCrashed),
+                Ordering::Relaxed,
+            );
         })
     }
 
@@ -82,11 +91,17 @@ impl Engine {
     }
 
     /// Writes the MIL of a recipe's layouts, and returns the folder.
-    pub fn save_sources<'a>(&self, name: &str, layouts: impl Iterator<Item = &'a Layout>) -> std::io::Result<PathBuf> {
+    pub fn save_sources<'a>(
+        &self,
+        name: &str,
+        layouts: impl Iterator<Item = &'a Layout>,
+    ) -> std::io::Result<PathBuf> {
         let mut folder = self.report_dir.lock().unwrap_or_else(PoisonError::into_inner);
         let folder = match &mut *folder {
             Some(folder) => folder,
-            unset => unset.insert(tempfile::Builder::new().prefix("anetrain-mil-").tempdir()?.keep()),
+            unset => {
+                unset.insert(tempfile::Builder::new().prefix("anetrain-mil-").tempdir()?.keep())
+            }
         };
         std::fs::create_dir_all(&folder)?;
         for (file, module) in layouts.flat_map(|layout| layout.modules(name)) {

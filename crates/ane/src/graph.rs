@@ -50,7 +50,9 @@ pub enum Kind {
     Binary(Binary),
     Abs,
     /// `1 / (1 + exp(-x))`, or the engine's own coarse table (R40).
-    Sigmoid { table: bool },
+    Sigmoid {
+        table: bool,
+    },
     Softmax(usize),
     Sum(Vec<usize>),
     Max(Vec<usize>),
@@ -161,7 +163,11 @@ impl Graph {
 
     pub fn reshape(&mut self, x: Id, shape: Shape) -> Id {
         let source = if self.node(x).kind == Kind::Reshape { self.node(x).args[0] } else { x };
-        if self.shape(source) == shape { source } else { self.push(Kind::Reshape, &[source], shape) }
+        if self.shape(source) == shape {
+            source
+        } else {
+            self.push(Kind::Reshape, &[source], shape)
+        }
     }
 
     pub fn transpose(&mut self, x: Id, order: [usize; 4]) -> Id {
@@ -218,6 +224,9 @@ impl Graph {
             Kind::Conv => self.shape(node.args[0])[1],
             _ => 0,
         };
-        self.nodes.iter().map(|node| 2 * (depth(node) * node.shape.iter().product::<usize>()) as u64).sum()
+        self.nodes
+            .iter()
+            .map(|node| 2 * (depth(node) * node.shape.iter().product::<usize>()) as u64)
+            .sum()
     }
 }

@@ -48,20 +48,35 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn call(&self, route: &mut Route, operands: &[Stored], results: &[Buffer]) -> Result<(), Failure> {
-        let inputs: Vec<&Buffer> = operands.iter().map(|operand| &operand.buffer).chain(&self.extras).collect();
+    pub fn call(
+        &self,
+        route: &mut Route,
+        operands: &[Stored],
+        results: &[Buffer],
+    ) -> Result<(), Failure> {
+        let inputs: Vec<&Buffer> =
+            operands.iter().map(|operand| &operand.buffer).chain(&self.extras).collect();
         route.run(&inputs, &results.iter().chain(&self.gauges).collect::<Vec<_>>())
     }
 
     fn set_factors(&self, factors: &[f32]) -> Result<()> {
         let Some(buffer) = &self.factors else { return Ok(()) };
-        buffer.write(|data| data.chunks_mut(buffer.stride()).zip(factors).for_each(|(row, &x)| row.fill(f16::from_f32(x))))
+        buffer.write(|data| {
+            data.chunks_mut(buffer.stride())
+                .zip(factors)
+                .for_each(|(row, &x)| row.fill(f16::from_f32(x)))
+        })
     }
 }
 
 impl Kernel {
     /// A kernel that runs on the CPU. The self-check moves it to the engine.
-    pub fn on_cpu(engine: &Arc<Engine>, recipe: Recipe, lowered: &Lowered, tables: &mut Tables) -> Result<Self> {
+    pub fn on_cpu(
+        engine: &Arc<Engine>,
+        recipe: Recipe,
+        lowered: &Lowered,
+        tables: &mut Tables,
+    ) -> Result<Self> {
         let (mut extras, mut factors) = (Vec::new(), None);
         for input in &lowered.inputs {
             match &input.feed {
@@ -72,10 +87,13 @@ impl Kernel {
         }
         let gauges = lowered.output_shapes().split_off(lowered.result_count());
         let gauges = gauges.into_iter().map(|shape| engine.buffer(shape)).collect::<Result<_>>()?;
-        let route = Route::load(engine, recipe.layout(lowered, None)).map_err(|failed| match failed.0 {
-            Failure::Program(error) => Error::Device(format!("the CPU cannot run {}: {error}", recipe.name)),
-            Failure::Fatal(error) => error,
-        })?;
+        let route =
+            Route::load(engine, recipe.layout(lowered, None)).map_err(|failed| match failed.0 {
+                Failure::Program(error) => {
+                    Error::Device(format!("the CPU cannot run {}: {error}", recipe.name))
+                }
+                Failure::Fatal(error) => error,
+            })?;
         Ok(Self {
             recipe,
             history: History::new(),
@@ -89,14 +107,21 @@ impl Kernel {
     }
 
     /// Fills `results`, as often as it takes to find scales at which every value is sound.
-    pub fn run(&mut self, site: Site<'_>, operands: &[Stored], results: &[Buffer]) -> Result<Vec<Stored>> {
+    pub fn run(
+        &mut self,
+        site: Site<'_>,
+        operands: &[Stored],
+        results: &[Buffer],
+    ) -> Result<Vec<Stored>> {
         let Self { recipe, history, route, ports, scaling, engine, .. } = self;
         let nearest = history.iter().min_by_key(|(index, _)| index.abs_diff(site.index));
         let mut readings = nearest.map(|(_, readings)| readings.clone()).unwrap_or_default();
         let scales: Vec<Scale> = operands.iter().map(|operand| operand.scale).collect();
         let settled = scaling.settle(&scales, &mut readings, |factors| {
             ports.set_factors(factors)?;
-            call_or_rebuild(engine, &recipe.name, route, |route| ports.call(route, operands, results))?;
+            call_or_rebuild(engine, &recipe.name, route, |route| {
+                ports.call(route, operands, results)
+            })?;
             ports.gauges.iter().map(Buffer::peak).collect()
         })?;
         let settled = settled.map_err(|OutOfRange| {
@@ -107,7 +132,11 @@ impl Kernel {
             ))
         })?;
         history.insert(site.index, readings);
-        Ok(results.iter().zip(settled).map(|(buffer, scale)| Stored { buffer: buffer.clone(), scale }).collect())
+        Ok(results
+            .iter()
+            .zip(settled)
+            .map(|(buffer, scale)| Stored { buffer: buffer.clone(), scale })
+            .collect())
     }
 
     /// Frees the spare route, and the f32 values of weights that are now compiled in.
@@ -134,7 +163,8 @@ impl Kernel {
     /// Takes the readings of an earlier process, unless they are for another program.
     pub fn restore(&mut self, history: History) {
         let is_sound = |readings: &Readings| {
-            readings.len() == self.scaling.gauge_count() && readings.iter().flatten().all(|peak| (0.0..=f32::MAX).contains(peak))
+            readings.len() == self.scaling.gauge_count()
+                && readings.iter().flatten().all(|peak| (0.0..=f32::MAX).contains(peak))
         };
         if history.values().all(is_sound) {
             self.history = history;
@@ -147,7 +177,12 @@ impl Kernel {
 }
 
 /// A call only writes its outputs, so after a failure it can simply be made again (R47).
-fn call_or_rebuild(engine: &Engine, name: &str, route: &mut Route, call: impl Fn(&mut Route) -> Result<(), Failure>) -> Result<()> {
+fn call_or_rebuild(
+    engine: &Engine,
+    name: &str,
+    route: &mut Route,
+    call: impl Fn(&mut Route) -> Result<(), Failure>,
+) -> Result<()> {
     let first = match call(route) {
         Ok(()) => return Ok(()),
         Err(Failure::Fatal(error)) => return Err(error),
@@ -155,7 +190,9 @@ fn call_or_rebuild(engine: &Engine, name: &str, route: &mut Route, call: impl Fn
     };
     match route.reload(engine).and_then(|()| call(route)) {
         Ok(()) => {
-            engine.notify(format!("program {name} failed ({first}), so it was rebuilt and its work redone"));
+            engine.notify(format!(
+                "program {name} failed ({first}), so it was rebuilt and its work redone"
+            ));
             Ok(())
         }
         Err(Failure::Fatal(error)) => Err(error),

@@ -88,11 +88,21 @@ impl Device for Ane {
         train::plan(&self.engine(), program, workload)
     }
 
-    fn load(&self, program: &Program, workload: &Workload, weights: &dyn Weights) -> Result<Box<dyn Executable>> {
+    fn load(
+        &self,
+        program: &Program,
+        workload: &Workload,
+        weights: &dyn Weights,
+    ) -> Result<Box<dyn Executable>> {
         Ok(Box::new(train::Trainer::load(self.engine(), program, workload, weights)?))
     }
 
-    fn load_decoder(&self, program: &Program, capacity: usize, weights: &dyn Weights) -> Result<Box<dyn Decoder>> {
+    fn load_decoder(
+        &self,
+        program: &Program,
+        capacity: usize,
+        weights: &dyn Weights,
+    ) -> Result<Box<dyn Decoder>> {
         Ok(Box::new(decode::Generator::load(self.engine(), program, capacity, weights)?))
     }
 }

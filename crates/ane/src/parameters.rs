@@ -49,7 +49,11 @@ impl Sharding {
     }
 
     pub fn shape(self, ty: Type) -> Shape {
-        if let Type::Vector(_) = ty { [1, self.shard_rows, 1, 1] } else { [1, 1, self.shard_rows, padded(self.columns)] }
+        if let Type::Vector(_) = ty {
+            [1, self.shard_rows, 1, 1]
+        } else {
+            [1, 1, self.shard_rows, padded(self.columns)]
+        }
     }
 
     fn elements_of(self, shard: usize) -> Range<usize> {
@@ -98,8 +102,14 @@ enum Contents {
 }
 
 impl Parameter {
-    pub fn new(engine: &Engine, param: &Param, sharding: Sharding, optimizer: Option<Optimizer>) -> Result<Self> {
-        let zeros = |wanted: bool| vec![0.0; if wanted && param.trainable { param.elements() } else { 0 }];
+    pub fn new(
+        engine: &Engine,
+        param: &Param,
+        sharding: Sharding,
+        optimizer: Option<Optimizer>,
+    ) -> Result<Self> {
+        let zeros =
+            |wanted: bool| vec![0.0; if wanted && param.trainable { param.elements() } else { 0 }];
         let shard = |_| Ok(engine.buffer(sharding.shape(param.ty))?.unscaled(0.0));
         Ok(Self {
             param: param.clone(),
@@ -107,7 +117,10 @@ impl Parameter {
             shards: (0..sharding.count()).map(shard).collect::<Result<_>>()?,
             master: zeros(optimizer.is_some()),
             moments: [(); 2].map(|()| zeros(matches!(optimizer, Some(Optimizer::AdamW { .. })))),
-            gradient: Mutex::new(Gradient { values: zeros(optimizer.is_some()), shards: vec![Contents::Stale; sharding.count()] }),
+            gradient: Mutex::new(Gradient {
+                values: zeros(optimizer.is_some()),
+                shards: vec![Contents::Stale; sharding.count()],
+            }),
         })
     }
 
@@ -158,7 +171,13 @@ impl Parameter {
             } else {
                 let Stored { buffer, scale } = &self.shards[row / shard_rows];
                 into.fill(0.0);
-                buffer.read(|data| add_widened(&data[row % shard_rows * buffer.stride()..], scale.factor().recip(), into))?;
+                buffer.read(|data| {
+                    add_widened(
+                        &data[row % shard_rows * buffer.stride()..],
+                        scale.factor().recip(),
+                        into,
+                    )
+                })?;
             }
         }
         Ok(())
@@ -169,17 +188,20 @@ impl Parameter {
         let (sharding, factor) = (self.sharding, weight / addend.scale.factor());
         let mut gradient = self.lock();
         let is_stale = gradient.shards[shard] == Contents::Stale;
-        let (values, (block, stored_block)) = (&mut gradient.values[sharding.elements_of(shard)], sharding.block());
+        let (values, (block, stored_block)) =
+            (&mut gradient.values[sharding.elements_of(shard)], sharding.block());
         let add_block = |(sums, halves): (&mut [f32], &[f16])| {
             if is_stale {
                 sums.fill(0.0);
             }
-            let rows = halves.chunks(padded(sharding.columns)).zip(sums.chunks_mut(sharding.columns));
+            let rows =
+                halves.chunks(padded(sharding.columns)).zip(sums.chunks_mut(sharding.columns));
             rows.for_each(|(halves, sums)| add_widened(halves, factor, sums));
             sum_of_squares(sums)
         };
-        let squares: Vec<f64> =
-            addend.buffer.read(|data| values.par_chunks_mut(block).zip(data.par_chunks(stored_block)).map(add_block).collect())?;
+        let squares: Vec<f64> = addend.buffer.read(|data| {
+            values.par_chunks_mut(block).zip(data.par_chunks(stored_block)).map(add_block).collect()
+        })?;
         gradient.shards[shard] = Contents::Current(Some(squares.iter().sum()));
         Ok(())
     }
@@ -192,7 +214,11 @@ impl Parameter {
         let mut scale = Scale::fitting(peak_of(&rows), TARGET);
         scale.exponent = scale.exponent.min(HIGHEST_EMBEDDING_EXPONENT);
         let factor = scale.factor();
-        into.fill(|channel, token| if channel < width { rows[token * width + channel] * factor } else { 0.0 })?;
+        into.fill(
+            |channel, token| {
+                if channel < width { rows[token * width + channel] * factor } else { 0.0 }
+            },
+        )?;
         Ok(Stored { buffer: into.clone(), scale })
     }
 
@@ -202,7 +228,9 @@ impl Parameter {
         let mut gradient = self.current_gradient();
         for (index, &token) in tokens.iter().enumerate() {
             let row = &mut gradient.values[token as usize * width..][..width];
-            row.iter_mut().zip(columns[index..].iter().step_by(tokens.len())).for_each(|(sum, x)| *sum += weight * x);
+            row.iter_mut()
+                .zip(columns[index..].iter().step_by(tokens.len()))
+                .for_each(|(sum, x)| *sum += weight * x);
             gradient.shards[token as usize / self.sharding.shard_rows] = Contents::Current(None);
         }
         Ok(())
@@ -218,7 +246,8 @@ impl Parameter {
             Contents::Stale => 0.0,
             Contents::Current(Some(squares)) => squares,
             Contents::Current(None) => {
-                let blocks = gradient.values[self.sharding.elements_of(shard)].par_chunks(self.sharding.block().0);
+                let blocks = gradient.values[self.sharding.elements_of(shard)]
+                    .par_chunks(self.sharding.block().0);
                 blocks.map(sum_of_squares).collect::<Vec<_>>().iter().sum()
             }
         };
@@ -232,13 +261,22 @@ impl Parameter {
         let (block, stored_block) = sharding.block();
         for (index, shard) in self.shards.iter_mut().enumerate() {
             let (elements, factor) = (sharding.elements_of(index), shard.scale.factor());
-            let (weights, gradients) = (&mut self.master[elements.clone()], &gradient.values[elements.clone()]);
-            let [mut first, mut second] =
-                self.moments.each_mut().map(|moment| moment.get_mut(elements.clone()).unwrap_or_default().chunks_mut(block));
-            let moments: Vec<_> =
-                weights.chunks(block).map(|_| [first.next().unwrap_or_default(), second.next().unwrap_or_default()]).collect();
+            let (weights, gradients) =
+                (&mut self.master[elements.clone()], &gradient.values[elements.clone()]);
+            let [mut first, mut second] = self.moments.each_mut().map(|moment| {
+                moment.get_mut(elements.clone()).unwrap_or_default().chunks_mut(block)
+            });
+            let moments: Vec<_> = weights
+                .chunks(block)
+                .map(|_| [first.next().unwrap_or_default(), second.next().unwrap_or_default()])
+                .collect();
             let peak = shard.buffer.write(|data| {
-                let blocks = (weights.par_chunks_mut(block), gradients.par_chunks(block), moments, data.par_chunks_mut(stored_block));
+                let blocks = (
+                    weights.par_chunks_mut(block),
+                    gradients.par_chunks(block),
+                    moments,
+                    data.par_chunks_mut(stored_block),
+                );
                 let step = |(weights, gradients, moments, into): (&mut [f32], _, _, _)| {
                     optimizer_step(optimizer, update, decays, weights, gradients, moments);
                     sharding.store(weights, factor, into)
@@ -246,7 +284,10 @@ impl Parameter {
                 blocks.into_par_iter().map(step).max()
             })?;
             // The scale depends only on the weights, so that a resumed run finds the same one.
-            let earlier = std::mem::replace(&mut shard.scale, weight_scale(&self.param, f32::from_bits(peak.unwrap_or(0)))?);
+            let earlier = std::mem::replace(
+                &mut shard.scale,
+                weight_scale(&self.param, f32::from_bits(peak.unwrap_or(0)))?,
+            );
             if earlier.exponent != shard.scale.exponent {
                 rewrite(sharding, weights, shard)?;
             }
@@ -283,8 +324,10 @@ fn weight_scale(param: &Param, peak: f32) -> Result<Scale> {
 fn rewrite(sharding: Sharding, values: &[f32], shard: &Stored) -> Result<()> {
     let ((block, stored_block), factor) = (sharding.block(), shard.scale.factor());
     shard.buffer.write(|data| {
-        values.par_chunks(block).zip(data.par_chunks_mut(stored_block)).for_each(|(values, into)| {
-            sharding.store(values, factor, into);
-        });
+        values.par_chunks(block).zip(data.par_chunks_mut(stored_block)).for_each(
+            |(values, into)| {
+                sharding.store(values, factor, into);
+            },
+        );
     })
 }

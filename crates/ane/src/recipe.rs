@@ -22,9 +22,20 @@ pub struct Recipe {
 pub enum Work {
     /// A function, and the values of those of its inputs that are compiled in.
     Function(Function, Vec<Option<Known>>),
-    ClassifierForward { rows: usize, width: usize, training: bool },
-    ClassifierBackward { rows: usize, width: usize, trained: bool },
-    CachedAttention { heads: Heads, length: usize },
+    ClassifierForward {
+        rows: usize,
+        width: usize,
+        training: bool,
+    },
+    ClassifierBackward {
+        rows: usize,
+        width: usize,
+        trained: bool,
+    },
+    CachedAttention {
+        heads: Heads,
+        length: usize,
+    },
 }
 
 /// A recipe in one form, or on the CPU.
@@ -46,15 +57,25 @@ impl Recipe {
     fn lower_for(&self, geometry: Geometry) -> Lowered {
         match self.work {
             Work::Function(ref function, ref known) => lower::lower(function, geometry, known),
-            Work::ClassifierForward { rows, width, training } => lower::classifier_forward(rows, width, training, geometry),
-            Work::ClassifierBackward { rows, width, trained } => lower::classifier_backward(rows, width, trained, geometry),
-            Work::CachedAttention { heads, length } => lower::cached_attention(heads, length, geometry),
+            Work::ClassifierForward { rows, width, training } => {
+                lower::classifier_forward(rows, width, training, geometry)
+            }
+            Work::ClassifierBackward { rows, width, trained } => {
+                lower::classifier_backward(rows, width, trained, geometry)
+            }
+            Work::CachedAttention { heads, length } => {
+                lower::cached_attention(heads, length, geometry)
+            }
         }
     }
 
     pub fn result_shapes(&self) -> Vec<Shape> {
         if let Work::Function(function, _) = &self.work {
-            return function.outputs().iter().map(|&output| lower::port_shape(function.ty(output), self.geometry)).collect();
+            return function
+                .outputs()
+                .iter()
+                .map(|&output| lower::port_shape(function.ty(output), self.geometry))
+                .collect();
         }
         let lowered = self.lower();
         lowered.output_shapes()[..lowered.result_count()].to_vec()
@@ -63,8 +84,15 @@ impl Recipe {
     /// `whole` is what [`Recipe::lower`] gave.
     pub fn layout(&self, whole: &Lowered, form: Option<Form>) -> Layout {
         let rounds = if form > Some(Form::Auto) { self.geometry.sequences } else { 1 };
-        let lowered = if rounds == 1 { whole.clone() } else { self.lower_for(Geometry { sequences: 1, ..self.geometry }) };
-        assert!(lowered.scaling == whole.scaling, "scaling does not depend on the number of sequences");
+        let lowered = if rounds == 1 {
+            whole.clone()
+        } else {
+            self.lower_for(Geometry { sequences: 1, ..self.geometry })
+        };
+        assert!(
+            lowered.scaling == whole.scaling,
+            "scaling does not depend on the number of sequences"
+        );
         let stages = match form {
             Some(form) => form.stages(&lowered.graph),
             None => vec![Stage::whole(&lowered.graph, true)],
@@ -78,7 +106,9 @@ impl Layout {
     fn stage_names(&self, name: &str) -> Vec<String> {
         match (self.form, self.stages.len()) {
             (None | Some(Form::Auto), _) => vec![name.to_owned()],
-            (Some(form), count) => (1..=count).map(|number| format!("{name}_{form}_{number}")).collect(),
+            (Some(form), count) => {
+                (1..=count).map(|number| format!("{name}_{form}_{number}")).collect()
+            }
         }
     }
 
@@ -86,7 +116,8 @@ impl Layout {
     pub fn modules(&self, name: &str) -> Vec<(String, anetrain_mil::Module)> {
         // A researcher's layer can have any name.
         let file = |name: String| name.replace(|c: char| !c.is_ascii_alphanumeric(), "_") + ".mil";
-        let stages = self.stages.iter().zip(self.stage_names(name)).filter(|(stage, _)| !stage.on_host);
+        let stages =
+            self.stages.iter().zip(self.stage_names(name)).filter(|(stage, _)| !stage.on_host);
         stages.map(|(stage, name)| (file(name), crate::emit::module(&stage.graph))).collect()
     }
 
@@ -96,7 +127,8 @@ impl Layout {
             name,
             unit: if stage.on_host { "cpu" } else { "ane" },
             calls: recipe.calls * self.rounds,
-            flops: (u128::from(recipe.flops) * u128::from(stage.graph.flops()) / u128::from(total)) as u64,
+            flops: (u128::from(recipe.flops) * u128::from(stage.graph.flops()) / u128::from(total))
+                as u64,
         };
         self.stages.iter().zip(self.stage_names(&recipe.name)).map(place).collect()
     }

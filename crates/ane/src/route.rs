@@ -76,18 +76,31 @@ impl Layout {
     pub fn copied_activation_bytes(&self) -> u64 {
         let lowered = &self.lowered;
         let is_activation = |wire: Wire| match wire {
-            Wire::Input(index) => matches!(lowered.inputs[index].feed, Feed::Operand(_)) && lowered.inputs[index].span != Span::Whole,
-            Wire::Output(index) => index < lowered.result_count() && lowered.spans[index] != Span::Whole,
+            Wire::Input(index) => {
+                matches!(lowered.inputs[index].feed, Feed::Operand(_))
+                    && lowered.inputs[index].span != Span::Whole
+            }
+            Wire::Output(index) => {
+                index < lowered.result_count() && lowered.spans[index] != Span::Whole
+            }
             Wire::Inner(_) => true,
         };
-        let split = self.own_buffers().into_iter().filter(|(wire, _)| !matches!(wire, Wire::Inner(_)));
-        let packed = self.stages.iter().filter(|stage| stage.packing.is_some()).flat_map(|stage| &stage.inputs);
+        let split =
+            self.own_buffers().into_iter().filter(|(wire, _)| !matches!(wire, Wire::Inner(_)));
+        let packed = self
+            .stages
+            .iter()
+            .filter(|stage| stage.packing.is_some())
+            .flat_map(|stage| &stage.inputs);
         let packed = packed.map(|&wire| match wire {
             Wire::Input(index) => (wire, lowered.inputs[index].shape),
             Wire::Output(index) => (wire, lowered.graph.shape(lowered.graph.outputs[index])),
             Wire::Inner(id) => (wire, lowered.graph.shape(id)),
         });
-        let bytes = split.chain(packed).filter(|&(wire, _)| is_activation(wire)).map(|(_, shape)| bytes_of(shape));
+        let bytes = split
+            .chain(packed)
+            .filter(|&(wire, _)| is_activation(wire))
+            .map(|(_, shape)| bytes_of(shape));
         bytes.sum::<u64>() * self.rounds as u64
     }
 }
@@ -125,7 +138,10 @@ impl Route {
     /// Runs the whole graph once.
     pub fn run(&mut self, inputs: &[&Buffer], outputs: &[&Buffer]) -> Result<(), Failure> {
         if self.programs.is_empty() {
-            return Err(Failure::Program(DriverError::new(ErrorKind::Failed, "the program is no longer loaded")));
+            return Err(Failure::Program(DriverError::new(
+                ErrorKind::Failed,
+                "the program is no longer loaded",
+            )));
         }
         let find = |wire: &Wire| match (self.own.get(wire), *wire) {
             (Some(own), _) => own,
@@ -138,16 +154,30 @@ impl Route {
             for (wire, part) in &self.own {
                 if let Wire::Input(index) = *wire {
                     let from = corner(part, lowered.inputs[index].span, round);
-                    part.merge([0, 0], inputs[index], from, [part.rows, part.width], <[f16]>::copy_from_slice)?;
+                    part.merge(
+                        [0, 0],
+                        inputs[index],
+                        from,
+                        [part.rows, part.width],
+                        <[f16]>::copy_from_slice,
+                    )?;
                 }
             }
             for (stage, program) in self.layout.stages.iter().zip(&mut self.programs) {
-                program.run(stage, stage.inputs.iter().map(find).collect(), stage.outputs.iter().map(find).collect())?;
+                program.run(
+                    stage,
+                    stage.inputs.iter().map(find).collect(),
+                    stage.outputs.iter().map(find).collect(),
+                )?;
             }
             for (wire, part) in &self.own {
                 if let Wire::Output(index) = *wire {
                     let (span, size) = (lowered.spans[index], [part.rows, part.width]);
-                    let combine = if span == Span::Whole && round > 0 { add } else { <[f16]>::copy_from_slice };
+                    let combine = if span == Span::Whole && round > 0 {
+                        add
+                    } else {
+                        <[f16]>::copy_from_slice
+                    };
                     outputs[index].merge(corner(part, span, round), part, [0, 0], size, combine)?;
                 }
             }
@@ -172,29 +202,51 @@ fn add(sums: &mut [f16], terms: &[f16]) {
 impl Loaded {
     fn new(engine: &Engine, stage: &Stage) -> Result<Self, Failure> {
         let model = engine.compile(stage).map_err(Failure::Program)?;
-        let output_shapes: Vec<Shape> = stage.graph.outputs.iter().map(|&id| stage.graph.shape(id)).collect();
+        let output_shapes: Vec<Shape> =
+            stage.graph.outputs.iter().map(|&id| stage.graph.shape(id)).collect();
         Ok(Self {
             requests: HashMap::new(),
-            inputs: links(engine, model.inputs(), &stage.graph.input_shapes(), input_name).map_err(Failure::Program)?,
-            outputs: links(engine, model.outputs(), &output_shapes, output_name).map_err(Failure::Program)?,
-            packed: stage.packing.as_ref().map(|packing| engine.buffer(packing.shape)).transpose()?,
+            inputs: links(engine, model.inputs(), &stage.graph.input_shapes(), input_name)
+                .map_err(Failure::Program)?,
+            outputs: links(engine, model.outputs(), &output_shapes, output_name)
+                .map_err(Failure::Program)?,
+            packed: stage
+                .packing
+                .as_ref()
+                .map(|packing| engine.buffer(packing.shape))
+                .transpose()?,
             model,
         })
     }
 
-    fn run<'a>(&'a mut self, stage: &Stage, mut inputs: Vec<&'a Buffer>, outputs: Vec<&Buffer>) -> Result<(), Failure> {
+    fn run<'a>(
+        &'a mut self,
+        stage: &Stage,
+        mut inputs: Vec<&'a Buffer>,
+        outputs: Vec<&Buffer>,
+    ) -> Result<(), Failure> {
         if let (Some(packed), Some(packing)) = (&self.packed, &stage.packing) {
             for (input, &corner) in inputs.iter().zip(&packing.corners) {
-                packed.merge(corner, input, [0, 0], [input.rows, input.width], <[f16]>::copy_from_slice)?;
+                packed.merge(
+                    corner,
+                    input,
+                    [0, 0],
+                    [input.rows, input.width],
+                    <[f16]>::copy_from_slice,
+                )?;
             }
             inputs = vec![packed];
         }
         let surfaces = |links: &[Link], buffers: &[&Buffer]| -> Vec<Arc<dyn Surface>> {
-            let surface = |link: &Link| link.detour.as_ref().map_or(&buffers[link.index].surface, |(_, own)| own).clone();
+            let surface = |link: &Link| {
+                link.detour.as_ref().map_or(&buffers[link.index].surface, |(_, own)| own).clone()
+            };
             links.iter().map(surface).collect()
         };
-        let (sources, targets) = (surfaces(&self.inputs, &inputs), surfaces(&self.outputs, &outputs));
-        let key = sources.iter().chain(&targets).map(|surface| Arc::as_ptr(surface).addr()).collect();
+        let (sources, targets) =
+            (surfaces(&self.inputs, &inputs), surfaces(&self.outputs, &outputs));
+        let key =
+            sources.iter().chain(&targets).map(|surface| Arc::as_ptr(surface).addr()).collect();
         let evaluate = || {
             self.inputs.iter().try_for_each(|link| link.copy(inputs[link.index], true))?;
             let request = match self.requests.entry(key) {
@@ -209,15 +261,32 @@ impl Loaded {
 }
 
 /// Matches the driver's ports to the graph's by name, since it indexes them in its own order (R5).
-fn links(engine: &Engine, ports: &[Port], shapes: &[Shape], name: fn(usize) -> String) -> Result<Vec<Link>, DriverError> {
-    let surprise = |what: String| DriverError::new(ErrorKind::Refused, format!("the compiled program has {what}"));
+fn links(
+    engine: &Engine,
+    ports: &[Port],
+    shapes: &[Shape],
+    name: fn(usize) -> String,
+) -> Result<Vec<Link>, DriverError> {
+    let surprise = |what: String| {
+        DriverError::new(ErrorKind::Refused, format!("the compiled program has {what}"))
+    };
     if ports.len() != shapes.len() {
-        return Err(surprise(format!("{} ports where the source has {}", ports.len(), shapes.len())));
+        return Err(surprise(format!(
+            "{} ports where the source has {}",
+            ports.len(),
+            shapes.len()
+        )));
     }
     let link = |port: &Port| {
-        let fits = |shape: Shape| port.element == Element::F16 && port.rows() == rows_of(shape) && port.shape[3] == shape[3];
-        let index = (0..shapes.len()).find(|&index| name(index) == port.name && fits(shapes[index]));
-        let index = index.ok_or_else(|| surprise(format!("a port that the source lacks: {port:?}")))?;
+        let fits = |shape: Shape| {
+            port.element == Element::F16
+                && port.rows() == rows_of(shape)
+                && port.shape[3] == shape[3]
+        };
+        let index =
+            (0..shapes.len()).find(|&index| name(index) == port.name && fits(shapes[index]));
+        let index =
+            index.ok_or_else(|| surprise(format!("a port that the source lacks: {port:?}")))?;
         if port.strides == Port::predicted("", Element::F16, port.shape).strides {
             return Ok(Link { index, detour: None });
         }
@@ -230,14 +299,16 @@ impl Link {
     /// Copies between `buffer` and the detour, if there is one.
     fn copy(&self, buffer: &Buffer, inwards: bool) -> Result<(), DriverError> {
         let Some((port, detour)) = &self.detour else { return Ok(()) };
-        let (source, target) = if inwards { (&buffer.surface, detour) } else { (detour, &buffer.surface) };
+        let (source, target) =
+            if inwards { (&buffer.surface, detour) } else { (detour, &buffer.surface) };
         let mut outcome = Ok(());
         source.read(&mut |from| {
             outcome = target.write(&mut |to| {
                 for row in 0..buffer.rows {
                     let (ours, theirs) = (2 * row * buffer.stride(), port.row_offset(row));
                     let (read, written) = if inwards { (ours, theirs) } else { (theirs, ours) };
-                    to[written..][..2 * buffer.width].copy_from_slice(&from[read..][..2 * buffer.width]);
+                    to[written..][..2 * buffer.width]
+                        .copy_from_slice(&from[read..][..2 * buffer.width]);
                 }
             });
         })?;

@@ -15,7 +15,9 @@ pub const TARGET: i32 = 9;
 /// How far a tensor may outgrow its target. At [`TARGET`] this stays under the 4094 that survives
 /// a slice on M1 and M2 (R37), and leaves a factor of 8 for partial sums (R35).
 const HEADROOM: f64 = 7.8;
-/// The range of one knob's factor, as powers of two. A factor must itself survive R37.
+/// A factor must itself survive R37.
+const LARGEST_FACTOR: f32 = 4094.0;
+/// The range of one knob's factor, as powers of two.
 const FACTOR_RANGE: (i32, i32) = (-20, 11);
 /// How far a knob backs off while a tensor behind it has never been measured.
 const CAUTION: i32 = 6;
@@ -87,7 +89,8 @@ impl Add<&Exponent> for &Exponent {
     fn add(self, other: &Exponent) -> Exponent {
         let at = |exponent: &Exponent, index| exponent.multiples.get(index).copied().unwrap_or(0);
         let length = self.multiples.len().max(other.multiples.len());
-        let mut multiples: Vec<i32> = (0..length).map(|index| at(self, index) + at(other, index)).collect();
+        let mut multiples: Vec<i32> =
+            (0..length).map(|index| at(self, index) + at(other, index)).collect();
         while multiples.pop_if(|last| *last == 0).is_some() {}
         Exponent { multiples, constant: self.constant + other.constant }
     }
@@ -97,7 +100,10 @@ impl Neg for &Exponent {
     type Output = Exponent;
 
     fn neg(self) -> Exponent {
-        Exponent { multiples: self.multiples.iter().map(|multiple| -multiple).collect(), constant: -self.constant }
+        Exponent {
+            multiples: self.multiples.iter().map(|multiple| -multiple).collect(),
+            constant: -self.constant,
+        }
     }
 }
 
@@ -255,10 +261,13 @@ impl Scaling {
         let mut raises_left = 3;
         // An overflow hides what lies behind it, so each gauge may need calls of its own.
         for _ in 0..8 + 4 * self.gauges.len() {
-            let Some(factors) = self.factors(inputs, &variables) else { break };
+            // A call with a factor out of range is void, but its readings can show the way out.
+            let wanted = self.factors(inputs, &variables);
+            let factors: Vec<f32> =
+                wanted.iter().map(|factor| factor.clamp(-LARGEST_FACTOR, LARGEST_FACTOR)).collect();
             let complete = self.record(&call(&factors)?, &variables, readings);
             let next = self.solve(inputs, readings);
-            if complete && self.holds(inputs, readings, &variables) {
+            if complete && factors == wanted && self.holds(inputs, readings, &variables) {
                 let wasteful = next.iter().zip(&variables).any(|(next, now)| next - now >= SLACK);
                 if !wasteful || raises_left == 0 {
                     let scale = |(exponent, bound): &(Exponent, Bound)| Scale {
@@ -281,7 +290,11 @@ impl Scaling {
         for sources in &self.knobs {
             let base = sources.iter().map(|source| source.value(&variables)).min().unwrap_or(0);
             let (mut highest, mut unmeasured) = (None::<i32>, false);
-            for limit in self.limits.iter().filter(|limit| limit.exponent.last_variable() == Some(variables.len())) {
+            for limit in self
+                .limits
+                .iter()
+                .filter(|limit| limit.exponent.last_variable() == Some(variables.len()))
+            {
                 let peak = peak(limit.bound, inputs, readings);
                 unmeasured |= peak.is_none();
                 if let Some(room) = peak.and_then(|peak| room(peak, limit.target)) {
@@ -289,7 +302,8 @@ impl Scaling {
                     highest = Some(highest.map_or(allowed, |highest| highest.min(allowed)));
                 }
             }
-            let mut chosen = highest.unwrap_or(base) - if unmeasured { CAUTION } else { 0 };
+            let mut chosen =
+                highest.map_or(base, |highest| highest - if unmeasured { CAUTION } else { 0 });
             if self.aim == Aim::FewFactors {
                 chosen = chosen.min(0);
             }
@@ -298,8 +312,7 @@ impl Scaling {
         variables
     }
 
-    /// `None` if a factor is too large.
-    fn factors(&self, inputs: &[Scale], variables: &[i32]) -> Option<Vec<f32>> {
+    fn factors(&self, inputs: &[Scale], variables: &[i32]) -> Vec<f32> {
         let known = |bound| peak(bound, inputs, &[]).expect("a scale is an input or a constant");
         let value = |factor: &Factor| {
             let mantissa = match factor.mantissa {
@@ -307,8 +320,7 @@ impl Scaling {
                 Mantissa::Of(bound) => known(bound),
                 Mantissa::InverseOf(bound) => round_half_away(1.0 / known(bound)),
             };
-            let value = f64::from(mantissa) * 2f64.powi(factor.exponent.value(variables));
-            (value.abs() <= HEADROOM * 2f64.powi(TARGET)).then_some(value as f32)
+            (f64::from(mantissa) * 2f64.powi(factor.exponent.value(variables))) as f32
         };
         self.factors.iter().map(value).collect()
     }
@@ -350,7 +362,11 @@ mod tests {
     use super::*;
 
     /// Settles `y = gain · x` on an engine that gives infinity from 32,768, and counts the calls.
-    fn settle_product(gain: f32, adjustable: bool, readings: &mut Readings) -> (Result<Vec<Scale>, OutOfRange>, usize) {
+    fn settle_product(
+        gain: f32,
+        adjustable: bool,
+        readings: &mut Readings,
+    ) -> (Result<Vec<Scale>, OutOfRange>, usize) {
         let mut scaling = Scaling::new(1);
         let (source, bound) = scaling.input(0);
         let exponent = if adjustable { scaling.knob(vec![source.clone()]) } else { source.clone() };
@@ -360,10 +376,11 @@ mod tests {
         scaling.limit(gauge, exponent.clone(), TARGET);
         scaling.result(exponent, gauge);
         let mut calls = 0;
-        let Ok(settled) = scaling.settle::<Infallible>(&[Scale::unscaled(1.0)], readings, |factors| {
-            calls += 1;
-            Ok(vec![Some(factors[0] * gain).filter(|&y| y < 32768.0).unwrap_or(f32::INFINITY)])
-        });
+        let Ok(settled) =
+            scaling.settle::<Infallible>(&[Scale::unscaled(1.0)], readings, |factors| {
+                calls += 1;
+                Ok(vec![Some(factors[0] * gain).filter(|&y| y < 32768.0).unwrap_or(f32::INFINITY)])
+            });
         (settled, calls)
     }
 

@@ -29,18 +29,19 @@ pub fn checked_kernel(engine: &Arc<Engine>, recipe: Recipe, tables: &mut Tables)
     let probe = Probe::new(engine, &mut kernel, &lowered)?;
     let mut rejections: Vec<(Layout, String)> = Vec::new();
     for form in engine.options.form.ladder() {
-        let (layout, verdict) = match Route::load(engine, kernel.recipe.layout(&lowered, Some(form))) {
-            Err(failed) => (failed.1, failed.0),
-            Ok(mut route) => match probe.compare(engine, &kernel.ports, &mut route) {
-                Err(failure) => (route.layout, failure),
-                Ok(time) => {
-                    kernel.times[0] = time;
-                    kernel.spare = Some(route);
-                    kernel.move_to(false);
-                    break;
-                }
-            },
-        };
+        let (layout, verdict) =
+            match Route::load(engine, kernel.recipe.layout(&lowered, Some(form))) {
+                Err(failed) => (failed.1, failed.0),
+                Ok(mut route) => match probe.compare(engine, &kernel.ports, &mut route) {
+                    Err(failure) => (route.layout, failure),
+                    Ok(time) => {
+                        kernel.times[0] = time;
+                        kernel.spare = Some(route);
+                        kernel.move_to(false);
+                        break;
+                    }
+                },
+            };
         let error = match verdict {
             Failure::Program(error) if error.kind != ErrorKind::Unavailable => error,
             Failure::Program(error) => return Err(crate::buffer::device_error(error)),
@@ -56,21 +57,33 @@ pub fn checked_kernel(engine: &Arc<Engine>, recipe: Recipe, tables: &mut Tables)
     Ok(kernel)
 }
 
-fn report(engine: &Engine, name: &str, rejections: &[(Layout, String)], accepted: Option<Form>) -> Result<()> {
+fn report(
+    engine: &Engine,
+    name: &str,
+    rejections: &[(Layout, String)],
+    accepted: Option<Form>,
+) -> Result<()> {
     if rejections.is_empty() {
         return Ok(());
     }
-    let describe = |(layout, why): &(Layout, String)| format!("{} form: {why}", layout.form.unwrap_or_default());
+    let describe = |(layout, why): &(Layout, String)| {
+        format!("{} form: {why}", layout.form.unwrap_or_default())
+    };
     let reasons = rejections.iter().map(describe).collect::<Vec<_>>().join("; ");
     let saved = match engine.save_sources(name, rejections.iter().map(|(layout, _)| layout)) {
         Ok(folder) => format!("Its MIL is saved in {}", folder.display()),
         Err(error) => format!("Its MIL could not be saved ({error})"),
     };
-    let failed = format!("program {name} failed its self-check on {} ({reasons})", engine.machine());
+    let failed =
+        format!("program {name} failed its self-check on {} ({reasons})", engine.machine());
     match accepted {
-        Some(form) => engine.notify(format!("{failed}. It runs in the {form} form instead. {saved}")),
+        Some(form) => {
+            engine.notify(format!("{failed}. It runs in the {form} form instead. {saved}"))
+        }
         None if engine.options.strict => {
-            return Err(Error::Device(format!("{failed}. {saved}. Without --strict it would run on the CPU")));
+            return Err(Error::Device(format!(
+                "{failed}. {saved}. Without --strict it would run on the CPU"
+            )));
         }
         None => engine.notify(format!("{failed}. It runs on the CPU instead. {saved}")),
     }
@@ -89,7 +102,10 @@ impl Probe {
     /// Leaves the kernel's factors at values that suit the probe.
     fn new(engine: &Engine, kernel: &mut Kernel, lowered: &Lowered) -> Result<Self> {
         let operands = lowered.inputs.iter().filter(|input| matches!(input.feed, Feed::Operand(_)));
-        let operands = operands.zip(1..).map(|(input, seed)| random(engine, input, seed)).collect::<Result<Vec<_>>>()?;
+        let operands = operands
+            .zip(1..)
+            .map(|(input, seed)| random(engine, input, seed))
+            .collect::<Result<Vec<_>>>()?;
         let shapes = lowered.output_shapes().into_iter().take(lowered.result_count());
         let results = shapes.map(|shape| engine.buffer(shape)).collect::<Result<Vec<_>>>()?;
         let site = Site { index: 0, name: "the self-check's probe" };
@@ -110,7 +126,12 @@ impl Probe {
     }
 
     /// Returns the time of a call, if the route gives the expected results.
-    fn compare(&self, engine: &Engine, ports: &Ports, route: &mut Route) -> Result<Duration, Failure> {
+    fn compare(
+        &self,
+        engine: &Engine,
+        ports: &Ports,
+        route: &mut Route,
+    ) -> Result<Duration, Failure> {
         // Otherwise a program that wrote nothing would pass.
         for output in self.results.iter().chain(&ports.gauges) {
             output.write(|data| data.fill(half::f16::ZERO))?;
@@ -123,18 +144,25 @@ impl Probe {
             time = start.elapsed();
         }
         route.forget_requests();
-        let mismatch = |what: String| Err(Failure::Program(anetrain_ane_sys::DriverError::new(ErrorKind::Failed, what)));
+        let mismatch = |what: String| {
+            Err(Failure::Program(anetrain_ane_sys::DriverError::new(ErrorKind::Failed, what)))
+        };
         for (index, (result, expected)) in self.results.iter().zip(&self.expected).enumerate() {
             let error = relative_error(&result.to_vec()?, expected);
             if error.is_nan() || error > TOLERANCE {
-                return mismatch(format!("result {index} differs from the CPU's by {:.0}%", 100.0 * error));
+                return mismatch(format!(
+                    "result {index} differs from the CPU's by {:.0}%",
+                    100.0 * error
+                ));
             }
         }
         for (gauge, &expected) in ports.gauges.iter().zip(&self.expected_peaks) {
             // A gauge on a sum over sequences adds their peaks up, and so reads high.
             let (actual, rounds) = (gauge.peak()?, route.layout.rounds as f32);
             if !(0.8 * expected..=1.25 * rounds * expected).contains(&actual) {
-                return mismatch(format!("it reports a magnitude of {actual} where the CPU finds {expected}"));
+                return mismatch(format!(
+                    "it reports a magnitude of {actual} where the CPU finds {expected}"
+                ));
             }
         }
         Ok(time)
@@ -158,6 +186,7 @@ fn random(engine: &Engine, input: &Input, seed: u64) -> Result<Stored> {
 
 fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
     let differences: Vec<f32> = actual.iter().zip(expected).map(|(a, b)| a - b).collect();
-    let (error, size) = (anetrain_cpu::sum_of_squares(&differences), anetrain_cpu::sum_of_squares(expected));
+    let (error, size) =
+        (anetrain_cpu::sum_of_squares(&differences), anetrain_cpu::sum_of_squares(expected));
     if error == 0.0 { 0.0 } else { (error / size).sqrt() }
 }

@@ -14,7 +14,9 @@ pub fn layout(table: &Table, geometry: Geometry) -> (Shape, Span) {
             ([1, 1, padded(rotation.head_size()), geometry.tokens()], Span::Columns)
         }
         Table::QuarterTurn(size) => ([1, 1, padded(size), padded(size)], Span::Whole),
-        Table::Spread { count, size } => ([1, 1, count * padded(size), padded(count * size)], Span::Whole),
+        Table::Spread { count, size } => {
+            ([1, 1, count * padded(size), padded(count * size)], Span::Whole)
+        }
         Table::Mask => ([sequences, 1, seq, seq], Span::Rows),
         Table::CacheMask(length) => ([1, 1, seq, length], Span::Rows),
     }
@@ -24,11 +26,20 @@ pub fn layout(table: &Table, geometry: Geometry) -> (Shape, Span) {
 pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column: usize) -> f32 {
     let flag = |holds: bool| f32::from(u8::from(holds));
     match *table {
-        Table::Cosines(ref rotation) | Table::Sines(ref rotation) if row >= rotation.head_size() => 0.0,
-        Table::Cosines(ref rotation) => rotation.sin_cos(positions[column], row % rotation.frequencies.len()).1 as f32,
-        Table::Sines(ref rotation) => rotation.sin_cos(positions[column], row % rotation.frequencies.len()).0 as f32,
+        Table::Cosines(ref rotation) | Table::Sines(ref rotation)
+            if row >= rotation.head_size() =>
+        {
+            0.0
+        }
+        Table::Cosines(ref rotation) => {
+            rotation.sin_cos(positions[column], row % rotation.frequencies.len()).1 as f32
+        }
+        Table::Sines(ref rotation) => {
+            rotation.sin_cos(positions[column], row % rotation.frequencies.len()).0 as f32
+        }
         Table::QuarterTurn(size) => {
-            flag(row < size && column + size / 2 == row) - flag(column < size && row + size / 2 == column)
+            flag(row < size && column + size / 2 == row)
+                - flag(column < size && row + size / 2 == column)
         }
         Table::Spread { size, .. } => {
             let (head, channel) = (row / padded(size), row % padded(size));
@@ -50,7 +61,11 @@ impl Tables {
     /// Starts with two examples in each sequence, so that the self-check exercises the mask.
     pub fn new(geometry: Geometry) -> Self {
         let position = |token: usize| (token % geometry.seq % (geometry.seq * 3 / 4)) as u32;
-        Self { geometry, positions: (0..geometry.tokens()).map(position).collect(), buffers: Vec::new() }
+        Self {
+            geometry,
+            positions: (0..geometry.tokens()).map(position).collect(),
+            buffers: Vec::new(),
+        }
     }
 
     pub fn get(&mut self, driver: &dyn Driver, table: &Table) -> Result<Buffer> {
@@ -70,7 +85,10 @@ impl Tables {
         }
         self.positions.copy_from_slice(positions);
         let varies = |table: &Table| layout(table, self.geometry).1 != Span::Whole;
-        self.buffers.iter().filter(|(table, _)| varies(table)).try_for_each(|(table, buffer)| self.refresh(table, buffer))
+        self.buffers
+            .iter()
+            .filter(|(table, _)| varies(table))
+            .try_for_each(|(table, buffer)| self.refresh(table, buffer))
     }
 
     fn refresh(&self, table: &Table, buffer: &Buffer) -> Result<()> {

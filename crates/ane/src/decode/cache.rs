@@ -24,9 +24,17 @@ pub struct Cache {
 }
 
 impl Caches {
-    pub fn new(engine: &Engine, layers: impl Iterator<Item = Heads>, length: usize) -> Result<Self> {
+    pub fn new(
+        engine: &Engine,
+        layers: impl Iterator<Item = Heads>,
+        length: usize,
+    ) -> Result<Self> {
         let cache = |heads: Heads| {
-            let half = || Ok::<_, Error>(engine.buffer([1, heads.key_value, padded(heads.size), length])?.unscaled(0.0));
+            let half = || {
+                Ok::<_, Error>(
+                    engine.buffer([1, heads.key_value, padded(heads.size), length])?.unscaled(0.0),
+                )
+            };
             Ok(Cache { heads, halves: [half()?, half()?] })
         };
         Ok(Self { length, layers: layers.map(cache).collect::<Result<_>>()? })
@@ -36,7 +44,13 @@ impl Caches {
     pub fn grow(&mut self, engine: &Engine, length: usize) -> Result<()> {
         let mut longer = Self::new(engine, self.layers.iter().map(|cache| cache.heads), length)?;
         for (new, old) in longer.halves().zip(self.halves()) {
-            new.buffer.merge([0, 0], &old.buffer, [0, 0], [old.buffer.rows, old.buffer.width], <[f16]>::copy_from_slice)?;
+            new.buffer.merge(
+                [0, 0],
+                &old.buffer,
+                [0, 0],
+                [old.buffer.rows, old.buffer.width],
+                <[f16]>::copy_from_slice,
+            )?;
             new.scale = old.scale;
         }
         *self = longer;
@@ -57,7 +71,11 @@ impl Caches {
 }
 
 /// A surface is open only during a callback, so each layer's are opened one call deeper.
-fn lock_all(layers: &[Cache], open: Vec<KvCache<'_>>, fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>) -> Result<()> {
+fn lock_all(
+    layers: &[Cache],
+    open: Vec<KvCache<'_>>,
+    fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>,
+) -> Result<()> {
     let Some((cache, rest)) = layers.split_first() else { return fill(&mut { open }) };
     let [keys, values]: [&Buffer; 2] = cache.halves.each_ref().map(|half| &half.buffer);
     let (channel_stride, head_stride) = (keys.stride(), keys.stride() * padded(cache.heads.size));
@@ -73,14 +91,26 @@ fn lock_all(layers: &[Cache], open: Vec<KvCache<'_>>, fill: &mut dyn FnMut(&mut 
 
 impl Cache {
     /// Writes the first `tokens` columns of new keys and values at `position`, and nothing else.
-    pub fn append(&mut self, new: [&Stored; 2], position: usize, tokens: usize, layer: &str) -> Result<[Stored; 2]> {
+    pub fn append(
+        &mut self,
+        new: [&Stored; 2],
+        position: usize,
+        tokens: usize,
+        layer: &str,
+    ) -> Result<[Stored; 2]> {
         let size = self.heads.size;
         for (half, new) in self.halves.iter_mut().zip(new) {
-            let (factor, stride, mut peak) = (new.scale.factor().recip(), half.buffer.stride(), half.scale.peak);
+            let (factor, stride, mut peak) =
+                (new.scale.factor().recip(), half.buffer.stride(), half.scale.peak);
             new.buffer.read(|source| {
                 half.buffer.write(|cache| {
-                    for (channel, row) in source.chunks(new.buffer.stride()).take(self.heads.key_value * size).enumerate() {
-                        let start = (channel / size * padded(size) + channel % size) * stride + position;
+                    for (channel, row) in source
+                        .chunks(new.buffer.stride())
+                        .take(self.heads.key_value * size)
+                        .enumerate()
+                    {
+                        let start =
+                            (channel / size * padded(size) + channel % size) * stride + position;
                         for (into, x) in cache[start..][..tokens].iter_mut().zip(row) {
                             *into = f16::from_f32(x.to_f32() * factor);
                             peak = peak.max(into.to_f32().abs());
@@ -99,5 +129,7 @@ fn in_range(peak: f32, source: &str) -> Result<()> {
     if peak <= LARGEST {
         return Ok(());
     }
-    Err(Error::Numeric(format!("the keys or values of {source} reach {peak}, too large for the Neural Engine's cache; use --device cpu")))
+    Err(Error::Numeric(format!(
+        "the keys or values of {source} reach {peak}, too large for the Neural Engine's cache; use --device cpu"
+    )))
 }

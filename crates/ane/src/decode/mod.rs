@@ -9,7 +9,9 @@ mod script;
 
 use std::sync::Arc;
 
-use anetrain_ir::{Decoder, Error, KvCache, ParamId, Program, Result, Slot, Type, Weights, check_feed};
+use anetrain_ir::{
+    Decoder, Error, KvCache, ParamId, Program, Result, Slot, Type, Weights, check_feed,
+};
 
 use crate::Form;
 use crate::buffer::{Buffer, Stored};
@@ -65,24 +67,38 @@ struct Bucket {
 }
 
 fn build(engine: &Arc<Engine>, name: String, work: Work, tables: &mut Tables) -> Result<Kernel> {
-    let mut kernel = checked_kernel(engine, Recipe { name, work, geometry: CHUNK, calls: 1, flops: 0 }, tables)?;
+    let mut kernel =
+        checked_kernel(engine, Recipe { name, work, geometry: CHUNK, calls: 1, flops: 0 }, tables)?;
     kernel.shed();
     Ok(kernel)
 }
 
 impl Generator {
-    pub fn load(engine: Arc<Engine>, program: &Program, capacity: usize, weights: &dyn Weights) -> Result<Self> {
+    pub fn load(
+        engine: Arc<Engine>,
+        program: &Program,
+        capacity: usize,
+        weights: &dyn Weights,
+    ) -> Result<Self> {
         program.verify()?;
         let script = Script::new(program, &inline(program, 0..program.calls.len(), "decode"));
         let longest = capacity.max(SHORTEST_CACHE).next_power_of_two();
-        let lengths = std::iter::successors(Some(SHORTEST_CACHE), |&length| (length < longest).then_some(2 * length));
+        let lengths = std::iter::successors(Some(SHORTEST_CACHE), |&length| {
+            (length < longest).then_some(2 * length)
+        });
         let mut buckets = Vec::new();
         for length in lengths {
             let mut tables = Tables::new(CHUNK);
             let attend = |(index, &heads)| {
-                build(&engine, format!("attend_{index}_over_{length}"), Work::CachedAttention { heads, length }, &mut tables)
+                build(
+                    &engine,
+                    format!("attend_{index}_over_{length}"),
+                    Work::CachedAttention { heads, length },
+                    &mut tables,
+                )
             };
-            let kernels = script.head_shapes.iter().enumerate().map(attend).collect::<Result<_>>()?;
+            let kernels =
+                script.head_shapes.iter().enumerate().map(attend).collect::<Result<_>>()?;
             buckets.push(Bucket { length, tables, kernels });
         }
         let parts = script.lines.iter().filter(|line| matches!(line, Line::Part { .. })).count();
@@ -96,11 +112,18 @@ impl Generator {
             tables: Tables::new(CHUNK),
             kernels: Vec::new(),
         };
-        let steps = script.lines.iter().map(|line| loader.step(line, &script)).collect::<Result<_>>()?;
+        let steps =
+            script.lines.iter().map(|line| loader.step(line, &script)).collect::<Result<_>>()?;
         let embedding = loader.frozen(program.embedding, MOST_ROWS)?;
         let logits = loader.logits(&embedding)?;
         let Loader { tables, kernels, .. } = loader;
-        let heads = script.lines.iter().filter_map(|line| if let Line::Attend { shape, .. } = line { Some(script.head_shapes[*shape]) } else { None });
+        let heads = script.lines.iter().filter_map(|line| {
+            if let Line::Attend { shape, .. } = line {
+                Some(script.head_shapes[*shape])
+            } else {
+                None
+            }
+        });
         Ok(Self {
             caches: Caches::new(&engine, heads, SHORTEST_CACHE)?,
             embedded: engine.buffer(port_shape(Type::Activation(program.width()), CHUNK))?,
@@ -120,10 +143,14 @@ impl Generator {
 
     /// The bucket for `tokens` positions. The caches move to it if theirs is too short.
     fn make_room(&mut self, tokens: usize) -> Result<usize> {
-        let bucket = self.buckets.partition_point(|bucket| bucket.length < tokens.max(self.caches.length));
+        let bucket =
+            self.buckets.partition_point(|bucket| bucket.length < tokens.max(self.caches.length));
         if self.buckets[bucket].length > self.caches.length {
             self.caches.grow(&self.engine, self.buckets[bucket].length)?;
-            self.buckets.iter_mut().flat_map(|bucket| &mut bucket.kernels).for_each(|kernel| kernel.route.forget_requests());
+            self.buckets
+                .iter_mut()
+                .flat_map(|bucket| &mut bucket.kernels)
+                .for_each(|kernel| kernel.route.forget_requests());
         }
         Ok(bucket)
     }
@@ -133,25 +160,48 @@ impl Generator {
         let bucket = self.make_room(self.position + tokens.len())?;
         let bucket = &mut self.buckets[bucket];
         let real = |column: usize| column.min(tokens.len() - 1);
-        let positions: Vec<u32> = (0..CHUNK.seq).map(|column| (self.position + real(column)) as u32).collect();
+        let positions: Vec<u32> =
+            (0..CHUNK.seq).map(|column| (self.position + real(column)) as u32).collect();
         self.tables.set_positions(&positions)?;
         bucket.tables.set_positions(&positions)?;
 
         let padded: Vec<u32> = (0..CHUNK.seq).map(|column| tokens[real(column)]).collect();
-        let mut values = std::collections::HashMap::from([(self.script.input, self.embedding.embed(&padded, &self.embedded)?)]);
+        let mut values = std::collections::HashMap::from([(
+            self.script.input,
+            self.embedding.embed(&padded, &self.embedded)?,
+        )]);
         let mut caches = self.caches.layers.iter_mut();
         for (index, (line, step)) in self.script.lines.iter().zip(&self.steps).enumerate() {
             match line {
                 Line::Part { name, inputs, outputs, .. } => {
-                    let operands: Vec<Stored> = inputs.iter().map(|input| &values[input]).chain(&step.weights).cloned().collect();
-                    let results = self.kernels[step.kernel].run(Site { index, name }, &operands, &step.results)?;
+                    let operands: Vec<Stored> = inputs
+                        .iter()
+                        .map(|input| &values[input])
+                        .chain(&step.weights)
+                        .cloned()
+                        .collect();
+                    let results = self.kernels[step.kernel].run(
+                        Site { index, name },
+                        &operands,
+                        &step.results,
+                    )?;
                     values.extend(outputs.iter().copied().zip(results));
                 }
                 Line::Attend { name, operands: [q, k, v], output, .. } => {
                     let cache: &mut Cache = caches.next().expect("a cache for each attention op");
-                    let [keys, cached_values] = cache.append([&values[k], &values[v]], self.position, tokens.len(), name)?;
+                    let [keys, cached_values] = cache.append(
+                        [&values[k], &values[v]],
+                        self.position,
+                        tokens.len(),
+                        name,
+                    )?;
                     let operands = [values[q].clone(), keys, cached_values];
-                    values.insert(*output, bucket.kernels[step.kernel].run(Site { index, name }, &operands, &step.results)?.remove(0));
+                    values.insert(
+                        *output,
+                        bucket.kernels[step.kernel]
+                            .run(Site { index, name }, &operands, &step.results)?
+                            .remove(0),
+                    );
                 }
             }
         }
@@ -170,10 +220,16 @@ impl Decoder for Generator {
         operands.extend_from_slice(&self.logits.weights);
         let site = Site { index: 0, name: "the classifier" };
         let shards = self.kernels[self.logits.kernel].run(site, &operands, &self.logits.results)?;
-        for (Stored { buffer, scale }, into) in shards.iter().zip(logits.chunks_mut(shards[0].buffer.rows)) {
+        for (Stored { buffer, scale }, into) in
+            shards.iter().zip(logits.chunks_mut(shards[0].buffer.rows))
+        {
             // The last column is the last token, or a repeat of it.
             let factor = scale.factor().recip();
-            buffer.read(|data| into.iter_mut().zip(data.chunks(CHUNK.seq)).for_each(|(logit, row)| *logit = row[CHUNK.seq - 1].to_f32() * factor))?;
+            buffer.read(|data| {
+                into.iter_mut()
+                    .zip(data.chunks(CHUNK.seq))
+                    .for_each(|(logit, row)| *logit = row[CHUNK.seq - 1].to_f32() * factor)
+            })?;
         }
         Ok(())
     }
@@ -186,9 +242,16 @@ impl Decoder for Generator {
         self.position = self.position.min(position);
     }
 
-    fn adopt_cache(&mut self, tokens: usize, fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>) -> Result<()> {
+    fn adopt_cache(
+        &mut self,
+        tokens: usize,
+        fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>,
+    ) -> Result<()> {
         if tokens > self.capacity {
-            return Err(Error::Input(format!("{tokens} tokens do not fit a cache of {}", self.capacity)));
+            return Err(Error::Input(format!(
+                "{tokens} tokens do not fit a cache of {}",
+                self.capacity
+            )));
         }
         self.position = 0;
         self.make_room(tokens)?;
@@ -215,7 +278,8 @@ struct Loader<'a> {
 impl Loader<'_> {
     fn frozen(&self, id: ParamId, most_rows: usize) -> Result<Parameter> {
         let param = self.program.param(id);
-        let mut parameter = Parameter::new(self.engine, param, Sharding::new(param.ty, most_rows), None)?;
+        let mut parameter =
+            Parameter::new(self.engine, param, Sharding::new(param.ty, most_rows), None)?;
         parameter.write(Slot::Weight(id), &read_param(self.program, id, self.weights)?)?;
         Ok(parameter)
     }
@@ -225,7 +289,9 @@ impl Loader<'_> {
             Line::Part { function, inputs, params, .. } => (function, inputs, params),
             Line::Attend { shape, .. } => {
                 let heads = script.head_shapes[*shape];
-                let result = self.engine.buffer(port_shape(Type::Activation(heads.query * heads.size), CHUNK))?;
+                let result = self
+                    .engine
+                    .buffer(port_shape(Type::Activation(heads.query * heads.size), CHUNK))?;
                 return Ok(Step { kernel: *shape, weights: Vec::new(), results: vec![result] });
             }
         };
@@ -243,23 +309,40 @@ impl Loader<'_> {
     fn logits(&mut self, embedding: &Parameter) -> Result<Step> {
         let (id, sharding) = (self.program.classifier, embedding.sharding);
         let (known, weights) = match (self.compiles_in, id == self.program.embedding) {
-            (true, _) => (known_shards(sharding, &read_param(self.program, id, self.weights)?), Vec::new()),
+            (true, _) => {
+                (known_shards(sharding, &read_param(self.program, id, self.weights)?), Vec::new())
+            }
             (false, true) => (Vec::new(), embedding.shards.clone()),
             (false, false) => (Vec::new(), self.frozen(id, MOST_ROWS)?.shards),
         };
         self.share_or_build("decode_logits".into(), &logits_function(sharding), known, weights)
     }
 
-    fn share_or_build(&mut self, name: String, function: &anetrain_ir::Function, known: Vec<Option<Known>>, weights: Vec<Stored>) -> Result<Step> {
+    fn share_or_build(
+        &mut self,
+        name: String,
+        function: &anetrain_ir::Function,
+        known: Vec<Option<Known>>,
+        weights: Vec<Stored>,
+    ) -> Result<Step> {
         let is_twin = |kernel: &Kernel| matches!(&kernel.recipe.work, Work::Function(other, _) if other == function);
         let kernel = match self.kernels.iter().position(is_twin).filter(|_| !self.compiles_in) {
             Some(twin) => twin,
             None => {
-                self.kernels.push(build(self.engine, name, Work::Function(function.clone(), known), &mut self.tables)?);
+                self.kernels.push(build(
+                    self.engine,
+                    name,
+                    Work::Function(function.clone(), known),
+                    &mut self.tables,
+                )?);
                 self.kernels.len() - 1
             }
         };
-        let results = self.kernels[kernel].recipe.result_shapes().into_iter().map(|shape| self.engine.buffer(shape));
+        let results = self.kernels[kernel]
+            .recipe
+            .result_shapes()
+            .into_iter()
+            .map(|shape| self.engine.buffer(shape));
         Ok(Step { kernel, weights, results: results.collect::<Result<_>>()? })
     }
 }

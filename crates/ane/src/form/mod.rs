@@ -81,8 +81,16 @@ impl Stage {
 
     /// The stage that computes `outputs` from the nodes for which `is_cut` holds. Those that it
     /// reads are added to `wanted`.
-    fn cut(whole: &Graph, outputs: &[Id], is_cut: impl Fn(Id) -> bool, wanted: &mut BTreeSet<Id>) -> Self {
-        let wire = |id: Id| match (&whole.node(id).kind, whole.outputs.iter().position(|&output| output == id)) {
+    fn cut(
+        whole: &Graph,
+        outputs: &[Id],
+        is_cut: impl Fn(Id) -> bool,
+        wanted: &mut BTreeSet<Id>,
+    ) -> Self {
+        let wire = |id: Id| match (
+            &whole.node(id).kind,
+            whole.outputs.iter().position(|&output| output == id),
+        ) {
             (Kind::Input(index), _) => Wire::Input(*index),
             (_, Some(index)) => Wire::Output(index),
             (_, None) => Wire::Inner(id),
@@ -93,6 +101,12 @@ impl Stage {
             inputs.push(wire(id));
             graph.push(Kind::Input(inputs.len() - 1), &[], whole.shape(id))
         });
-        Self { graph, on_host: false, inputs, outputs: outputs.iter().map(|&id| wire(id)).collect(), packing: None }
+        Self {
+            graph,
+            on_host: false,
+            inputs,
+            outputs: outputs.iter().map(|&id| wire(id)).collect(),
+            packing: None,
+        }
     }
 }

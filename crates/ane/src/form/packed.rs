@@ -27,11 +27,16 @@ pub fn pack(stage: Stage) -> Stage {
         shape = [1, shape[1].max(next[0] + rows_of(input)), 1, shape[3].max(next[1])];
     }
     let mut unpacked = corners.iter();
-    let graph = stage.graph.copy(&stage.graph.outputs, |_| false, |graph, id| {
-        let (&[row, column], wanted) = (unpacked.next().expect("a corner for each input"), stage.graph.shape(id));
-        let all = graph.push(Kind::Input(0), &[], shape);
-        let part = graph.slice(all, [0, row, 0, column], [1, rows_of(wanted), 1, wanted[3]]);
-        graph.reshape(part, wanted)
-    });
+    let graph = stage.graph.copy(
+        &stage.graph.outputs,
+        |_| false,
+        |graph, id| {
+            let (&[row, column], wanted) =
+                (unpacked.next().expect("a corner for each input"), stage.graph.shape(id));
+            let all = graph.push(Kind::Input(0), &[], shape);
+            let part = graph.slice(all, [0, row, 0, column], [1, rows_of(wanted), 1, wanted[3]]);
+            graph.reshape(part, wanted)
+        },
+    );
     Stage { graph, packing: Some(Packing { shape, corners }), ..stage }
 }

@@ -23,9 +23,15 @@ pub fn stages(graph: &Graph) -> Vec<Stage> {
     let mut wanted: BTreeSet<Id> = graph.outputs.iter().copied().collect();
     let mut stages = Vec::new();
     for level in (0..=levels.iter().copied().max().unwrap_or(0)).rev() {
-        let outputs: Vec<Id> = wanted.iter().copied().filter(|&id| levels[id.0] == level && is_passed(id)).collect();
+        let outputs: Vec<Id> =
+            wanted.iter().copied().filter(|&id| levels[id.0] == level && is_passed(id)).collect();
         if !outputs.is_empty() {
-            let stage = Stage::cut(&graph, &outputs, |id| levels[id.0] < level && is_passed(id), &mut wanted);
+            let stage = Stage::cut(
+                &graph,
+                &outputs,
+                |id| levels[id.0] < level && is_passed(id),
+                &mut wanted,
+            );
             stages.push(Stage { on_host: level % 2 == 1, ..stage });
         }
     }
@@ -57,10 +63,16 @@ fn levels(graph: &Graph) -> Vec<usize> {
 }
 
 fn is_free(node: &Node) -> bool {
-    matches!(node.kind, Kind::Input(_) | Kind::Constant(_) | Kind::Reshape | Kind::Transpose(_) | Kind::Slice(_))
+    matches!(
+        node.kind,
+        Kind::Input(_) | Kind::Constant(_) | Kind::Reshape | Kind::Transpose(_) | Kind::Slice(_)
+    )
 }
 
 /// Whether the op has been seen to work on some chips only.
 fn needs_host(node: &Node) -> bool {
-    matches!(node.kind, Kind::Abs | Kind::Max(_) | Kind::Binary(Binary::Maximum) | Kind::Requantize(_))
+    matches!(
+        node.kind,
+        Kind::Abs | Kind::Max(_) | Kind::Binary(Binary::Maximum) | Kind::Requantize(_)
+    )
 }

@@ -21,7 +21,8 @@ pub fn cached_attention(heads: Heads, length: usize, geometry: Geometry) -> Lowe
     let mut lowering = Lowering::new(geometry, 3);
     let q = lowering.operand(0, Type::Activation(heads.query * heads.size));
     let shape = [1, heads.key_value, padded(heads.size), length];
-    let [k, v] = [1, 2].map(|index| lowering.true_size_operand(index, shape, Span::Whole, -1.0..1.0));
+    let [k, v] =
+        [1, 2].map(|index| lowering.true_size_operand(index, shape, Span::Whole, -1.0..1.0));
     let weights = lowering.attention_weights(&q, k.node, heads, Table::CacheMask(length));
     let y = lowering.graph.matmul(weights, v.node, [false, true]);
     let y = Tensor { node: lowering.join_queries(y, heads), span: Span::Columns, ..v };
@@ -88,16 +89,28 @@ impl Lowering {
     }
 
     pub fn rope(&mut self, x: &Tensor, width: usize, rotation: &Rotation, inverse: bool) -> Tensor {
-        let x = if self.scaling.is_adjustable(&x.exponent) { self.bounded(x) } else { self.rescale(x, 1.0, TARGET) };
+        let x = if self.scaling.is_adjustable(&x.exponent) {
+            self.bounded(x)
+        } else {
+            self.rescale(x, 1.0, TARGET)
+        };
         let (size, count) = (rotation.head_size(), width / rotation.head_size());
         let heads = self.split_heads(x.node, count, size);
-        let tables = [Table::Cosines(rotation.clone()), Table::Sines(rotation.clone()), Table::QuarterTurn(size)];
+        let tables = [
+            Table::Cosines(rotation.clone()),
+            Table::Sines(rotation.clone()),
+            Table::QuarterTurn(size),
+        ];
         let [cosines, sines, quarter_turn] = tables.map(|table| self.table(table));
         let graph = &mut self.graph;
         let turned = graph.matmul(quarter_turn, heads, [false, false]);
         let (along, across) = (graph.mul(heads, cosines), graph.mul(turned, sines));
         let y = if inverse { graph.sub(along, across) } else { graph.add(along, across) };
-        let y = Tensor { node: self.join_heads(y, count, size), bound: x.bound.map(|bound| bound.times(SQRT_2)), ..x };
+        let y = Tensor {
+            node: self.join_heads(y, count, size),
+            bound: x.bound.map(|bound| bound.times(SQRT_2)),
+            ..x
+        };
         self.limit(&y, TARGET)
     }
 
@@ -108,8 +121,12 @@ impl Lowering {
         let scores = self.graph.matmul(queries, keys, [false, false]);
         let grouped = self.graph.shape(scores);
         // Far under the mask's penalty. Beyond it fp16 could not tell scores apart anyway.
-        self.limit(&Tensor { node: scores, exponent: Exponent::default(), bound: None, span: Span::Rows }, TARGET);
-        let scores = self.graph.reshape(scores, [grouped[0], heads.query, self.geometry.seq, grouped[3]]);
+        self.limit(
+            &Tensor { node: scores, exponent: Exponent::default(), bound: None, span: Span::Rows },
+            TARGET,
+        );
+        let scores =
+            self.graph.reshape(scores, [grouped[0], heads.query, self.geometry.seq, grouped[3]]);
         let mask = self.table(mask);
         let scores = self.masked(scores, mask);
         let weights = self.graph.map(Kind::Softmax(3), scores);
@@ -132,7 +149,12 @@ impl Lowering {
     }
 
     /// The weights are computed again, since saving them would cost `S` times the memory.
-    pub fn attention_grad(&mut self, dy: &Tensor, [q, k, v]: [&Tensor; 3], heads: Heads) -> [Tensor; 3] {
+    pub fn attention_grad(
+        &mut self,
+        dy: &Tensor,
+        [q, k, v]: [&Tensor; 3],
+        heads: Heads,
+    ) -> [Tensor; 3] {
         let weights = self.causal_weights(q, k, heads);
         let dv = {
             let dy = self.rescale(dy, 1.0, TARGET);
@@ -144,22 +166,30 @@ impl Lowering {
 
         // These stay small, so that the gradient of the scores, which is sparse, can stay large.
         let root = (heads.size as f32).sqrt().recip();
-        let (q, k, v) = (self.rescale(q, root, 0), self.rescale(k, root, 0), self.rescale(v, 1.0, 3));
+        let (q, k, v) =
+            (self.rescale(q, root, 0), self.rescale(k, root, 0), self.rescale(v, 1.0, 3));
         let dy = self.rescale(dy, 1.0, TARGET);
         let (queries, keys) = (self.split_queries(q.node, heads), self.split_keys(&k, heads));
         let (rows, values) = (self.split_queries(dy.node, heads), self.split_keys(&v, heads));
         let exponent = &dy.exponent + &v.exponent;
         let d_weights = self.graph.matmul(rows, values, [false, false]);
-        self.limit(&Tensor { node: d_weights, exponent: exponent.clone(), bound: None, span: Span::Rows }, TARGET + 1);
+        self.limit(
+            &Tensor { node: d_weights, exponent: exponent.clone(), bound: None, span: Span::Rows },
+            TARGET + 1,
+        );
 
         let graph = &mut self.graph;
         let mean = graph.mul(weights, d_weights);
         let mean = graph.sum(mean, &[3]);
         let centred = graph.sub(d_weights, mean);
         let d_scores = graph.mul(weights, centred);
-        let (dq, dk) = (graph.matmul(d_scores, keys, [false, true]), graph.matmul(queries, d_scores, [true, false]));
+        let (dq, dk) = (
+            graph.matmul(d_scores, keys, [false, true]),
+            graph.matmul(queries, d_scores, [true, false]),
+        );
         let dq = dy.beside(self.join_queries(dq, heads), &exponent + &k.exponent);
-        let dk = dy.beside(self.join_sequences(dk, heads.key_value, heads.size), &exponent + &q.exponent);
+        let dk = dy
+            .beside(self.join_sequences(dk, heads.key_value, heads.size), &exponent + &q.exponent);
         [self.limit(&dq, TARGET), self.limit(&dk, TARGET), dv]
     }
 }

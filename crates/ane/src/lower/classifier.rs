@@ -18,7 +18,12 @@ pub const GRADIENT_SCALE: Scale = Scale { exponent: TARGET, peak: 1.0 };
 ///
 /// Results: for each token the largest logit, its probability within the chunk and the target's
 /// logit; then, if `training`, all of those probabilities.
-pub fn classifier_forward(rows: usize, width: usize, training: bool, geometry: Geometry) -> Lowered {
+pub fn classifier_forward(
+    rows: usize,
+    width: usize,
+    training: bool,
+    geometry: Geometry,
+) -> Lowered {
     let mut lowering = Lowering::new(geometry, 4);
     let hidden = lowering.operand(0, Type::Activation(width));
     let weight = lowering.operand(1, Type::Matrix(rows, width));
@@ -33,9 +38,11 @@ pub fn classifier_forward(rows: usize, width: usize, training: bool, geometry: G
     let graph = &mut lowering.graph;
     let probabilities = graph.map(Kind::Softmax(1), scores);
     let picked = graph.mul(logits, targets);
-    let (largest, likeliest, picked) = (graph.max(scores, &[1]), graph.max(probabilities, &[1]), graph.sum(picked, &[1]));
+    let (largest, likeliest, picked) =
+        (graph.max(scores, &[1]), graph.max(probabilities, &[1]), graph.sum(picked, &[1]));
 
-    let unscaled = |node, bound| Tensor { node, exponent: Exponent::default(), bound, span: Span::Columns };
+    let unscaled =
+        |node, bound| Tensor { node, exponent: Exponent::default(), bound, span: Span::Columns };
     let at_most_one = Some(Bound::constant(1.0));
     for (node, bound) in [(largest, None), (likeliest, at_most_one), (picked, None)] {
         let result = lowering.limit(&unscaled(node, bound), TARGET);
@@ -51,7 +58,12 @@ pub fn classifier_forward(rows: usize, width: usize, training: bool, geometry: G
 /// [`GRADIENT_SCALE`], the targets, the classifier's rows, and the earlier chunks' gradient.
 ///
 /// Results: the gradient of the hidden state so far; then, if `trained`, that of the logits.
-pub fn classifier_backward(rows: usize, width: usize, trained: bool, geometry: Geometry) -> Lowered {
+pub fn classifier_backward(
+    rows: usize,
+    width: usize,
+    trained: bool,
+    geometry: Geometry,
+) -> Lowered {
     let mut lowering = Lowering::new(geometry, 5);
     let probabilities = lowering.per_token(0, rows, 1.0);
     let shares = lowering.per_token(1, 1, GRADIENT_SCALE.factor());
@@ -80,6 +92,12 @@ pub fn classifier_backward(rows: usize, width: usize, trained: bool, geometry: G
 impl Lowering {
     /// An unscaled operand `[1, rows, 1, T]`, which the self-check fills with values up to `probe`.
     fn per_token(&mut self, index: usize, rows: usize, probe: f32) -> Id {
-        self.true_size_operand(index, [1, rows, 1, self.geometry.tokens()], Span::Columns, 0.0..probe).node
+        self.true_size_operand(
+            index,
+            [1, rows, 1, self.geometry.tokens()],
+            Span::Columns,
+            0.0..probe,
+        )
+        .node
     }
 }

@@ -2,9 +2,9 @@
 
 use anetrain_ir::Type;
 
+use super::Span;
 use super::product::WEIGHT_TARGET;
 use super::tensor::{Lowering, Tensor, matrix_probe};
-use super::Span;
 use crate::graph::{Binary, Constant, Id, Kind};
 use crate::scaling::{Bound, Exponent, Mantissa, TARGET};
 
@@ -36,7 +36,8 @@ impl Lowering {
     pub fn scale(&mut self, x: &Tensor, factor: f32) -> Tensor {
         let power = if factor == 0.0 { 0 } else { factor.abs().log2().ceil() as i32 };
         let bound = Some(self.bound(x).times(2f32.powi(power)));
-        let shifted = Tensor { exponent: &x.exponent - &Exponent::constant(power), bound, ..x.clone() };
+        let shifted =
+            Tensor { exponent: &x.exponent - &Exponent::constant(power), bound, ..x.clone() };
         self.rescale(&shifted, factor / 2f32.powi(power), TARGET)
     }
 
@@ -62,12 +63,16 @@ impl Lowering {
         let slope = graph.add(sigmoid, bend);
         let (slope_up, silu) = (graph.mul(slope, up.node), graph.mul(gate.node, sigmoid));
         let dy = self.rescale(dy, 1.0, TARGET);
-        [self.limited_product(slope_up, &up.exponent, &dy), self.limited_product(silu, &gate.exponent, &dy)]
+        [
+            self.limited_product(slope_up, &up.exponent, &dy),
+            self.limited_product(silu, &gate.exponent, &dy),
+        ]
     }
 
     pub fn sum_tokens(&mut self, dy: &Tensor) -> Tensor {
         let dy = self.rescale(dy, 1.0, TARGET);
-        let sum = Tensor { node: self.graph.sum(dy.node, &[3]), bound: None, span: Span::Whole, ..dy };
+        let sum =
+            Tensor { node: self.graph.sum(dy.node, &[3]), bound: None, span: Span::Whole, ..dy };
         self.limit(&sum, TARGET)
     }
 
@@ -89,14 +94,23 @@ impl Lowering {
         let codes = self.graph.map(Kind::Requantize(1.0), steps);
         let exponent = self.scaling.knob(vec![x.exponent.clone()]);
         let factor = self.factor(Mantissa::Of(step), exponent.clone(), x.span);
-        let rounded = Tensor { node: self.graph.mul(codes, factor), exponent, bound: Some(step.times(128.0)), span: x.span };
+        let rounded = Tensor {
+            node: self.graph.mul(codes, factor),
+            exponent,
+            bound: Some(step.times(128.0)),
+            span: x.span,
+        };
         self.limit(&rounded, if is_weight { WEIGHT_TARGET } else { TARGET })
     }
 
     /// The deployed form, in which the compiler finds a `dequantize` right before its `conv`.
     fn requantize(&mut self, x: &Tensor, step: f32) -> Tensor {
         let x = self.unscale(x, 1.0, TRUE_SIZE_TARGET);
-        Tensor { node: self.graph.map(Kind::Requantize(step), x.node), bound: Some(Bound::constant(128.0 * step)), ..x }
+        Tensor {
+            node: self.graph.map(Kind::Requantize(step), x.node),
+            bound: Some(Bound::constant(128.0 * step)),
+            ..x
+        }
     }
 
     /// `mask`, whose ones become so negative that a softmax ignores them, added to `scores`.

@@ -24,7 +24,8 @@ use tensor::{Lowering, Tensor};
 pub fn lower(function: &Function, geometry: Geometry, known: &[Option<Known>]) -> Lowered {
     let mut known = known.to_vec();
     known.resize(function.value_count(), None);
-    let runtime: Vec<Value> = function.inputs().iter().copied().filter(|input| known[input.index()].is_none()).collect();
+    let runtime: Vec<Value> =
+        function.inputs().iter().copied().filter(|input| known[input.index()].is_none()).collect();
     let mut lowering = Lowering::new(geometry, runtime.len());
     let mut tensors: Vec<Option<Tensor>> = vec![None; function.value_count()];
     for (index, &input) in runtime.iter().enumerate() {
@@ -37,10 +38,17 @@ pub fn lower(function: &Function, geometry: Geometry, known: &[Option<Known>]) -
         }
         let mut operands = Vec::new();
         for value in node.op.operands() {
-            let constant = || lowering.constant(known[value.index()].as_ref().expect("a constant"), function.ty(value));
+            let constant = || {
+                lowering.constant(
+                    known[value.index()].as_ref().expect("a constant"),
+                    function.ty(value),
+                )
+            };
             operands.push(tensors[value.index()].get_or_insert_with(constant).clone());
         }
-        let is_final = |value: &Value| function.nodes().iter().all(|other| !other.op.operands().contains(value));
+        let is_final = |value: &Value| {
+            function.nodes().iter().all(|other| !other.op.operands().contains(value))
+        };
         let results = lowering.op(&node.op, &operands, function, node.results.iter().all(is_final));
         for (value, result) in node.results.iter().zip(results) {
             tensors[value.index()] = Some(result);
@@ -54,7 +62,13 @@ pub fn lower(function: &Function, geometry: Geometry, known: &[Option<Known>]) -
 
 impl Lowering {
     /// `is_final` says that no other op reads the results.
-    fn op(&mut self, op: &Op, operands: &[Tensor], function: &Function, is_final: bool) -> Vec<Tensor> {
+    fn op(
+        &mut self,
+        op: &Op,
+        operands: &[Tensor],
+        function: &Function,
+        is_final: bool,
+    ) -> Vec<Tensor> {
         let run = |value: Value| function.ty(value).width();
         let first = &operands[0];
         let result = match *op {
@@ -62,12 +76,16 @@ impl Lowering {
             Op::Mul(..) => self.mul(first, &operands[1]),
             Op::Scale { factor, .. } => self.scale(first, factor),
             Op::SwiGlu { .. } => self.swiglu(first, &operands[1]),
-            Op::SwiGluGrad { .. } => return self.swiglu_grad(first, &operands[1], &operands[2]).into(),
+            Op::SwiGluGrad { .. } => {
+                return self.swiglu_grad(first, &operands[1], &operands[2]).into();
+            }
             Op::FakeQuant { x, .. } => self.fake_quant(first, &operands[1], function.ty(x)),
             Op::SumTokens(..) => self.sum_tokens(first),
             Op::Linear { .. } => self.linear(first, &operands[1], false),
             Op::LinearInputGrad { .. } => self.linear(first, &operands[1], true),
-            Op::LinearWeightGrad { .. } => self.weight_product(first, &operands[1], [false, true], is_final),
+            Op::LinearWeightGrad { .. } => {
+                self.weight_product(first, &operands[1], [false, true], is_final)
+            }
             Op::MatMul { transpose_a, transpose_b, .. } => {
                 self.weight_product(first, &operands[1], [transpose_a, transpose_b], is_final)
             }
@@ -86,7 +104,9 @@ impl Lowering {
             Op::Rope { x, ref rotation, inverse } => self.rope(first, run(x), rotation, inverse),
             Op::Attention { heads, .. } => self.attention(first, &operands[1], &operands[2], heads),
             Op::AttentionGrad { heads, .. } => {
-                return self.attention_grad(first, [&operands[1], &operands[2], &operands[3]], heads).into();
+                return self
+                    .attention_grad(first, [&operands[1], &operands[2], &operands[3]], heads)
+                    .into();
             }
         };
         vec![result]

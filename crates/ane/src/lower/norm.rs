@@ -27,7 +27,8 @@ impl Lowering {
     pub fn normalize(&mut self, x: &Tensor, width: usize, size: usize, epsilon: f32) -> Normalized {
         let axis = if size == width { 1 } else { 2 };
         let runs = self.split_runs(x.node, width, size);
-        let floor = self.factor(Mantissa::Constant(epsilon.sqrt()), x.exponent.clone(), Span::Columns);
+        let floor =
+            self.factor(Mantissa::Constant(epsilon.sqrt()), x.exponent.clone(), Span::Columns);
         let graph = &mut self.graph;
         let peak = graph.peak(runs, &[axis]);
         let peak = graph.binary(Binary::Maximum, peak, floor);
@@ -44,19 +45,33 @@ impl Lowering {
         let squares = graph.add(squares, guard);
         let inverse_length = graph.with_scalar(Binary::Pow, squares, -0.5);
         let unit = graph.mul(shrunk, inverse_length);
-        Normalized { width, size, axis, unit, inverse_peak, inverse_length, exponent: x.exponent.clone() }
+        Normalized {
+            width,
+            size,
+            axis,
+            unit,
+            inverse_peak,
+            inverse_length,
+            exponent: x.exponent.clone(),
+        }
     }
 
     pub fn rms_norm(&mut self, norm: &Normalized, gain: &Tensor) -> Tensor {
         let along = self.along_runs(norm, gain.node);
         let along = self.graph.with_scalar(Binary::Mul, along, (norm.size as f32).sqrt());
         let y = self.graph.mul(norm.unit, along);
-        Tensor { node: self.join_runs(norm, y), exponent: gain.exponent.clone(), bound: None, span: Span::Columns }
+        Tensor {
+            node: self.join_runs(norm, y),
+            exponent: gain.exponent.clone(),
+            bound: None,
+            span: Span::Columns,
+        }
     }
 
     pub fn rms_norm_input_grad(&mut self, norm: &Normalized, dy: &Tensor, gain: &Tensor) -> Tensor {
         let dy = self.shared_rescale(dy, GRADIENT_TARGET);
-        let (runs, along) = (self.split_runs(dy.node, norm.width, norm.size), self.along_runs(norm, gain.node));
+        let (runs, along) =
+            (self.split_runs(dy.node, norm.width, norm.size), self.along_runs(norm, gain.node));
         let graph = &mut self.graph;
         let weighted = graph.mul(runs, along);
         let overlap = graph.mul(weighted, norm.unit);
@@ -69,12 +84,17 @@ impl Lowering {
         let power = root.log2().ceil() as i32;
         let natural = &-&norm.exponent - &Exponent::constant(power);
         let exponent = self.scaling.knob(vec![natural.clone()]);
-        let factor = self.factor(Mantissa::Constant(root / 2f32.powi(power)), &exponent - &natural, Span::Columns);
+        let factor = self.factor(
+            Mantissa::Constant(root / 2f32.powi(power)),
+            &exponent - &natural,
+            Span::Columns,
+        );
         let slope = self.graph.mul(norm.inverse_peak, factor);
         let slope = dy.beside(self.graph.mul(slope, norm.inverse_length), exponent);
         let slope = self.limit(&slope, TARGET);
         let dx = self.graph.mul(across, slope.node);
-        let dx = dy.beside(self.join_runs(norm, dx), &(&dy.exponent + &gain.exponent) + &slope.exponent);
+        let dx =
+            dy.beside(self.join_runs(norm, dx), &(&dy.exponent + &gain.exponent) + &slope.exponent);
         self.limit(&dx, TARGET)
     }
 
@@ -94,7 +114,11 @@ impl Lowering {
     }
 
     fn join_runs(&mut self, norm: &Normalized, x: Id) -> Id {
-        if norm.size == norm.width { x } else { self.join_heads(x, norm.width / norm.size, norm.size) }
+        if norm.size == norm.width {
+            x
+        } else {
+            self.join_heads(x, norm.width / norm.size, norm.size)
+        }
     }
 
     fn along_runs(&mut self, norm: &Normalized, gain: Id) -> Id {

@@ -72,7 +72,13 @@ pub struct Input {
 
 impl Input {
     pub fn new(feed: Feed, shape: Shape, span: Span) -> Self {
-        Self { feed, shape, span, probe: 0.0..0.0, extent: [crate::buffer::rows_of(shape), shape[3]] }
+        Self {
+            feed,
+            shape,
+            span,
+            probe: 0.0..0.0,
+            extent: [crate::buffer::rows_of(shape), shape[3]],
+        }
     }
 }
 

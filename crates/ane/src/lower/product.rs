@@ -38,12 +38,17 @@ impl Known {
     /// The node's result, if all of its operands are known.
     pub(super) fn fold(function: &Function, node: &Node, known: &[Option<Known>]) -> Option<Self> {
         let operands = node.op.operands();
-        let values: Vec<&Known> = operands.iter().map(|value| known[value.index()].as_ref()).collect::<Option<_>>()?;
+        let values: Vec<&Known> =
+            operands.iter().map(|value| known[value.index()].as_ref()).collect::<Option<_>>()?;
         if let Op::FakeQuant { .. } = node.op {
-            return Some(Self { values: values[0].values.clone(), int8_scale: Some(values[1].values[0]) });
+            return Some(Self {
+                values: values[0].values.clone(),
+                int8_scale: Some(values[1].values[0]),
+            });
         }
         let widen = |known: &&Known| {
-            let rounded = |&x: &f32| known.int8_scale.map_or(x, |scale| int8::fake_quantize(x, scale));
+            let rounded =
+                |&x: &f32| known.int8_scale.map_or(x, |scale| int8::fake_quantize(x, scale));
             known.values.iter().map(rounded).map(f64::from).collect()
         };
         let alone = function.extract("fold", &operands, &node.results);
@@ -51,13 +56,19 @@ impl Known {
         Some(Self::new(result.into_iter().map(|x| x as f32).collect()))
     }
 
-    fn padded<T: Copy + Default + Send>(&self, ty: Type, convert: impl Fn(f32) -> T + Sync) -> Arc<[T]> {
+    fn padded<T: Copy + Default + Send>(
+        &self,
+        ty: Type,
+        convert: impl Fn(f32) -> T + Sync,
+    ) -> Arc<[T]> {
         let (rows, columns) = ty.dims(0);
         let height = if matches!(ty, Type::Vector(_)) { 1 } else { padded(rows) };
         let mut data = vec![T::default(); height * padded(columns)];
-        data.par_chunks_mut(padded(columns)).zip(self.values.par_chunks(columns)).for_each(|(into, row)| {
-            into.iter_mut().zip(row).for_each(|(into, &x)| *into = convert(x));
-        });
+        data.par_chunks_mut(padded(columns)).zip(self.values.par_chunks(columns)).for_each(
+            |(into, row)| {
+                into.iter_mut().zip(row).for_each(|(into, &x)| *into = convert(x));
+            },
+        );
         data.into()
     }
 }
@@ -65,13 +76,21 @@ impl Known {
 impl Lowering {
     pub fn constant(&mut self, known: &Known, ty: Type) -> Tensor {
         let peak = peak_of(&known.values);
-        let is_moderate = (1.0 / 16.0..=16.0).contains(&peak) || known.int8_scale.is_some() || ty == Type::Vector(1);
-        let scale = if is_moderate { Scale::unscaled(peak) } else { Scale::fitting(peak, WEIGHT_TARGET) };
+        let is_moderate = (1.0 / 16.0..=16.0).contains(&peak)
+            || known.int8_scale.is_some()
+            || ty == Type::Vector(1);
+        let scale =
+            if is_moderate { Scale::unscaled(peak) } else { Scale::fitting(peak, WEIGHT_TARGET) };
         let factor = scale.factor();
         let (constant, shape) = match (known.int8_scale, port_shape(ty, self.geometry)) {
             _ if ty == Type::Vector(1) => (Constant::Scalar(known.values[0]), [1; 4]),
-            (Some(scale), shape) => (Constant::Int8 { codes: known.padded(ty, |x| int8::quantize(x, scale)), scale }, shape),
-            (None, shape) => (Constant::Half(known.padded(ty, |x| f16::from_f32(x * factor))), shape),
+            (Some(scale), shape) => (
+                Constant::Int8 { codes: known.padded(ty, |x| int8::quantize(x, scale)), scale },
+                shape,
+            ),
+            (None, shape) => {
+                (Constant::Half(known.padded(ty, |x| f16::from_f32(x * factor))), shape)
+            }
         };
         let shape = if let Type::Matrix(..) = ty { [shape[2], shape[3], 1, 1] } else { shape };
         Tensor {
@@ -103,12 +122,19 @@ impl Lowering {
     }
 
     /// A product whose result is a matrix. Activations count as `[C, T]`.
-    pub fn weight_product(&mut self, a: &Tensor, b: &Tensor, transposed: [bool; 2], is_final: bool) -> Tensor {
+    pub fn weight_product(
+        &mut self,
+        a: &Tensor,
+        b: &Tensor,
+        transposed: [bool; 2],
+        is_final: bool,
+    ) -> Tensor {
         let b = self.shared_rescale(b, SECOND_OPERAND_TARGET);
         let a = self.rescale(a, 1.0, TARGET);
         let [left, right] = [&a, &b].map(|x| self.as_matrix(x.node));
         let node = self.graph.matmul(left, right, transposed);
-        let product = Tensor { node, exponent: &a.exponent + &b.exponent, bound: None, span: Span::Whole };
+        let product =
+            Tensor { node, exponent: &a.exponent + &b.exponent, bound: None, span: Span::Whole };
         self.limit(&product, if is_final { FINAL_TARGET } else { TARGET })
     }
 

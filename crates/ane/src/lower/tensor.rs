@@ -60,18 +60,37 @@ impl Lowering {
     pub fn operand(&mut self, index: usize, ty: Type) -> Tensor {
         let (span, probe, extent) = match ty {
             Type::Activation(width) => (Span::Columns, -1.0..1.0, [width, self.geometry.tokens()]),
-            Type::Matrix(rows, columns) => (Span::Whole, -matrix_probe(columns)..matrix_probe(columns), [rows, columns]),
+            Type::Matrix(rows, columns) => {
+                (Span::Whole, -matrix_probe(columns)..matrix_probe(columns), [rows, columns])
+            }
             Type::Vector(length) => (Span::Whole, 0.5..1.5, [length, 1]),
         };
-        let node = self.input(Input { feed: Feed::Operand(index), shape: port_shape(ty, self.geometry), span, probe, extent });
+        let node = self.input(Input {
+            feed: Feed::Operand(index),
+            shape: port_shape(ty, self.geometry),
+            span,
+            probe,
+            extent,
+        });
         let (exponent, bound) = self.scaling.input(index);
         Tensor { node, exponent, bound: Some(bound), span }
     }
 
     /// An operand that the caller never scales.
-    pub fn true_size_operand(&mut self, index: usize, shape: Shape, span: Span, probe: Range<f32>) -> Tensor {
+    pub fn true_size_operand(
+        &mut self,
+        index: usize,
+        shape: Shape,
+        span: Span,
+        probe: Range<f32>,
+    ) -> Tensor {
         let node = self.input(Input { probe, ..Input::new(Feed::Operand(index), shape, span) });
-        Tensor { node, exponent: Exponent::default(), bound: Some(self.scaling.input(index).1), span }
+        Tensor {
+            node,
+            exponent: Exponent::default(),
+            bound: Some(self.scaling.input(index).1),
+            span,
+        }
     }
 
     pub fn table(&mut self, table: Table) -> Id {
@@ -80,7 +99,11 @@ impl Lowering {
     }
 
     fn input(&mut self, input: Input) -> Id {
-        let index = self.inputs.iter().position(|other| other.feed == input.feed).unwrap_or(self.inputs.len());
+        let index = self
+            .inputs
+            .iter()
+            .position(|other| other.feed == input.feed)
+            .unwrap_or(self.inputs.len());
         let shape = input.shape;
         if index == self.inputs.len() {
             self.inputs.push(input);
@@ -94,7 +117,11 @@ impl Lowering {
         let (row, tokens) = (self.scaling.factor(mantissa, exponent), self.geometry.tokens());
         // The number of rows is set in `finish`.
         let factors = self.input(Input::new(Feed::Factors, [1, 0, 1, tokens], Span::Columns));
-        self.graph.slice(factors, [0, row, 0, 0], [1, 1, 1, if span == Span::Columns { tokens } else { 1 }])
+        self.graph.slice(
+            factors,
+            [0, row, 0, 0],
+            [1, 1, 1, if span == Span::Columns { tokens } else { 1 }],
+        )
     }
 
     /// `x · mantissa`, stored at `exponent`.
@@ -104,7 +131,12 @@ impl Lowering {
             return x.clone();
         }
         let factor = self.factor(Mantissa::Constant(mantissa), exponent - &x.exponent, x.span);
-        Tensor { node: self.graph.mul(x.node, factor), exponent: exponent.clone(), bound, span: x.span }
+        Tensor {
+            node: self.graph.mul(x.node, factor),
+            exponent: exponent.clone(),
+            bound,
+            span: x.span,
+        }
     }
 
     /// `x · mantissa` behind a new knob, on which later limits act too.
@@ -144,7 +176,8 @@ impl Lowering {
     }
 
     pub fn bound(&mut self, x: &Tensor) -> Bound {
-        let gauged = self.gauges.iter().find(|(node, ..)| *node == x.node).map(|&(.., bound)| bound);
+        let gauged =
+            self.gauges.iter().find(|(node, ..)| *node == x.node).map(|&(.., bound)| bound);
         x.bound.or(gauged).unwrap_or_else(|| {
             let bound = self.scaling.gauge(x.exponent.clone());
             self.gauges.push((x.node, (self.graph.peak(x.node, &[1, 2]), x.span), bound));
@@ -158,7 +191,8 @@ impl Lowering {
         if source.kind == Kind::Reshape {
             source = self.graph.node(source.args[0]);
         }
-        let is_taken = matches!(source.kind, Kind::Input(_)) || self.results.iter().any(|(node, _)| *node == x.node);
+        let is_taken = matches!(source.kind, Kind::Input(_))
+            || self.results.iter().any(|(node, _)| *node == x.node);
         let x = if is_taken { self.rescale(x, 1.0, TARGET) } else { x.clone() };
         let bound = self.bound(&x);
         self.scaling.result(x.exponent, bound);

@@ -41,13 +41,28 @@ struct Chain<'a, 's> {
 }
 
 impl Trainer {
-    pub(super) fn backward(&mut self, pass: &Pass, tape: &Tape, weight: f32, sink: Option<&mut dyn GradientSink>) -> Result<()> {
+    pub(super) fn backward(
+        &mut self,
+        pass: &Pass,
+        tape: &Tape,
+        weight: f32,
+        sink: Option<&mut dyn GradientSink>,
+    ) -> Result<()> {
         let Self { blueprint, parameters, buffers, chain, side, .. } = self;
         let (blueprint, parameters, buffers) = (&*blueprint, &**parameters, &*buffers);
         let (jobs, queue) = sync_channel(0);
         let (exponent, spans) = std::thread::scope(|scope| {
             let lane = scope.spawn(move || run_jobs(queue, side, buffers, parameters, weight));
-            let chain = Chain { blueprint, buffers, parameters, kernels: chain, jobs, turn: 0, sink, finishing: Vec::new() };
+            let chain = Chain {
+                blueprint,
+                buffers,
+                parameters,
+                kernels: chain,
+                jobs,
+                turn: 0,
+                sink,
+                finishing: Vec::new(),
+            };
             let exponent = chain.run(pass, tape, weight);
             // If the side failed, the chain only saw it hang up, so the side's error comes first.
             let spans = lane.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
@@ -71,13 +86,27 @@ fn run_jobs(
     let mut spans = Vec::new();
     for job in queue.into_iter().flatten() {
         let start = Instant::now();
-        let gradients = kernels[job.kernel].run(job.site, &job.operands, &buffers.weight_gradients[job.kernel])?;
+        let gradients = kernels[job.kernel].run(
+            job.site,
+            &job.operands,
+            &buffers.weight_gradients[job.kernel],
+        )?;
         let computed = Instant::now();
         for ((id, shard), gradient) in job.sums.into_iter().zip(&gradients) {
             parameters[id.0].accumulate(shard, gradient, weight)?;
         }
-        spans.push(Activity { phase: "weight gradients", lane: 1, start, duration: computed - start });
-        spans.push(Activity { phase: "gradient sums", lane: 1, start: computed, duration: computed.elapsed() });
+        spans.push(Activity {
+            phase: "weight gradients",
+            lane: 1,
+            start,
+            duration: computed - start,
+        });
+        spans.push(Activity {
+            phase: "gradient sums",
+            lane: 1,
+            start: computed,
+            duration: computed.elapsed(),
+        });
     }
     Ok(spans)
 }
@@ -96,7 +125,9 @@ impl<'a> Chain<'a, '_> {
         if embedding.is_trained() {
             embedding.accumulate_rows(&pass.tokens, &gradient, weight)?;
         }
-        let is_late = |id: &ParamId| self.is_table(*id) || program.calls.iter().all(|call| !call.params.contains(id));
+        let is_late = |id: &ParamId| {
+            self.is_table(*id) || program.calls.iter().all(|call| !call.params.contains(id))
+        };
         self.finishing = program.each_param().map(|(id, _)| id).filter(is_late).collect();
         self.finish()?;
         Ok(exponent)
@@ -108,20 +139,31 @@ impl<'a> Chain<'a, '_> {
 
     fn classifier(&mut self, pass: &Pass, tape: &Tape) -> Result<Stored> {
         let (blueprint, buffers) = (self.blueprint, self.buffers);
-        let (id, hidden) = (blueprint.program.classifier, &tape.hidden[blueprint.program.calls.len()]);
-        let kernel = blueprint.classifier.backward.expect("a training blueprint has a backward classifier");
+        let (id, hidden) =
+            (blueprint.program.classifier, &tape.hidden[blueprint.program.calls.len()]);
+        let kernel =
+            blueprint.classifier.backward.expect("a training blueprint has a backward classifier");
         // Zeros can be stored at any exponent, and a high one never holds a sum down.
-        let mut gradient = Stored { buffer: buffers.zeros.clone(), scale: Scale { exponent: 100, peak: 0.0 } };
+        let mut gradient =
+            Stored { buffer: buffers.zeros.clone(), scale: Scale { exponent: 100, peak: 0.0 } };
         for (index, weight) in self.parameters[id.0].shards.iter().enumerate() {
             let site = Site { index, name: "the classifier" };
             buffers.shares.fill(|_, token| tape.shares[index][token] * GRADIENT_SCALE.factor())?;
-            let (probabilities, shares) = (buffers.classified[index][3].unscaled(1.0), buffers.shares.unscaled(GRADIENT_SCALE.factor()));
+            let (probabilities, shares) = (
+                buffers.classified[index][3].unscaled(1.0),
+                buffers.shares.unscaled(GRADIENT_SCALE.factor()),
+            );
             let mut results = pass.with_targets(&buffers.targets, index, |targets| {
                 self.link(kernel, site, &[probabilities, shares, targets, weight.clone(), gradient])
             })?;
             gradient = results.remove(0);
             results.push(hidden.clone());
-            let job = blueprint.classifier.side.map(|kernel| Job { kernel, site, operands: results, sums: vec![(id, index)] });
+            let job = blueprint.classifier.side.map(|kernel| Job {
+                kernel,
+                site,
+                operands: results,
+                sums: vec![(id, index)],
+            });
             self.hand_over(job, Vec::new())?;
         }
         Ok(gradient)
@@ -130,8 +172,13 @@ impl<'a> Chain<'a, '_> {
     fn call(&mut self, index: usize, tape: &Tape, gradient: &Stored) -> Result<Stored> {
         let calls = &self.blueprint.program.calls;
         let (call, layer) = (&calls[index], &self.blueprint.layers[calls[index].function]);
-        let backward = layer.as_ref().and_then(|layer| layer.backward.as_ref()).expect("a trained call has a backward pass");
-        let inputs: Vec<Stored> = std::iter::once(tape.hidden[index].clone()).chain(weights_of(call, self.parameters)).collect();
+        let backward = layer
+            .as_ref()
+            .and_then(|layer| layer.backward.as_ref())
+            .expect("a trained call has a backward pass");
+        let inputs: Vec<Stored> = std::iter::once(tape.hidden[index].clone())
+            .chain(weights_of(call, self.parameters))
+            .collect();
         let fetch = |operand: &Operand| match *operand {
             Operand::Gradient => gradient.clone(),
             Operand::Input(input) => inputs[input].clone(),
@@ -142,12 +189,18 @@ impl<'a> Chain<'a, '_> {
         let mut results = self.link(backward.chain, site, &operands)?;
         operands.extend(results.drain(1..));
 
-        let sums = backward.derivative.trained.iter().map(|input| (call.params[input - 1], 0)).collect();
-        let is_last_use = |id: &ParamId| !self.is_table(*id) && calls[..index].iter().all(|earlier| !earlier.params.contains(id));
+        let sums =
+            backward.derivative.trained.iter().map(|input| (call.params[input - 1], 0)).collect();
+        let is_last_use = |id: &ParamId| {
+            !self.is_table(*id) && calls[..index].iter().all(|earlier| !earlier.params.contains(id))
+        };
         let mut finishing: Vec<ParamId> = call.params.iter().copied().filter(is_last_use).collect();
         finishing.sort();
         finishing.dedup();
-        self.hand_over(backward.side.map(|kernel| Job { kernel, site, operands, sums }), finishing)?;
+        self.hand_over(
+            backward.side.map(|kernel| Job { kernel, site, operands, sums }),
+            finishing,
+        )?;
         Ok(results.remove(0))
     }
 
@@ -170,6 +223,8 @@ impl<'a> Chain<'a, '_> {
     fn finish(&mut self) -> Result<()> {
         let Some(sink) = &mut self.sink else { return Ok(()) };
         let mut trained = self.finishing.drain(..).filter(|id| self.parameters[id.0].is_trained());
-        trained.try_for_each(|id| self.parameters[id.0].with_gradient(|gradient| sink.finished(id, gradient)))
+        trained.try_for_each(|id| {
+            self.parameters[id.0].with_gradient(|gradient| sink.finished(id, gradient))
+        })
     }
 }

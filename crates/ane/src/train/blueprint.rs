@@ -2,7 +2,10 @@
 //! two cannot drift apart.
 
 use anetrain_ane_sys::Chip;
-use anetrain_ir::{Call, Derivative, Error, Function, Op, ParamId, Placement, Program, Result, Type, Value, Workload};
+use anetrain_ir::{
+    Call, Derivative, Error, Function, Op, ParamId, Placement, Program, Result, Type, Value,
+    Workload,
+};
 
 use crate::graph::{MOST_ROWS, Shape, padded};
 use crate::inline::inline;
@@ -76,7 +79,8 @@ impl Blueprint {
     pub fn new(program: &Program, workload: &Workload, chip: Chip) -> Result<Self> {
         program.verify()?;
         let nodes = || program.functions.iter().flat_map(Function::nodes);
-        let has_constants = workload.optimizer.is_none() && nodes().any(|node| matches!(node.op, Op::FakeQuant { .. }));
+        let has_constants = workload.optimizer.is_none()
+            && nodes().any(|node| matches!(node.op, Op::FakeQuant { .. }));
         let vocabulary = Sharding::new(program.param(program.classifier).ty, MOST_ROWS);
 
         let (seq, longest) = (padded(workload.seq), anetrain_mil::Limits::of(chip).axis);
@@ -86,9 +90,12 @@ impl Blueprint {
                 workload.seq
             )));
         }
-        let heads = nodes().filter_map(|node| if let Op::Attention { heads, .. } = node.op { Some(heads.query) } else { None });
+        let heads = nodes().filter_map(|node| {
+            if let Op::Attention { heads, .. } = node.op { Some(heads.query) } else { None }
+        });
         let per_token = vocabulary.shard_rows.max(heads.max().unwrap_or(0) * seq);
-        let passes = workload.batch.div_ceil((MOST_ROWS.min(MOST_ELEMENTS / per_token) / seq).max(1));
+        let passes =
+            workload.batch.div_ceil((MOST_ROWS.min(MOST_ELEMENTS / per_token) / seq).max(1));
 
         let mut blueprint = Self {
             program: if has_constants { joined(program) } else { program.clone() },
@@ -102,7 +109,9 @@ impl Blueprint {
             layers: Vec::new(),
             classifier: Classifier::default(),
         };
-        for (index, derivative) in blueprint.program.derivatives(workload.recompute).into_iter().enumerate() {
+        for (index, derivative) in
+            blueprint.program.derivatives(workload.recompute).into_iter().enumerate()
+        {
             let layer = blueprint.layer(index, derivative);
             blueprint.layers.push(layer);
         }
@@ -112,20 +121,32 @@ impl Blueprint {
 
     /// The first call that the backward pass reaches.
     pub fn first_trained_call(&self) -> usize {
-        if self.workload.optimizer.is_some() { self.program.first_trained_call() } else { self.program.calls.len() }
+        if self.workload.optimizer.is_some() {
+            self.program.first_trained_call()
+        } else {
+            self.program.calls.len()
+        }
     }
 
     pub fn sharding(&self, id: ParamId) -> Sharding {
         let is_table = id == self.program.embedding || id == self.program.classifier;
-        if is_table { self.vocabulary } else { Sharding::new(self.program.param(id).ty, usize::MAX) }
+        if is_table {
+            self.vocabulary
+        } else {
+            Sharding::new(self.program.param(id).ty, usize::MAX)
+        }
     }
 
     fn layer(&mut self, index: usize, derivative: Derivative) -> Option<Layer> {
         let count = |calls: &[Call]| calls.iter().filter(|call| call.function == index).count();
-        let (calls, trained_calls) = (count(&self.program.calls), count(&self.program.calls[self.first_trained_call()..]));
+        let (calls, trained_calls) =
+            (count(&self.program.calls), count(&self.program.calls[self.first_trained_call()..]));
         let plain = self.program.functions[index].clone();
         if trained_calls == 0 {
-            return (calls > 0).then(|| Layer { forward: self.add_function(plain, calls, false), backward: None });
+            return (calls > 0).then(|| Layer {
+                forward: self.add_function(plain, calls, false),
+                backward: None,
+            });
         }
         let forward = self.add_function(derivative.forward.clone(), calls, false);
         let (chain, side) = split(&derivative.backward, &format!("{}_weight_grads", plain.name()));
@@ -135,65 +156,112 @@ impl Blueprint {
     }
 
     fn add_classifier(&mut self) {
-        let (rows, width, shards) = (self.vocabulary.shard_rows, self.program.width(), self.vocabulary.count());
+        let (rows, width, shards) =
+            (self.vocabulary.shard_rows, self.program.width(), self.vocabulary.count());
         let table = self.program.param(self.program.classifier);
         let training = self.workload.optimizer.is_some();
-        let (trained, flops) = (training && table.trainable, 2 * (self.workload.tokens() * table.elements()) as u64);
+        let (trained, flops) =
+            (training && table.trainable, 2 * (self.workload.tokens() * table.elements()) as u64);
         let mut add = |name: &str, work, side| self.add(name, work, shards, flops, side);
-        let forward = add("classifier_forward", Work::ClassifierForward { rows, width, training }, false);
-        let backward = training.then(|| add("classifier_backward", Work::ClassifierBackward { rows, width, trained }, false));
+        let forward =
+            add("classifier_forward", Work::ClassifierForward { rows, width, training }, false);
+        let backward = training.then(|| {
+            add("classifier_backward", Work::ClassifierBackward { rows, width, trained }, false)
+        });
         let side = trained.then(|| {
-            let mut function = Function::new("classifier_weight_grads", &[rows, width].map(Type::Activation));
+            let mut function =
+                Function::new("classifier_weight_grads", &[rows, width].map(Type::Activation));
             let inputs = function.inputs().to_vec();
-            let gradient = function.push(Op::LinearWeightGrad { dy: inputs[0], x: inputs[1] }).expect("any widths fit");
-            add(function.name(), Work::Function(function.extract("", &inputs, &gradient), Vec::new()), true)
+            let gradient = function
+                .push(Op::LinearWeightGrad { dy: inputs[0], x: inputs[1] })
+                .expect("any widths fit");
+            add(
+                function.name(),
+                Work::Function(function.extract("", &inputs, &gradient), Vec::new()),
+                true,
+            )
         });
         self.classifier = Classifier { forward, backward, side };
     }
 
     fn add_function(&mut self, function: Function, calls: usize, side: bool) -> usize {
         let flops = calls as u64 * function.flops(self.workload.tokens(), self.workload.seq);
-        self.add(&function.name().to_owned(), Work::Function(function, Vec::new()), calls, flops, side)
+        self.add(
+            &function.name().to_owned(),
+            Work::Function(function, Vec::new()),
+            calls,
+            flops,
+            side,
+        )
     }
 
     fn add(&mut self, name: &str, work: Work, calls: usize, flops: u64, side: bool) -> usize {
-        let is_free = |name: &String| self.chain.iter().chain(&self.side).all(|recipe| recipe.name != *name);
+        let is_free =
+            |name: &String| self.chain.iter().chain(&self.side).all(|recipe| recipe.name != *name);
         let numbered = (2..).map(|number| format!("{name}_{number}"));
-        let name = std::iter::once(name.to_owned()).chain(numbered).find(is_free).expect("numbers do not run out");
+        let name = std::iter::once(name.to_owned())
+            .chain(numbered)
+            .find(is_free)
+            .expect("numbers do not run out");
         let lane = if side { &mut self.side } else { &mut self.chain };
-        lane.push(Recipe { name, work, geometry: self.geometry, calls: calls * self.passes, flops });
+        lane.push(Recipe {
+            name,
+            work,
+            geometry: self.geometry,
+            calls: calls * self.passes,
+            flops,
+        });
         lane.len() - 1
     }
 
     /// The work that stays on the host in every form.
     pub fn host_placement(&self) -> Vec<Placement> {
-        let on_host = |name: &str, flops: usize| Placement { name: name.into(), unit: "cpu", calls: self.passes, flops: flops as u64 };
-        let mut parts = vec![on_host("embedding_and_loss", self.workload.tokens() * self.program.width())];
+        let on_host = |name: &str, flops: usize| Placement {
+            name: name.into(),
+            unit: "cpu",
+            calls: self.passes,
+            flops: flops as u64,
+        };
+        let mut parts =
+            vec![on_host("embedding_and_loss", self.workload.tokens() * self.program.width())];
         if self.workload.optimizer.is_some() {
             let trained = self.program.params.iter().filter(|param| param.trainable);
-            parts.push(on_host("gradient_sums", 4 * self.passes * trained.map(|param| param.elements()).sum::<usize>()));
+            parts.push(on_host(
+                "gradient_sums",
+                4 * self.passes * trained.map(|param| param.elements()).sum::<usize>(),
+            ));
         }
         parts
     }
 
-    pub fn buffers<B: Clone>(&self, mut make: impl FnMut(Shape) -> Result<B>) -> Result<Buffers<B>> {
-        let mut all = |shapes: &[Shape]| shapes.iter().map(|&shape| make(shape)).collect::<Result<Vec<B>>>();
+    pub fn buffers<B: Clone>(
+        &self,
+        mut make: impl FnMut(Shape) -> Result<B>,
+    ) -> Result<Buffers<B>> {
+        let mut all =
+            |shapes: &[Shape]| shapes.iter().map(|&shape| make(shape)).collect::<Result<Vec<B>>>();
         let wide = |width| port_shape(Type::Activation(width), self.geometry);
-        let (hidden, logits, row) = (wide(self.program.width()), wide(self.vocabulary.shard_rows), [1, 1, 1, self.geometry.tokens()]);
+        let (hidden, logits, row) = (
+            wide(self.program.width()),
+            wide(self.vocabulary.shard_rows),
+            [1, 1, 1, self.geometry.tokens()],
+        );
         let is_training = self.workload.optimizer.is_some();
 
         // Nothing reads the results of an untrained call twice, so calls take turns with two sets.
         let mut shared = std::collections::HashMap::new();
         let mut forward = Vec::new();
         for (index, call) in self.program.calls.iter().enumerate() {
-            let recipe = self.layers[call.function].as_ref().expect("a called function has a layer").forward;
+            let recipe =
+                self.layers[call.function].as_ref().expect("a called function has a layer").forward;
             let turn = if index + 1 < self.first_trained_call() { index % 2 } else { 2 + index };
             if let std::collections::hash_map::Entry::Vacant(new) = shared.entry((recipe, turn)) {
                 new.insert(all(&self.chain[recipe].result_shapes())?);
             }
             forward.push(shared[&(recipe, turn)].clone());
         }
-        let backward = self.layers.iter().flatten().filter_map(|layer| Some(layer.backward.as_ref()?.chain));
+        let backward =
+            self.layers.iter().flatten().filter_map(|layer| Some(layer.backward.as_ref()?.chain));
         let mut handed = vec![[Vec::new(), Vec::new()]; self.chain.len()];
         for recipe in backward.chain(self.classifier.backward) {
             let shapes = &self.chain[recipe].result_shapes()[1..];
@@ -204,8 +272,14 @@ impl Blueprint {
             forward,
             handed,
             gradients: all(&vec![hidden; if is_training { 3 } else { 0 }])?,
-            weight_gradients: self.side.iter().map(|recipe| all(&recipe.result_shapes())).collect::<Result<_>>()?,
-            classified: shards.map(|_| all(&self.chain[self.classifier.forward].result_shapes())).collect::<Result<_>>()?,
+            weight_gradients: self
+                .side
+                .iter()
+                .map(|recipe| all(&recipe.result_shapes()))
+                .collect::<Result<_>>()?,
+            classified: shards
+                .map(|_| all(&self.chain[self.classifier.forward].result_shapes()))
+                .collect::<Result<_>>()?,
             padding: all(&vec![[1, logits[1], 1, 1]; self.vocabulary.count()])?,
             embedded: make(hidden)?,
             zeros: make(hidden)?,
@@ -219,8 +293,12 @@ impl Blueprint {
 fn split(backward: &Function, side_name: &str) -> (Function, Option<Function>) {
     let (hidden, weights) = backward.outputs().split_at(1);
     let chain_nodes = backward.nodes_needed(hidden, |_| false);
-    let on_chain = |value: Value| backward.ty(value).is_activation() && chain_nodes.iter().any(|node| node.results.contains(&value));
-    let read = backward.nodes_needed(weights, on_chain).into_iter().flat_map(|node| node.op.operands());
+    let on_chain = |value: Value| {
+        backward.ty(value).is_activation()
+            && chain_nodes.iter().any(|node| node.results.contains(&value))
+    };
+    let read =
+        backward.nodes_needed(weights, on_chain).into_iter().flat_map(|node| node.op.operands());
     let mut handed: Vec<Value> = read.filter(|&value| on_chain(value)).collect();
     handed.sort();
     handed.dedup();
@@ -234,7 +312,11 @@ fn joined(program: &Program) -> Program {
     let length = program.calls.len().div_ceil(MOST_CONSTANT_PROGRAMS);
     let (mut functions, mut calls) = (Vec::new(), Vec::new());
     for (index, group) in program.calls.chunks(length.max(1)).enumerate() {
-        let inlined = inline(program, index * length..index * length + group.len(), &format!("int8_part_{index}"));
+        let inlined = inline(
+            program,
+            index * length..index * length + group.len(),
+            &format!("int8_part_{index}"),
+        );
         let names: Vec<&str> = group.iter().map(|call| call.name.as_str()).collect();
         calls.push(Call { name: names.join(" or "), function: index, params: inlined.params });
         functions.push(inlined.function);

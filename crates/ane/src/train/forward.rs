@@ -21,14 +21,26 @@ impl Pass {
         let pad = |values: &[u32], filler: u32| {
             let mut padded = vec![filler; geometry.tokens()];
             let rows = values.chunks(seq).skip(index * geometry.sequences);
-            padded.chunks_mut(geometry.seq).zip(rows).for_each(|(into, row)| into[..seq].copy_from_slice(row));
+            padded
+                .chunks_mut(geometry.seq)
+                .zip(rows)
+                .for_each(|(into, row)| into[..seq].copy_from_slice(row));
             padded
         };
-        Self { tokens: pad(&batch.tokens, batch.tokens[0]), targets: pad(&batch.targets, Batch::UNTRAINED), positions: pad(&batch.positions, 0) }
+        Self {
+            tokens: pad(&batch.tokens, batch.tokens[0]),
+            targets: pad(&batch.targets, Batch::UNTRAINED),
+            positions: pad(&batch.positions, 0),
+        }
     }
 
     /// Runs `work` while `buffer` has a one at each target that lies in this shard.
-    pub fn with_targets<R>(&self, buffer: &Buffer, shard: usize, work: impl FnOnce(Stored) -> Result<R>) -> Result<R> {
+    pub fn with_targets<R>(
+        &self,
+        buffer: &Buffer,
+        shard: usize,
+        work: impl FnOnce(Stored) -> Result<R>,
+    ) -> Result<R> {
         let mark = |value: f16| {
             buffer.write(|data| {
                 for (token, &target) in self.targets.iter().enumerate() {
@@ -57,7 +69,10 @@ pub struct Tape {
 }
 
 /// The surfaces of a call's parameters.
-pub fn weights_of<'a>(call: &'a Call, parameters: &'a [Parameter]) -> impl Iterator<Item = Stored> + 'a {
+pub fn weights_of<'a>(
+    call: &'a Call,
+    parameters: &'a [Parameter],
+) -> impl Iterator<Item = Stored> + 'a {
     call.params.iter().map(|id| parameters[id.0].shards[0].clone())
 }
 
@@ -72,15 +87,21 @@ impl Trainer {
     fn run_calls(&mut self, pass: &Pass) -> Result<(Vec<Stored>, Vec<Vec<Stored>>)> {
         let Self { blueprint, parameters, buffers, chain, tables, .. } = self;
         tables.set_positions(&pass.positions)?;
-        let mut hidden = vec![parameters[blueprint.program.embedding.0].embed(&pass.tokens, &buffers.embedded)?];
+        let mut hidden =
+            vec![parameters[blueprint.program.embedding.0].embed(&pass.tokens, &buffers.embedded)?];
         let mut results = Vec::new();
         for (index, call) in blueprint.program.calls.iter().enumerate() {
             let mut operands = vec![hidden[index].clone()];
             if !blueprint.has_constants {
                 operands.extend(weights_of(call, parameters));
             }
-            let layer = blueprint.layers[call.function].as_ref().expect("a called function has a layer");
-            let outputs = chain[layer.forward].run(Site { index, name: &call.name }, &operands, &buffers.forward[index])?;
+            let layer =
+                blueprint.layers[call.function].as_ref().expect("a called function has a layer");
+            let outputs = chain[layer.forward].run(
+                Site { index, name: &call.name },
+                &operands,
+                &buffers.forward[index],
+            )?;
             hidden.push(outputs[0].clone());
             results.push(outputs);
         }
@@ -91,21 +112,39 @@ impl Trainer {
         let Self { blueprint, parameters, buffers, chain, .. } = self;
         let mut log_sums: Vec<Vec<f64>> = Vec::new();
         let mut loss = 0.0;
-        for (index, weight) in parameters[blueprint.program.classifier.0].shards.iter().enumerate() {
+        for (index, weight) in parameters[blueprint.program.classifier.0].shards.iter().enumerate()
+        {
             let results = pass.with_targets(&buffers.targets, index, |targets| {
-                let operands = [hidden.clone(), weight.clone(), buffers.padding[index].unscaled(1.0), targets];
-                chain[blueprint.classifier.forward].run(Site { index, name: "the classifier" }, &operands, &buffers.classified[index])
+                let operands =
+                    [hidden.clone(), weight.clone(), buffers.padding[index].unscaled(1.0), targets];
+                chain[blueprint.classifier.forward].run(
+                    Site { index, name: "the classifier" },
+                    &operands,
+                    &buffers.classified[index],
+                )
             })?;
-            let (largest, likeliest, picked) = (results[0].to_vec()?, results[1].to_vec()?, results[2].to_vec()?);
-            log_sums.push(largest.iter().zip(likeliest).map(|(&logit, p)| f64::from(logit) - f64::from(p).ln()).collect());
+            let (largest, likeliest, picked) =
+                (results[0].to_vec()?, results[1].to_vec()?, results[2].to_vec()?);
+            log_sums.push(
+                largest
+                    .iter()
+                    .zip(likeliest)
+                    .map(|(&logit, p)| f64::from(logit) - f64::from(p).ln())
+                    .collect(),
+            );
             loss -= picked.into_iter().map(f64::from).sum::<f64>();
         }
         let mut shares = vec![vec![0.0; pass.targets.len()]; log_sums.len()];
-        for token in (0..pass.targets.len()).filter(|&token| pass.targets[token] != Batch::UNTRAINED) {
+        for token in
+            (0..pass.targets.len()).filter(|&token| pass.targets[token] != Batch::UNTRAINED)
+        {
             let parts = || log_sums.iter().map(|shard| shard[token]);
             let largest = parts().fold(f64::NEG_INFINITY, f64::max);
             let total = largest + parts().map(|part| (part - largest).exp()).sum::<f64>().ln();
-            shares.iter_mut().zip(parts()).for_each(|(shard, part)| shard[token] = (part - total).exp() as f32);
+            shares
+                .iter_mut()
+                .zip(parts())
+                .for_each(|(shard, part)| shard[token] = (part - total).exp() as f32);
             loss += total;
         }
         Ok((loss, shares))

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anetrain_ir::{
-    Activity, Batch, Error, Executable, GradientSink, Placement, Program, Result, Slot, Update, Weights, Workload,
+    Activity, Batch, Error, Executable, GradientSink, Placement, Program, Result, Slot, Update,
+    Weights, Workload,
 };
 
 use crate::WeightGrads;
@@ -44,7 +45,12 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    pub fn load(engine: Arc<Engine>, program: &Program, workload: &Workload, weights: &dyn Weights) -> Result<Self> {
+    pub fn load(
+        engine: Arc<Engine>,
+        program: &Program,
+        workload: &Workload,
+        weights: &dyn Weights,
+    ) -> Result<Self> {
         let blueprint = Blueprint::new(program, workload, engine.info.chip)?;
         let program = &blueprint.program;
         let mut tables = Tables::new(blueprint.geometry);
@@ -63,12 +69,15 @@ impl Trainer {
                     let lowered = recipe.lower();
                     Kernel::on_cpu(&engine, recipe, &lowered, &mut tables)?
                 }
-                WeightGrads::Auto | WeightGrads::Ane => checked_kernel(&engine, recipe, &mut tables)?,
+                WeightGrads::Auto | WeightGrads::Ane => {
+                    checked_kernel(&engine, recipe, &mut tables)?
+                }
             });
         }
         let mut parameters = Vec::new();
         for (id, param) in program.each_param() {
-            let mut parameter = Parameter::new(&engine, param, blueprint.sharding(id), workload.optimizer)?;
+            let mut parameter =
+                Parameter::new(&engine, param, blueprint.sharding(id), workload.optimizer)?;
             parameter.write(Slot::Weight(id), &read_param(program, id, weights)?)?;
             parameters.push(parameter);
         }
@@ -78,7 +87,17 @@ impl Trainer {
             padding.fill(|row, _| f32::from(u8::from(row >= rows)))?;
         }
         let activity = Vec::new();
-        let mut trainer = Self { engine, blueprint, parameters, tables, buffers, chain, side, loss_scale: None, activity };
+        let mut trainer = Self {
+            engine,
+            blueprint,
+            parameters,
+            tables,
+            buffers,
+            chain,
+            side,
+            loss_scale: None,
+            activity,
+        };
         trainer.place_weight_grads(trainer.cpu_is_faster());
         Ok(trainer)
     }
@@ -123,7 +142,10 @@ impl Trainer {
     }
 
     fn optimizer(&self) -> Result<anetrain_ir::Optimizer> {
-        self.blueprint.workload.optimizer.ok_or_else(|| Error::Input("this program was loaded only to evaluate".into()))
+        self.blueprint
+            .workload
+            .optimizer
+            .ok_or_else(|| Error::Input("this program was loaded only to evaluate".into()))
     }
 }
 
@@ -131,7 +153,9 @@ impl Executable for Trainer {
     fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
         let index = self.parameter(slot, data.len())?;
         if self.blueprint.has_constants {
-            return Err(Error::Unsupported("the weights of an int8 model are compiled in; load it again to change them".into()));
+            return Err(Error::Unsupported(
+                "the weights of an int8 model are compiled in; load it again to change them".into(),
+            ));
         }
         self.parameters[index].write(slot, data)
     }
@@ -145,12 +169,20 @@ impl Executable for Trainer {
         let loss = self.passes(batch)?.iter().map(|pass| Ok(self.forward(pass)?.loss)).sum();
         // Training must take the same course with or without evaluations in between.
         if self.blueprint.workload.optimizer.is_some() {
-            self.chain.iter_mut().zip(histories).for_each(|(kernel, history)| kernel.history = history);
+            self.chain
+                .iter_mut()
+                .zip(histories)
+                .for_each(|(kernel, history)| kernel.history = history);
         }
         loss
     }
 
-    fn accumulate(&mut self, batch: &Batch, weight: f32, mut sink: Option<&mut dyn GradientSink>) -> Result<f64> {
+    fn accumulate(
+        &mut self,
+        batch: &Batch,
+        weight: f32,
+        mut sink: Option<&mut dyn GradientSink>,
+    ) -> Result<f64> {
         self.optimizer()?;
         let (passes, mut loss) = (self.passes(batch)?, 0.0);
         for (index, pass) in passes.iter().enumerate() {
@@ -165,7 +197,12 @@ impl Executable for Trainer {
     fn gradient_norm(&mut self) -> Result<f64> {
         self.optimizer()?;
         let trained = |trainer: &mut Self| {
-            trainer.parameters.iter().filter(|parameter| parameter.is_trained()).map(Parameter::gradient_squares).sum::<f64>()
+            trainer
+                .parameters
+                .iter()
+                .filter(|parameter| parameter.is_trained())
+                .map(Parameter::gradient_squares)
+                .sum::<f64>()
         };
         Ok(self.timed("optimizer", trained).sqrt())
     }
@@ -173,7 +210,8 @@ impl Executable for Trainer {
     fn update(&mut self, update: &Update) -> Result<()> {
         let optimizer = self.optimizer()?;
         self.timed("optimizer", |trainer| {
-            let mut trained = trainer.parameters.iter_mut().filter(|parameter| parameter.is_trained());
+            let mut trained =
+                trainer.parameters.iter_mut().filter(|parameter| parameter.is_trained());
             trained.try_for_each(|parameter| parameter.update(optimizer, update))
         })
     }

@@ -18,7 +18,12 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
         let layout = first_legal_layout(engine, recipe, on_cpu);
         plan.placement.extend(layout.placement(recipe));
         plan.host_activation_bytes += layout.copied_activation_bytes() * recipe.calls as u64;
-        plan.sources.extend(layout.modules(&recipe.name).into_iter().map(|(file, module)| (file, module.program.to_string())));
+        plan.sources.extend(
+            layout
+                .modules(&recipe.name)
+                .into_iter()
+                .map(|(file, module)| (file, module.program.to_string())),
+        );
 
         let packed = layout.stages.iter().filter_map(|stage| Some(stage.packing.as_ref()?.shape));
         activations += layout.own_buffers().into_values().chain(packed).map(bytes_of).sum::<u64>();
@@ -27,9 +32,18 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
             if matches!(input.feed, Feed::Table(_)) && !tables.contains(&input.feed) {
                 tables.push(input.feed.clone());
                 activations += bytes_of(input.shape);
+            } else if input.feed == Feed::Factors {
+                activations += bytes_of(input.shape);
             }
         }
-        largest = lowered.graph.nodes.iter().map(|node| bytes_of(node.shape)).fold(largest, u64::max);
+        activations += lowered
+            .output_shapes()
+            .into_iter()
+            .skip(lowered.result_count())
+            .map(bytes_of)
+            .sum::<u64>();
+        largest =
+            lowered.graph.nodes.iter().map(|node| bytes_of(node.shape)).fold(largest, u64::max);
     }
     plan.placement.extend(blueprint.host_placement());
     blueprint.buffers(|shape| {
@@ -41,13 +55,20 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
     for (id, param) in program.each_param() {
         let sharding = blueprint.sharding(id);
         surfaces += sharding.count() as u64 * bytes_of(sharding.shape(param.ty));
-        trained += if param.trainable && workload.optimizer.is_some() { 4 * param.elements() as u64 } else { 0 };
+        trained += if param.trainable && workload.optimizer.is_some() {
+            4 * param.elements() as u64
+        } else {
+            0
+        };
     }
     plan.memory = vec![
         ("fp16 weights", if blueprint.has_constants { 2 * surfaces } else { surfaces }),
         ("weights", trained),
         ("gradients", trained),
-        ("optimizer", if let Some(Optimizer::AdamW { .. }) = workload.optimizer { 2 * trained } else { 0 }),
+        (
+            "optimizer",
+            if let Some(Optimizer::AdamW { .. }) = workload.optimizer { 2 * trained } else { 0 },
+        ),
         ("activations", activations),
         // An estimate: the CPU holds a few of a program's tensors in f32 while it checks it.
         ("scratch", 8 * largest),
@@ -58,7 +79,14 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
 /// The rung that the self-check would reach if the hardware kept to its rules.
 fn first_legal_layout(engine: &Engine, recipe: &Recipe, on_cpu: bool) -> Layout {
     let lowered = recipe.lower();
-    let is_legal = |layout: &Layout| layout.modules(&recipe.name).iter().all(|(_, module)| engine.check_rules(module).is_ok());
-    let mut layouts = engine.options.form.ladder().filter(|_| !on_cpu).map(|form| recipe.layout(&lowered, Some(form)));
+    let is_legal = |layout: &Layout| {
+        layout.modules(&recipe.name).iter().all(|(_, module)| engine.check_rules(module).is_ok())
+    };
+    let mut layouts = engine
+        .options
+        .form
+        .ladder()
+        .filter(|_| !on_cpu)
+        .map(|form| recipe.layout(&lowered, Some(form)));
     layouts.find(is_legal).unwrap_or_else(|| recipe.layout(&lowered, None))
 }

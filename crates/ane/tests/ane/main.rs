@@ -1,14 +1,42 @@
 //! The Neural Engine device, on simulated and faulty drivers.
 
 mod conformance;
+mod deployment;
+mod faults;
+mod planning;
+mod range;
 
 use std::sync::Arc;
 
 use anetrain_ane::{Ane, AneOptions, Form};
 use anetrain_ane_sim::Simulator;
 use anetrain_ane_sys::Chip;
+use anetrain_conformance::{ADAMW, Case, read_slot, relative_error};
+use anetrain_ir::{Device, Executable, Reference, Result, Slot};
 
 /// A device that fails rather than use the CPU, so that a test cannot pass on the fallback.
 fn strict(chip: Chip, form: Form) -> Ane {
-    Ane::new(Arc::new(Simulator::new(chip)), AneOptions { form, strict: true, ..AneOptions::default() })
+    Ane::new(
+        Arc::new(Simulator::new(chip)),
+        AneOptions { form, strict: true, ..AneOptions::default() },
+    )
+}
+
+/// Loads a case and takes the gradients of one batch.
+fn accumulated(device: &dyn Device, case: &Case) -> Result<Box<dyn Executable>> {
+    let mut executable = device.load(&case.program, &case.workload(Some(ADAMW)), &case.weights)?;
+    executable.accumulate(&case.batch(1), 1.0, None)?;
+    Ok(executable)
+}
+
+/// Checks what [`accumulated`] gave against the interpreter.
+#[track_caller]
+fn assert_right_gradients(actual: &dyn Executable, case: &Case) {
+    let expected = accumulated(&Reference, case).unwrap();
+    for (id, param) in case.program.each_param().filter(|(_, param)| param.trainable) {
+        let [actual, expected] = [actual, &*expected]
+            .map(|executable| read_slot(executable, &case.program, Slot::Gradient(id)).unwrap());
+        let error = relative_error(&actual, &expected);
+        assert!(error < anetrain_conformance::FP16_TOLERANCE, "{} is off by {error}", param.name);
+    }
 }

@@ -1,0 +1,126 @@
+//! Programs with their weights compiled in: decoding, int8 evaluation and Core ML's.
+
+use std::sync::{Arc, Mutex};
+
+use anetrain_ane::{Ane, AneOptions, core_ml_module};
+use anetrain_ane_sim::{Fault, Faulty, Simulator};
+use anetrain_ane_sys::{Chip, Driver, Port};
+use anetrain_conformance::{Case, FP16_TOLERANCE, Llama, cases, random_tokens, relative_error};
+use anetrain_cpu::Cpu;
+use anetrain_ir::{Decoder, Device, Op, Reference};
+use anetrain_mil_eval::{read_port, write_port};
+
+/// A device, its simulator, and the text of every program that it has compiled.
+fn watched() -> (Ane, Simulator, Arc<Mutex<Vec<String>>>) {
+    let (simulator, texts) = (Simulator::new(Chip::M4), Arc::new(Mutex::new(Vec::new())));
+    let log = Arc::clone(&texts);
+    let driver = Faulty::new(Arc::new(simulator.clone()), Fault::Refuse).only(move |text| {
+        log.lock().unwrap().push(text.to_owned());
+        false
+    });
+    (
+        Ane::new(Arc::new(driver), AneOptions { strict: true, ..AneOptions::default() }),
+        simulator,
+        texts,
+    )
+}
+
+fn logits(decoder: &mut dyn Decoder, case: &Case, tokens: &[u32]) -> Vec<f32> {
+    let mut logits = vec![0.0; case.program.vocabulary()];
+    decoder.feed(tokens, &mut logits).unwrap();
+    logits
+}
+
+fn expected_logits(case: &Case, tokens: &[u32]) -> Vec<f32> {
+    logits(
+        &mut *Reference.load_decoder(&case.program, tokens.len(), &case.weights).unwrap(),
+        case,
+        tokens,
+    )
+}
+
+#[test]
+fn decoding_compiles_weights_in_while_programs_are_few_and_nothing_later() {
+    for (layers, has_constants, programs) in [(2, true, 6), (50, false, 6)] {
+        let case = Case::new("deep", Llama { layers, ..Llama::ALIGNED }.program());
+        let (device, simulator, texts) = watched();
+        let mut decoder = device.load_decoder(&case.program, 200, &case.weights).unwrap();
+        logits(&mut *decoder, &case, &random_tokens(130, 128, 1));
+        assert_eq!(simulator.counters().compiles, programs);
+        assert_eq!(texts.lock().unwrap().iter().any(|text| text.contains("conv(")), has_constants);
+    }
+}
+
+#[test]
+fn decoding_continues_from_another_devices_cache() {
+    let case = Case::new("odd", Llama::ODD.program());
+    let tokens = random_tokens(141, case.program.vocabulary(), 2);
+    let mut reader = Cpu::new(1).load_decoder(&case.program, 141, &case.weights).unwrap();
+    let mut decoder = watched().0.load_decoder(&case.program, 141, &case.weights).unwrap();
+    let mut first = vec![0.0; case.program.vocabulary()];
+    decoder
+        .adopt_cache(140, &mut |caches| reader.prefill_into(&tokens[..140], &mut first, caches))
+        .unwrap();
+    let error = relative_error(
+        &logits(&mut *decoder, &case, &tokens[140..]),
+        &expected_logits(&case, &tokens),
+    );
+    assert!(error < FP16_TOLERANCE, "{error}");
+}
+
+#[test]
+fn int8_evaluation_feeds_each_dequantized_tensor_straight_to_an_int8_convolution() {
+    let rounds_a_weight = |case: &Case| {
+        let mut functions = case.program.functions.iter();
+        functions.any(|f| {
+            f.nodes()
+                .iter()
+                .any(|node| matches!(node.op, Op::FakeQuant { x, .. } if !f.ty(x).is_activation()))
+        })
+    };
+    let mut direct = 0;
+    for case in cases().into_iter().filter(rounds_a_weight) {
+        let (device, _, texts) = watched();
+        device.load(&case.program, &case.workload(None), &case.weights).unwrap();
+        let text = texts.lock().unwrap().remove(0);
+        let result_of = |op: &str| {
+            text.lines()
+                .find_map(|line| Some(line.split_once(op)?.0.split(' ').next_back()?.to_owned()))
+        };
+        let weight = result_of(" = constexpr_affine_dequantize(").expect("an int8 weight");
+        if let Some(x) = result_of(" = dequantize(") {
+            assert!(text.contains(&format!("weight = {weight}, x = {x})")), "{text}");
+            direct += 1;
+        }
+    }
+    assert!(direct > 0);
+}
+
+#[test]
+fn the_core_ml_program_gives_the_interpreters_logits_for_other_tokens_than_its_sample() {
+    for case in cases() {
+        let (vocabulary, seq) = (case.program.vocabulary(), 9);
+        let module =
+            core_ml_module(&case.program, &case.weights, &random_tokens(seq, vocabulary, 3))
+                .unwrap();
+        let simulator = Simulator::behind_core_ml(Chip::M1);
+        let model = simulator.load(&module.program.to_string(), module.blob.as_deref()).unwrap();
+        let surface = |port: &Port| simulator.surface(port.bytes()).unwrap();
+        let (input, output) = ([surface(&model.inputs()[0])], [surface(&model.outputs()[0])]);
+        let tokens = random_tokens(seq, vocabulary, 4);
+        write_port(
+            &model.inputs()[0],
+            &*input[0],
+            &tokens.iter().map(|&id| id as f32).collect::<Vec<_>>(),
+        )
+        .unwrap();
+        model.bind(&input, &output).unwrap().evaluate().unwrap();
+
+        let mut actual = vec![0.0; seq * vocabulary];
+        read_port(&model.outputs()[0], &*output[0], &mut actual).unwrap();
+        let expected: Vec<f32> =
+            (1..=seq).flat_map(|length| expected_logits(&case, &tokens[..length])).collect();
+        let error = relative_error(&actual, &expected);
+        assert!(error < FP16_TOLERANCE, "{} is off by {error}", case.name);
+    }
+}

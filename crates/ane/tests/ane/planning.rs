@@ -1,0 +1,131 @@
+//! What `plan` promises is what a step does, and a long run uses no more.
+
+use std::sync::Arc;
+
+use anetrain_ane::{Ane, AneOptions, Form, WeightGrads};
+use anetrain_ane_sim::Simulator;
+use anetrain_ane_sys::Chip;
+use anetrain_conformance::{ADAMW, Case, Llama};
+use anetrain_ir::{Device, Heads, Placement, Plan, Update, Workload};
+
+use crate::{accumulated, assert_right_gradients, strict};
+
+const STORIES_110M: Llama = Llama {
+    vocabulary: 32000,
+    width: 768,
+    hidden: 2048,
+    layers: 12,
+    heads: Heads { query: 12, key_value: 12, size: 64 },
+    tied: true,
+    ..Llama::ALIGNED
+};
+
+fn plan(chip: Chip, form: Form, llama: Llama, batch: usize) -> Plan {
+    let workload = Workload { batch, seq: 256, optimizer: Some(ADAMW), recompute: false };
+    strict(chip, form).plan(&llama.program(), &workload).unwrap()
+}
+
+fn on_engine(plan: &Plan) -> impl Iterator<Item = &Placement> {
+    plan.placement.iter().filter(|part| part.unit == "ane")
+}
+
+fn flop_share(plan: &Plan) -> f64 {
+    on_engine(plan).map(|part| part.flops).sum::<u64>() as f64
+        / plan.placement.iter().map(|part| part.flops).sum::<u64>() as f64
+}
+
+#[test]
+fn stories_110m_takes_few_programs_few_calls_and_no_copies() {
+    let plan = plan(Chip::M4, Form::Auto, STORIES_110M, 8);
+    assert_eq!((on_engine(&plan).count(), on_engine(&plan).map(|part| part.calls).sum()), (12, 81));
+    assert_eq!(plan.host_activation_bytes, 0);
+    assert!(flop_share(&plan) > 0.99);
+}
+
+#[test]
+fn a_large_vocabulary_and_a_long_batch_fit_an_m1() {
+    let llama = Llama { vocabulary: 151_936, head_norms: true, ..STORIES_110M };
+    for form in [Form::Auto, Form::Plain, Form::Packed] {
+        let plan = plan(Chip::M1, form, llama, 100);
+        assert!(flop_share(&plan) > 0.99, "{form}");
+        assert!(on_engine(&plan).count() <= 50, "{form}");
+    }
+}
+
+#[test]
+fn a_split_vocabulary_and_a_split_batch_keep_their_gradients() {
+    let small = Llama {
+        width: 4,
+        hidden: 4,
+        layers: 1,
+        heads: Heads { query: 1, key_value: 1, size: 4 },
+        tied: true,
+        ..Llama::ODD
+    };
+    let wide = Case::new("two shards", Llama { vocabulary: 16_400, ..small }.program());
+    let long = Case::new("two passes", small.program()).shaped(513, 3);
+    for case in [wide, long] {
+        assert_right_gradients(&*accumulated(&strict(Chip::M1, Form::Auto), &case).unwrap(), &case);
+    }
+}
+
+#[test]
+fn the_plan_counts_the_programs_calls_and_surfaces_of_a_real_step() {
+    let case = Case::new("odd", Llama::ODD.program());
+    let choices = [
+        (Form::Auto, WeightGrads::Auto),
+        (Form::Auto, WeightGrads::Cpu),
+        (Form::Plain, WeightGrads::Ane),
+        (Form::Packed, WeightGrads::Ane),
+    ];
+    for (form, weight_grads) in choices {
+        let simulator = Simulator::new(Chip::M4);
+        let device = Ane::new(
+            Arc::new(simulator.clone()),
+            AneOptions { form, weight_grads, ..AneOptions::default() },
+        );
+        let plan = device.plan(&case.program, &case.workload(Some(ADAMW))).unwrap();
+        assert_eq!(simulator.counters(), Default::default());
+
+        // The first pass repeats calls while it finds its scales.
+        let mut executable = accumulated(&device, &case).unwrap();
+        assert_right_gradients(&*executable, &case);
+        let before = simulator.counters();
+        executable.accumulate(&case.batch(1), 1.0, None).unwrap();
+        assert_eq!(
+            simulator.counters().evaluations - before.evaluations,
+            on_engine(&plan).map(|part| part.calls).sum::<usize>()
+        );
+        assert_eq!([before.compiles, plan.sources.len()], [on_engine(&plan).count(); 2]);
+        assert_eq!(executable.placement(), plan.placement);
+        assert_eq!(plan.host_activation_bytes == 0, form == Form::Auto);
+
+        let in_surfaces =
+            |(purpose, _): &&(&str, u64)| ["fp16 weights", "activations"].contains(purpose);
+        assert_eq!(
+            plan.memory.iter().filter(in_surfaces).map(|(_, bytes)| bytes).sum::<u64>(),
+            before.surface_bytes as u64
+        );
+    }
+}
+
+#[test]
+fn two_thousand_steps_compile_nothing_and_leak_nothing() {
+    let case = Case::new("small", Llama { layers: 1, ..Llama::ALIGNED }.program()).shaped(1, 8);
+    let simulator = Simulator::new(Chip::M1);
+    let mut executable =
+        accumulated(&Ane::new(Arc::new(simulator.clone()), AneOptions::default()), &case).unwrap();
+    let start = simulator.counters();
+    let mut losses = Vec::new();
+    for step in 1..=2000 {
+        losses.push(executable.accumulate(&case.batch(step % 4), 0.125, None).unwrap());
+        executable
+            .update(&Update { step, learning_rate: 1e-3, weight_decay: 0.1, gradient_scale: 1.0 })
+            .unwrap();
+    }
+    assert!(losses[1996] < 0.2 * losses[0], "{} to {}", losses[0], losses[1996]);
+    let end = simulator.counters();
+    assert_eq!(anetrain_ane_sim::Counters { evaluations: start.evaluations, ..end }, start);
+    drop(executable);
+    assert_eq!((simulator.counters().loaded_programs, simulator.counters().live_surfaces), (0, 0));
+}

@@ -1,0 +1,52 @@
+//! Values that plain fp16 cannot hold.
+
+use anetrain_ane::Form;
+use anetrain_ane_sys::Chip;
+use anetrain_conformance::{Case, Llama};
+use anetrain_ir::Error;
+
+use crate::{accumulated, assert_right_gradients, strict};
+
+/// The aligned model, with `change` applied to each parameter whose name contains `part`.
+fn altered(part: &str, change: impl Fn(&mut [f32])) -> Case {
+    let mut case = Case::new(part, Llama::ALIGNED.program());
+    let chosen: Vec<_> =
+        case.program.each_param().filter(|(_, param)| param.name.contains(part)).collect();
+    assert!(!chosen.is_empty());
+    chosen.into_iter().for_each(|(id, _)| change(&mut case.weights[id.0]));
+    case
+}
+
+#[test]
+fn a_residual_channel_far_beyond_fp16_keeps_its_gradients() {
+    // The square of the first overflows fp16, and the second does by itself.
+    for size in [300.0, 100_000.0] {
+        let case = altered("embedding", |table| {
+            // Like a pretrained model's, the outlier is in some tokens only.
+            table.chunks_mut(Llama::ALIGNED.width).step_by(4).for_each(|row| row[5] = size);
+        });
+        for chip in [Chip::M1, Chip::M4] {
+            assert_right_gradients(&*accumulated(&strict(chip, Form::Auto), &case).unwrap(), &case);
+        }
+    }
+}
+
+#[test]
+fn gradients_far_under_fp16_survive_flushed_subnormals() {
+    let case = altered("classifier", |table| table.iter_mut().for_each(|x| *x *= 1e-4));
+    assert_right_gradients(&*accumulated(&strict(Chip::M1, Form::Auto), &case).unwrap(), &case);
+}
+
+#[test]
+fn scores_that_no_scale_can_hold_stop_the_run_and_name_the_layer() {
+    let case = altered("layers.1.attention.q", |matrix| matrix.iter_mut().for_each(|x| *x *= 1e6));
+    // On M1 an overflow can turn into zero, so a check for infinity would not see it.
+    for chip in [Chip::M1, Chip::M4] {
+        let error =
+            accumulated(&strict(chip, Form::Auto), &case).err().expect("the run should stop");
+        assert!(
+            matches!(&error, Error::Numeric(message) if message.contains("layers.1.attention")),
+            "{error}"
+        );
+    }
+}
