@@ -1,3 +1,27 @@
-//! Model files and tokenizers.
+//! Model files: reading whatever `--model` names, and writing a model for other programs.
+//!
+//! A [`Model`] holds open files and no weights. Each tensor is read when a device asks for it and
+//! written as soon as it is fetched, so no second copy of a model is ever resident.
 //!
 //! Internal to anetrain: nothing here is a stable interface.
+
+mod atomic;
+mod error;
+mod hugging_face;
+mod json;
+mod llama2c;
+mod maderix;
+mod model;
+mod open;
+mod peft;
+mod safetensors;
+mod scales;
+mod side_files;
+mod tensors;
+
+pub use atomic::{replace, replace_folder};
+pub use error::{Error, Result};
+pub use model::{Kind, Model, ModelWeights, Trained};
+pub use open::Resolver;
+pub use side_files::SideFiles;
+pub use tensors::Float;

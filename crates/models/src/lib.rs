@@ -1,3 +1,47 @@
 //! Model architectures, under Hugging Face's parameter names.
 //!
+//! A [`Config`] is a checked `config.json`. An [`Architecture`] adds what training may put on top
+//! of it (an adapter, int8 scales, a researcher's layers) and builds the program that devices run.
+//!
 //! Internal to anetrain: nothing here is a stable interface.
+
+mod architecture;
+mod config;
+mod custom;
+mod families;
+mod fields;
+mod init;
+mod layers;
+mod linear;
+mod lora;
+mod presets;
+mod rope;
+mod scales;
+
+pub use architecture::{Architecture, CLASSIFIER, EMBEDDING, FINAL_NORM};
+pub use config::Config;
+pub use custom::{CUSTOM_PREFIX, CustomLayer, LayerBuilder};
+pub use families::{Family, Features};
+pub use init::Init;
+pub use linear::{Linear, Site};
+pub use lora::Lora;
+pub use presets::{PRESETS, preset};
+pub use rope::{Rope, RopeScaling};
+pub use scales::Scales;
+
+/// A model that cannot be built, with a message that is fit to show to the user.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A setting is malformed or out of range.
+    #[error("{0}")]
+    Invalid(String),
+    /// A setting asks for mathematics that is not built.
+    #[error("{0}")]
+    Unsupported(String),
+    /// A layer breaks a rule of the IR.
+    #[error(transparent)]
+    Ir(#[from] anetrain_ir::Error),
+}
+
+/// The result of anything that can fail with an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;

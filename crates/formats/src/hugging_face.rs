@@ -1,0 +1,125 @@
+//! A Hugging Face folder: `config.json`, and safetensors in one file or in shards.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anetrain_ir::{Param, ParamId, Weights};
+use anetrain_models::{Architecture, CLASSIFIER, Config, EMBEDDING};
+
+use crate::tensors::{CHUNK, Stored, Tensors, check_complete};
+use crate::{Error, Float, Result, json, safetensors};
+
+pub(crate) const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+pub(crate) fn read_config(path: &Path) -> Result<Config> {
+    Config::from_json(json::read(path)?).map_err(|error| Error::file(path, error))
+}
+
+pub(crate) fn read(folder: &Path) -> Result<(Config, Tensors)> {
+    let config = read_config(&folder.join(CONFIG))?;
+    let mut tensors = if folder.join(WEIGHTS).exists() {
+        safetensors::read(&folder.join(WEIGHTS))?
+    } else if folder.join(INDEX).exists() {
+        read_shards(folder)?
+    } else {
+        return Err(Error::file(
+            folder,
+            format!(
+                "there is no {WEIGHTS} or {INDEX}. Convert other weights with `save_pretrained` in \
+                 transformers, or name the {CONFIG} itself to start from random weights"
+            ),
+        ));
+    };
+    // Old files hold RoPE's frequencies, which `transformers` also ignores.
+    tensors.retain(|name, _| !name.ends_with(".rotary_emb.inv_freq"));
+    if config.tied {
+        tie(&mut tensors)?;
+    }
+    let (program, _) = Architecture::new(config.clone()).build()?;
+    check_complete(folder, &tensors, &program.params.iter().collect::<Vec<_>>())?;
+    Ok((config, tensors))
+}
+
+#[derive(serde::Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+fn read_shards(folder: &Path) -> Result<Tensors> {
+    let index = folder.join(INDEX);
+    let Index { weight_map } = json::read(&index)?;
+    let mut tensors = Tensors::new();
+    for shard in weight_map.values().collect::<BTreeSet<_>>() {
+        if Path::new(shard).file_name() != Some(shard.as_ref()) {
+            let problem =
+                format!("the shard {shard:?} is outside the folder; fetch the model again");
+            return Err(Error::file(&index, problem));
+        }
+        let path = folder.join(shard);
+        if !path.exists() {
+            let problem =
+                format!("this shard is missing, though {INDEX} lists it; download it again");
+            return Err(Error::file(&path, problem));
+        }
+        let mut held = safetensors::read(&path)?;
+        held.retain(|name, _| weight_map.get(name).is_none_or(|listed| listed == shard));
+        tensors.extend(held);
+    }
+    match weight_map.iter().find(|(name, _)| !tensors.contains_key(*name)) {
+        Some((name, shard)) => Err(Error::file(
+            &folder.join(shard),
+            format!("the tensor {name:?} is missing, though {INDEX} lists it; download it again"),
+        )),
+        None => Ok(tensors),
+    }
+}
+
+/// A tied model's file may hold its table under either name, or under both.
+fn tie(tensors: &mut Tensors) -> Result<()> {
+    let Some(classifier) = tensors.remove(CLASSIFIER) else { return Ok(()) };
+    match tensors.get(EMBEDDING) {
+        Some(embedding) if !equal(embedding, &classifier)? => Err(classifier.source.problem(format!(
+            "{CLASSIFIER} differs from {EMBEDDING}, though `tie_word_embeddings` is true; set it \
+             to false to use both"
+        ))),
+        Some(_) => Ok(()),
+        None => {
+            tensors.insert(EMBEDDING.into(), classifier);
+            Ok(())
+        }
+    }
+}
+
+fn equal(embedding: &Stored, classifier: &Stored) -> Result<bool> {
+    if embedding.shape != classifier.shape {
+        return Ok(false);
+    }
+    let (mut ours, mut theirs) = (vec![0.0; CHUNK], vec![0.0; CHUNK]);
+    for start in (0..embedding.elements()).step_by(CHUNK) {
+        let count = CHUNK.min(embedding.elements() - start);
+        embedding.read_run(EMBEDDING, start, &mut ours[..count])?;
+        classifier.read_run(CLASSIFIER, start, &mut theirs[..count])?;
+        if ours != theirs {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+pub(crate) fn write(
+    folder: &Path,
+    config: &Config,
+    params: &[(ParamId, &Param)],
+    weights: &dyn Weights,
+    float: Float,
+) -> Result<()> {
+    let dtype = match float {
+        Float::F32 => "float32",
+        Float::F16 => "float16",
+        Float::Bf16 => "bfloat16",
+    };
+    json::write(&folder.join(CONFIG), &config.to_json(dtype))?;
+    safetensors::write(&folder.join(WEIGHTS), params, weights, float)
+}

@@ -1,0 +1,150 @@
+//! Finds out what a model's name stands for. Only a preset or a bare config gets random weights.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anetrain_models::{PRESETS, preset};
+
+use crate::tensors::Source;
+use crate::{Error, Kind, Model, Result, SideFiles, hugging_face, llama2c, maderix, peft, scales};
+
+/// Turns a hub id into a folder that holds the model, or into the reason why it cannot.
+pub type Resolver<'a> = &'a dyn Fn(&str) -> Result<PathBuf, String>;
+
+impl Model {
+    /// Opens a Hugging Face folder, an adapter, a llama2.c model, a maderix/ANE checkpoint, a bare
+    /// config, a preset or a hub id. `seed` decides the parameters that no file holds.
+    pub fn open(name: &Path, seed: u64, resolve: Resolver<'_>) -> Result<Self> {
+        let is_model = |path: &Path| is_adapter(path) || path.join(hugging_face::CONFIG).exists();
+        if let Some(config) = name.to_str().and_then(preset).filter(|_| !is_model(name)) {
+            let mut model = Self::random(config, seed);
+            model.kind = Kind::Preset;
+            model.byte_tokens = name == Path::new("tiny");
+            return Ok(model);
+        }
+        let (path, reference) = locate(name, resolve)?;
+        if is_adapter(&path) {
+            return open_adapter(&path, seed, resolve);
+        }
+        if path.is_file() && path.extension().is_some_and(|extension| extension == "json") {
+            let mut model = Self::random(hugging_face::read_config(&path)?, seed);
+            let absolute = std::path::absolute(&path).map_err(Error::reading(&path))?;
+            model.take_side_files(absolute.parent().unwrap_or(&absolute))?;
+            return Ok(model);
+        }
+        open_weights(&path, Some(reference), seed)
+    }
+
+    fn take_side_files(&mut self, folder: &Path) -> Result<()> {
+        let files = SideFiles::read(folder)?;
+        if self.folder.is_none() || files.get("tokenizer.json").is_some() {
+            self.folder = Some(folder.into());
+        }
+        self.files.overlay(files);
+        Ok(())
+    }
+}
+
+fn is_adapter(path: &Path) -> bool {
+    path.join(peft::CONFIG).exists()
+}
+
+/// The file or folder, and a name that finds it again from any working directory.
+fn locate(name: &Path, resolve: Resolver<'_>) -> Result<(PathBuf, String)> {
+    if name.try_exists().map_err(Error::reading(name))? {
+        let absolute = name.canonicalize().map_err(Error::reading(name))?;
+        return Ok((name.into(), absolute.to_string_lossy().into_owned()));
+    }
+    match name.to_str().filter(|name| is_hub_id(name)) {
+        Some(id) => Ok((resolve(id).map_err(Error::Refused)?, id.into())),
+        None => Err(Error::Refused(format!(
+            "there is no model at {}; name a folder or file that exists, a hub id such as \
+             HuggingFaceTB/SmolLM2-135M, or a preset: {}",
+            name.display(),
+            PRESETS.join(", ")
+        ))),
+    }
+}
+
+fn is_hub_id(name: &str) -> bool {
+    let is_word = |word: &str| {
+        word.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    let is_file = [".bin", ".json", ".safetensors"].iter().any(|ending| name.ends_with(ending));
+    name.split_once('/').is_some_and(|(owner, model)| is_word(owner) && is_word(model)) && !is_file
+}
+
+/// Opens a model whose weights all lie at `path`.
+fn open_weights(path: &Path, reference: Option<String>, seed: u64) -> Result<Model> {
+    let mut notices = Vec::new();
+    let (kind, (config, tensors)) = if path.is_dir() {
+        if !path.join(hugging_face::CONFIG).exists() {
+            let problem = "this folder has no config.json; name a Hugging Face model, an adapter \
+                           or a run that has saved";
+            return Err(Error::file(path, problem));
+        }
+        (Kind::HuggingFace, hugging_face::read(path)?)
+    } else {
+        let source = Source::open(path)?;
+        refuse_known_strangers(&source)?;
+        if source.header()? == [maderix::MAGIC] {
+            let (config, tensors, notice) = maderix::read(&source)?;
+            notices.push(notice);
+            (Kind::Maderix, (config, tensors))
+        } else {
+            (Kind::Llama2c, llama2c::read(&source)?)
+        }
+    };
+    let mut model = Model::random(config, seed);
+    (model.kind, model.notices, model.reference) = (kind, notices, reference);
+    model.base = Some(Arc::new(tensors));
+    if kind == Kind::HuggingFace {
+        model.take_side_files(path)?;
+        model.scales = scales::read(path, model.config())?;
+    }
+    Ok(model)
+}
+
+/// Files that people take for a model that anetrain reads.
+fn refuse_known_strangers(source: &Source) -> Result<()> {
+    let problem = match source.bytes(0, 4)?.as_slice() {
+        b"GGUF" => {
+            "a GGUF file, which anetrain writes but does not read; name the model's Hugging Face folder"
+        }
+        b"PK\x03\x04" => "a PyTorch archive; convert it with `save_pretrained` in transformers",
+        b"vers" => "a Git LFS pointer, not the weights; run `git lfs pull`",
+        _ if source.path.extension().is_some_and(|extension| extension == "safetensors") => {
+            "weights with no config; name the folder that holds them and config.json"
+        }
+        _ => return Ok(()),
+    };
+    Err(source.problem(problem))
+}
+
+fn open_adapter(folder: &Path, seed: u64, resolve: Resolver<'_>) -> Result<Model> {
+    let settings = peft::Settings::read(folder)?;
+    let config = folder.join(peft::CONFIG);
+    let mut model = if folder.join(peft::BASE).join(hugging_face::CONFIG).exists() {
+        open_weights(&folder.join(peft::BASE), None, seed)?
+    } else {
+        let name = settings.base_model_name_or_path.as_deref().filter(|name| !name.is_empty());
+        let name = name.ok_or_else(|| {
+            Error::file(&config, "`base_model_name_or_path` is missing; set it to the base model")
+        })?;
+        let beside = folder.join(name);
+        let located = locate(if beside.exists() { &beside } else { name.as_ref() }, resolve);
+        let (path, reference) = located.map_err(|error| {
+            let advice = "if the base has moved, correct `base_model_name_or_path`";
+            Error::file(&config, format!("cannot open the adapter's base ({advice}): {error}"))
+        })?;
+        open_weights(&path, Some(reference), seed)?
+    };
+    let adapter = peft::read(folder, &settings, model.config())?;
+    model.architecture.lora = Some(adapter.lora.clone());
+    model.adapter = Some(Arc::new(adapter));
+    model.take_side_files(folder)?;
+    // The base's scales were for other weights.
+    model.scales = scales::read(folder, model.config())?;
+    Ok(model)
+}

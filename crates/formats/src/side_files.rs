@@ -1,0 +1,72 @@
+//! The files that travel with a model's weights, byte for byte.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::{Error, Result, json};
+
+const NAMES: [&str; 10] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+];
+
+/// A model's tokenizer, chat template and generation settings, by file name.
+#[derive(Clone, Debug, Default)]
+pub struct SideFiles(BTreeMap<String, Arc<[u8]>>);
+
+impl SideFiles {
+    /// Reads those that a Hugging Face folder has.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let mut files = Self::default();
+        for name in NAMES.into_iter().filter(|name| folder.join(name).exists()) {
+            files.insert(name, json::read_bytes(&folder.join(name))?);
+        }
+        Ok(files)
+    }
+
+    /// The contents of a file.
+    pub fn get(&self, name: &str) -> Option<&[u8]> {
+        self.0.get(name).map(|bytes| &**bytes)
+    }
+
+    /// Adds or replaces a file.
+    pub fn insert(&mut self, name: &str, bytes: impl Into<Vec<u8>>) {
+        self.0.insert(name.into(), bytes.into().into());
+    }
+
+    /// Drops every file of the tokenizer and its template, ahead of another tokenizer's.
+    pub fn remove_tokenizer(&mut self) {
+        self.0.retain(|name, _| name == "generation_config.json");
+    }
+
+    /// Lays an adapter's files over its base's. A tokenizer is taken whole from one of the two.
+    pub(crate) fn overlay(&mut self, other: Self) {
+        if other.get("tokenizer.json").is_some() {
+            self.remove_tokenizer();
+        }
+        self.0.extend(other.0);
+    }
+
+    /// A JSON file's value, or `null` if there is no such file.
+    pub fn json(&self, name: &str) -> Result<Value> {
+        self.get(name).map_or(Ok(Value::Null), |bytes| json::parse(name.as_ref(), bytes))
+    }
+
+    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
+        self.0.iter().try_for_each(|(name, bytes)| {
+            let path = folder.join(name);
+            std::fs::write(&path, bytes).map_err(Error::writing(&path))
+        })
+    }
+}
