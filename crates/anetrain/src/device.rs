@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use anetrain_ane::{Ane, AneOptions, Form};
 use anetrain_ane_sys::{Chip, Driver};
 
 use crate::{Error, Result};
@@ -93,6 +94,12 @@ impl FromStr for AneForm {
     }
 }
 
+impl fmt::Display for AneForm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// Where weight gradients run when the rest runs on the Neural Engine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -119,6 +126,12 @@ impl FromStr for WeightGrads {
     }
 }
 
+impl fmt::Display for WeightGrads {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// How a device is used. Start from `DeviceOptions::default()`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -138,6 +151,8 @@ pub struct Device {
     pub(crate) inner: Box<dyn anetrain_ir::Device>,
     kind: DeviceKind,
     notice: Option<String>,
+    /// What was asked for, which a resumed run asks for again.
+    pub(crate) request: (DeviceKind, DeviceOptions),
 }
 
 impl Device {
@@ -148,25 +163,24 @@ impl Device {
 
     /// Opens a device. Only [`DeviceKind::AUTO`] ever settles for another one.
     pub fn with_options(kind: DeviceKind, options: &DeviceOptions) -> Result<Self> {
+        let (mut opened, mut notice) = (kind, None);
         let inner: Box<dyn anetrain_ir::Device> = match kind.0 {
-            Kind::Auto => return Self::best(options),
-            Kind::Cpu => Box::new(anetrain_cpu::Cpu::new(rayon::current_num_threads())),
+            Kind::Cpu => cpu(),
             Kind::Gpu => gpu()?,
-            Kind::Ane | Kind::Sim(_) => ane(driver(kind)?, options)?,
+            Kind::Ane | Kind::Sim(_) => ane(driver(kind)?, options),
+            Kind::Auto => match apple_driver() {
+                Ok(driver) => {
+                    opened = DeviceKind::ANE;
+                    ane(driver, options)
+                }
+                Err(reason) => {
+                    opened = DeviceKind::CPU;
+                    notice = Some(format!("Using the CPU, with no Neural Engine: {reason}."));
+                    cpu()
+                }
+            },
         };
-        Ok(Self { inner, kind, notice: None })
-    }
-
-    fn best(options: &DeviceOptions) -> Result<Self> {
-        match apple_driver() {
-            Ok(driver) => {
-                Ok(Self { inner: ane(driver, options)?, kind: DeviceKind::ANE, notice: None })
-            }
-            Err(reason) => Ok(Self {
-                notice: Some(format!("Using the CPU: there is no Neural Engine ({reason}).")),
-                ..Self::with_options(DeviceKind::CPU, options)?
-            }),
-        }
+        Ok(Self { inner, kind: opened, notice, request: (kind, options.clone()) })
     }
 
     /// The device that was opened, which is never [`DeviceKind::AUTO`].
@@ -194,7 +208,7 @@ impl fmt::Debug for Device {
 /// The simulator for `sim`, and Apple's driver for `auto` and `ane`.
 pub fn driver(kind: DeviceKind) -> Result<Arc<dyn Driver>> {
     match kind.0 {
-        Kind::Sim(chip) => Err(Error::new(format!("this build cannot simulate an {chip}"))),
+        Kind::Sim(chip) => Ok(Arc::new(anetrain_ane_sim::Simulator::new(chip))),
         Kind::Auto | Kind::Ane => apple_driver().map_err(|reason| {
             Error::new(format!(
                 "there is no Neural Engine ({reason}); use --device cpu, or --device sim to run \
@@ -208,11 +222,26 @@ pub fn driver(kind: DeviceKind) -> Result<Arc<dyn Driver>> {
 }
 
 fn apple_driver() -> Result<Arc<dyn Driver>, String> {
-    Err("this is not a Mac".into())
+    anetrain_ane_sys::apple::open().map_err(|error| error.to_string())
 }
 
-fn ane(_: Arc<dyn Driver>, _: &DeviceOptions) -> Result<Box<dyn anetrain_ir::Device>> {
-    Err(Error::new("this build has no Neural Engine device; use --device cpu"))
+fn ane(driver: Arc<dyn Driver>, options: &DeviceOptions) -> Box<dyn anetrain_ir::Device> {
+    let form = match options.ane_form {
+        AneForm::Auto => Form::Auto,
+        AneForm::Plain => Form::Plain,
+        AneForm::Packed => Form::Packed,
+    };
+    let weight_grads = match options.weight_grads {
+        WeightGrads::Auto => anetrain_ane::WeightGrads::Auto,
+        WeightGrads::Ane => anetrain_ane::WeightGrads::Ane,
+        WeightGrads::Cpu => anetrain_ane::WeightGrads::Cpu,
+    };
+    let (strict, report_dir) = (options.strict, options.report_dir.clone());
+    Box::new(Ane::new(driver, AneOptions { form, strict, weight_grads, report_dir }))
+}
+
+fn cpu() -> Box<dyn anetrain_ir::Device> {
+    Box::new(anetrain_cpu::Cpu::new(rayon::current_num_threads()))
 }
 
 fn gpu() -> Result<Box<dyn anetrain_ir::Device>> {

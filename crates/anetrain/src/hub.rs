@@ -40,6 +40,11 @@ pub fn fetch(id: &str, weights: bool) -> Result<PathBuf> {
              HF_HUB_OFFLINE to download it",
             cache.path().display()
         ))),
+        // `runs/typo` is far more likely a slip in a local path than a model of the user `runs`.
+        None if Path::new(id).parent().is_some_and(Path::is_dir) => Err(Error::new(format!(
+            "there is no model at {id}; check the path, or if it is a hub id, work in a folder \
+             where its first part is not a local name"
+        ))),
         None => download(id, cache, weights),
     }
 }

@@ -93,6 +93,11 @@ impl Model {
         self.byte_tokens
     }
 
+    /// The seed of the parameters that no file holds.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
     /// Changes the seed of the parameters that no file holds.
     pub fn with_seed(self, seed: u64) -> Self {
         Self { seed, ..self }

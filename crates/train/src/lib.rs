@@ -1,3 +1,38 @@
-//! The training loop, checkpoints, evaluation and generation.
+//! The training loop, checkpoints, evaluation and generation. It never names a device.
 //!
-//! Internal to anetrain: nothing here is a stable interface.
+//! [`train`] checks and loads a [`Job`] in `start`, and takes its steps in `run`. All that a user
+//! sees of it is a stream of events.
+//!
+//! The options and [`Score`] are public through the `anetrain` crate and are kept for good. The
+//! rest is internal to anetrain.
+
+mod bench;
+mod checkpoint;
+mod error;
+mod evaluate;
+mod folder;
+pub mod generate;
+pub mod memory;
+mod options;
+mod ranks;
+mod record;
+mod run;
+mod sample;
+mod schedule;
+mod settings;
+mod start;
+mod step;
+mod subject;
+mod trace;
+
+pub use bench::Bench;
+pub use checkpoint::Checkpoint;
+pub use error::{Error, Result};
+pub use evaluate::{EvalOptions, Score, evaluate};
+pub use options::{Optimizer, TrainOptions};
+pub use ranks::{Alone, Ranks};
+pub use record::{Origin, Record};
+pub use schedule::Schedule;
+pub use settings::Settings;
+pub use start::{Job, train};
+pub use subject::Subject;

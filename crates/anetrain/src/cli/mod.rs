@@ -3,11 +3,17 @@
 //! Results go to stdout, and everything else to stderr. Both go through [`output`].
 
 mod failure;
+mod interrupt;
 mod options;
 mod output;
+mod training_options;
 
+mod bench;
 mod completions;
+mod eval;
+mod plan;
 mod report;
+mod train;
 mod watch;
 
 use std::process::ExitCode;
@@ -36,6 +42,10 @@ struct Cli {
 /// Each command's summary and example stand on its `Args`.
 #[derive(Debug, Subcommand)]
 enum Command {
+    Train(Box<train::Args>),
+    Eval(eval::Args),
+    Plan(Box<plan::Args>),
+    Bench(bench::Args),
     Watch(watch::Args),
     Report(report::Args),
     Completions(completions::Args),
@@ -43,7 +53,16 @@ enum Command {
 
 impl Command {
     fn run(self, common: &Common) -> Outcome {
+        common.start_threads()?;
+        // `watch` has a terminal to restore, so it answers signals itself.
+        if !matches!(self, Command::Watch(_)) {
+            interrupt::listen()?;
+        }
         match self {
+            Command::Train(args) => train::run(*args, common),
+            Command::Eval(args) => eval::run(args, common),
+            Command::Plan(args) => plan::run(*args, common),
+            Command::Bench(args) => bench::run(args, common),
             Command::Watch(args) => watch::run(args, common),
             Command::Report(args) => report::run(args, common),
             Command::Completions(args) => completions::run(args, common),
@@ -54,8 +73,7 @@ impl Command {
 /// Runs the command that the process was given.
 pub fn main() -> ExitCode {
     let Cli { command, common } = Cli::parse();
-    let outcome = common.start_threads().and_then(|()| command.run(&common));
-    match outcome.and_then(|()| output::finish()) {
+    match command.run(&common).and_then(|()| output::finish()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report(),
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anetrain::{AneForm, Device, DeviceKind, DeviceOptions, WeightGrads};
+use anetrain::{AneForm, Device, DeviceKind, DeviceOptions, LoadOptions, Model};
 
 use super::{Failure, Outcome, output};
 
@@ -43,6 +43,20 @@ pub struct ModelArgs {
     pub tokenizer: Option<PathBuf>,
 }
 
+impl ModelArgs {
+    /// Opens the model, and tells the user what there is to know about it.
+    pub fn load(&self, common: &Common) -> Outcome<Model> {
+        let mut options = LoadOptions::default();
+        (options.tokenizer, options.seed) = (self.tokenizer.clone(), common.seed.unwrap_or(0));
+        let model = Model::load_with(&self.model, &options)?;
+        model.notices().iter().for_each(|notice| output::note(format_args!("note: {notice}")));
+        Ok(model)
+    }
+}
+
+pub const DATA_HELP: &str = "Text, JSON Lines, a .bin of u16 token ids, a file from `tokenize`, or \
+    a folder, in which train.* and valid.* are the two splits";
+
 pub const MODEL_HELP: &str = "A Hugging Face folder or hub id, a run folder, a llama2.c .bin, a \
     maderix/ANE checkpoint, a config.json, or a preset: tiny, stories15m, stories42m, \
     stories110m, smollm2-135m, qwen3-0.6b";
@@ -76,16 +90,20 @@ impl DeviceArgs {
         let mut options = DeviceOptions::default();
         options.ane_form = self.ane_form.unwrap_or_default();
         options.strict = self.strict;
-        options.weight_grads = WeightGrads::Auto;
         options
     }
 
-    /// Opens the device, and says so if `auto` had to settle for the CPU.
+    /// See [`open_device`].
     pub fn open(&self) -> Outcome<Device> {
-        let device = Device::with_options(self.kind(), &self.options())?;
-        device.notice().into_iter().for_each(output::note);
-        Ok(device)
+        open_device(self.kind(), &self.options())
     }
+}
+
+/// Opens a device, and says so if `auto` had to settle for the CPU.
+pub fn open_device(kind: DeviceKind, options: &DeviceOptions) -> Outcome<Device> {
+    let device = Device::with_options(kind, options)?;
+    device.notice().into_iter().for_each(output::note);
+    Ok(device)
 }
 
 /// Parses a whole number of at least 1.

@@ -3,10 +3,12 @@
 //! A reader that goes away, as `head` does, is no failure: the command finishes without it. Any
 //! other failure to write is kept for [`finish`].
 
-use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::path::Path;
 use std::sync::OnceLock;
+
+pub use anetrain_events::printable as sanitize;
 
 use super::{Failure, Outcome};
 
@@ -63,20 +65,10 @@ pub fn finish() -> Outcome {
     }
 }
 
-/// Spells out the control characters that a terminal would obey. Newlines and tabs stay.
-pub fn sanitize(text: &str) -> Cow<'_, str> {
-    let is_command = |c: char| c.is_control() && c != '\n' && c != '\t';
-    if !text.contains(is_command) {
-        return Cow::Borrowed(text);
-    }
-    let spell = |c: char| if is_command(c) { c.escape_default().to_string() } else { c.into() };
-    Cow::Owned(text.chars().map(spell).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn escape_codes_do_not_reach_the_terminal() {
-        assert_eq!(super::sanitize("a\x1b[2J\r\u{9b}\té\n"), "a\\u{1b}[2J\\r\\u{9b}\té\n");
-    }
+/// A path as one word of a shell command that the user may paste.
+pub fn shell_word(path: &Path) -> String {
+    let path = path.to_string_lossy();
+    let dot = if path.starts_with('-') { "./" } else { "" };
+    let word = format!("{dot}{path}");
+    shlex::try_quote(&word).map_or(word.clone(), Into::into)
 }

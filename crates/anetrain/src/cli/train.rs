@@ -1,0 +1,145 @@
+//! `anetrain train`.
+
+use std::path::{Path, PathBuf};
+
+use anetrain::events::{End, Event, Outcome as RunOutcome};
+use anetrain::{LoadOptions, Model, internal};
+use anetrain_train::{Alone, Ranks, Record};
+use anetrain_views::{Progress, TensorBoard};
+
+use super::options::{DATA_HELP, MODEL_HELP, TOKENIZER_HELP, open_device};
+use super::training_options::TrainingArgs;
+use super::{Common, Failure, Outcome, interrupt, output};
+
+/// The options that may stand alone: the first finds the rest, and the others only give advice.
+const STAND_ALONE: [&str; 3] = ["resume", "scratch", "ckpt"];
+
+/// Train a model from random weights, or fine-tune one, whole or with LoRA
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  anetrain train --model tiny --data story.txt --steps 200 --out run
+  anetrain train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora-rank 8 --out run
+  anetrain train --out run --resume")]
+pub struct Args {
+    #[arg(long, value_name = "M", help = MODEL_HELP, required_unless_present_any = STAND_ALONE)]
+    model: Option<PathBuf>,
+    #[arg(long, value_name = "T", help = TOKENIZER_HELP)]
+    tokenizer: Option<PathBuf>,
+    #[arg(long, value_name = "P", help = DATA_HELP, required_unless_present_any = STAND_ALONE)]
+    data: Option<PathBuf>,
+    /// The run folder, for the weights, the events and the checkpoint
+    #[arg(long, value_name = "DIR", required_unless_present_any = ["scratch", "ckpt"])]
+    out: Option<PathBuf>,
+    /// Continue the run in --out, with its saved settings
+    #[arg(long)]
+    resume: bool,
+    /// maderix/ANE's name for a start from random weights
+    #[arg(long, hide = true)]
+    scratch: bool,
+    /// maderix/ANE's name for the checkpoint
+    #[arg(long, hide = true, value_name = "PATH")]
+    ckpt: Option<PathBuf>,
+    #[command(flatten)]
+    training: TrainingArgs,
+}
+
+pub fn run(mut args: Args, common: &Common) -> Outcome {
+    let ranks: &mut dyn Ranks = &mut Alone;
+    if args.ckpt.is_some() {
+        return Err(Failure::Usage(
+            "there is no --ckpt: a run keeps its checkpoint in --out DIR, and --resume continues \
+             it. To start from a maderix/ANE checkpoint, give it as --model"
+                .into(),
+        ));
+    }
+    let mut load = LoadOptions::default();
+    load.seed = common.seed.unwrap_or(0);
+    if let Some(out) = args.out.clone().filter(|_| args.resume) {
+        let record = Record::read_shared(&out, ranks)?;
+        load.seed = record.settings.seed;
+        args.fill_in(record, &out, common)?;
+    }
+    let (Some(name), Some(data), Some(out)) = (&args.model, &args.data, &args.out) else {
+        return Err(Failure::Usage(
+            "give --model, --data and --out. In place of --scratch, a preset starts from random \
+             weights: anetrain train --model stories110m --data tokens.bin --out run"
+                .into(),
+        ));
+    };
+    load.tokenizer = args.tokenizer.clone();
+    let model = Model::load_with(name, &load)?;
+    if args.scratch && !args.resume && !internal::subject(&model).model.is_random() {
+        return Err(Failure::Usage(format!(
+            "--scratch asks for random weights, and {} has trained ones; give a preset or a \
+             config.json as --model",
+            name.display()
+        )));
+    }
+
+    let mut device_options = args.training.device_options();
+    device_options.report_dir = Some(out.join("refused"));
+    let device = open_device(args.training.device.kind(), &device_options)?;
+    let mut options = args.training.options(common);
+    options.resume = args.resume;
+
+    let (mut progress, mut tensorboard) = (Progress::new(), TensorBoard::new(out));
+    let mut show = |event: &Event| {
+        // Until the first event there is nothing to save, and Ctrl-C need not wait.
+        interrupt::defer_to(&options.stop);
+        if common.json {
+            output::line(event.to_json());
+        }
+        progress.show(event);
+        if let Err(error) = tensorboard.write(event) {
+            output::warn(error);
+        }
+    };
+    let end = internal::train(&model, &device, [data, out], &options, ranks, &mut show)?;
+    if !common.json && ranks.rank() == 0 {
+        output::line(summary(&end, out));
+    }
+    if end.outcome == RunOutcome::Interrupted { Err(Failure::Interrupted) } else { Ok(()) }
+}
+
+impl Args {
+    /// Takes what was not given from the run's record.
+    fn fill_in(&mut self, record: Record, out: &Path, common: &Common) -> Outcome {
+        let Record { origin, settings, .. } = record;
+        // A checkpoint of full training needs only a config and a tokenizer, which the run has too.
+        let own = out.join("model");
+        let is_gone = |name: &str| Path::new(name).is_absolute() && !Path::new(name).exists();
+        let use_own = settings.lora_rank.is_none() && own.is_dir() && self.model.is_none();
+        if use_own && (is_gone(&origin.model) || origin.tokenizer.as_deref().is_some_and(is_gone)) {
+            self.model = Some(own);
+        } else {
+            self.model.get_or_insert(origin.model.into());
+            self.tokenizer = self.tokenizer.take().or(origin.tokenizer.map(PathBuf::from));
+        }
+        self.data.get_or_insert(origin.data.into());
+        let training = &mut self.training;
+        training.device.device.get_or_insert(origin.device.parse()?);
+        training.device.ane_form.get_or_insert(origin.ane_form.parse()?);
+        training.weight_grads.get_or_insert(origin.weight_grads.parse()?);
+        training.device.strict |= origin.strict;
+        let threads = origin.threads.filter(|_| common.threads.is_none());
+        Common { threads, ..*common }.start_threads()
+    }
+}
+
+fn summary(end: &End, out: &Path) -> String {
+    let mut line = match end.outcome {
+        RunOutcome::Interrupted => format!("Stopped after step {}", end.step),
+        _ => format!("Finished at step {}", end.step),
+    };
+    let losses = [("loss", end.loss), ("held-out loss", end.val_loss), ("best", end.best_val_loss)];
+    for (name, loss) in losses {
+        line.extend(loss.map(|loss| format!(", {name} {loss:.4}")));
+    }
+    let out = output::shell_word(out);
+    let next = match end.outcome {
+        RunOutcome::Interrupted => format!("anetrain train --out {out} --resume"),
+        _ => format!("anetrain generate --model {out}"),
+    };
+    let saved = end.path.as_deref().unwrap_or_default();
+    format!("{line}. The weights are in {saved}.\nNext: {next}")
+}

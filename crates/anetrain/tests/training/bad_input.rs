@@ -1,0 +1,117 @@
+//! Mistakes, each of which must end in a message that names the cause, and leave nothing behind.
+
+use crate::project::{Project, TRAIN};
+
+#[test]
+fn a_mistyped_model_is_never_a_random_start() {
+    let project = Project::new();
+    project.write("runs/note.txt", "");
+    for name in ["./typo", "typo", "/no/such/model", "runs", "text.txt"] {
+        project.says(&format!("train --model {name} --data text.txt --out run"), 1, &[name]);
+        project.says(&format!("eval --model {name} --data text.txt"), 1, &[name]);
+        project.says(&format!("plan --model {name}"), 1, &[name]);
+    }
+    assert!(!project.path("run").exists());
+}
+
+#[test]
+fn a_random_start_and_the_cpu_are_announced() {
+    let project = Project::new();
+    let stderr = project.says(&format!("{TRAIN} --steps 1 --out run"), 0, &["random weights"]);
+    if !cfg!(target_os = "macos") {
+        assert_eq!(stderr.matches("Using the CPU").count(), 1);
+        project.says(
+            &format!("{TRAIN} --device ane --out other"),
+            1,
+            &["--device cpu", "--device sim"],
+        );
+    }
+    let stderr = project.says(
+        "train --model run --data text.txt --seq 16 --steps 1 --device cpu --out next",
+        0,
+        &[],
+    );
+    assert!(!stderr.contains("random") && !stderr.contains("Using the CPU"));
+}
+
+#[test]
+fn values_out_of_range_are_usage_errors() {
+    let project = Project::new();
+    for bad in [
+        "--steps 0",
+        "--seq 0",
+        "--batch 0",
+        "--accum 0",
+        "--threads 0",
+        "--epochs 0",
+        "--lr nan",
+        "--lr -1",
+        "--lr inf",
+        "--clip -1",
+        "--val-fraction 1",
+        "--optimizer lion",
+        "--schedule linear",
+        "--device tpu",
+        "--device sim:m9",
+        "--lora-rank 0",
+        "--steps 1 --epochs 1",
+    ] {
+        let option = bad.split(' ').next().unwrap();
+        project.says(&format!("train --model tiny --data text.txt --out run {bad}"), 2, &[option]);
+    }
+    project.says("train --model tiny --out run", 2, &["--data"]);
+}
+
+#[test]
+fn settings_that_cannot_work_are_refused_before_a_folder_is_made() {
+    let project = Project::new();
+    for (bad, cause) in [
+        ("--lora-alpha 4", "--lora-rank"),
+        ("--lora-rank 2 --lora-targets nose", "nose"),
+        ("--batch 18446744073709551615", "--batch"),
+        ("--accum 18446744073709551615", "--accum"),
+        ("--seq 100000", "100001 tokens"),
+    ] {
+        project.says(&format!("train --model tiny --data text.txt --out run {bad}"), 1, &[cause]);
+    }
+    project.says("train --model tiny --data missing.txt --out run", 1, &["missing.txt"]);
+    assert!(!project.path("run").exists());
+}
+
+#[test]
+fn files_in_the_output_folder_are_never_overwritten() {
+    let project = Project::new();
+    project.write("mine/model/notes.txt", "keep");
+    project.says(&format!("{TRAIN} --out mine"), 1, &["mine already holds `model`"]);
+    project.says(&format!("{TRAIN} --out text.txt"), 1, &["not a folder"]);
+    assert_eq!(project.read("mine/model/notes.txt"), b"keep");
+    project.json(&format!("{TRAIN} --steps 1 --out ."));
+}
+
+#[test]
+fn a_run_that_cannot_fit_is_refused_with_options_that_do() {
+    let project = Project::new();
+    project.write("text.txt", project.read("text.txt").repeat(8));
+    let bytes = |options: &str| {
+        let plan = project.result(&format!("plan --model tiny --device cpu --seq 64 {options}"));
+        plan["memory_bytes"].as_f64().unwrap() / f64::from(1 << 30)
+    };
+    let limit = (bytes("--batch 2") + bytes("--batch 4")) / 2.0;
+    let train = format!(
+        "train --model tiny --data text.txt --device cpu --seq 64 --steps 1 --out run --memory-limit {limit}"
+    );
+    let advice = project.says(&format!("{train} --batch 8"), 1, &["needs about", "--lora-rank 8"]);
+    assert!(advice.contains("\n  --batch 2 --accum 4 ("), "{advice}");
+    assert!(!project.path("run").exists());
+    project.json(&format!("{train} --batch 2 --accum 4"));
+    project.says("bench train --model tiny --memory-limit 0.001", 1, &["smaller --model"]);
+}
+
+#[test]
+fn the_flags_of_maderix_name_their_equivalents() {
+    let project = Project::new();
+    project.says("train --scratch", 2, &["--model stories110m"]);
+    project.says("train --ckpt old.bin --resume", 2, &["--out", "--model"]);
+    project.json(&format!("{TRAIN} --scratch --steps 1 --out run"));
+    project.says("train --scratch --model run --data text.txt --out next", 2, &["config.json"]);
+}

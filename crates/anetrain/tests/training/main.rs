@@ -1,0 +1,9 @@
+//! `train`, `eval`, `plan` and `bench train`, through the built binary.
+
+mod bad_input;
+mod commands;
+#[cfg(feature = "hub")]
+mod hub;
+mod project;
+mod survival;
+mod updates;

@@ -1,0 +1,102 @@
+//! Scoring data: a run's held-out rows, or all of a data set.
+
+use std::path::Path;
+
+use anetrain_data::Rows;
+use anetrain_ir::{Device, Executable, Workload};
+
+use crate::settings::{check_shape, default_batch, default_seq};
+use crate::{Alone, Error, Ranks, Result, Subject, memory, step};
+
+/// How to score data. Start from `EvalOptions::default()`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EvalOptions {
+    /// Tokens in a row. The default is 256, or enough for the longest example up to 2,048.
+    pub seq: Option<usize>,
+    /// Rows in a micro-batch. It changes only speed and memory.
+    pub batch: Option<usize>,
+    /// The JSON field that holds each example's text.
+    pub text_field: Option<String>,
+    /// Scores prompts and users' turns too.
+    pub train_on_prompts: bool,
+}
+
+/// How well a model predicts some data.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Score {
+    /// The mean loss of the scored tokens, in nats.
+    pub loss: f64,
+    /// How many tokens were scored.
+    pub tokens: u64,
+    /// What the user should know, such as skipped examples or a device's fallback.
+    pub notices: Vec<String>,
+}
+
+impl Score {
+    /// `e` to the power of the loss.
+    pub fn perplexity(&self) -> f64 {
+        self.loss.exp()
+    }
+}
+
+/// Scores all of `data`. `progress` hears the micro-batches done and their total.
+pub fn evaluate(
+    subject: &Subject,
+    device: &dyn Device,
+    data: &Path,
+    options: &EvalOptions,
+    progress: &mut dyn FnMut(usize, usize),
+) -> Result<Score> {
+    let model = subject.model.clone().merged();
+    let dataset = subject.read(data, options.text_field.as_deref(), options.train_on_prompts)?;
+    let seq = options.seq.unwrap_or_else(|| default_seq(&model, Some(&dataset)));
+    model.config().check_length(seq)?;
+    let (rows, warnings) = dataset.all_rows(seq)?;
+    let batch = options.batch.unwrap_or(default_batch(seq)).min(rows.len());
+    check_shape(batch, seq)?;
+
+    let program = model.program()?;
+    let workload = Workload { batch, seq, optimizer: None, recompute: false };
+    let (needed, limit) = (memory::needed(device, &program, &workload)?, memory::available());
+    if needed > limit {
+        return Err(Error(format!(
+            "scoring needs about {} of memory, and there is {}; lower --batch or --seq, or choose \
+             a smaller --model",
+            memory::show(needed),
+            memory::show(limit)
+        )));
+    }
+    let mut executable = device.load(&program, &workload, &model.weights(&program))?;
+    let (loss, tokens) = score(&rows, batch, 0, &mut *executable, &mut Alone, progress)?;
+    if !loss.is_finite() {
+        return Err(step::not_finite("loss", loss, false));
+    }
+    let notices = [dataset.warnings(), &warnings, &executable.take_notices()].concat();
+    Ok(Score { loss, tokens, notices })
+}
+
+/// The mean loss and the tokens of at most `limit` evenly spaced micro-batches; 0 is no limit.
+pub(crate) fn score(
+    rows: &Rows,
+    batch: usize,
+    limit: usize,
+    executable: &mut dyn Executable,
+    ranks: &mut dyn Ranks,
+    progress: &mut dyn FnMut(usize, usize),
+) -> Result<(f64, u64)> {
+    let all = rows.steps_per_epoch(batch);
+    let count = if limit == 0 { all } else { all.min(limit as u64) };
+    let (mut loss, mut tokens) = (0.0, 0);
+    for index in ranks.share(count as usize) {
+        let spaced = u128::from(all) * index as u128 / u128::from(count);
+        let micro_batch = rows.micro_batch(spaced as u64, 1, 0, batch)?;
+        loss += executable.evaluate(&micro_batch)?;
+        tokens += micro_batch.trained_tokens();
+        progress(index + 1, count as usize);
+    }
+    let mut sums = [loss, tokens as f64];
+    ranks.sum(&mut sums)?;
+    Ok((sums[0] / sums[1], sums[1] as u64))
+}

@@ -1,0 +1,193 @@
+//! The run folder: who may write in it, and in what order, so that a kill loses no save.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anetrain_events::{Event, FILE_NAME as EVENTS, Writer};
+use anetrain_ir::{Executable, Program};
+
+use crate::checkpoint::{self, Checkpoint, Header};
+use crate::record::{self, Record};
+use crate::{Error, Result, Settings};
+
+const MODEL: &str = "model";
+const ADAPTER: &str = "adapter";
+pub(crate) const BEST: &str = "best";
+const CHECKPOINT: &str = "checkpoint";
+const LOCK: &str = ".lock";
+/// A file is written under this name, and takes its own once it is whole.
+const PARTIAL: &str = ".partial";
+
+/// The latest weights of the run in `folder`, or `None` if it is not a run's folder.
+pub fn latest_weights(folder: &Path) -> Result<Option<PathBuf>> {
+    if !folder.join(record::FILE_NAME).exists() && !folder.join(EVENTS).exists() {
+        return Ok(None);
+    }
+    match [MODEL, ADAPTER].map(|name| folder.join(name)).into_iter().find(|path| path.is_dir()) {
+        None if folder.join("config.json").exists() => Ok(None),
+        None => Err(Error(format!(
+            "the run in {} has saved no model yet; wait for its first save, or resume it",
+            folder.display()
+        ))),
+        latest => Ok(latest),
+    }
+}
+
+/// A folder that no other run can take while this lives. The system lifts the lock on any exit.
+#[derive(Debug)]
+pub(crate) struct Folder {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Folder {
+    /// Fails if a new run in `path` would overwrite something. It makes nothing.
+    pub fn check_unused(path: &Path) -> Result<()> {
+        if path.as_os_str().is_empty() || path.exists() && !path.is_dir() {
+            return Err(Error(format!("--out {:?} is not a folder; give a new folder", path)));
+        }
+        let is_locked =
+            |lock: File| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock));
+        match check_nothing_to_overwrite(path) {
+            Err(_) if File::open(path.join(LOCK)).is_ok_and(is_locked) => Err(in_use(path)),
+            result => result,
+        }
+    }
+
+    /// Takes a folder for a new run.
+    pub fn create(path: &Path) -> Result<Self> {
+        fs::create_dir_all(path).map_err(|cause| Error::writing(path, cause))?;
+        let folder = Self::open(path)?;
+        // Another run may have come and gone since the first check.
+        check_nothing_to_overwrite(path).map(|()| folder)
+    }
+
+    /// Takes a folder that exists.
+    pub fn open(path: &Path) -> Result<Self> {
+        let name = path.join(LOCK);
+        let lock = File::options().append(true).create(true).open(&name);
+        let lock = lock.map_err(|cause| Error::writing(path, cause))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.into(), _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(in_use(path)),
+            Err(TryLockError::Error(cause)) => Err(Error(format!(
+                "cannot lock {}: {cause}; give an --out on a local disk",
+                name.display()
+            ))),
+        }
+    }
+
+    pub fn join(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    /// Where the latest weights go.
+    pub fn latest(&self, settings: &Settings) -> PathBuf {
+        self.join(if settings.lora_rank.is_some() { ADAPTER } else { MODEL })
+    }
+
+    pub fn open_events(&self) -> Result<Writer> {
+        Writer::open(&self.path).map_err(|cause| Error::writing(&self.join(EVENTS), cause))
+    }
+
+    pub fn write_record(&self, record: &Record) -> Result<()> {
+        let text = serde_json::to_string_pretty(record).map_err(Error::new)? + "\n";
+        self.replace(record::FILE_NAME, |emit| emit(text.as_bytes()))
+    }
+
+    pub fn write_checkpoint(
+        &self,
+        header: Header,
+        program: &Program,
+        executable: &dyn Executable,
+    ) -> Result<()> {
+        self.replace(CHECKPOINT, |emit| checkpoint::write(header, program, executable, emit))
+    }
+
+    /// `None` if the run stopped before its first save.
+    pub fn read_checkpoint(&self) -> Result<Option<Checkpoint<File>>> {
+        let path = self.join(CHECKPOINT);
+        match File::open(&path).and_then(Checkpoint::open) {
+            Ok(checkpoint) => Ok(Some(checkpoint)),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(cause) => {
+                let remedy = match cause.kind() {
+                    io::ErrorKind::Unsupported => "update anetrain",
+                    _ => {
+                        "restore it, or give the run's folder as --model to train on in a new --out"
+                    }
+                };
+                Err(Error(format!("cannot resume from {}: {cause}; {remedy}", path.display())))
+            }
+        }
+    }
+
+    /// Drops the events of the steps after the checkpoint's, or all if there is no checkpoint,
+    /// so that the file has each step once. Returns the last event that stays.
+    pub fn rewind_events(&self, saved: Option<u64>) -> Result<Option<Event>> {
+        let path = self.join(EVENTS);
+        let (Ok(file), Some(saved)) = (File::open(&path), saved) else {
+            return self.replace(EVENTS, |_| Ok(())).map(|()| None);
+        };
+        let mut last = None;
+        // A new file, not a truncation, so that a reader who follows it sees the change.
+        self.replace(EVENTS, |emit| {
+            let (mut file, mut line) = (BufReader::new(file), Vec::new());
+            loop {
+                line.clear();
+                let read = file.by_ref().take(16 << 20).read_until(b'\n', &mut line);
+                read.map_err(|cause| Error(format!("cannot read {}: {cause}", path.display())))?;
+                match serde_json::from_slice(&line) {
+                    _ if !line.ends_with(b"\n") => return Ok(()),
+                    Ok(Event::Step(step)) if step.step > saved => return Ok(()),
+                    event => last = event.ok(),
+                }
+                emit(&line)?;
+            }
+        })?;
+        Ok(last)
+    }
+
+    /// Replaces a file with the bytes that `fill` emits. Until they are on disk, the old one stays.
+    fn replace(
+        &self,
+        name: &str,
+        fill: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        let (path, partial) = (self.join(name), self.join(PARTIAL));
+        let failed = |cause| Error::writing(&path, cause);
+        let write = || {
+            let mut file = io::BufWriter::new(File::create(&partial).map_err(failed)?);
+            fill(&mut |bytes| file.write_all(bytes).map_err(failed))?;
+            file.flush().and_then(|()| file.get_ref().sync_all()).map_err(failed)?;
+            fs::rename(&partial, &path).map_err(failed)
+        };
+        if let Err(error) = write() {
+            // On a full disk this gives the space back. If it fails, the next write truncates it.
+            let _ = fs::remove_file(&partial);
+            return Err(error);
+        }
+        // Some file systems cannot sync a folder. The rename is atomic all the same.
+        let _ = File::open(&self.path).and_then(|folder| folder.sync_all());
+        Ok(())
+    }
+}
+
+fn in_use(path: &Path) -> Error {
+    Error(format!(
+        "another run is using {}; wait for it or stop it, or give another --out",
+        path.display()
+    ))
+}
+
+fn check_nothing_to_overwrite(path: &Path) -> Result<()> {
+    let ours = [record::FILE_NAME, EVENTS, CHECKPOINT, MODEL, ADAPTER, BEST];
+    let found = ours.into_iter().find(|name| path.join(name).symlink_metadata().is_ok());
+    let what = match found {
+        None => return Ok(()),
+        Some(record::FILE_NAME) => "a run; add --resume to continue it, or".into(),
+        Some(name) => format!("`{name}`, which a run would overwrite;"),
+    };
+    Err(Error(format!("{} already holds {what} give another --out", path.display())))
+}

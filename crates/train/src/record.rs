@@ -1,0 +1,120 @@
+//! `run.json`: what a run was started with, so that a resume can repeat it or report a change.
+
+use std::cell::RefCell;
+use std::io;
+use std::path::Path;
+
+use anetrain_ir::{ParamId, Program, Weights};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::{Error, Ranks, Result, Settings};
+
+pub(crate) const FILE_NAME: &str = "run.json";
+const VERSION: u64 = 1;
+
+/// The contents of `run.json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    version: u64,
+    /// What the user named.
+    pub origin: Origin,
+    /// Every setting.
+    pub settings: Settings,
+    /// What the names stood for.
+    pub(crate) identity: Identity,
+}
+
+/// The inputs of a run, in the form of their options. Paths are absolute.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each is the option of that name")]
+pub struct Origin {
+    pub model: String,
+    pub tokenizer: Option<String>,
+    pub data: String,
+    pub device: String,
+    pub ane_form: String,
+    pub strict: bool,
+    pub weight_grads: String,
+    /// `None` if the run took all cores.
+    pub threads: Option<usize>,
+}
+
+/// Hashes are in hexadecimal, since many JSON readers would round them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub config: serde_json::Value,
+    /// The hash of the base of an adapter, or of all weights at the start.
+    pub weights: String,
+    /// The hash of the tokens.
+    pub data: String,
+    pub training_rows: usize,
+}
+
+impl Record {
+    pub(crate) fn new(origin: Origin, settings: Settings, identity: Identity) -> Self {
+        Self { version: VERSION, origin, settings, identity }
+    }
+
+    /// Reads the record of the run in `folder`.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(FILE_NAME);
+        let text = std::fs::read(&path).map_err(|cause| match cause.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Error(format!(
+                "there is no run to resume in {}; check --out, or leave out --resume to start one",
+                folder.display()
+            )),
+            _ => Error(format!("cannot read {}: {cause}; check its permissions", path.display())),
+        })?;
+        let damaged = |cause| {
+            Error(format!(
+                "{} is damaged ({cause}); restore it, or give the run's folder as --model to \
+                 train on in a new --out",
+                path.display()
+            ))
+        };
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        let json: serde_json::Value = serde_json::from_slice(text).map_err(damaged)?;
+        if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
+            return Err(Error(format!(
+                "{} has format version {version}, and this release reads {VERSION}; update anetrain",
+                path.display()
+            )));
+        }
+        serde_json::from_value(json).map_err(damaged)
+    }
+
+    /// Reads the record on rank 0, and gives it to every rank.
+    pub fn read_shared(folder: &Path, ranks: &mut dyn Ranks) -> Result<Self> {
+        let mine = ranks.is_first().then(|| Self::read(folder)).transpose()?;
+        ranks.broadcast_value(mine)?.ok_or_else(|| Error::new("rank 0 sent no settings"))
+    }
+}
+
+/// Hashes weights as a device reads them, which spares a pass over the model's files.
+pub(crate) struct HashedWeights<'a> {
+    weights: &'a dyn Weights,
+    hashes: RefCell<Vec<u64>>,
+}
+
+impl<'a> HashedWeights<'a> {
+    pub fn new(weights: &'a dyn Weights, program: &Program) -> Self {
+        Self { weights, hashes: vec![0; program.params.len()].into() }
+    }
+
+    /// One hash, whatever the order of the parameters.
+    pub fn finish(self, program: &Program, frozen_only: bool) -> String {
+        let named = program.params.iter().zip(self.hashes.into_inner());
+        let counted = named.filter(|(param, _)| !(frozen_only && param.trainable));
+        let hashes = counted.map(|(param, hash)| xxh3_64_with_seed(param.name.as_bytes(), hash));
+        format!("{:016x}", hashes.fold(0, u64::wrapping_add))
+    }
+}
+
+impl Weights for HashedWeights<'_> {
+    fn read(&self, param: ParamId, into: &mut [f32]) -> anetrain_ir::Result<()> {
+        self.weights.read(param, into)?;
+        self.hashes.borrow_mut()[param.0] = xxh3_64(bytemuck::cast_slice(into));
+        Ok(())
+    }
+}

@@ -1,0 +1,259 @@
+//! The training loop.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anetrain_data::Split;
+use anetrain_events::{self as events, End, Event, Notice, Outcome, Start, Writer};
+use anetrain_formats::{Model, Trained};
+use anetrain_ir::{Activity, Executable, Program};
+use anetrain_power::Meter;
+
+use crate::checkpoint::{Header, Progress};
+use crate::folder::{BEST, Folder};
+use crate::record::Record;
+use crate::sample::Sampler;
+use crate::trace::Trace;
+use crate::{Error, Ranks, Result, Settings, evaluate, step};
+
+/// The time between saves when no number of steps is given.
+const SAVE_INTERVAL: Duration = Duration::from_secs(300);
+
+/// Where rank 0 puts what the run makes.
+pub(crate) struct Output<'a> {
+    folder: Folder,
+    log: Writer,
+    observer: &'a mut dyn FnMut(&Event),
+}
+
+impl<'a> Output<'a> {
+    /// Records the run, and takes its events back to the step that was `saved`.
+    pub fn open(
+        folder: Folder,
+        record: &Record,
+        saved: Option<u64>,
+        observer: &'a mut dyn FnMut(&Event),
+    ) -> Result<Self> {
+        folder.write_record(record)?;
+        folder.rewind_events(saved)?;
+        let log = folder.open_events()?;
+        Ok(Self { folder, log, observer })
+    }
+
+    fn emit(&mut self, event: Event) -> Result<()> {
+        let written = self.log.write(&event);
+        (self.observer)(&event);
+        written.map_err(|cause| Error::writing(&self.folder.join(events::FILE_NAME), cause))
+    }
+}
+
+/// A run that is ready for its next step.
+pub(crate) struct Run<'a> {
+    pub settings: Settings,
+    pub model: Model,
+    pub program: Program,
+    pub executable: Box<dyn Executable>,
+    pub split: Split,
+    pub ranks: &'a mut dyn Ranks,
+    pub output: Option<Output<'a>>,
+    /// That of the next checkpoint, and so the place of the run's progress.
+    pub header: Header,
+    /// The step of the checkpoint on disk.
+    pub saved: Option<u64>,
+    pub sampler: Option<Sampler<'a>>,
+    pub trace: Option<Trace>,
+    pub meter: Meter,
+    pub stop: &'a AtomicBool,
+    /// The first event. Its placement follows the device's.
+    pub start: Start,
+    /// Those that are not yet told.
+    pub notices: Vec<String>,
+}
+
+impl Run<'_> {
+    /// Takes the remaining steps. The last event is the result, whatever it is.
+    pub fn train(&mut self) -> Result<End> {
+        let started = Instant::now();
+        let result = self.steps().map_err(|error| match self.saved {
+            Some(step) => {
+                Error(format!("{error}. The checkpoint of step {step} is kept for --resume"))
+            }
+            None => error,
+        });
+        let mut end = self.header.progress.end();
+        end.seconds = started.elapsed().as_secs_f64();
+        let saved_in = self.output.as_ref().filter(|_| self.saved.is_some());
+        end.path =
+            saved_in.map(|output| output.folder.latest(&self.settings).display().to_string());
+        match &result {
+            Ok(outcome) => end.outcome = *outcome,
+            Err(error) => (end.outcome, end.error) = (Outcome::Failed, Some(error.to_string())),
+        }
+        // A device may have explained itself on the way to its error.
+        let told = self.tell_notices().and(self.emit(Event::End(end.clone())));
+        result.and(told).map(|()| end)
+    }
+
+    fn steps(&mut self) -> Result<Outcome> {
+        let first = if self.saved.is_some() { Event::Resume } else { Event::Start };
+        self.emit(first(self.start.clone()))?;
+        self.tell_notices()?;
+        if self.saved.is_none() {
+            self.evaluate()?;
+        }
+        let (mut last_save, mut activity) = (Instant::now(), Vec::new());
+        while self.header.progress.step < self.settings.steps {
+            if self.should_stop()? {
+                return self.save().map(|()| Outcome::Interrupted);
+            }
+            let step = self.header.progress.step + 1;
+            let in_step = |error| Error(format!("step {step}: {error}"));
+            self.step(step, &mut activity).map_err(in_step)?;
+
+            // The evaluation comes first, so that a checkpoint leaves nothing of its step undone.
+            let is_due = |every: u64| step == self.settings.steps || step.is_multiple_of(every);
+            let evaluates = is_due(self.settings.eval_every);
+            let saves = match self.settings.save_every {
+                Some(every) => is_due(every),
+                None => is_due(0) || last_save.elapsed() >= SAVE_INTERVAL,
+            };
+            if evaluates {
+                self.evaluate().map_err(|error| Error(format!("after step {step}: {error}")))?;
+            }
+            if saves {
+                self.save()?;
+                last_save = Instant::now();
+            }
+        }
+        Ok(Outcome::Finished)
+    }
+
+    /// Whether any rank has been asked to stop.
+    fn should_stop(&mut self) -> Result<bool> {
+        let mut votes = [f64::from(self.stop.load(Ordering::Relaxed))];
+        self.ranks.sum(&mut votes)?;
+        Ok(votes[0] > 0.0)
+    }
+
+    fn step(&mut self, number: u64, activity: &mut Vec<Activity>) -> Result<()> {
+        let Self { settings, split, executable, ranks, .. } = self;
+        let micro_batch = |index| {
+            Ok(split.train.micro_batch(number - 1, settings.accum, index, settings.batch)?)
+        };
+        let start = Instant::now();
+        let mut step =
+            step::take(number, settings, &micro_batch, &mut **executable, *ranks, activity)?;
+        (self.header.progress.step, self.header.progress.loss) = (number, Some(step.loss));
+        // The meter sees this machine, and the tokens are those of all ranks.
+        let own_tokens = step.tokens as f64 / self.ranks.size() as f64;
+        step.power = self.meter.recent(own_tokens * 1e3 / step.ms);
+        if let Some(trace) = &mut self.trace {
+            trace.record(number, start, activity)?;
+        }
+        let placement = placement(&*self.executable);
+        if placement != self.start.placement {
+            self.start.placement = placement.clone();
+            step.placement = Some(placement);
+        }
+        self.tell_notices()?;
+        self.emit(Event::Step(step))
+    }
+
+    fn evaluate(&mut self) -> Result<()> {
+        let Some(rows) = &self.split.valid else { return Ok(()) };
+        let (Settings { batch, eval_batches, .. }, executable) =
+            (&self.settings, &mut self.executable);
+        let (loss, tokens) = evaluate::score(
+            rows,
+            *batch,
+            *eval_batches,
+            &mut **executable,
+            self.ranks,
+            &mut |_, _| (),
+        )?;
+        let progress = &mut self.header.progress;
+        if !loss.is_finite() {
+            return Err(step::not_finite("held-out loss", loss, progress.step > 0));
+        }
+        let mut evaluation = events::Evaluation::default();
+        (evaluation.step, evaluation.loss, evaluation.tokens) = (progress.step, loss, tokens);
+        evaluation.best = progress.best_val_loss.is_none_or(|best| loss < best);
+        progress.val_loss = Some(loss);
+        if evaluation.best {
+            progress.best_val_loss = Some(loss);
+            if let Some(output) = &self.output {
+                self.model.save(
+                    &output.folder.join(BEST),
+                    &self.program,
+                    &Trained(&**executable),
+                )?;
+            }
+        }
+        self.emit(Event::Evaluation(evaluation))?;
+        self.sample()?;
+        self.tell_notices()
+    }
+
+    /// A sample is an extra, so one that fails ends the samples and not the run.
+    fn sample(&mut self) -> Result<()> {
+        if self.header.progress.step == 0 && self.model.is_random() {
+            return Ok(());
+        }
+        let (Some(sampler), Some(output)) = (&self.sampler, &mut self.output) else {
+            return Ok(());
+        };
+        match sampler.sample(self.header.progress.step, &self.program, &mut *self.executable) {
+            Ok(sample) => output.emit(Event::Sample(sample)),
+            Err(error) => {
+                self.notices.push(format!("There will be no samples: {error}"));
+                self.sampler = None;
+                Ok(())
+            }
+        }
+    }
+
+    /// The weights come before the checkpoint, so that a run which says it is finished has them.
+    fn save(&mut self) -> Result<()> {
+        let step = self.header.progress.step;
+        let Some(output) = self.output.as_mut().filter(|_| self.saved != Some(step)) else {
+            return Ok(());
+        };
+        let path = output.folder.latest(&self.settings);
+        self.model.save(&path, &self.program, &Trained(&*self.executable))?;
+        output.folder.write_checkpoint(self.header.clone(), &self.program, &*self.executable)?;
+        self.saved = Some(step);
+        let mut checkpoint = events::Checkpoint::default();
+        (checkpoint.step, checkpoint.path) = (step, path.display().to_string());
+        output.emit(Event::Checkpoint(checkpoint))
+    }
+
+    fn tell_notices(&mut self) -> Result<()> {
+        self.notices.extend(self.executable.take_notices());
+        let notices = std::mem::take(&mut self.notices);
+        notices.into_iter().try_for_each(|message| self.emit(Event::Notice(Notice::new(message))))
+    }
+
+    fn emit(&mut self, event: Event) -> Result<()> {
+        self.output.as_mut().map_or(Ok(()), |output| output.emit(event))
+    }
+}
+
+impl Progress {
+    /// The result of a run that finishes here.
+    pub(crate) fn end(&self) -> End {
+        let mut end = End::default();
+        (end.step, end.loss) = (self.step, self.loss);
+        (end.val_loss, end.best_val_loss) = (self.val_loss, self.best_val_loss);
+        end
+    }
+}
+
+pub(crate) fn placement(executable: &dyn Executable) -> Vec<events::Placement> {
+    let as_event = |part: anetrain_ir::Placement| {
+        let mut event = events::Placement::default();
+        (event.name, event.unit) = (part.name, part.unit.into());
+        (event.calls, event.flops) = (part.calls, part.flops);
+        event
+    };
+    executable.placement().into_iter().map(as_event).collect()
+}

@@ -1,0 +1,70 @@
+//! The text that a run generates at each evaluation.
+
+use anetrain_events::Sample;
+use anetrain_formats::Trained;
+use anetrain_ir::{Decoder, Device, Executable, Program};
+use anetrain_text::Tokenizer;
+
+use crate::{Error, Job, Result, Settings, generate, memory};
+
+/// Continues one prompt from one seed, so that samples differ only as the model does.
+pub(crate) struct Sampler<'a> {
+    tokenizer: &'a Tokenizer,
+    host: &'a dyn Device,
+    prompt: Vec<u32>,
+    tokens: usize,
+    seed: u64,
+    /// The memory that the run leaves free.
+    spare_bytes: u64,
+}
+
+impl<'a> Sampler<'a> {
+    /// `None` if there is no tokenizer, or no sample is wanted.
+    pub fn new(
+        job: &Job<'a>,
+        settings: &Settings,
+        prompt: Vec<u32>,
+        spare_bytes: u64,
+    ) -> Option<Self> {
+        let tokenizer = job.subject.tokenizer.as_ref()?;
+        let Settings { sample_tokens: tokens, seed, .. } = *settings;
+        let wanted = tokens > 0 && !prompt.is_empty();
+        wanted.then_some(Self { tokenizer, host: job.host, prompt, tokens, seed, spare_bytes })
+    }
+
+    pub fn sample(
+        &self,
+        step: u64,
+        program: &Program,
+        executable: &mut dyn Executable,
+    ) -> Result<Sample> {
+        let Self { tokenizer, prompt, tokens, seed, .. } = self;
+        let (capacity, vocabulary) = (prompt.len() + tokens, program.vocabulary());
+        let from = |mut decoder: Box<dyn Decoder + '_>| {
+            let mut sample = Sample::default();
+            (sample.step, sample.prompt) = (step, tokenizer.decode(prompt));
+            sample.text = generate::sample(
+                &mut *decoder,
+                tokenizer,
+                vocabulary,
+                capacity,
+                prompt,
+                *tokens,
+                *seed,
+            )?;
+            Ok(sample)
+        };
+        if let Some(decoder) = executable.decoder(capacity)? {
+            return from(decoder);
+        }
+        // The copy lives only as long as the sample takes, and must leave room to spare.
+        let copy: u64 = program.params.iter().map(|param| 4 * param.elements() as u64).sum();
+        if copy > self.spare_bytes / 2 {
+            return Err(Error(format!(
+                "on this device they need a copy of the model ({}), and memory is short",
+                memory::show(copy)
+            )));
+        }
+        from(self.host.load_decoder(program, capacity, &Trained(executable))?)
+    }
+}

@@ -1,0 +1,309 @@
+//! All that comes before a run's first step: checking its inputs, loading, and resuming.
+//!
+//! Cheap checks come first, and nothing is recorded in a new folder until the model has loaded.
+
+use std::fs::File;
+use std::path::Path;
+
+use anetrain_data::Split;
+use anetrain_events::{End, Event, Start};
+use anetrain_ir::{Device, Program};
+use anetrain_models::Config;
+use anetrain_power::Meter;
+
+use crate::checkpoint::{self, Checkpoint, Header, Progress};
+use crate::folder::Folder;
+use crate::record::{HashedWeights, Identity, Record};
+use crate::run::{Output, Run, placement};
+use crate::sample::Sampler;
+use crate::trace::Trace;
+use crate::{Error, Optimizer, Origin, Ranks, Result, Settings, Subject, TrainOptions, memory};
+
+/// Everything that a run is given.
+pub struct Job<'a> {
+    /// The model to start from.
+    pub subject: &'a Subject,
+    /// Where it trains.
+    pub device: &'a dyn Device,
+    /// Whether that is the simulator.
+    pub simulated: bool,
+    /// Generates samples when `device` has no decoder for a model that it is training.
+    pub host: &'a dyn Device,
+    /// The threads of both.
+    pub threads: usize,
+    /// The data.
+    pub data: &'a Path,
+    /// The run folder.
+    pub out: &'a Path,
+    /// The settings that the user gave.
+    pub options: &'a TrainOptions,
+    /// How a resume finds the inputs again.
+    pub origin: Origin,
+}
+
+/// What a resume finds. Rank 0 alone has the files.
+struct Earlier {
+    record: Record,
+    header: Option<Header>,
+    checkpoint: Option<Checkpoint<File>>,
+}
+
+/// Trains, and tells `observer` each event; on rank 0 alone if there are several.
+pub fn train<'a>(
+    job: &'a Job<'a>,
+    ranks: &'a mut dyn Ranks,
+    observer: &'a mut dyn FnMut(&Event),
+) -> Result<End> {
+    let (mut folder, mut earlier) = (None, None);
+    if job.options.resume {
+        let mut record = Record::read_shared(job.out, ranks)?;
+        record.settings = record.settings.resumed(job.options, ranks.size())?;
+        folder = ranks.is_first().then(|| Folder::open(job.out)).transpose()?;
+        let checkpoint = folder.as_ref().map(Folder::read_checkpoint).transpose()?.flatten();
+        let header = ranks.broadcast_value(checkpoint.as_ref().map(|file| file.header.clone()))?;
+        earlier = Some(Earlier { record, header, checkpoint });
+    } else if ranks.is_first() {
+        Folder::check_unused(job.out)?;
+    }
+
+    let inputs = Inputs::read(job, earlier.as_ref().map(|earlier| &earlier.record), ranks.size())?;
+    let header = earlier.as_ref().and_then(|earlier| earlier.header.as_ref());
+    if let Some(header) = header.filter(|header| header.progress.step >= inputs.settings.steps) {
+        return already_finished(&header.progress, &inputs.settings, folder, observer);
+    }
+    let mut run = load(job, inputs, earlier, folder, ranks, observer)?;
+    run.train()
+}
+
+/// The data and the settings, checked against the model and against an earlier run.
+struct Inputs {
+    settings: Settings,
+    model: anetrain_formats::Model,
+    program: Program,
+    split: Split,
+    prompt: Vec<u32>,
+    identity: Identity,
+    notices: Vec<String>,
+}
+
+impl Inputs {
+    fn read(job: &Job, earlier: Option<&Record>, ranks: usize) -> Result<Self> {
+        let (subject, options) = (job.subject, job.options);
+        // A bad setting should not wait for the data to be read.
+        let mut settings = match earlier {
+            Some(record) => record.settings.clone(),
+            None => Settings::new(options, &subject.model, None, ranks)?,
+        };
+        let (field, prompts) = (settings.text_field.as_deref(), settings.train_on_prompts);
+        let dataset = subject.read(job.data, field, prompts)?;
+        if earlier.is_none() {
+            settings = Settings::new(options, &subject.model, Some(&dataset), ranks)?;
+        }
+        let mut identity = Identity {
+            config: subject.model.config().to_json("float32"),
+            weights: String::new(),
+            data: format!("{:016x}", dataset.fingerprint()),
+            training_rows: 0,
+        };
+        earlier.map(|record| check_unchanged(job, &record.identity, &identity)).transpose()?;
+
+        let model = settings.trainee(&subject.model)?;
+        let program = model.program()?;
+        let split = dataset.split(&settings.layout())?;
+        identity.training_rows = split.train.len();
+        match earlier {
+            None => settings.fit_to_rows(options, split.train.len(), &program),
+            Some(record) if record.identity.training_rows == identity.training_rows => {}
+            Some(_) => {
+                return Err(Error::new(
+                    "this release splits the data differently from the one that started the run; \
+                     resume with that one, or give the run's folder as --model in a new --out",
+                ));
+            }
+        }
+        let prompt = subject.tokenizer.as_ref().map(|tokenizer| dataset.sample_prompt(tokenizer));
+        let notices = [dataset.warnings(), &split.warnings].concat();
+        Ok(Self {
+            settings,
+            model,
+            program,
+            split,
+            prompt: prompt.unwrap_or_default(),
+            identity,
+            notices,
+        })
+    }
+}
+
+fn check_unchanged(job: &Job, then: &Identity, now: &Identity) -> Result<()> {
+    // Both go through this release's reader, which may spell a config differently.
+    let spelt = |config: &serde_json::Value| {
+        Config::from_json(config.clone()).map(|config| config.to_json("float32"))
+    };
+    if spelt(&then.config)? != spelt(&now.config)? {
+        return Err(model_changed(job, "config"));
+    }
+    if then.data != now.data {
+        return Err(Error(format!(
+            "the data has changed since the run started: {} now gives other tokens. Resume with \
+             the same --data and --tokenizer, or give the run's folder as --model to train on the \
+             new data in a new --out",
+            job.data.display()
+        )));
+    }
+    Ok(())
+}
+
+fn model_changed(job: &Job, part: &str) -> Error {
+    Error(format!(
+        "the model has changed since the run started: {} differs in its {part}; resume with the \
+         --model that the run started from",
+        job.subject.name
+    ))
+}
+
+fn already_finished(
+    progress: &Progress,
+    settings: &Settings,
+    folder: Option<Folder>,
+    observer: &mut dyn FnMut(&Event),
+) -> Result<End> {
+    let mut end = progress.end();
+    let Some(folder) = folder else { return Ok(end) };
+    end.path = Some(folder.latest(settings).display().to_string());
+    let event = Event::End(end.clone());
+    // A kill may have come between the last save and the last event.
+    if !matches!(folder.rewind_events(Some(progress.step))?, Some(Event::End(_))) {
+        let written = folder.open_events()?.write(&event);
+        written.map_err(|cause| Error::writing(&folder.join(anetrain_events::FILE_NAME), cause))?;
+    }
+    observer(&Event::Notice(anetrain_events::Notice::new("This run has already finished.")));
+    observer(&event);
+    Ok(end)
+}
+
+fn load<'a>(
+    job: &'a Job<'a>,
+    inputs: Inputs,
+    earlier: Option<Earlier>,
+    mut folder: Option<Folder>,
+    ranks: &'a mut dyn Ranks,
+    observer: &'a mut dyn FnMut(&Event),
+) -> Result<Run<'a>> {
+    let Inputs { settings, model, program, split, prompt, mut identity, mut notices } = inputs;
+    let limit = job.options.memory_limit.unwrap_or_else(memory::available);
+    let needed = memory::check_training(job.device, &job.subject.model, &settings, limit)?;
+    if ranks.is_first() && folder.is_none() {
+        folder = Some(Folder::create(job.out)?);
+    }
+    let trace = job.options.trace.as_deref().filter(|_| ranks.is_first());
+    let trace = trace.map(|path| Trace::create(path, &job.device.name(), job.simulated));
+    let trace = trace.transpose()?;
+
+    let (mut executable, hash) = {
+        let weights = model.weights(&program);
+        let weights = HashedWeights::new(&weights, &program);
+        let executable = job.device.load(&program, &settings.workload(), &weights)?;
+        (executable, weights.finish(&program, settings.lora_rank.is_some()))
+    };
+    identity.weights = hash;
+    let mut progress = None;
+    if let Some(Earlier { record, header, checkpoint }) = earlier {
+        if weights_matter(job, &record, header.is_some())
+            && record.identity.weights != identity.weights
+        {
+            return Err(model_changed(job, "weights"));
+        }
+        identity = record.identity;
+        notices.extend(resume_notice(job, header.as_ref()));
+        if let Some(header) = header {
+            checkpoint::restore(&header, checkpoint, &program, &mut *executable, ranks)?;
+            progress = Some(header.progress);
+        }
+    }
+    ranks.agree(&facts(&settings, &identity))?;
+
+    let record = Record::new(job.origin.clone(), settings.clone(), identity);
+    let saved = progress.as_ref().map(|progress| progress.step);
+    let output = folder.map(|folder| Output::open(folder, &record, saved, observer)).transpose()?;
+    if progress.is_none() {
+        notices.splice(0..0, job.subject.notices());
+    }
+    let mut start = start_event(job, &settings, &program, ranks.size());
+    (start.step, start.placement) = (saved.unwrap_or(0), placement(&*executable));
+    let moments = settings.optimizer == Optimizer::AdamW;
+    let mut header = Header::new(&program, moments, job.device.name(), job.threads);
+    header.progress = progress.unwrap_or_default();
+    let sampler = Sampler::new(job, &settings, prompt, limit - needed);
+    let stop = &job.options.stop;
+    Ok(Run {
+        settings,
+        model,
+        program,
+        executable,
+        split,
+        ranks,
+        output,
+        header,
+        saved,
+        sampler,
+        trace,
+        stop,
+        start,
+        notices,
+        meter: Meter::start(&job.device.name()),
+    })
+}
+
+/// A checkpoint of full training replaces every weight, so those of the source may have changed.
+/// Another source is still checked, unless it is the run's own.
+fn weights_matter(job: &Job, record: &Record, has_checkpoint: bool) -> bool {
+    let is_own =
+        job.out.canonicalize().is_ok_and(|out| Path::new(&job.origin.model).starts_with(out));
+    let is_other = job.origin.model != record.origin.model && !is_own;
+    record.settings.lora_rank.is_some() || !has_checkpoint || is_other
+}
+
+fn resume_notice(job: &Job, header: Option<&Header>) -> Option<String> {
+    let Some(Header { device, threads, .. }) = header else {
+        return Some("The run stopped before its first save, so it starts again.".into());
+    };
+    let (now, threads_now) = (job.device.name(), job.threads);
+    (now != *device || threads_now != *threads).then(|| {
+        format!(
+            "The run was saved on {device} with --threads {threads} and goes on on {now} with \
+             --threads {threads_now}, so rounding may differ from an unbroken run."
+        )
+    })
+}
+
+/// What all ranks must have in common.
+fn facts(settings: &Settings, identity: &Identity) -> Vec<(String, String)> {
+    let config = xxhash_rust::xxh3::xxh3_64(identity.config.to_string().as_bytes());
+    let mut facts = vec![
+        ("the version of anetrain".to_owned(), env!("CARGO_PKG_VERSION").to_owned()),
+        ("the model's config".into(), format!("{config:016x}")),
+        ("the model's weights".into(), identity.weights.clone()),
+        ("the data".into(), identity.data.clone()),
+    ];
+    let settings = serde_json::json!(settings);
+    for (name, value) in settings.as_object().into_iter().flatten() {
+        facts.push((format!("--{}", name.replace('_', "-")), value.to_string()));
+    }
+    facts
+}
+
+fn start_event(job: &Job, settings: &Settings, program: &Program, ranks: usize) -> Start {
+    let mut start = Start::default();
+    start.total_steps = settings.steps;
+    start.model = job.subject.name.clone();
+    for param in &program.params {
+        start.parameters += param.elements() as u64;
+        start.trained_parameters += param.elements() as u64 * u64::from(param.trainable);
+    }
+    (start.device, start.simulated, start.ranks) = (job.device.name(), job.simulated, ranks);
+    start.settings = settings.by_name();
+    start.settings.insert("data".into(), job.data.display().to_string().into());
+    start.settings.insert("threads".into(), job.threads.into());
+    start
+}
