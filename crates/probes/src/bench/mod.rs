@@ -1,0 +1,223 @@
+//! Benchmarks of a driver. Each checks its whole output, so no time is that of wrong numbers.
+
+mod chain;
+
+use std::time::{Duration, Instant};
+
+use anetrain_ane_sys::{Driver, DriverError, ErrorKind};
+use anetrain_events::Power;
+use anetrain_power::Meter;
+use serde::Serialize;
+
+use self::chain::{Chain, Layer};
+use crate::session::{self, Result, Session, failed};
+use crate::trial::Trial;
+
+/// A family of programs to time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Suite {
+    /// A deep chain as `conv` and as `matmul`, with constant and with run-time weights.
+    Peak,
+    /// A program with next to no work, with one and with two requests in flight.
+    Dispatch,
+    /// One convolution of growing size, to show where on-chip memory runs out.
+    Sram,
+    /// The convolution chain in fp16 and in W8A8.
+    Int8,
+}
+
+/// One program of a suite.
+#[derive(Clone, Debug, Serialize)]
+pub struct Case {
+    /// What sets it apart.
+    pub name: String,
+    /// The inputs, and the outputs, of each layer.
+    pub channels: usize,
+    /// The columns that each layer is applied to.
+    pub tokens: usize,
+    /// The number of layers.
+    pub depth: usize,
+    /// The bytes of its weights, input and output.
+    pub working_set_bytes: usize,
+    #[serde(skip)]
+    chain: Chain,
+    #[serde(skip)]
+    in_flight: usize,
+    #[serde(skip)]
+    duration: Duration,
+}
+
+/// The speed of a program whose output was right.
+#[derive(Clone, Debug, Serialize)]
+pub struct Timing {
+    /// The time to compile and load it, or to load it from the system's cache.
+    pub load_ms: f64,
+    /// The sustained time of a call: the whole run over its calls.
+    pub ms: f64,
+    /// The fastest call, which a chip that throttles reaches only in a burst (R49).
+    pub best_ms: f64,
+    /// Billions of multiplies and adds a second, sustained.
+    pub gflops: f64,
+    /// How far the output is from exact arithmetic.
+    pub relative_error: f64,
+    /// The machine's power during the run.
+    pub power: Option<Power>,
+}
+
+/// Why a program has no time.
+#[derive(Clone, Debug)]
+pub enum Failure {
+    /// The driver said that it failed.
+    Driver(DriverError),
+    /// It ran, and its output has this relative error.
+    Wrong(f64),
+}
+
+impl From<DriverError> for Failure {
+    fn from(error: DriverError) -> Self {
+        Self::Driver(error)
+    }
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Driver(error) => error.fmt(f),
+            Self::Wrong(error) => write!(f, "the output is wrong, by {error:.3} of its size"),
+        }
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl Suite {
+    /// The programs: at full size for a real engine, and small where the host computes them.
+    pub fn cases(self, full_size: bool) -> Vec<Case> {
+        let conv = Layer::Conv { constant: true };
+        let (channels, area, depth) =
+            if full_size { (512, [64, 64], 128) } else { (128, [8, 32], 8) };
+        let chain = Chain { layer: conv, channels, area, depth };
+        let long = matches!(self, Suite::Peak | Suite::Int8);
+        let duration = Duration::from_millis(if !full_size {
+            50
+        } else if long {
+            3000
+        } else {
+            500
+        });
+        let case = |name: &str, chain: Chain| {
+            let Chain { channels, depth, .. } = chain;
+            let (name, tokens, working_set_bytes) = (name.into(), chain.tokens(), chain.bytes());
+            Case { name, channels, tokens, depth, working_set_bytes, chain, in_flight: 1, duration }
+        };
+        match self {
+            Suite::Peak => {
+                // Each run-time weight is a port, and 98 inputs are the most on record (R8).
+                let chain = Chain { depth: depth.min(64), ..chain };
+                let forms = [
+                    ("conv, constant weights", conv),
+                    ("matmul, constant weights", Layer::Matmul { constant: true }),
+                    ("matmul, run-time weights", Layer::Matmul { constant: false }),
+                    ("conv, run-time weights", Layer::Conv { constant: false }),
+                ];
+                forms.map(|(name, layer)| case(name, Chain { layer, ..chain })).into()
+            }
+            Suite::Dispatch => {
+                let layer = Layer::Matmul { constant: false };
+                let tiny = Chain { layer, channels: 32, area: [1, 32], depth: 1 };
+                let two = Case { in_flight: 2, ..case("two requests in flight", tiny) };
+                vec![case("one request", tiny), two]
+            }
+            Suite::Sram => {
+                let (unit, tokens) = if full_size { (512, 512) } else { (64, 64) };
+                let sized = |units: usize| {
+                    let chain =
+                        Chain { channels: units * unit, area: [1, tokens], depth: 1, ..chain };
+                    case(&format!("{:.2} MiB", chain.bytes() as f64 / 1_048_576.0), chain)
+                };
+                [1, 2, 3, 4, 5, 6, 8, 10, 12].map(sized).into()
+            }
+            Suite::Int8 => {
+                vec![case("fp16", chain), case("w8a8", Chain { layer: Layer::W8a8, ..chain })]
+            }
+        }
+    }
+}
+
+impl Case {
+    /// Compiles the program, checks it, times it, and checks it again.
+    pub fn measure(&self, driver: &dyn Driver) -> std::result::Result<Timing, Failure> {
+        let (trial, info) = (self.chain.trial(), driver.info());
+        let diagnostics = anetrain_mil::check(&trial.module.program, info.chip);
+        if let Some(error) = diagnostics.iter().find(|diagnostic| diagnostic.is_refusal()) {
+            return Err(DriverError::new(ErrorKind::Refused, error.to_string()).into());
+        }
+        let start = Instant::now();
+        let model = session::load(driver, &trial.module)?;
+        let load_ms = milliseconds(start.elapsed());
+        let mut lanes = Vec::new();
+        for _ in 0..self.in_flight {
+            let session = Session::new(driver, &*model, &trial.inputs)?;
+            let mut request = session.bind(&*model)?;
+            // This call is also the warm-up (R49).
+            request.evaluate()?;
+            checked_error(&trial, &session)?;
+            session.outputs[0].clear()?;
+            lanes.push((session, request));
+        }
+        let meter = Meter::start(if info.simulated { "cpu" } else { "ane" });
+        let start = Instant::now();
+        let calls = std::thread::scope(|scope| -> Result<Vec<Duration>> {
+            let threads: Vec<_> = lanes
+                .iter_mut()
+                .map(|(_, request)| scope.spawn(|| repeat(self.duration, || request.evaluate())))
+                .collect();
+            let times =
+                threads.into_iter().map(|thread| thread.join().expect("a driver does not panic"));
+            Ok(times.collect::<Result<Vec<_>>>()?.concat())
+        })?;
+        let (ms, power) = (milliseconds(start.elapsed()) / calls.len() as f64, meter.mean(0.0));
+        let mut relative_error = 0.0;
+        for (session, _) in &lanes {
+            relative_error = checked_error(&trial, session)?.max(relative_error);
+        }
+        let best_ms = calls.into_iter().map(milliseconds).fold(f64::INFINITY, f64::min);
+        Ok(Timing {
+            load_ms,
+            ms,
+            best_ms,
+            gflops: self.chain.flops() / ms / 1e6,
+            relative_error,
+            power,
+        })
+    }
+}
+
+fn checked_error(trial: &Trial, session: &Session) -> std::result::Result<f64, Failure> {
+    let error = trial.error(&session.read(&trial.expected)?);
+    if error <= trial.tolerance { Ok(error) } else { Err(Failure::Wrong(error)) }
+}
+
+/// The times of at least three calls that together last at least `duration`.
+fn repeat(duration: Duration, mut call: impl FnMut() -> Result<()>) -> Result<Vec<Duration>> {
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.len() < 3 || start.elapsed() < duration {
+        let before = Instant::now();
+        call()?;
+        times.push(before.elapsed());
+    }
+    Ok(times)
+}
+
+pub(crate) fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+/// A driver's sustained GFLOPS on the convolution chain with constant weights, its best case.
+/// It compiles one program and takes a few seconds on a real engine.
+pub fn peak_gflops(driver: &dyn Driver) -> Result<f64> {
+    match Suite::Peak.cases(!driver.info().simulated)[0].measure(driver) {
+        Ok(timing) => Ok(timing.gflops),
+        Err(failure) => Err(failed(format!("the peak could not be measured: {failure}"))),
+    }
+}
