@@ -41,6 +41,7 @@ struct Shared {
     job: AtomicPtr<Job<'static>>,
     unclaimed: Alone<AtomicIsize>,
     unfinished: Alone<AtomicUsize>,
+    started: AtomicUsize,
     sleepers: AtomicUsize,
     panicked: AtomicBool,
     closing: AtomicBool,
@@ -67,7 +68,16 @@ impl Shared {
         }
     }
 
+    /// Makes the last allocation that this thread will need.
+    fn start(&self) {
+        if cfg!(target_os = "macos") {
+            crate::gemm::scratch_blocks();
+        }
+        self.started.fetch_add(1, Release);
+    }
+
     fn serve(&self, worker: usize) {
+        self.start();
         let mut idle = 0;
         while !self.closing.load(Acquire) {
             if self.has_work() {
@@ -119,6 +129,10 @@ impl Pool {
             pool.workers.push(spawned.map_err(|error| {
                 Error::Device(format!("cannot start {threads} threads ({error}); ask for fewer"))
             })?);
+        }
+        pool.shared.start();
+        while pool.shared.started.load(Acquire) < threads {
+            thread::yield_now();
         }
         Ok(pool)
     }

@@ -1,0 +1,196 @@
+//! What the CPU promises beyond the conformance suite: its memory, its bits, and sizes that cross
+//! the edges of its blocks. This is a binary of its own because it replaces the allocator.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anetrain_conformance::{
+    ADAMW, F32_TOLERANCE, Llama, packed_batch, random_tokens, random_weights, read_slot, relative_error, whole_batch,
+};
+use anetrain_cpu::Cpu;
+use anetrain_ir::{Batch, Device, Executable, Heads, Program, Reference, Slot, Update, Workload};
+
+const UPDATE: Update = Update { step: 1, learning_rate: 0.01, weight_decay: 0.1, gradient_scale: 0.5 };
+
+/// Large enough that every kernel is shared among threads.
+const WIDE: Llama = Llama { vocabulary: 700, width: 136, hidden: 264, layers: 1, tied: true, biases: true, head_norms: true, ..Llama::ALIGNED };
+
+fn training(batch: usize, seq: usize) -> Workload {
+    Workload { batch, seq, optimizer: Some(ADAMW), recompute: false }
+}
+
+fn bytes(program: &Program, workload: &Workload, purpose: &str) -> u64 {
+    let plan = Cpu::new(2).plan(program, workload).unwrap();
+    plan.memory.iter().find(|(name, _)| *name == purpose).map_or(0, |&(_, bytes)| bytes)
+}
+
+fn assert_close(what: &str, actual: &[f32], expected: &[f32]) {
+    let error = relative_error(actual, expected);
+    assert!(error < F32_TOLERANCE, "{what} is off by {error}");
+}
+
+struct CountingAllocator;
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+// SAFETY: every call goes to the system's allocator unchanged.
+unsafe impl GlobalAlloc for CountingAllocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: as above.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, data: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(data, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
+
+/// The count covers every thread, so this test runs in a process where no other does.
+#[test]
+fn steps_and_decoding_allocate_nothing() {
+    const ALONE: &str = "ANETRAIN_TEST_ALONE";
+    if std::env::var_os(ALONE).is_none() {
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = alone.args(["--exact", "steps_and_decoding_allocate_nothing"]).env(ALONE, "1").output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        return assert!(report.contains("1 passed"), "{report}");
+    }
+    let program = WIDE.program();
+    let mut executable = Cpu::new(3).load(&program, &training(2, 100), &random_weights(&program, 1)).unwrap();
+    let batches = [whole_batch(2, 100, WIDE.vocabulary, 1), packed_batch(2, 100, WIDE.vocabulary, 2)];
+    let mut spans = Vec::with_capacity(64);
+    let step = |batch: &Batch| {
+        executable.accumulate(batch, 0.01, None).unwrap();
+        executable.gradient_norm().unwrap();
+        executable.update(&UPDATE).unwrap();
+        executable.evaluate(batch).unwrap();
+        executable.take_activity(&mut spans);
+    };
+    let before = ALLOCATIONS.load(Ordering::Relaxed);
+    batches.iter().for_each(step);
+    assert_eq!(ALLOCATIONS.load(Ordering::Relaxed), before);
+
+    let (prompt, mut logits) = (random_tokens(90, WIDE.vocabulary, 3), vec![0.0; WIDE.vocabulary]);
+    let mut decoder = executable.decoder(100).unwrap().unwrap();
+    let before = ALLOCATIONS.load(Ordering::Relaxed);
+    decoder.feed(&prompt, &mut logits).unwrap();
+    decoder.feed(&[5], &mut logits).unwrap();
+    assert_eq!(ALLOCATIONS.load(Ordering::Relaxed), before);
+}
+
+#[test]
+fn gradients_match_the_interpreter_across_blocks_chunks_and_threads() {
+    let small = Llama { width: 24, hidden: 40, layers: 1, heads: Heads { query: 3, key_value: 1, size: 6 }, vocabulary: 401, ..Llama::ODD };
+    for (llama, rows, seq) in [(WIDE, 3, 77), (Llama { lora: Some(5), ..WIDE }, 1, 130), (small, 1, 1001)] {
+        let (program, workload) = (llama.program(), training(rows, seq));
+        let weights = random_weights(&program, 4);
+        let batches = [whole_batch(rows, seq, llama.vocabulary, 5), packed_batch(rows, seq, llama.vocabulary, 6)];
+        let run = |device: &dyn Device| {
+            let mut executable = device.load(&program, &workload, &weights).unwrap();
+            let losses = batches.each_ref().map(|batch| executable.accumulate(batch, 0.01, None).unwrap() as f32);
+            (losses, executable.gradient_norm().unwrap() as f32, executable)
+        };
+        let (losses, norm, expected) = run(&Reference);
+        for cpu in Cpu::with_each_instruction_set(5).chain([Cpu::new(1), Cpu::new(16)]) {
+            let actual = run(&cpu);
+            assert_close("the loss", &actual.0, &losses);
+            assert_close("the norm", &[actual.1], &[norm]);
+            for (id, param) in program.each_param().filter(|(_, param)| param.trainable) {
+                let read = |from: &dyn Executable| read_slot(from, &program, Slot::Gradient(id)).unwrap();
+                assert_close(&format!("{} on {cpu:?}", param.name), &read(&*actual.2), &read(&*expected));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_prompt_of_several_chunks_and_the_token_after_it_match_the_interpreter() {
+    let program = Llama { layers: 2, head_norms: true, biases: true, ..Llama::ODD }.program();
+    let (weights, tokens) = (random_weights(&program, 7), random_tokens(600, program.vocabulary(), 8));
+    let logits = |device: &dyn Device, cuts: &[usize]| {
+        let (mut decoder, mut logits) = (device.load_decoder(&program, 600, &weights).unwrap(), vec![0.0; program.vocabulary()]);
+        cuts.windows(2).for_each(|cut| decoder.feed(&tokens[cut[0]..cut[1]], &mut logits).unwrap());
+        logits
+    };
+    let expected = logits(&Reference, &[0, 600]);
+    for cpu in Cpu::with_each_instruction_set(3) {
+        for cuts in [&[0, 600][..], &[0, 3, 599, 600], &[0, 71, 600]] {
+            assert_close(&format!("{cuts:?} on {cpu:?}"), &logits(&cpu, cuts), &expected);
+        }
+    }
+}
+
+#[test]
+fn a_cache_handed_over_in_fp16_gives_nearly_the_same_logits() {
+    let program = Llama::ODD.program();
+    let (weights, prompt) = (random_weights(&program, 9), random_tokens(21, program.vocabulary(), 10));
+    let [mut reader, mut heir] = [0; 2].map(|_| Cpu::new(1).load_decoder(&program, 30, &weights).unwrap());
+    let [mut expected, mut actual] = [0; 2].map(|_| vec![0.0; program.vocabulary()]);
+    heir.adopt_cache(prompt.len(), &mut |caches| reader.prefill_into(&prompt, &mut expected, caches)).unwrap();
+    reader.feed(&[3], &mut expected).unwrap();
+    heir.feed(&[3], &mut actual).unwrap();
+    // Each key and value is off by at most 2⁻¹¹, in each of two layers.
+    assert!(relative_error(&actual, &expected) < 4.0 / 2048.0);
+}
+
+#[test]
+fn racing_threads_give_the_same_bits_every_time() {
+    let program = WIDE.program();
+    let (weights, batch) = (random_weights(&program, 11), packed_batch(4, 90, WIDE.vocabulary, 12));
+    let train = |_| {
+        let mut executable = Cpu::new(7).load(&program, &training(4, 90), &weights).unwrap();
+        let mut step = |_| {
+            let loss = executable.accumulate(&batch, 0.01, None).unwrap();
+            let norm = executable.gradient_norm().unwrap();
+            executable.update(&UPDATE).unwrap();
+            [loss, norm].map(f64::to_bits)
+        };
+        [0; 4].map(&mut step)
+    };
+    let runs = [0; 4].map(train);
+    assert_eq!(runs, [runs[0]; 4]);
+}
+
+#[test]
+fn activations_grow_linearly_with_the_sequence_and_never_hold_all_logits() {
+    let program = Llama { vocabulary: 30_000, ..Llama::ALIGNED }.program();
+    let [short, long] = [4096, 16_384].map(|seq| bytes(&program, &training(1, seq), "activations"));
+    assert!(long <= 4 * short, "{short} bytes became {long}");
+    assert!(short < 4096 * 30_000 * 4 / 8, "{short} bytes");
+}
+
+#[test]
+fn recomputing_evaluating_and_freezing_each_save_their_memory() {
+    let deep = Llama { layers: 24, ..Llama::ALIGNED };
+    let (program, workload) = (deep.program(), training(8, 128));
+    let activations = |workload| bytes(&program, &workload, "activations");
+    assert!(2 * activations(Workload { recompute: true, ..workload }) < activations(workload));
+    let evaluation = Workload { optimizer: None, ..workload };
+    assert!(10 * activations(evaluation) < activations(workload));
+    assert_eq!(bytes(&program, &evaluation, "gradients") + bytes(&program, &evaluation, "optimizer"), 0);
+    let adapted = Llama { lora: Some(1), ..deep }.program();
+    assert!(4 * bytes(&adapted, &workload, "optimizer") < bytes(&program, &workload, "optimizer"));
+}
+
+#[test]
+fn the_placement_counts_the_flops_of_the_program() {
+    for lora in [None, Some(4)] {
+        let program = Llama { lora, ..Llama::ODD }.program();
+        let plan = Cpu::new(1).plan(&program, &training(3, 20)).unwrap();
+        assert_eq!(plan.placement.iter().map(|part| part.flops).sum::<u64>(), program.training_flops(3, 20));
+    }
+}
+
+#[test]
+fn sizes_that_no_machine_can_hold_are_errors() {
+    let refusal = |llama: Llama, workload| Cpu::new(1).load(&llama.program(), &workload, &Vec::new()).err().unwrap().to_string();
+    let huge = Llama { hidden: 1 << 28, ..Llama::ALIGNED };
+    assert!(refusal(huge, training(1000, 1000)).contains("MiB of memory for the activations"));
+    assert!(refusal(Llama::ODD, training(usize::MAX, 2)).contains("at most 16000000 tokens"));
+    assert!(refusal(Llama::ODD, training(0, 2)).contains("at least one token"));
+}
