@@ -166,7 +166,7 @@ impl Device {
         let (mut opened, mut notice) = (kind, None);
         let inner: Box<dyn anetrain_ir::Device> = match kind.0 {
             Kind::Cpu => cpu(),
-            Kind::Gpu => gpu()?,
+            Kind::Gpu => gpu(&mut notice)?,
             Kind::Ane | Kind::Sim(_) => ane(driver(kind)?, options),
             Kind::Auto => match apple_driver() {
                 Ok(driver) => {
@@ -193,7 +193,8 @@ impl Device {
         matches!(self.kind.0, Kind::Sim(_))
     }
 
-    /// One line for the user, if [`DeviceKind::AUTO`] had to settle for the CPU.
+    /// One line for the user, if [`DeviceKind::AUTO`] had to settle for the CPU, or if the GPU
+    /// is a software one.
     pub fn notice(&self) -> Option<&str> {
         self.notice.as_deref()
     }
@@ -244,6 +245,16 @@ fn cpu() -> Box<dyn anetrain_ir::Device> {
     Box::new(anetrain_cpu::Cpu::new(rayon::current_num_threads()))
 }
 
-fn gpu() -> Result<Box<dyn anetrain_ir::Device>> {
-    Err(Error::new("this build has no GPU device; use --device cpu"))
+#[cfg(feature = "gpu")]
+fn gpu(notice: &mut Option<String>) -> Result<Box<dyn anetrain_ir::Device>> {
+    let gpu = anetrain_gpu::Gpu::new()?;
+    *notice = gpu.is_software().then(|| {
+        format!("The only GPU is {}, which is software; --device cpu is faster.", gpu.adapter())
+    });
+    Ok(Box::new(gpu))
+}
+
+#[cfg(not(feature = "gpu"))]
+fn gpu(_: &mut Option<String>) -> Result<Box<dyn anetrain_ir::Device>> {
+    Err(Error::new("this build lacks the `gpu` feature; use --device cpu"))
 }

@@ -1,0 +1,277 @@
+//! Allocates a program's buffers, and binds each step of each call to them.
+
+use anetrain_ir::{Heads, Program, Rotation, Value};
+use wgpu::Buffer;
+
+use crate::context::Context;
+use crate::fuse::{Attention, Elementwise, Place, Product, Step};
+use crate::kernels::{Grid, Kernel, attention_grids, product_grids};
+use crate::launch::{Sequence, View, shape};
+use crate::layout::{Layout, cache_row_bytes, row_bytes};
+use crate::weights::{Packing, Source, Tensor};
+
+/// The keys and values of one attention op.
+pub(crate) struct Cache {
+    pub heads: Heads,
+    pub keys: Buffer,
+    pub values: Buffer,
+}
+
+/// Columns of a buffer.
+pub(crate) type Operand<'a> = (&'a Buffer, View);
+
+/// A product whose operands are found. See [`Product`].
+pub(crate) struct BoundProduct<'a> {
+    pub x: Operand<'a>,
+    pub norm: Option<(Buffer, f32)>,
+    pub weights: Vec<Source>,
+    pub gated: bool,
+    pub residual: Option<Operand<'a>>,
+    pub y: Operand<'a>,
+}
+
+/// One call of a function, with a buffer for its input and for each of its steps.
+struct Frame {
+    call: usize,
+    buffers: Vec<Buffer>,
+}
+
+impl Frame {
+    fn operand(&self, place: Place) -> Operand<'_> {
+        (&self.buffers[place.buffer], place.view)
+    }
+}
+
+pub(crate) struct Binder<'a> {
+    context: &'a Context,
+    program: &'a Program,
+    layout: &'a Layout,
+    /// The id and position of each token of a pass.
+    pub tokens: Buffer,
+    pub tensors: Vec<Tensor>,
+    pub caches: Vec<Cache>,
+    angles: Vec<(Rotation, bool, Buffer)>,
+    /// Bound where a kernel has an input that this launch does not use.
+    unused: Buffer,
+}
+
+impl<'a> Binder<'a> {
+    pub fn new(context: &'a Context, program: &'a Program, layout: &'a Layout) -> Self {
+        Self {
+            context,
+            program,
+            layout,
+            tokens: context.storage(8 * layout.pass_tokens),
+            tensors: Vec::new(),
+            caches: Vec::new(),
+            angles: Vec::new(),
+            unused: context.storage(16),
+        }
+    }
+
+    /// The embedding and every call, and the buffer that they leave the hidden state in.
+    pub fn layers(&mut self) -> (Sequence, Buffer) {
+        let (context, program, layout) = (self.context, self.program, self.layout);
+        let activation = |width: usize| context.storage(layout.pass_tokens * row_bytes(width));
+        // Calls of one function share its inner buffers. The hidden state alternates between two.
+        let inner = |steps: &Vec<(Step, usize)>| -> Vec<Buffer> {
+            steps[..steps.len() - 1].iter().map(|(_, width)| activation(*width)).collect()
+        };
+        let inner: Vec<_> = layout.functions.iter().map(inner).collect();
+        let (mut hidden, mut next) = (activation(program.width()), activation(program.width()));
+
+        let mut sequence = Sequence::new(context, layout.pass_tokens);
+        self.embed(&mut sequence, &hidden);
+        for (call, function) in program.calls.iter().map(|call| call.function).enumerate() {
+            let buffers = [&hidden].into_iter().chain(&inner[function]).chain([&next]);
+            let frame = Frame { call, buffers: buffers.cloned().collect() };
+            for ((step, width), y) in layout.functions[function].iter().zip(&frame.buffers[1..]) {
+                self.step(&mut sequence, &frame, step, (y, View::whole(*width)));
+            }
+            std::mem::swap(&mut hidden, &mut next);
+        }
+        (sequence, hidden)
+    }
+
+    fn embed(&mut self, sequence: &mut Sequence, hidden: &Buffer) {
+        let table = self.tensor(vec![Source::Param(self.program.embedding)], Packing::Stacked);
+        let y = View::whole(self.program.width());
+        for shard in &self.tensors[table].shards {
+            sequence.push(
+                self.context,
+                &[Grid::per_item(Kernel::Embed, y.stride / 4)],
+                &shape(&[y], &[shard.first_row, shard.rows], &[]),
+                &[&self.tokens, &shard.buffer, hidden],
+            );
+        }
+    }
+
+    fn step(&mut self, sequence: &mut Sequence, frame: &Frame, step: &Step, y: Operand<'_>) {
+        match *step {
+            Step::Product(ref product) => {
+                let product = self.bind_product(frame, product, y);
+                self.product(sequence, product);
+            }
+            Step::Attention(ref attention) => self.attention(sequence, frame, attention, y),
+            Step::Elementwise(a, op) => self.elementwise(sequence, frame, a, op, y),
+            Step::Norm { x, gain, epsilon } => {
+                let function = &self.program.functions[self.program.calls[frame.call].function];
+                let size = function.ty(gain).width();
+                let gain = self.vector(frame, gain, Packing::Vector);
+                sequence.push(
+                    self.context,
+                    &[Grid::per_token(Kernel::Norm, x.view.width / size)],
+                    &shape(&[x.view, y.1], &[size], &[epsilon]),
+                    &[&frame.buffers[x.buffer], &gain, y.0],
+                );
+            }
+            Step::Rope { x, ref rotation, inverse } => {
+                let (angles, pairs) = self.angles(Some(rotation), inverse);
+                sequence.push(
+                    self.context,
+                    &[Grid::per_item(Kernel::Rope, x.view.width)],
+                    &shape(&[x.view, y.1], &[pairs], &[]),
+                    &[&frame.buffers[x.buffer], &self.tokens, &angles, y.0],
+                );
+            }
+        }
+    }
+
+    fn bind_product<'f>(
+        &mut self,
+        frame: &'f Frame,
+        product: &Product,
+        y: Operand<'f>,
+    ) -> BoundProduct<'f> {
+        let source = |&weight: &Value| Source::of(self.program, frame.call, weight);
+        BoundProduct {
+            x: frame.operand(product.x),
+            weights: product.weights.iter().map(source).collect(),
+            norm: product
+                .norm
+                .map(|(gain, epsilon)| (self.vector(frame, gain, Packing::Vector), epsilon)),
+            gated: product.gated,
+            residual: product.residual.map(|place| frame.operand(place)),
+            y,
+        }
+    }
+
+    /// One launch for each shard of the weights.
+    pub fn product(&mut self, sequence: &mut Sequence, product: BoundProduct<'_>) {
+        let BoundProduct { x, norm, weights, gated, residual, y } = product;
+        let tensor =
+            self.tensor(weights, if gated { Packing::Interleaved } else { Packing::Stacked });
+        let (gain, epsilon) = norm.unwrap_or((self.unused.clone(), 0.0));
+        let residual = residual.unwrap_or((&self.unused, View::default()));
+        for shard in &self.tensors[tensor].shards {
+            let skipped = if gated { shard.first_row / 2 } else { shard.first_row };
+            let rest = |view: View| View { first: view.first + skipped, ..view };
+            sequence.push(
+                self.context,
+                &product_grids(shard.rows, &self.context.limits),
+                &shape(
+                    &[x.1, rest(y.1), rest(residual.1)],
+                    &[shard.rows, gated.into()],
+                    &[epsilon],
+                ),
+                &[x.0, &shard.buffer, &gain, residual.0, y.0],
+            );
+        }
+    }
+
+    fn attention(
+        &mut self,
+        sequence: &mut Sequence,
+        frame: &Frame,
+        op: &Attention,
+        y: Operand<'_>,
+    ) {
+        let (context, heads) = (self.context, op.heads);
+        let [q, k, v] = [op.q.0, op.k.0, op.v].map(|place| frame.operand(place));
+        let bytes = self.layout.capacity * cache_row_bytes(heads, &context.limits);
+        let (keys, values) = (context.storage(bytes), context.storage(bytes));
+
+        let (angles, pairs) = self.angles(op.k.1.as_ref(), false);
+        sequence.push(
+            context,
+            &[Grid::per_item(Kernel::Append, heads.key_value * heads.size.div_ceil(4))],
+            &shape(&[k.1, v.1], &[pairs, heads.size], &[]),
+            &[k.0, &self.tokens, &angles, v.0, &keys, &values],
+        );
+        let (angles, pairs) = self.angles(op.q.1.as_ref(), false);
+        let scale = (heads.size as f32).sqrt().recip();
+        sequence.push(
+            context,
+            &attention_grids(heads, &context.limits),
+            &shape(&[q.1, y.1], &[pairs, heads.query, heads.key_value], &[scale]),
+            &[q.0, &self.tokens, &angles, &keys, &values, y.0],
+        );
+        self.caches.push(Cache { heads, keys, values });
+    }
+
+    fn elementwise(
+        &mut self,
+        sequence: &mut Sequence,
+        frame: &Frame,
+        a: Place,
+        op: Elementwise,
+        y: Operand<'_>,
+    ) {
+        let of = |place: Place| (frame.buffers[place.buffer].clone(), place.view);
+        let every_row = View::default();
+        // The codes are those of `elementwise.wgsl`.
+        let (code, b, factor) = match op {
+            Elementwise::Add(b) => (0, of(b), 0.0),
+            Elementwise::AddBias(bias) => {
+                (0, (self.vector(frame, bias, Packing::Vector), every_row), 0.0)
+            }
+            Elementwise::Mul(b) => (1, of(b), 0.0),
+            Elementwise::Scale(factor) => (2, (self.unused.clone(), every_row), factor),
+            Elementwise::SwiGlu(up) => (3, of(up), 0.0),
+            Elementwise::FakeQuant(scale) => {
+                (4, (self.vector(frame, scale, Packing::Scale), every_row), 0.0)
+            }
+        };
+        sequence.push(
+            self.context,
+            &[Grid::per_item(Kernel::Elementwise, a.view.width)],
+            &shape(&[a.view, b.1, y.1], &[code], &[factor]),
+            &[&frame.buffers[a.buffer], &b.0, y.0],
+        );
+    }
+
+    /// An index into `tensors`. Equal requests share one, as a tied classifier and embedding do.
+    fn tensor(&mut self, sources: Vec<Source>, packing: Packing) -> usize {
+        let equal = |tensor: &Tensor| tensor.sources == sources && tensor.packing == packing;
+        self.tensors.iter().position(equal).unwrap_or_else(|| {
+            self.tensors.push(Tensor::new(self.context, self.program, sources, packing));
+            self.tensors.len() - 1
+        })
+    }
+
+    fn vector(&mut self, frame: &Frame, value: Value, packing: Packing) -> Buffer {
+        let tensor = self.tensor(vec![Source::of(self.program, frame.call, value)], packing);
+        self.tensors[tensor].shards[0].buffer.clone()
+    }
+
+    /// A table of cosines and sines, and its pairs to a position. The host computes it, since a
+    /// GPU's own sine is accurate only near zero.
+    fn angles(&mut self, rotation: Option<&Rotation>, inverse: bool) -> (Buffer, usize) {
+        let Some(rotation) = rotation else { return (self.unused.clone(), 0) };
+        let pairs = rotation.frequencies.len();
+        if let Some((.., table)) =
+            self.angles.iter().find(|it| it.0 == *rotation && it.1 == inverse)
+        {
+            return (table.clone(), pairs);
+        }
+        let angle = |index: usize| {
+            let (sin, cos) = rotation.sin_cos((index / pairs) as u32, index % pairs);
+            [cos as f32, if inverse { -sin } else { sin } as f32]
+        };
+        let angles: Vec<[f32; 2]> = (0..self.layout.capacity * pairs).map(angle).collect();
+        let table = self.context.storage(size_of_val(&angles[..]));
+        self.context.write(&table, &angles);
+        self.angles.push((rotation.clone(), inverse, table.clone()));
+        (table, pairs)
+    }
+}

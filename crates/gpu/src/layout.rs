@@ -1,0 +1,116 @@
+//! What a program needs of the adapter, worked out before anything is allocated.
+
+use anetrain_ir::{Error, Heads, Placement, Plan, Program, Result};
+
+use crate::context::Limits;
+use crate::fuse::{Step, fuse};
+use crate::kernels::MAX_HEAD_SIZE;
+
+/// More tokens in a pass gain no speed, and a long submission can trip the system's watchdog.
+pub(crate) const MAX_PASS_TOKENS: usize = 2048;
+
+/// Evaluation classifies as many tokens at once as this many bytes of logits allow.
+const MAX_LOGIT_BYTES: usize = 128 << 20;
+
+pub(crate) struct Layout {
+    /// The steps of each function, each with the width of its result.
+    pub functions: Vec<Vec<(Step, usize)>>,
+    /// Tokens in the caches.
+    pub capacity: usize,
+    /// Tokens that go through the layers at once.
+    pub pass_tokens: usize,
+    /// Tokens that go through the classifier at once.
+    pub picks: usize,
+}
+
+impl Layout {
+    /// For sequences of up to `capacity` tokens, of which up to `picks` need logits.
+    pub fn new(program: &Program, limits: &Limits, capacity: usize, picks: usize) -> Result<Self> {
+        program.verify()?;
+        let functions: Vec<_> = program.functions.iter().map(fuse).collect();
+        let widths = functions.iter().flatten().map(|(_, width)| *width);
+        let widest = widths.fold(program.width(), usize::max);
+        let rows_within = |bytes: usize, width: usize| (bytes / row_bytes(width)).max(1);
+        let pass_tokens =
+            capacity.clamp(1, MAX_PASS_TOKENS).min(rows_within(limits.buffer_bytes, widest));
+        let logit_rows =
+            rows_within(limits.buffer_bytes.min(MAX_LOGIT_BYTES), program.vocabulary());
+        let layout = Self {
+            functions,
+            capacity,
+            pass_tokens,
+            picks: picks.min(pass_tokens).min(logit_rows),
+        };
+        layout.attentions(program).try_for_each(|heads| layout.check_attention(heads, limits))?;
+        Ok(layout)
+    }
+
+    /// Each attention op that the program runs, in order.
+    pub fn attentions(&self, program: &Program) -> impl Iterator<Item = Heads> {
+        let steps = program.calls.iter().flat_map(|call| &self.functions[call.function]);
+        steps.filter_map(|(step, _)| match step {
+            Step::Attention(attention) => Some(attention.heads),
+            _ => None,
+        })
+    }
+
+    fn check_attention(&self, heads: Heads, limits: &Limits) -> Result<()> {
+        if heads.size > MAX_HEAD_SIZE {
+            return Err(Error::Unsupported(format!(
+                "the GPU takes heads of up to {MAX_HEAD_SIZE} channels, and this model's have {}; \
+                 use --device cpu",
+                heads.size
+            )));
+        }
+        // A position takes a row in each cache, and a row of angles for RoPE.
+        let most = limits.buffer_bytes / cache_row_bytes(heads, limits).max(4 * heads.size);
+        if self.capacity > most {
+            return Err(Error::Unsupported(format!(
+                "this GPU's buffers hold the keys of {most} tokens of this model, not {}; use a \
+                 shorter sequence, or --device cpu",
+                self.capacity
+            )));
+        }
+        Ok(())
+    }
+
+    /// The cost of evaluating `batch` rows of `seq` tokens. Padding is not counted.
+    pub fn plan(&self, program: &Program, limits: &Limits, batch: usize, seq: usize) -> Plan {
+        let part = |name: &str, calls: usize, flops: u64| Placement {
+            name: name.into(),
+            unit: "gpu",
+            calls,
+            flops: calls as u64 * flops,
+        };
+        let layers = program.functions.iter().enumerate().map(|(index, function)| {
+            let calls = program.calls.iter().filter(|call| call.function == index).count();
+            part(function.name(), calls, function.flops(batch * seq, seq))
+        });
+        let products = batch * seq * program.param(program.classifier).elements();
+        let placement = layers.chain([part("classifier", 1, 2 * products as u64)]).collect();
+
+        let elements: usize = program.params.iter().map(|param| param.elements()).sum();
+        let inner = self.functions.iter().flat_map(|steps| steps.iter().rev().skip(1));
+        let row = inner.map(|(_, width)| row_bytes(*width)).sum::<usize>()
+            + 2 * row_bytes(program.width());
+        let picked = row_bytes(program.width()) + row_bytes(program.vocabulary());
+        let cached: usize =
+            self.attentions(program).map(|heads| cache_row_bytes(heads, limits)).sum();
+        let memory = vec![
+            ("weights", (elements * limits.stored_bytes()) as u64),
+            ("activations", (self.pass_tokens * row + self.picks * picked) as u64),
+            ("keys and values", (2 * self.capacity * cached) as u64),
+        ];
+        Plan { placement, memory, ..Plan::default() }
+    }
+}
+
+/// The size of one token's row in a buffer of activations.
+pub(crate) fn row_bytes(width: usize) -> usize {
+    4 * width.next_multiple_of(4)
+}
+
+/// The size of one token's keys, or of its values.
+pub(crate) fn cache_row_bytes(heads: Heads, limits: &Limits) -> usize {
+    heads.key_value * heads.size.next_multiple_of(4) * limits.stored_bytes()
+}
