@@ -247,7 +247,7 @@ fn cpu() -> Box<dyn anetrain_ir::Device> {
 
 #[cfg(feature = "gpu")]
 fn gpu(notice: &mut Option<String>) -> Result<Box<dyn anetrain_ir::Device>> {
-    let gpu = anetrain_gpu::Gpu::new()?;
+    let gpu = anetrain_gpu::Gpu::new().map_err(Error::new)?;
     *notice = gpu.is_software().then(|| {
         format!("The only GPU is {}, which is software; --device cpu is faster.", gpu.adapter())
     });
