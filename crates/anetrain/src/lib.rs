@@ -26,14 +26,17 @@
 
 mod device;
 mod error;
+mod generate;
 #[cfg(feature = "hub")]
 mod hub;
 mod layer;
 mod model;
 
+pub use anetrain_train::generate::{Finish, GenerateOptions, Generation};
 pub use anetrain_train::{EvalOptions, Optimizer, Schedule, Score, TrainOptions};
 pub use device::{AneForm, Device, DeviceKind, DeviceOptions, WeightGrads};
 pub use error::{Error, Result};
+pub use generate::{Conversation, Generator};
 pub use layer::{Init, Layer, Tensor};
 pub use model::{LoadOptions, Model};
 

@@ -65,6 +65,12 @@ impl Corpus {
         }
     }
 
+    /// How many of these tokens are targets.
+    pub fn count_trained(&self, tokens: Range<u64>) -> Result<u64> {
+        let count = |block| Ok(self.trained(block)?.into_iter().map(u64::from).sum::<u64>());
+        blocks_of(tokens).map(count).sum()
+    }
+
     /// Fails at the first id that the model has no row for.
     pub(crate) fn check_ids(&self, vocabulary: usize) -> Result<()> {
         if vocabulary as u64 >= 1 << (8 * self.width) {

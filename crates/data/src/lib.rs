@@ -22,3 +22,4 @@ pub use corpus::Corpus;
 pub use dataset::{Dataset, Layout, ReadOptions, Split};
 pub use error::{Error, Result};
 pub use rows::Rows;
+pub use token_file::check_replaceable;

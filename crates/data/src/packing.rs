@@ -32,13 +32,8 @@ impl Fitted {
     /// is cut off, since an answer without its question would teach the wrong thing.
     pub fn new(corpus: &Corpus, examples: Range<usize>, seq: u32) -> Result<Self> {
         let mut fitted = Self { examples: examples.len(), ..Self::default() };
-        let count = |targets: Range<u64>| -> Result<u64> {
-            let in_block =
-                |block| Ok(corpus.trained(block)?.iter().filter(|&&is| is).count() as u64);
-            Corpus::blocks(targets).map(in_block).sum()
-        };
         for Range { start, end } in examples.map(|index| corpus.example(index)) {
-            let (inputs, trained) = (end - start - 1, count(start + 1..end)?);
+            let (inputs, trained) = (end - start - 1, corpus.count_trained(start + 1..end)?);
             fitted.longest = fitted.longest.max(inputs);
             if trained == 0 {
                 fitted.untrained += 1;
@@ -48,7 +43,9 @@ impl Fitted {
                     |start: u64| Span { start, len: (end - 1 - start).min(seq.into()) as u32 };
                 fitted.spans.extend((start..end - 1).step_by(seq as usize).map(span));
                 fitted.trained_tokens += trained;
-            } else if let kept @ 1.. = count(start + 1..start + 1 + u64::from(seq))? {
+            } else if let kept @ 1.. =
+                corpus.count_trained(start + 1..start + 1 + u64::from(seq))?
+            {
                 fitted.cut += 1;
                 fitted.spans.push(Span { start, len: seq });
                 fitted.trained_tokens += kept;

@@ -76,6 +76,15 @@ pub fn read(path: &Path) -> Result<TokenFile> {
     Ok(TokenFile { tokenizer: (tokenizer != 0).then_some(tokenizer), train, valid })
 }
 
+/// Fails if writing a token file to `path` would destroy anything but an earlier token file.
+pub fn check_replaceable(path: &Path) -> Result<()> {
+    let in_use = path.metadata().is_ok_and(|found| !found.is_file() || found.len() > 0);
+    if in_use && !is_ours(path) {
+        return Err(Error::file(path, "this exists and is not a token file; choose another --out"));
+    }
+    Ok(())
+}
+
 /// Replaces `path` only once the new file is whole.
 pub fn write(path: &Path, tokenizer: Option<u64>, splits: &[&Corpus]) -> Result<()> {
     let failed = |cause: io::Error| Error::file(path, format!("cannot write this file: {cause}"));

@@ -11,8 +11,10 @@ mod training_options;
 mod bench;
 mod completions;
 mod eval;
+mod generate;
 mod plan;
 mod report;
+mod tokenize;
 mod train;
 mod watch;
 
@@ -44,6 +46,8 @@ struct Cli {
 enum Command {
     Train(Box<train::Args>),
     Eval(eval::Args),
+    Generate(generate::Args),
+    Tokenize(tokenize::Args),
     Plan(Box<plan::Args>),
     Bench(bench::Args),
     Watch(watch::Args),
@@ -61,6 +65,8 @@ impl Command {
         match self {
             Command::Train(args) => train::run(*args, common),
             Command::Eval(args) => eval::run(args, common),
+            Command::Generate(args) => generate::run(args, common),
+            Command::Tokenize(args) => tokenize::run(args, common),
             Command::Plan(args) => plan::run(*args, common),
             Command::Bench(args) => bench::run(args, common),
             Command::Watch(args) => watch::run(args, common),

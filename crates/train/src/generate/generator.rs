@@ -33,11 +33,10 @@ pub(super) struct Loaded {
 }
 
 impl<'a> Generator<'a> {
-    /// `prefill_device` reads the first prompt and hands its cache to `device`.
+    /// Checks the options. No weights are read yet.
     pub fn new(
         subject: &Subject,
         device: &'a dyn Device,
-        prefill_device: Option<&'a dyn Device>,
         options: &GenerateOptions,
     ) -> Result<Self> {
         let model = subject.model.clone().merged();
@@ -46,11 +45,16 @@ impl<'a> Generator<'a> {
             model,
             tokenizer: subject.tokenizer.clone(),
             device,
-            prefill_device: prefill_device.filter(|other| other.name() != device.name()),
+            prefill_device: None,
             options: options.clone(),
             sampler: Sampler::new(options)?,
             loaded: None,
         })
+    }
+
+    /// Has `device` read the first prompt and hand its cache over.
+    pub fn prefill_on(self, device: &'a dyn Device) -> Self {
+        Self { prefill_device: (device.name() != self.device.name()).then_some(device), ..self }
     }
 
     /// Continues `prompt`, and gives `on_text` each piece of new text as it is completed.

@@ -1,5 +1,6 @@
 //! `anetrain bench`: one module a benchmark.
 
+mod generate;
 mod train;
 
 use super::{Common, Outcome};
@@ -15,10 +16,12 @@ pub struct Args {
 #[derive(Debug, clap::Subcommand)]
 enum Benchmark {
     Train(Box<train::Args>),
+    Generate(generate::Args),
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
     match args.benchmark {
         Benchmark::Train(args) => train::run(*args, common),
+        Benchmark::Generate(args) => generate::run(args, common),
     }
 }
