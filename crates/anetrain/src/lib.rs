@@ -30,6 +30,7 @@ mod generate;
 #[cfg(feature = "hub")]
 mod hub;
 mod layer;
+pub mod mil;
 mod model;
 
 pub use anetrain_train::generate::{Finish, GenerateOptions, Generation};

@@ -8,6 +8,7 @@
 
 pub mod blob;
 mod builder;
+pub mod coreml;
 mod diagnostic;
 mod evidence;
 pub mod graph;
@@ -18,6 +19,7 @@ mod resolve;
 mod rules;
 mod tree;
 mod types;
+mod weight_files;
 
 pub use builder::{Arg, Builder, Module};
 pub use diagnostic::{Diagnostic, Severity};
@@ -31,3 +33,4 @@ pub use tree::{
     Variable,
 };
 pub use types::{DType, MAX_ELEMENTS, MAX_RANK, Type};
+pub use weight_files::join_weight_files;

@@ -12,6 +12,7 @@ mod bench;
 mod completions;
 mod eval;
 mod generate;
+mod mil;
 mod plan;
 mod report;
 mod tokenize;
@@ -52,6 +53,7 @@ enum Command {
     Bench(bench::Args),
     Watch(watch::Args),
     Report(report::Args),
+    Mil(mil::Args),
     Completions(completions::Args),
 }
 
@@ -71,6 +73,7 @@ impl Command {
             Command::Bench(args) => bench::run(args, common),
             Command::Watch(args) => watch::run(args, common),
             Command::Report(args) => report::run(args, common),
+            Command::Mil(args) => mil::run(args, common),
             Command::Completions(args) => completions::run(args, common),
         }
     }
