@@ -1,0 +1,141 @@
+//! Whole programs: the verifier, the text form and the reference device.
+
+use anetrain_ir::Type::{Activation, Matrix, Vector};
+use anetrain_ir::{
+    Batch, Call, Device, Function, Heads, Op, Optimizer, Param, ParamId, Program, Reference, Slot,
+    Update, Workload,
+};
+
+use crate::{build, noise, rotation};
+
+/// Two calls of one attention layer, between a tied embedding and classifier.
+fn program() -> Program {
+    let layer = build(&[Activation(4), Vector(4), Matrix(2, 4)], |v| {
+        let normed = v[0].rms_norm(v[1], 1e-5);
+        let (keys, heads) = (normed.linear(v[2]), Heads { query: 2, key_value: 1, size: 2 });
+        v[0] + normed.attention(keys.rope(&rotation(&[1.0])), keys, heads)
+    });
+    let params =
+        [("table", Matrix(5, 4)), ("gain", Vector(4)), ("a", Matrix(2, 4)), ("b", Matrix(2, 4))];
+    let call = |name: &str, weight| Call {
+        name: name.into(),
+        function: 0,
+        params: vec![ParamId(1), ParamId(weight)],
+    };
+    Program {
+        params: params.map(|(name, ty)| Param { name: name.into(), ty, trainable: true }).into(),
+        functions: vec![layer],
+        embedding: ParamId(0),
+        calls: vec![call("first", 2), call("second", 3)],
+        classifier: ParamId(0),
+    }
+}
+
+fn weights(program: &Program) -> Vec<Vec<f32>> {
+    let draw = |(id, param): (ParamId, &Param)| noise(param.elements(), id.0);
+    program.each_param().map(|it| draw(it).into_iter().map(|x| x as f32).collect()).collect()
+}
+
+fn with_a_gradient_op() -> Function {
+    let mut layer = Function::new("layer", &[Activation(4), Matrix(4, 4)]);
+    let inputs @ [dy, w] = [0, 1].map(|index| layer.inputs()[index]);
+    let y = layer.push(Op::LinearInputGrad { dy, w }).unwrap();
+    layer.extract("layer", &inputs, &y)
+}
+
+#[test]
+fn the_verifier_names_what_is_wrong() {
+    type Spoil = fn(&mut Program);
+    let faults: [(&str, Spoil); 13] = [
+        ("two parameters are named a", |it| it.params[3].name = "a".into()),
+        ("parameter b cannot have shape [0, 4]", |it| it.params[3].ty = Matrix(0, 4)),
+        ("parameter b cannot have shape [tokens, 4]", |it| it.params[3].ty = Activation(4)),
+        ("matrices of one shape", |it| it.classifier = ParamId(2)),
+        ("matrices of one shape", |it| it.embedding = ParamId(9)),
+        ("layer must take [tokens, 3] first", |it| it.params[0].ty = Matrix(5, 3)),
+        ("returns its input unchanged", |it| it.functions[0] = build(&[Activation(4)], |v| v[0])),
+        ("linear_input_grad, which has no gradient", |it| it.functions[0] = with_a_gradient_op()),
+        ("must be a parameter", |it| {
+            it.functions[0] =
+                build(&[Activation(4), Vector(1)], |v| v[0].fake_quant(v[1].scale(2.0)));
+        }),
+        ("second calls a function that does not exist", |it| it.calls[1].function = 1),
+        ("the parameters of first do not fit", |it| it.calls[0].params.reverse()),
+        ("the parameters of first do not fit", |it| it.calls[0].params[1] = ParamId(9)),
+        ("must freeze the same inputs", |it| it.params[3].trainable = false),
+    ];
+    program().verify().unwrap();
+    for (expected, spoil) in faults {
+        let mut program = program();
+        spoil(&mut program);
+        let message = program.verify().expect_err(expected).to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn the_text_form_shows_functions_and_calls() {
+    let expected = "\
+fn layer(%0: [tokens, 4], %1: [4], %2: [2, 4]) {
+    %3: [tokens, 4] = rms_norm %0, %1 epsilon=1e-5
+    %4: [tokens, 2] = linear %3, %2
+    %5: [tokens, 2] = rope %4 size=2
+    %6: [tokens, 4] = attention %3, %5, %4 heads=2/1 size=2
+    %7: [tokens, 4] = add %0, %6
+    return %7
+}
+
+x = embed table
+x = layer(x, gain, a)
+x = layer(x, gain, b)
+loss = classify x, table
+";
+    assert_eq!(program().to_string(), expected);
+}
+
+#[test]
+fn the_gradients_of_a_whole_program_match_differences() {
+    let (program, optimizer) = (program(), Some(Optimizer::Sgd));
+    let (weights, workload) =
+        (weights(&program), Workload { batch: 1, seq: 5, optimizer, recompute: false });
+    let batch = Batch {
+        tokens: vec![3, 1, 3, 0, 2],
+        targets: vec![1, Batch::UNTRAINED, 4, 2, 2],
+        positions: vec![0, 1, 2, 0, 1],
+    };
+    let mut reference = Reference.load(&program, &workload, &weights).unwrap();
+    reference.accumulate(&batch, 0.5, None).unwrap();
+    for (id, param) in program.each_param() {
+        let mut gradient = vec![0.0; param.elements()];
+        reference.read(Slot::Gradient(id), &mut gradient).unwrap();
+        for (element, actual) in gradient.into_iter().enumerate() {
+            let [(low, below), (high, above)] = [-1e-4, 1e-4].map(|step| {
+                let mut weights = weights.clone();
+                weights[id.0][element] += step;
+                let loss = Reference.load(&program, &workload, &weights).unwrap().evaluate(&batch);
+                (f64::from(weights[id.0][element]), loss.unwrap())
+            });
+            let expected = 0.5 * (above - below) / (high - low);
+            let error = (f64::from(actual) - expected).abs();
+            assert!(error < 1e-5, "{}[{element}]: {actual} for {expected}", param.name);
+        }
+    }
+}
+
+/// After bias correction, AdamW's first step is the learning rate against the gradient's sign.
+#[test]
+fn adamw_starts_with_a_step_of_the_learning_rate_and_decays_only_matrices() {
+    let program = program();
+    let optimizer = Some(Optimizer::AdamW { betas: [0.9, 0.95], epsilon: 1e-12 });
+    let workload = Workload { batch: 1, seq: 1, optimizer, recompute: false };
+    let ones: Vec<Vec<f32>> = program.params.iter().map(|it| vec![1.0; it.elements()]).collect();
+    let mut reference = Reference.load(&program, &workload, &ones).unwrap();
+    reference.write(Slot::Gradient(ParamId(1)), &[-3.0; 4]).unwrap();
+    reference.write(Slot::Gradient(ParamId(2)), &[7.0; 8]).unwrap();
+    let update = Update { step: 1, learning_rate: 0.25, weight_decay: 0.5, gradient_scale: 0.1 };
+    reference.update(&update).unwrap();
+    let (mut gain, mut matrix) = ([0.0; 4], [0.0; 8]);
+    reference.read(Slot::Weight(ParamId(1)), &mut gain).unwrap();
+    reference.read(Slot::Weight(ParamId(2)), &mut matrix).unwrap();
+    assert_eq!((gain, matrix), ([1.25; 4], [0.625; 8]));
+}
