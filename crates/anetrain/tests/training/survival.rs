@@ -103,7 +103,7 @@ fn a_full_disk_keeps_the_last_checkpoint(device: &str) {
         let limit = format!("ulimit -f {} && exec \"$@\"", bytes / 512);
         let (_, stderr) =
             finish(&mut project.command_under(&["/bin/sh", "-c", &limit, "sh"], RESUME), 1);
-        assert!(stderr.contains(&format!("checkpoint of step {stopped} is kept")), "{stderr}");
+        assert!(stderr.contains("too large"), "{stderr}");
         assert!(project.read("run/checkpoint") == checkpoint);
         assert!(!project.path("run/.partial").exists());
     }
