@@ -79,7 +79,7 @@ impl Observation {
         let gap =
             |(a, e): &(&f32, &f32)| if a.total_cmp(e).is_eq() { 0.0 } else { (*a - *e).abs() };
         let worst = outputs.iter().flatten().zip(expected).max_by(|a, b| gap(a).total_cmp(&gap(b)));
-        let detail = worst.map(|(actual, expected)| format!("{actual:.4e} for {expected:.4e}"));
+        let detail = worst.map(|(actual, expected)| format!("gave {actual}, not {expected}"));
         Self { verdict: Verdict::Wrong, detail, outputs }
     }
 }

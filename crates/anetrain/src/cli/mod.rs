@@ -10,6 +10,7 @@ mod training_options;
 
 mod bench;
 mod completions;
+mod doctor;
 mod eval;
 mod generate;
 mod mil;
@@ -51,6 +52,7 @@ enum Command {
     Tokenize(tokenize::Args),
     Plan(Box<plan::Args>),
     Bench(bench::Args),
+    Doctor(doctor::Args),
     Watch(watch::Args),
     Report(report::Args),
     Mil(mil::Args),
@@ -71,6 +73,7 @@ impl Command {
             Command::Tokenize(args) => tokenize::run(args, common),
             Command::Plan(args) => plan::run(*args, common),
             Command::Bench(args) => bench::run(args, common),
+            Command::Doctor(args) => doctor::run(args, common),
             Command::Watch(args) => watch::run(args, common),
             Command::Report(args) => report::run(args, common),
             Command::Mil(args) => mil::run(args, common),

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod commands;
+mod engine;
 #[cfg(feature = "hub")]
 mod hub;
 mod project;

@@ -1,7 +1,10 @@
 //! `anetrain bench`: one module a benchmark.
 
+mod engine;
 mod generate;
 mod train;
+
+use anetrain_probes::bench::Suite;
 
 use super::{Common, Outcome};
 
@@ -17,11 +20,27 @@ pub struct Args {
 enum Benchmark {
     Train(Box<train::Args>),
     Generate(generate::Args),
+    /// Time a deep chain of layers as conv and matmul, with constant and run-time weights
+    #[command(after_help = "Example:\n  anetrain bench peak")]
+    Peak(engine::Args),
+    /// Time a call that has next to no work, with one and with two requests in flight
+    #[command(after_help = "Example:\n  anetrain bench dispatch --device ane")]
+    Dispatch(engine::Args),
+    /// Time ever larger convolutions, to show where on-chip memory runs out
+    #[command(after_help = "Example:\n  anetrain bench sram --json")]
+    Sram(engine::Args),
+    /// Time a chain of convolutions in fp16 and with int8 weights and activations
+    #[command(after_help = "Example:\n  anetrain bench int8")]
+    Int8(engine::Args),
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
     match args.benchmark {
         Benchmark::Train(args) => train::run(*args, common),
         Benchmark::Generate(args) => generate::run(args, common),
+        Benchmark::Peak(args) => engine::run(Suite::Peak, args, common),
+        Benchmark::Dispatch(args) => engine::run(Suite::Dispatch, args, common),
+        Benchmark::Sram(args) => engine::run(Suite::Sram, args, common),
+        Benchmark::Int8(args) => engine::run(Suite::Int8, args, common),
     }
 }

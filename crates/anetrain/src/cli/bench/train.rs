@@ -130,6 +130,9 @@ fn peak_gflops(device: &Device) -> Option<f64> {
             DeviceKind::CPU => {
                 Some(Cpu::new(rayon::current_num_threads()).measure_peak_flops()? / 1e9)
             }
+            DeviceKind::ANE => {
+                Some(anetrain_probes::peak_gflops(&*internal::driver(DeviceKind::ANE)?)?)
+            }
             _ => None,
         })
     };

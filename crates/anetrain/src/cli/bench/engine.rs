@@ -1,0 +1,137 @@
+//! `anetrain bench peak`, `dispatch`, `sram` and `int8`: MIL programs on a driver.
+
+use std::sync::Arc;
+
+use anetrain::{DeviceKind, DeviceOptions};
+use anetrain_ane_sys::{Driver, ErrorKind};
+use anetrain_mil_eval::HostDriver;
+use anetrain_probes::bench::{Case, Failure as Miss, Suite, Timing};
+use serde::Serialize;
+
+use crate::cli::options::open_device;
+use crate::cli::{Common, Failure, Outcome, output};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// auto, ane, cpu, sim, or sim:m1 to sim:m5. Only the Neural Engine gets the full sizes
+    /// [default: auto]
+    #[arg(long, value_name = "D")]
+    device: Option<DeviceKind>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    bench: String,
+    device: String,
+    chip: Option<String>,
+    os: Option<String>,
+    /// Whether the times are the simulator's.
+    simulated: bool,
+    note: Option<&'static str>,
+    /// Whether something ran, and all that ran gave the right output.
+    passed: bool,
+    results: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    #[serde(flatten)]
+    case: Case,
+    #[serde(flatten)]
+    timing: Option<Timing>,
+    /// Whether the output was checked and right.
+    checked: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+}
+
+const SIMULATED: &str = "These times are the simulator's, at small sizes, and not the hardware's.";
+const ON_THE_CPU: &str =
+    "These times are the CPU's, running the Neural Engine's programs at small sizes.";
+
+fn open(kind: DeviceKind) -> Outcome<(DeviceKind, Arc<dyn Driver>)> {
+    let kind = match kind {
+        DeviceKind::AUTO => open_device(kind, &DeviceOptions::default())?.kind(),
+        _ => kind,
+    };
+    match kind {
+        DeviceKind::CPU => Ok((kind, Arc::new(HostDriver::new()))),
+        _ => Ok((kind, anetrain::internal::driver(kind)?)),
+    }
+}
+
+pub fn run(suite: Suite, args: Args, common: &Common) -> Outcome {
+    let (kind, driver) = open(args.device.unwrap_or_default())?;
+    let (info, real) = (driver.info(), kind == DeviceKind::ANE);
+    let simulated = !real && kind != DeviceKind::CPU;
+    let mut report = Report {
+        bench: format!("{suite:?}").to_lowercase(),
+        device: kind.to_string(),
+        chip: real.then_some(info.chip_name),
+        os: real.then_some(info.os),
+        simulated,
+        note: (!real).then_some(if simulated { SIMULATED } else { ON_THE_CPU }),
+        passed: false,
+        results: Vec::new(),
+    };
+    if !common.json {
+        print_heading(&report);
+    }
+    let mut wrong = false;
+    for case in suite.cases(real) {
+        let result = case.measure(&*driver);
+        wrong |= matches!(result, Err(Miss::Wrong(_)));
+        let crashed =
+            matches!(&result, Err(Miss::Driver(it)) if it.kind == ErrorKind::CompilerCrashed);
+        let error = result.as_ref().err().map(ToString::to_string);
+        let row = Row { case, checked: result.is_ok(), timing: result.ok(), error };
+        if !common.json {
+            print_row(&row);
+        }
+        report.results.push(row);
+        // Another compile would stall a service that every program on the machine shares (R46).
+        if crashed || output::is_closed() {
+            break;
+        }
+    }
+    report.passed = !wrong && report.results.iter().any(|row| row.checked);
+    if common.json {
+        output::json(&report);
+    } else if let (Suite::Int8, [Row { timing: Some(fp16), .. }, Row { timing: Some(w8a8), .. }]) =
+        (suite, &report.results[..])
+    {
+        output::line(format_args!(
+            "W8A8 runs at {:.2} times the speed of fp16.",
+            fp16.ms / w8a8.ms
+        ));
+    }
+    if report.passed {
+        return Ok(());
+    }
+    Err(Failure::new(
+        "the device did not give the right output; run `anetrain doctor` to learn why",
+    ))
+}
+
+fn print_heading(report: &Report) {
+    let machine = report.chip.as_ref().zip(report.os.as_ref());
+    let machine = machine.map(|(chip, os)| format!(": {chip}, {os}")).unwrap_or_default();
+    output::line(format_args!("bench {} on {}{machine}", report.bench, report.device));
+    report.note.into_iter().for_each(output::line);
+    output::line(format_args!(
+        "\n{:<25} {:>8} {:>6} {:>5} {:>9} {:>9} {:>9} {:>8}  power",
+        "program", "channels", "tokens", "depth", "ms a call", "best ms", "GFLOPS", "error"
+    ));
+}
+
+fn print_row(Row { case, timing, error, .. }: &Row) {
+    let Case { name, channels, tokens, depth, .. } = case;
+    let result = match timing {
+        Some(Timing { ms, best_ms, gflops, relative_error, power, .. }) => {
+            let power = anetrain_power::describe(*power);
+            format!("{ms:>9.3} {best_ms:>9.3} {gflops:>9.1} {relative_error:>8.1e}  {power}")
+        }
+        None => error.clone().unwrap_or_default(),
+    };
+    output::line(format_args!("{name:<25} {channels:>8} {tokens:>6} {depth:>5} {result}"));
+}

@@ -1,0 +1,169 @@
+//! What `doctor` found, in the shape of its JSON.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anetrain_ane_sys::apple::Survey;
+use anetrain_ane_sys::{Driver, DriverError};
+use anetrain_probes::Finding;
+use anetrain_probes::training::GradientCheck;
+use serde::Serialize;
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+#[derive(Serialize)]
+pub struct Report {
+    pub anetrain: &'static str,
+    /// Whether the device can be trusted to train.
+    pub passed: bool,
+    pub device: String,
+    pub simulated: bool,
+    pub machine: Machine,
+    pub neural_engine: Engine,
+    /// The number of probes on which the simulator is mistaken.
+    pub differences: usize,
+    pub probes: Vec<Finding>,
+    pub gradients: Gradients,
+    /// `None` after a failed gradient check.
+    pub speed: Option<Attempt<Speed>>,
+}
+
+#[derive(Serialize)]
+pub struct Machine {
+    pub chip: String,
+    pub architecture: &'static str,
+    pub os: String,
+    pub cores: usize,
+    pub threads: usize,
+    pub memory_bytes: u64,
+}
+
+impl Machine {
+    pub fn this_one() -> Self {
+        let system = System::new_with_specifics(
+            RefreshKind::nothing()
+                .with_cpu(CpuRefreshKind::nothing())
+                .with_memory(MemoryRefreshKind::nothing().with_ram()),
+        );
+        Self {
+            chip: system.cpus().first().map_or("unknown", |cpu| cpu.brand().trim()).into(),
+            architecture: std::env::consts::ARCH,
+            os: System::long_os_version().unwrap_or_else(|| std::env::consts::OS.into()),
+            cores: system.cpus().len(),
+            threads: rayon::current_num_threads(),
+            memory_bytes: system.total_memory(),
+        }
+    }
+}
+
+/// The machine's own engine, whichever device is under test.
+#[derive(Serialize)]
+pub struct Engine {
+    pub available: bool,
+    /// Why it is not.
+    pub reason: Option<String>,
+    /// The chip whose rules apply.
+    pub rules: Option<String>,
+    pub device_info: serde_json::Map<String, serde_json::Value>,
+    pub selectors: Vec<Selector>,
+}
+
+#[derive(Serialize)]
+pub struct Selector {
+    pub name: String,
+    pub required: bool,
+    pub encoding: Option<String>,
+    pub usable: bool,
+}
+
+impl Engine {
+    pub fn new(driver: &Result<Arc<dyn Driver>, DriverError>, survey: Option<Survey>) -> Self {
+        let (selectors, facts) = survey.map(|it| (it.selectors, it.device)).unwrap_or_default();
+        let selectors = selectors.into_iter().map(|it| Selector {
+            name: it.name,
+            required: it.required,
+            encoding: it.encoding,
+            usable: it.usable,
+        });
+        Self {
+            available: driver.is_ok(),
+            reason: driver.as_ref().err().map(ToString::to_string),
+            rules: driver.as_ref().ok().map(|driver| driver.info().chip.to_string()),
+            device_info: facts
+                .into_iter()
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect(),
+            selectors: selectors.collect(),
+        }
+    }
+}
+
+/// A failure is a finding, so it does not end the report.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Attempt<T> {
+    Done(T),
+    Failed { error: String },
+}
+
+impl<T> From<anetrain_ir::Result<T>> for Attempt<T> {
+    fn from(result: anetrain_ir::Result<T>) -> Self {
+        result.map_or_else(|error| Self::Failed { error: error.to_string() }, Self::Done)
+    }
+}
+
+#[derive(Serialize)]
+pub struct Gradients {
+    pub against: &'static str,
+    #[serde(flatten)]
+    pub result: Attempt<GradientCheck>,
+}
+
+impl Gradients {
+    pub fn passed(&self) -> bool {
+        matches!(&self.result, Attempt::Done(check) if check.passed)
+    }
+}
+
+/// The median time of a step.
+#[derive(Serialize)]
+pub struct Speed {
+    pub model: &'static str,
+    pub batch: usize,
+    pub seq: usize,
+    pub cpu_ms: f64,
+    /// `None` if the device is the CPU.
+    pub device_ms: Option<f64>,
+    /// `None` too for the simulator, whose time is not the hardware's.
+    pub faster: Option<String>,
+}
+
+/// Hides each absolute path outside `/System`: the system's errors name the user's folders.
+pub fn without_paths(text: &str, home: Option<&Path>) -> String {
+    // A home folder may have spaces in its name, which would end a path early.
+    let home = home.and_then(Path::to_str).filter(|home| home.contains(' '));
+    let text = home.map_or_else(|| text.into(), |home| text.replace(home, "/home"));
+    let ends_word = |c: char| c.is_whitespace() || "\"\\'`()=,".contains(c);
+    let hide = |piece: &str| {
+        let word = piece.trim_end_matches(ends_word);
+        let path = word.strip_prefix("file://").unwrap_or(word);
+        let is_private = path.len() > 1 && path.starts_with('/') && !path.starts_with("/System/");
+        if is_private { piece.replacen(word, "<path>", 1) } else { piece.into() }
+    };
+    text.split_inclusive(ends_word).map(hide).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn private_paths_are_hidden_and_json_stays_json() {
+        let error =
+            "at \"/var/folders/x1/T/AB\", URL=file:///Users/A B/run (/System/Library/X) 1 / 2 a/b";
+        let hidden = "at \"<path>\", URL=<path> (/System/Library/X) 1 / 2 a/b";
+        let home = Some(Path::new("/Users/A B"));
+        assert_eq!(without_paths(error, home), hidden);
+        let json = without_paths(&serde_json::to_string(error).unwrap(), home);
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), hidden);
+    }
+}
