@@ -58,14 +58,18 @@ impl World {
         self.with(|session| session.broadcast(Channel::Work, 0, bytes))
     }
 
+    /// The text of each rank, in order.
+    pub fn gather(&self, mine: &str) -> Result<Vec<String>> {
+        self.meet(Channel::Work, None)?;
+        (0..self.size).map(|rank| self.text_of(Channel::Work, rank, mine)).collect()
+    }
+
     /// Fails on every rank, naming the first fact whose value is not the same on all.
     pub fn agree(&self, facts: &[(String, String)]) -> Result<()> {
-        self.meet(Channel::Work, None)?;
-        // Quoting keeps each fact on a line of its own.
-        let mine = facts.iter().map(|(name, value)| format!("{name}={}\n", value.escape_debug()));
-        let mine: String = mine.collect();
-        let all = (0..self.size).map(|rank| self.text_of(Channel::Work, rank, &mine));
-        compare(&all.collect::<Result<Vec<_>>>()?)
+        // Escaping keeps each fact on a line of its own.
+        let line =
+            |(name, value): &(String, String)| format!("{name}={}\n", value.replace('\n', "\\n"));
+        compare(&self.gather(&facts.iter().map(line).collect::<String>())?)
     }
 
     /// Ends this rank's part, with the message of its failure if it has one.

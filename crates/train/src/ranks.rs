@@ -20,6 +20,9 @@ pub trait Ranks {
     /// Gives every rank the bytes of rank 0. Their number is the same on all ranks.
     fn broadcast(&mut self, bytes: &mut [u8]) -> Result<()>;
 
+    /// The text of each rank, in order.
+    fn gather(&mut self, mine: &str) -> Result<Vec<String>>;
+
     /// Fails on every rank, naming the first fact that is not the same on all.
     fn agree(&mut self, facts: &[(String, String)]) -> Result<()>;
 
@@ -78,6 +81,10 @@ impl Ranks for Alone {
 
     fn broadcast(&mut self, _bytes: &mut [u8]) -> Result<()> {
         Ok(())
+    }
+
+    fn gather(&mut self, mine: &str) -> Result<Vec<String>> {
+        Ok(vec![mine.into()])
     }
 
     fn agree(&mut self, _facts: &[(String, String)]) -> Result<()> {

@@ -128,10 +128,17 @@ impl Run<'_> {
         Ok(Outcome::Finished)
     }
 
-    /// Whether any rank has been asked to stop.
+    /// Whether any rank has been asked to stop. The others' notices reach rank 0 here too.
     fn should_stop(&mut self) -> Result<bool> {
-        let mut votes = [f64::from(self.stop.load(Ordering::Relaxed))];
+        let mut votes =
+            [self.stop.load(Ordering::Relaxed), !self.notices.is_empty()].map(f64::from);
         self.ranks.sum(&mut votes)?;
+        if votes[1] > 0.0 {
+            let all = self.ranks.gather(&std::mem::take(&mut self.notices).join(" "))?;
+            for (rank, text) in all.iter().enumerate().filter(|(_, text)| !text.is_empty()) {
+                self.emit(Event::Notice(Notice::new(format!("Rank {rank}: {text}"))))?;
+            }
+        }
         Ok(votes[0] > 0.0)
     }
 
@@ -229,6 +236,9 @@ impl Run<'_> {
 
     fn tell_notices(&mut self) -> Result<()> {
         self.notices.extend(self.executable.take_notices());
+        if self.output.is_none() {
+            return Ok(());
+        }
         let notices = std::mem::take(&mut self.notices);
         notices.into_iter().try_for_each(|message| self.emit(Event::Notice(Notice::new(message))))
     }

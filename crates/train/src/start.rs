@@ -192,6 +192,9 @@ fn load<'a>(
 ) -> Result<Run<'a>> {
     let Inputs { settings, model, program, split, prompt, mut identity, mut notices } = inputs;
     let limit = job.options.memory_limit.unwrap_or_else(memory::available);
+    // Summing across ranks keeps one more copy of the gradients.
+    let summed = program.params.iter().filter(|param| param.trainable && ranks.size() > 1);
+    let limit = limit.saturating_sub(summed.map(|param| 4 * param.elements() as u64).sum());
     let needed = memory::check_training(job.device, &job.subject.model, &settings, limit)?;
     if ranks.is_first() && folder.is_none() {
         folder = Some(Folder::create(job.out)?);
@@ -228,6 +231,13 @@ fn load<'a>(
     let output = folder.map(|folder| Output::open(folder, &record, saved, observer)).transpose()?;
     if progress.is_none() {
         notices.splice(0..0, job.subject.notices());
+    }
+    let devices = ranks.gather(&job.device.name())?;
+    if !ranks.is_first() {
+        // Rank 0 tells what all ranks have in common.
+        notices.clear();
+        let (mine, first) = (job.device.name(), &devices[0]);
+        notices.extend((mine != *first).then(|| format!("It trains on {mine}, not on {first}.")));
     }
     let mut start = start_event(job, &settings, &program, ranks.size());
     (start.step, start.placement) = (saved.unwrap_or(0), placement(&*executable));

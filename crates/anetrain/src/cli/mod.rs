@@ -2,8 +2,10 @@
 //!
 //! Results go to stdout, and everything else to stderr. Both go through [`output`].
 
+mod distributed;
 mod failure;
 mod interrupt;
+mod observer;
 mod options;
 mod output;
 mod training_options;

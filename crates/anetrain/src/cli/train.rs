@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anetrain::events::{End, Event, Outcome as RunOutcome};
-use anetrain::{LoadOptions, Model, internal};
+use anetrain::events::{End, Outcome as RunOutcome};
+use anetrain::{Device, LoadOptions, Model, internal};
 use anetrain_train::{Alone, Ranks, Record};
-use anetrain_views::{Progress, TensorBoard};
 
-use super::options::{DATA_HELP, MODEL_HELP, TOKENIZER_HELP, open_device};
+use super::observer::Observer;
+use super::options::{DATA_HELP, MODEL_HELP, TOKENIZER_HELP};
 use super::training_options::TrainingArgs;
-use super::{Common, Failure, Outcome, interrupt, output};
+use super::{Common, Failure, Outcome, distributed, interrupt, output};
 
 /// The options that may stand alone: the first finds the rest, and the others only give advice.
 const STAND_ALONE: [&str; 3] = ["resume", "scratch", "ckpt"];
@@ -19,7 +19,8 @@ const STAND_ALONE: [&str; 3] = ["resume", "scratch", "ckpt"];
 #[command(after_help = "Examples:
   anetrain train --model tiny --data story.txt --steps 200 --out run
   anetrain train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora-rank 8 --out run
-  anetrain train --out run --resume")]
+  anetrain train --out run --resume
+  mpirun -n 2 anetrain train --distributed --model tiny --data story.txt --out run")]
 pub struct Args {
     #[arg(long, value_name = "M", help = MODEL_HELP, required_unless_present_any = STAND_ALONE)]
     model: Option<PathBuf>,
@@ -33,6 +34,12 @@ pub struct Args {
     /// Continue the run in --out, with its saved settings
     #[arg(long)]
     resume: bool,
+    /// Show curves, speed and samples on the whole terminal, in place of the progress bar
+    #[arg(long)]
+    dashboard: bool,
+    /// Under Open MPI's mpirun, share each step among the ranks: N ranks equal --accum times N
+    #[arg(long)]
+    distributed: bool,
     /// maderix/ANE's name for a start from random weights
     #[arg(long, hide = true)]
     scratch: bool,
@@ -43,8 +50,15 @@ pub struct Args {
     training: TrainingArgs,
 }
 
-pub fn run(mut args: Args, common: &Common) -> Outcome {
-    let ranks: &mut dyn Ranks = &mut Alone;
+pub fn run(args: Args, common: &Common) -> Outcome {
+    if args.distributed {
+        distributed::run(args.resume, common, |ranks| train(args, common, ranks))
+    } else {
+        train(args, common, &mut Alone)
+    }
+}
+
+fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
     if args.ckpt.is_some() {
         return Err(Failure::Usage(
             "there is no --ckpt: a run keeps its checkpoint in --out DIR, and --resume continues \
@@ -78,24 +92,25 @@ pub fn run(mut args: Args, common: &Common) -> Outcome {
 
     let mut device_options = args.training.device_options();
     device_options.report_dir = Some(out.join("refused"));
-    let device = open_device(args.training.device.kind(), &device_options)?;
+    let device = Device::with_options(args.training.device.kind(), &device_options)?;
+    let prints = ranks.rank() == 0;
+    device.notice().filter(|_| prints).into_iter().for_each(output::note);
     let mut options = args.training.options(common);
     options.resume = args.resume;
 
-    let (mut progress, mut tensorboard) = (Progress::new(), TensorBoard::new(out));
-    let mut show = |event: &Event| {
+    if args.distributed {
+        // Only rank 0 hears events, and `mpirun` also signals the ranks when one of them has died.
+        interrupt::defer_quietly_to(&options.stop);
+    }
+    let dashboard = (args.dashboard && prints).then_some(&options.stop);
+    let mut observer = Observer::new(out, common.json, dashboard);
+    let end = internal::train(&model, &device, [data, out], &options, ranks, &mut |event| {
         // Until the first event there is nothing to save, and Ctrl-C need not wait.
         interrupt::defer_to(&options.stop);
-        if common.json {
-            output::line(event.to_json());
-        }
-        progress.show(event);
-        if let Err(error) = tensorboard.write(event) {
-            output::warn(error);
-        }
-    };
-    let end = internal::train(&model, &device, [data, out], &options, ranks, &mut show)?;
-    if !common.json && ranks.rank() == 0 {
+        observer.show(event);
+    })?;
+    drop(observer);
+    if !common.json && prints {
         output::line(summary(&end, out));
     }
     if end.outcome == RunOutcome::Interrupted { Err(Failure::Interrupted) } else { Ok(()) }

@@ -2,11 +2,12 @@
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anetrain_events::Reader;
 use anetrain_views::dashboard::{self, Exit, Picture};
 
-use super::{Common, Failure, Outcome, output};
+use super::{Common, Failure, Outcome, interrupt, output};
 
 /// Show the dashboard of a live or a finished run
 ///
@@ -33,8 +34,13 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         }));
     } else if !io::stdout().is_terminal() {
         output::text(&Picture::of_file(&reader).to_text(80, 24));
-    } else if dashboard::watch(reader)? == Exit::Interrupt {
-        return Err(Failure::Interrupted);
+    } else {
+        // The terminal must be restored before the process ends.
+        let stop = Arc::default();
+        interrupt::defer_quietly_to(&stop);
+        if dashboard::watch(reader, &stop)? == Exit::Interrupt {
+            return Err(Failure::Interrupted);
+        }
     }
     Ok(())
 }

@@ -37,9 +37,10 @@ pub enum Error {
     Terminal(#[from] io::Error),
 }
 
-/// Follows a run on the terminal at stdout until the user leaves. It only reads the run.
-pub fn watch(mut reader: Reader) -> Result<Exit, Error> {
-    let mut screen = Screen::open(Stream::Stdout)?;
+/// Follows a run on the terminal at stdout until the user leaves or `stop` is set. It only reads
+/// the run.
+pub fn watch(mut reader: Reader, stop: &Arc<AtomicBool>) -> Result<Exit, Error> {
+    let mut screen = Screen::open(Stream::Stdout, stop)?;
     let mut refreshed = None::<Instant>;
     loop {
         if refreshed.is_none_or(|at| at.elapsed() >= REFRESH) || screen.was_resized() {
@@ -74,7 +75,7 @@ pub struct Dashboard {
 }
 
 impl Dashboard {
-    /// While the dashboard has the terminal, Ctrl-C or a signal to end sets `stop`.
+    /// Ctrl-C or a signal to end sets `stop`, and the dashboard closes once it is set.
     pub fn new(stop: Arc<AtomicBool>) -> Self {
         let (events, receiver) = mpsc::channel();
         let thread = thread::spawn(move || follow(&receiver, &stop));
@@ -97,7 +98,7 @@ impl Drop for Dashboard {
     }
 }
 
-fn follow(events: &mpsc::Receiver<Event>, stop: &AtomicBool) {
+fn follow(events: &mpsc::Receiver<Event>, stop: &Arc<AtomicBool>) {
     let mut progress = Progress::new();
     for event in events {
         if !matches!(event, Event::Start(_) | Event::Resume(_)) {
@@ -106,11 +107,11 @@ fn follow(events: &mpsc::Receiver<Event>, stop: &AtomicBool) {
         }
         let mut history = History::default();
         history.record(event.clone());
-        let parting = match take_over(events, &mut history) {
+        let parting = match take_over(events, &mut history, stop) {
             Ok(None | Some(Exit::Quit)) => None,
             Ok(Some(Exit::Interrupt)) => {
                 stop.store(true, Ordering::SeqCst);
-                Some("stopping: the run saves after this step".into())
+                Some("Saving after this step.".into())
             }
             Err(error) => Some(format!("the dashboard cannot use the terminal: {error}")),
         };
@@ -127,8 +128,12 @@ fn follow(events: &mpsc::Receiver<Event>, stop: &AtomicBool) {
 }
 
 /// Holds the terminal until the user leaves, or until the run ends, which gives `None`.
-fn take_over(events: &mpsc::Receiver<Event>, history: &mut History) -> io::Result<Option<Exit>> {
-    let mut screen = Screen::open(Stream::Stderr)?;
+fn take_over(
+    events: &mpsc::Receiver<Event>,
+    history: &mut History,
+    stop: &Arc<AtomicBool>,
+) -> io::Result<Option<Exit>> {
+    let mut screen = Screen::open(Stream::Stderr, stop)?;
     let (mut drawn, mut stale) = (None::<Instant>, true);
     loop {
         match events.try_recv() {
@@ -143,11 +148,7 @@ fn take_over(events: &mpsc::Receiver<Event>, history: &mut History) -> io::Resul
         if stale && drawn.is_none_or(|at| at.elapsed() >= REFRESH) || screen.was_resized() {
             (drawn, stale) = (Some(Instant::now()), false);
             let keys = "Ctrl-C saves and stops · q hides this";
-            let outcome = screen.draw(Picture { history, silence: Duration::ZERO, keys });
-            // A terminal that hangs up fails the drawing and sends a signal, in either order.
-            if let Err(error) = outcome {
-                return screen.wait(TICK).map(Some).ok_or(error);
-            }
+            screen.draw(Picture { history, silence: Duration::ZERO, keys })?;
         }
         if let Some(exit) = screen.wait(TICK) {
             return Ok(Some(exit));

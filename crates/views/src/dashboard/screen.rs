@@ -62,14 +62,14 @@ pub struct Screen {
     size: Size,
     colour: bool,
     keys: mpsc::Receiver<Exit>,
-    signalled: Arc<AtomicBool>,
+    stop: Arc<AtomicBool>,
 }
 
 impl Screen {
-    pub fn open(mut stream: Stream) -> io::Result<Self> {
-        let signalled = Arc::new(AtomicBool::new(false));
+    /// From now on, a signal that would end the process only sets `stop`.
+    pub fn open(mut stream: Stream, stop: &Arc<AtomicBool>) -> io::Result<Self> {
         for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
-            signal_hook::flag::register(signal, Arc::clone(&signalled))?;
+            signal_hook::flag::register(signal, Arc::clone(stop))?;
         }
         let report_panic = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {
@@ -80,7 +80,7 @@ impl Screen {
         let terminal = Terminal::new(CrosstermBackend::new(BufWriter::new(stream)))?;
         let colour = env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         let (size, keys) = (terminal.size()?, listen()?);
-        let screen = Self { terminal, stream, size, colour, keys, signalled };
+        let screen = Self { terminal, stream, size, colour, keys, stop: Arc::clone(stop) };
         terminal::enable_raw_mode()?;
         TAKEN.store(true, Ordering::SeqCst);
         execute!(stream, EnterAlternateScreen)?;
@@ -116,7 +116,7 @@ impl Screen {
                 Some(Exit::Quit)
             }
         };
-        if self.signalled.load(Ordering::SeqCst) { Some(Exit::Interrupt) } else { key }
+        if self.stop.load(Ordering::SeqCst) { Some(Exit::Interrupt) } else { key }
     }
 }
 

@@ -1,0 +1,73 @@
+//! Where `train` sends its events: stdout, the terminal and TensorBoard.
+
+use std::io::{self, IsTerminal};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anetrain::events::Event;
+use anetrain_views::dashboard::Dashboard;
+use anetrain_views::{Progress, TensorBoard};
+
+use super::output;
+
+/// Dropping it gives the terminal back.
+pub struct Observer {
+    json: bool,
+    view: View,
+    tensorboard: TensorBoard,
+}
+
+enum View {
+    Progress(Progress),
+    Dashboard(Dashboard),
+}
+
+impl Observer {
+    /// `dashboard` holds the flag that stops the run, if the user asked for a dashboard.
+    pub fn new(out: &Path, json: bool, dashboard: Option<&Arc<AtomicBool>>) -> Self {
+        let view = match (dashboard, obstacle(json)) {
+            (Some(stop), None) => View::Dashboard(Dashboard::new(Arc::clone(stop))),
+            (Some(_), Some(obstacle)) => {
+                let out = output::shell_word(out);
+                output::warn(format_args!("{obstacle}; run `anetrain watch {out}` in another one"));
+                View::Progress(Progress::new())
+            }
+            (None, _) => View::Progress(Progress::new()),
+        };
+        Self { json, view, tensorboard: TensorBoard::new(out) }
+    }
+
+    pub fn show(&mut self, event: &Event) {
+        if self.json {
+            output::line(event.to_json());
+        }
+        self.view.show(event);
+        if let Err(error) = self.tensorboard.write(event) {
+            let message = format!(
+                "TensorBoard's file stops here ({error}); `anetrain report` still shows the run"
+            );
+            self.view.show(&Event::Notice(anetrain::events::Notice::new(message)));
+        }
+    }
+}
+
+impl View {
+    fn show(&mut self, event: &Event) {
+        match self {
+            View::Progress(progress) => progress.show(event),
+            View::Dashboard(dashboard) => dashboard.show(event),
+        }
+    }
+}
+
+/// What keeps a dashboard off the terminal.
+fn obstacle(json: bool) -> Option<&'static str> {
+    if !io::stderr().is_terminal() {
+        Some("--dashboard needs a terminal")
+    } else if json && io::stdout().is_terminal() {
+        Some("--dashboard and --json cannot share a terminal")
+    } else {
+        None
+    }
+}
