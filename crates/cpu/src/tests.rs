@@ -1,6 +1,11 @@
-//! The conformance suite on every instruction set. It is here so that it also runs under emulation.
+//! Every instruction set against the interpreter. These are unit tests so that they also run under
+//! emulation, and with the portable stand-in for AVX-512.
 
-use anetrain_conformance::{F32_TOLERANCE, Suite};
+use anetrain_conformance::{
+    ADAMW, F32_TOLERANCE, Llama, Suite, packed_batch, random_tokens, random_weights, read_slot,
+    relative_error, whole_batch,
+};
+use anetrain_ir::{Device, Executable, Heads, Reference, Slot, Workload};
 
 use crate::Cpu;
 
@@ -28,4 +33,85 @@ groups! {
     decoding_keeps_its_contract: decoding_contract();
     gradients_match_on_random_shapes: gradients_on_random_shapes(12);
     decoding_matches_on_random_shapes: decoding_on_random_shapes(12);
+}
+
+fn assert_close(what: &str, actual: &[f32], expected: &[f32]) {
+    let error = relative_error(actual, expected);
+    assert!(error < F32_TOLERANCE, "{what} is off by {error}");
+}
+
+#[test]
+fn gradients_match_the_interpreter_across_blocks_chunks_and_threads() {
+    let wide = Llama {
+        vocabulary: 700,
+        width: 136,
+        hidden: 136,
+        layers: 1,
+        tied: true,
+        biases: true,
+        head_norms: true,
+        ..Llama::ALIGNED
+    };
+    let small = Llama {
+        width: 24,
+        hidden: 40,
+        layers: 1,
+        heads: Heads { query: 3, key_value: 1, size: 6 },
+        vocabulary: 401,
+        ..Llama::ODD
+    };
+    for (llama, rows, seq) in
+        [(wide, 3, 77), (Llama { lora: Some(5), ..wide }, 1, 130), (small, 1, 1001)]
+    {
+        let program = llama.program();
+        let workload = Workload { batch: rows, seq, optimizer: Some(ADAMW), recompute: false };
+        let weights = random_weights(&program, 4);
+        let batches = [
+            whole_batch(rows, seq, llama.vocabulary, 5),
+            packed_batch(rows, seq, llama.vocabulary, 6),
+        ];
+        let run = |device: &dyn Device| {
+            let mut executable = device.load(&program, &workload, &weights).unwrap();
+            let losses = batches
+                .each_ref()
+                .map(|batch| executable.accumulate(batch, 0.01, None).unwrap() as f32);
+            (losses, executable.gradient_norm().unwrap() as f32, executable)
+        };
+        let (losses, norm, expected) = run(&Reference);
+        for cpu in Cpu::with_each_instruction_set(5).chain([Cpu::new(1), Cpu::new(16)]) {
+            let actual = run(&cpu);
+            assert_close("the loss", &actual.0, &losses);
+            assert_close("the norm", &[actual.1], &[norm]);
+            for (id, param) in program.each_param().filter(|(_, param)| param.trainable) {
+                let read =
+                    |from: &dyn Executable| read_slot(from, &program, Slot::Gradient(id)).unwrap();
+                assert_close(
+                    &format!("{} on {cpu:?}", param.name),
+                    &read(&*actual.2),
+                    &read(&*expected),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_prompt_of_several_chunks_and_the_token_after_it_match_the_interpreter() {
+    let program = Llama { layers: 2, head_norms: true, biases: true, ..Llama::ODD }.program();
+    let (weights, tokens) =
+        (random_weights(&program, 7), random_tokens(600, program.vocabulary(), 8));
+    let logits = |device: &dyn Device, cuts: &[usize]| {
+        let (mut decoder, mut logits) = (
+            device.load_decoder(&program, 600, &weights).unwrap(),
+            vec![0.0; program.vocabulary()],
+        );
+        cuts.windows(2).for_each(|cut| decoder.feed(&tokens[cut[0]..cut[1]], &mut logits).unwrap());
+        logits
+    };
+    let expected = logits(&Reference, &[0, 600]);
+    for cpu in Cpu::with_each_instruction_set(3) {
+        for cuts in [&[0, 600][..], &[0, 3, 599, 600], &[0, 71, 600]] {
+            assert_close(&format!("{cuts:?} on {cpu:?}"), &logits(&cpu, cuts), &expected);
+        }
+    }
 }

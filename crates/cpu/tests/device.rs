@@ -1,14 +1,13 @@
-//! What the CPU promises beyond the conformance suite: its memory, its bits, and sizes that cross
-//! the edges of its blocks. This is a binary of its own because it replaces the allocator.
+//! What the CPU promises beyond its results: its memory, its bits and its refusals.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anetrain_conformance::{
-    ADAMW, F32_TOLERANCE, Llama, packed_batch, random_tokens, random_weights, read_slot, relative_error, whole_batch,
+    ADAMW, Llama, packed_batch, random_tokens, random_weights, relative_error, whole_batch,
 };
 use anetrain_cpu::Cpu;
-use anetrain_ir::{Batch, Device, Executable, Heads, Program, Reference, Slot, Update, Workload};
+use anetrain_ir::{Batch, Device, Program, Update, Workload};
 
 const UPDATE: Update = Update { step: 1, learning_rate: 0.01, weight_decay: 0.1, gradient_scale: 0.5 };
 
@@ -22,11 +21,6 @@ fn training(batch: usize, seq: usize) -> Workload {
 fn bytes(program: &Program, workload: &Workload, purpose: &str) -> u64 {
     let plan = Cpu::new(2).plan(program, workload).unwrap();
     plan.memory.iter().find(|(name, _)| *name == purpose).map_or(0, |&(_, bytes)| bytes)
-}
-
-fn assert_close(what: &str, actual: &[f32], expected: &[f32]) {
-    let error = relative_error(actual, expected);
-    assert!(error < F32_TOLERANCE, "{what} is off by {error}");
 }
 
 struct CountingAllocator;
@@ -81,48 +75,6 @@ fn steps_and_decoding_allocate_nothing() {
     decoder.feed(&prompt, &mut logits).unwrap();
     decoder.feed(&[5], &mut logits).unwrap();
     assert_eq!(ALLOCATIONS.load(Ordering::Relaxed), before);
-}
-
-#[test]
-fn gradients_match_the_interpreter_across_blocks_chunks_and_threads() {
-    let small = Llama { width: 24, hidden: 40, layers: 1, heads: Heads { query: 3, key_value: 1, size: 6 }, vocabulary: 401, ..Llama::ODD };
-    for (llama, rows, seq) in [(WIDE, 3, 77), (Llama { lora: Some(5), ..WIDE }, 1, 130), (small, 1, 1001)] {
-        let (program, workload) = (llama.program(), training(rows, seq));
-        let weights = random_weights(&program, 4);
-        let batches = [whole_batch(rows, seq, llama.vocabulary, 5), packed_batch(rows, seq, llama.vocabulary, 6)];
-        let run = |device: &dyn Device| {
-            let mut executable = device.load(&program, &workload, &weights).unwrap();
-            let losses = batches.each_ref().map(|batch| executable.accumulate(batch, 0.01, None).unwrap() as f32);
-            (losses, executable.gradient_norm().unwrap() as f32, executable)
-        };
-        let (losses, norm, expected) = run(&Reference);
-        for cpu in Cpu::with_each_instruction_set(5).chain([Cpu::new(1), Cpu::new(16)]) {
-            let actual = run(&cpu);
-            assert_close("the loss", &actual.0, &losses);
-            assert_close("the norm", &[actual.1], &[norm]);
-            for (id, param) in program.each_param().filter(|(_, param)| param.trainable) {
-                let read = |from: &dyn Executable| read_slot(from, &program, Slot::Gradient(id)).unwrap();
-                assert_close(&format!("{} on {cpu:?}", param.name), &read(&*actual.2), &read(&*expected));
-            }
-        }
-    }
-}
-
-#[test]
-fn a_prompt_of_several_chunks_and_the_token_after_it_match_the_interpreter() {
-    let program = Llama { layers: 2, head_norms: true, biases: true, ..Llama::ODD }.program();
-    let (weights, tokens) = (random_weights(&program, 7), random_tokens(600, program.vocabulary(), 8));
-    let logits = |device: &dyn Device, cuts: &[usize]| {
-        let (mut decoder, mut logits) = (device.load_decoder(&program, 600, &weights).unwrap(), vec![0.0; program.vocabulary()]);
-        cuts.windows(2).for_each(|cut| decoder.feed(&tokens[cut[0]..cut[1]], &mut logits).unwrap());
-        logits
-    };
-    let expected = logits(&Reference, &[0, 600]);
-    for cpu in Cpu::with_each_instruction_set(3) {
-        for cuts in [&[0, 600][..], &[0, 3, 599, 600], &[0, 71, 600]] {
-            assert_close(&format!("{cuts:?} on {cpu:?}"), &logits(&cpu, cuts), &expected);
-        }
-    }
 }
 
 #[test]

@@ -21,6 +21,8 @@ pub(crate) const LINE: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Isa {
     Portable,
+    #[cfg(all(test, target_arch = "x86_64"))]
+    PortableWide,
     #[cfg(target_arch = "x86_64")]
     Avx2,
     #[cfg(target_arch = "x86_64")]
@@ -34,7 +36,12 @@ macro_rules! with_isa {
     ($isa:expr, $S:ident => $body:expr) => {
         match $isa {
             $crate::simd::Isa::Portable => {
-                type $S = $crate::simd::portable::Portable;
+                type $S = $crate::simd::portable::Portable<4>;
+                $body
+            }
+            #[cfg(all(test, target_arch = "x86_64"))]
+            $crate::simd::Isa::PortableWide => {
+                type $S = $crate::simd::portable::Portable<16>;
                 $body
             }
             #[cfg(target_arch = "x86_64")]
@@ -70,7 +77,7 @@ macro_rules! vectorized {
 pub(crate) use vectorized;
 
 impl Isa {
-    /// Every instruction set of this processor, the widest last.
+    /// Every instruction set of this processor, the fastest last.
     pub(crate) fn available() -> impl Iterator<Item = Isa> {
         #[cfg(target_arch = "x86_64")]
         let vector = {
@@ -82,7 +89,12 @@ impl Isa {
         let vector = [Some(Isa::Neon)];
         #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let vector = [None];
-        std::iter::once(Isa::Portable).chain(vector.into_iter().flatten())
+        let portable = [
+            #[cfg(all(test, target_arch = "x86_64"))]
+            Isa::PortableWide,
+            Isa::Portable,
+        ];
+        portable.into_iter().chain(vector.into_iter().flatten())
     }
 
     pub(crate) fn best() -> Isa {
@@ -227,16 +239,16 @@ pub(crate) fn prefetch(address: *const f32) {
     let _ = address;
 }
 
-/// Implements `+`, `-`, `*` and `/` through the type's `zip`, with one function for each.
+/// Implements `+`, `-`, `*` and `/` through the module's `zip!`, with one function for each.
 macro_rules! operators {
-    ($vector:ident: $add:expr, $sub:expr, $mul:expr, $div:expr) => {
-        $crate::simd::operators!(@one $vector, Add, add, $add);
-        $crate::simd::operators!(@one $vector, Sub, sub, $sub);
-        $crate::simd::operators!(@one $vector, Mul, mul, $mul);
-        $crate::simd::operators!(@one $vector, Div, div, $div);
+    ($generics:tt $vector:ty: $add:expr, $sub:expr, $mul:expr, $div:expr) => {
+        $crate::simd::operators!(@one $generics $vector, Add, add, $add);
+        $crate::simd::operators!(@one $generics $vector, Sub, sub, $sub);
+        $crate::simd::operators!(@one $generics $vector, Mul, mul, $mul);
+        $crate::simd::operators!(@one $generics $vector, Div, div, $div);
     };
-    (@one $vector:ident, $operator:ident, $method:ident, $function:expr) => {
-        impl std::ops::$operator for $vector {
+    (@one [$($generics:tt)*] $vector:ty, $operator:ident, $method:ident, $function:expr) => {
+        impl<$($generics)*> std::ops::$operator for $vector {
             type Output = Self;
 
             #[inline(always)]

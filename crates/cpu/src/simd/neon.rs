@@ -15,7 +15,7 @@ macro_rules! zip {
     };
 }
 
-operators!(Neon: vaddq_f32, vsubq_f32, vmulq_f32, vdivq_f32);
+operators!([] Neon: vaddq_f32, vsubq_f32, vmulq_f32, vdivq_f32);
 
 #[inline(always)]
 unsafe fn and(a: float32x4_t, b: float32x4_t) -> float32x4_t {

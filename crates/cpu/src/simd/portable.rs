@@ -1,27 +1,23 @@
-//! Four lanes in plain Rust, for processors with none of the other instruction sets.
+//! Lanes in plain Rust: four for processors with none of the other instruction sets, and sixteen
+//! to test the shapes that AVX-512 uses on any processor.
 
 use super::{Simd, operators};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Portable([f32; 4]);
+pub(crate) struct Portable<const LANES: usize>([f32; LANES]);
 
 macro_rules! zip {
     ($function:expr, $($operand:expr),+) => {
-        Portable([
-            $function($($operand.0[0]),+),
-            $function($($operand.0[1]),+),
-            $function($($operand.0[2]),+),
-            $function($($operand.0[3]),+),
-        ])
+        Portable(std::array::from_fn(|lane| $function($($operand.0[lane]),+)))
     };
 }
 
-operators!(Portable: f32::add, f32::sub, f32::mul, f32::div);
+operators!([const LANES: usize] Portable<LANES>: f32::add, f32::sub, f32::mul, f32::div);
 
-impl Simd for Portable {
+impl<const LANES: usize> Simd for Portable<LANES> {
     const NAME: &'static str = "portable";
-    const LANES: usize = 4;
-    const TILE_COLUMNS: usize = 4;
+    const LANES: usize = LANES;
+    const TILE_COLUMNS: usize = if LANES == 16 { 8 } else { 4 };
 
     fn enter<R>(body: impl FnOnce() -> R) -> R {
         body()
@@ -29,23 +25,23 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn splat(x: f32) -> Self {
-        Self([x; 4])
+        Self([x; LANES])
     }
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
-        Self(from.cast::<[f32; 4]>().read())
+        Self(from.cast::<[f32; LANES]>().read())
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        to.cast::<[f32; 4]>().write(self.0);
+        to.cast::<[f32; LANES]>().write(self.0);
     }
 
     #[inline(always)]
     unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
-        for row in 0..4 {
-            for column in 0..4 {
+        for row in 0..LANES {
+            for column in 0..LANES {
                 *to.add(column * to_stride + row) = *from.add(row * from_stride + column);
             }
         }
