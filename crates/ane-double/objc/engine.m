@@ -7,11 +7,24 @@
 //                                    {"domain", "code", "text"}, or null for no NSError
 //   "identifier"                     replaces the hash that names the staging folder
 // Running it adds the first byte of the weight file to input i, giving output i.
+//
+// With a backend set, a program is real MIL. The backend writes its script and does its arithmetic.
 
 #import "system.h"
+#include <stdbool.h>
 #include <unistd.h>
 
 static NSString *const WeightsPath = @"@model_path/weights/weight.bin";
+
+typedef struct { unsigned char *start; size_t length; } Bytes;
+typedef struct {
+  Bytes (*script)(Bytes text, Bytes blob);
+  bool (*run)(long program, const Bytes *inputs, const Bytes *outputs);
+} Backend;
+
+static const Backend *backend(void) { return (const Backend *)CELL("backend"); }
+
+static Bytes bytesOf(NSData *data) { return (Bytes){(unsigned char *)[data bytes], [data length]}; }
 
 static BOOL failWith(NSError **error, NSString *domain, NSInteger code, NSString *text) {
   NSDictionary *info = [NSDictionary dictionaryWithObject:text forKey:NSLocalizedDescriptionKey];
@@ -91,6 +104,10 @@ static BOOL misuse(NSError **error, NSString *text) { return failWith(error, @"m
   _ANEInMemoryModelDescriptor *descriptor = [[[self alloc] init] autorelease];
   descriptor->text = [text retain];
   descriptor->blob = [[file objectForKey:@"data"] retain];
+  if (backend()) {
+    Bytes script = backend()->script(bytesOf(text), bytesOf(descriptor->blob));
+    text = [NSData dataWithBytes:script.start length:script.length];
+  }
   descriptor->script = [[NSJSONSerialization JSONObjectWithData:text options:0 error:NULL] retain];
   return descriptor;
 }
@@ -111,6 +128,18 @@ static unsigned long checksum(NSData *data) {
   for (NSUInteger at = 0; at < [data length]; at++) sum = sum * 1099511628211ul + bytes[at];
   return sum;
 }
+
+#ifndef CHANGED_API
+// Lists the surfaces of a request by index. It fails if the host holds a lock that it must not.
+static BOOL list(NSDictionary *wrappers, BOOL mayBeRead, Bytes *into) {
+  for (NSNumber *index in wrappers) {
+    FlatSurface *surface = ((_ANEIOSurfaceObject *)[wrappers objectForKey:index])->surface;
+    if (mayBeRead ? surface->locks % ReadLock : surface->locks) return NO;
+    into[[index intValue]] = (Bytes){surface->bytes, surface->size};
+  }
+  return YES;
+}
+#endif
 
 @interface _ANEInMemoryModel : Tracked {
   _ANEInMemoryModelDescriptor *source;
@@ -229,14 +258,15 @@ static unsigned long checksum(NSData *data) {
   // Stays alive, and so counts as a leak, unless the caller has a pool.
   [[[Tracked alloc] init] autorelease];
   if (![self passes:@"evaluate" call:&evaluations error:error]) return NO;
-  unsigned char addend = [source->blob length] ? *(const unsigned char *)[source->blob bytes] : 0;
-  for (NSNumber *index in request->outputs) {
-    FlatSurface *from = ((_ANEIOSurfaceObject *)[request->inputs objectForKey:index])->surface;
-    FlatSurface *to = ((_ANEIOSurfaceObject *)[request->outputs objectForKey:index])->surface;
-    // The host may read an input while the engine does.
-    if (from->locks % ReadLock || to->locks) return misuse(error, @"a surface is locked");
-    for (size_t at = 0; at < MIN(from->size, to->size); at++) to->bytes[at] = from->bytes[at] + addend;
-  }
+  NSUInteger inputs = [request->inputs count], outputs = [request->outputs count];
+  Bytes from[inputs], to[outputs];
+  if (!list(request->inputs, YES, from) || !list(request->outputs, NO, to))
+    return misuse(error, @"a surface is locked");
+  if (backend()) return backend()->run([[source->script objectForKey:@"program"] longValue], from, to);
+  unsigned char addend = [source->blob length] ? *bytesOf(source->blob).start : 0;
+  for (NSUInteger port = 0; port < outputs; port++)
+    for (size_t at = 0; at < MIN(from[port].length, to[port].length); at++)
+      to[port].start[at] = from[port].start[at] + addend;
   return YES;
 }
 #endif

@@ -36,6 +36,32 @@ pub fn with_fault<T>(name: &CStr, work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// A run of bytes that belongs to the other side of a call.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes {
+    /// Null if there are none.
+    pub start: *mut u8,
+    /// How many.
+    pub length: usize,
+}
+
+/// Something that understands MIL, to stand behind the double.
+#[repr(C)]
+#[derive(Debug)]
+pub struct Backend {
+    /// The script for a program. It must last for good, and number the program under `program`.
+    pub script: unsafe extern "C" fn(text: Bytes, blob: Bytes) -> Bytes,
+    /// Runs a program on one surface for each of its ports.
+    pub run:
+        unsafe extern "C" fn(program: i64, inputs: *const Bytes, outputs: *const Bytes) -> bool,
+}
+
+/// Makes the double take real MIL from now on.
+pub fn set_backend(backend: &'static Backend) {
+    cell(c"backend").store(std::ptr::from_ref(backend).expose_provenance() as i64, SeqCst);
+}
+
 /// Options that reach the framework as reports describe it.
 pub fn known_api() -> Options {
     options("libdouble_engine.so")
