@@ -98,7 +98,7 @@ pub fn check_training(
         ways => format!("Any of these would fit:{ways}"),
     };
     Err(Error(format!(
-        "this run needs about {} of memory on {}, and there is {} (--memory-limit overrides that). \
+        "this run needs about {} of memory on {}, and the limit is {} (see --memory-limit). \
          {remedy}",
         show(bytes),
         device.name(),

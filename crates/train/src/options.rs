@@ -66,6 +66,9 @@ pub struct TrainOptions {
     pub sample_tokens: Option<usize>,
     /// Continues the run in the output folder. A setting that differs from its own is an error.
     pub resume: bool,
+    /// Lets a resume change the length of the run, the learning rate and its schedule, the weight
+    /// decay and the clipping.
+    pub accept_changes: bool,
     /// The bytes of memory that the run may plan for, in place of what the machine has.
     pub memory_limit: Option<u64>,
     /// Where to write a Chrome trace of the first steps.

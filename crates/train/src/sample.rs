@@ -40,9 +40,10 @@ impl<'a> Sampler<'a> {
     ) -> Result<Sample> {
         let Self { tokenizer, prompt, tokens, seed, .. } = self;
         let (capacity, vocabulary) = (prompt.len() + tokens, program.vocabulary());
+        let shown = prompt.strip_prefix(tokenizer.around()[0]).unwrap_or(prompt);
         let from = |mut decoder: Box<dyn Decoder + '_>| {
             let mut sample = Sample::default();
-            (sample.step, sample.prompt) = (step, tokenizer.decode(prompt));
+            (sample.step, sample.prompt) = (step, tokenizer.decode(shown));
             sample.text = generate::sample(
                 &mut *decoder,
                 tokenizer,

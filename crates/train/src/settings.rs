@@ -100,9 +100,7 @@ impl Settings {
 
     /// Fills in the defaults that follow from the length of the run.
     pub(crate) fn fit_to_rows(&mut self, options: &TrainOptions, rows: usize, program: &Program) {
-        if let Some(epochs) = self.epochs {
-            self.steps = epochs.saturating_mul(rows.div_ceil(self.batch * self.accum) as u64);
-        }
+        self.count_steps(rows);
         self.warmup = options.warmup.unwrap_or((self.steps / 10).min(200));
         let tenth = (self.steps / 10).clamp(50, 500).next_multiple_of(50);
         self.eval_every = options.eval_every.unwrap_or(tenth);
@@ -115,22 +113,57 @@ impl Settings {
         self.eval_batches = options.eval_batches.unwrap_or(affordable as usize);
     }
 
-    /// The saved settings, with those that leave the weights alone taken from `options`.
-    pub(crate) fn resumed(mut self, options: &TrainOptions, ranks: usize) -> Result<Self> {
+    /// The saved settings of a run on this many rows, with what may change taken from `options`.
+    /// Also lists the changes that bear on the weights.
+    pub(crate) fn resumed(
+        mut self,
+        options: &TrainOptions,
+        rows: usize,
+        ranks: usize,
+    ) -> Result<(Self, Vec<String>)> {
+        self.check()?;
         let changes = self.changes(options, ranks)?;
-        if !changes.is_empty() {
+        let mut accepting = self.clone();
+        accepting.take_schedule(options, rows);
+        let remedy = match accepting.changes(options, ranks)?.is_empty() {
+            true if changes.is_empty() || options.accept_changes => None,
+            true => Some("add --accept-changes to go on with the new values"),
+            false => Some("give the run's folder as --model to train on in a new --out"),
+        };
+        if let Some(remedy) = remedy {
             return Err(Error(format!(
-                "the settings have changed since the run started: {}. Resume without them, or give \
-                 the run's folder as --model to train on with other settings in a new --out",
+                "the settings have changed since the run started: {}. Resume without them, or \
+                 {remedy}",
                 changes.join("; ")
             )));
         }
+        self = accepting;
         self.recompute = options.recompute.unwrap_or(self.recompute);
         self.save_every = options.save_every.or(self.save_every);
         self.eval_every = options.eval_every.unwrap_or(self.eval_every);
         self.sample_tokens = options.sample_tokens.unwrap_or(self.sample_tokens);
         self.check()?;
-        Ok(self)
+        Ok((self, changes))
+    }
+
+    /// Takes the settings that neither the optimizer's state nor the place in the data depends on.
+    fn take_schedule(&mut self, options: &TrainOptions, rows: usize) {
+        if let Some(steps) = options.steps.filter(|&steps| steps != self.steps) {
+            (self.steps, self.epochs) = (steps, None);
+        }
+        self.epochs = options.epochs.or(self.epochs);
+        self.count_steps(rows);
+        self.lr = options.lr.unwrap_or(self.lr);
+        self.warmup = options.warmup.unwrap_or(self.warmup);
+        self.schedule = options.schedule.unwrap_or(self.schedule);
+        self.weight_decay = options.weight_decay.unwrap_or(self.weight_decay);
+        self.clip = options.clip.unwrap_or(self.clip);
+    }
+
+    fn count_steps(&mut self, rows: usize) {
+        if let Some(epochs) = self.epochs {
+            self.steps = epochs.saturating_mul(rows.div_ceil(self.batch * self.accum) as u64);
+        }
     }
 
     fn changes(&self, given: &TrainOptions, ranks: usize) -> Result<Vec<String>> {

@@ -19,6 +19,9 @@ use crate::sample::Sampler;
 use crate::trace::Trace;
 use crate::{Error, Optimizer, Origin, Ranks, Result, Settings, Subject, TrainOptions, memory};
 
+const FINISHED: &str =
+    "This run has already finished. To train on, give more --steps and --accept-changes.";
+
 /// Everything that a run is given.
 pub struct Job<'a> {
     /// The model to start from.
@@ -54,10 +57,11 @@ pub fn train<'a>(
     ranks: &'a mut dyn Ranks,
     observer: &'a mut dyn FnMut(&Event),
 ) -> Result<End> {
-    let (mut folder, mut earlier) = (None, None);
+    let (mut folder, mut earlier, mut changes) = (None, None, Vec::new());
     if job.options.resume {
         let mut record = Record::read_shared(job.out, ranks)?;
-        record.settings = record.settings.resumed(job.options, ranks.size())?;
+        let rows = record.identity.training_rows;
+        (record.settings, changes) = record.settings.resumed(job.options, rows, ranks.size())?;
         folder = ranks.is_first().then(|| Folder::open(job.out)).transpose()?;
         let checkpoint = folder.as_ref().map(Folder::read_checkpoint).transpose()?.flatten();
         let header = ranks.broadcast_value(checkpoint.as_ref().map(|file| file.header.clone()))?;
@@ -72,6 +76,7 @@ pub fn train<'a>(
         return already_finished(&header.progress, &inputs.settings, folder, observer);
     }
     let mut run = load(job, inputs, earlier, folder, ranks, observer)?;
+    run.notices.extend(changes.into_iter().map(|change| format!("{change}.")));
     run.train()
 }
 
@@ -177,7 +182,7 @@ fn already_finished(
         let written = folder.open_events()?.write(&event);
         written.map_err(|cause| Error::writing(&folder.join(anetrain_events::FILE_NAME), cause))?;
     }
-    observer(&Event::Notice(anetrain_events::Notice::new("This run has already finished.")));
+    observer(&Event::Notice(anetrain_events::Notice::new(FINISHED)));
     observer(&event);
     Ok(end)
 }

@@ -52,7 +52,7 @@ pub(crate) fn take(
 
 pub(crate) fn not_finite(what: &str, value: f64, has_trained: bool) -> Error {
     let remedy = match has_trained {
-        true => "training has diverged, so start again with a lower --lr",
+        true => "training has diverged, so use a lower --lr",
         false => "the model overflows on this data, so check its weights",
     };
     Error(format!("the {what} is not finite ({value}): {remedy}"))

@@ -136,7 +136,7 @@ fn print(plan: &Plan, device: &str, settings: &Settings) {
         output::line(format_args!(
             "\nOn the Neural Engine: {programs} programs, {calls} calls, {:.1}% of the FLOPs.\n\
              Activations that the host copies between them: {} bytes.",
-            share * 100.0,
+            (share * 1000.0).floor() / 10.0,
             plan.host_activation_bytes
         ));
     }

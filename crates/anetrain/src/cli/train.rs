@@ -18,7 +18,7 @@ const STAND_ALONE: [&str; 3] = ["resume", "scratch", "ckpt"];
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   anetrain train --model tiny --data story.txt --steps 200 --out run
-  anetrain train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora-rank 8 --out run
+  anetrain train --model HuggingFaceTB/SmolLM2-135M --data notes.txt --lora-rank 8 --out run
   anetrain train --out run --resume
   mpirun -n 2 anetrain train --distributed --model tiny --data story.txt --out run")]
 pub struct Args {
@@ -34,6 +34,9 @@ pub struct Args {
     /// Continue the run in --out, with its saved settings
     #[arg(long)]
     resume: bool,
+    /// Let --resume change --steps, --epochs, --lr, --warmup, --schedule, --weight-decay or --clip
+    #[arg(long, requires = "resume")]
+    accept_changes: bool,
     /// Show curves, speed and samples on the whole terminal, in place of the progress bar
     #[arg(long)]
     dashboard: bool,
@@ -96,7 +99,7 @@ fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
     let prints = ranks.rank() == 0;
     device.notice().filter(|_| prints).into_iter().for_each(output::note);
     let mut options = args.training.options(common);
-    options.resume = args.resume;
+    (options.resume, options.accept_changes) = (args.resume, args.accept_changes);
 
     if args.distributed {
         // Only rank 0 hears events, and `mpirun` also signals the ranks when one of them has died.

@@ -5,6 +5,7 @@ mod commands;
 mod engine;
 #[cfg(feature = "hub")]
 mod hub;
+mod library;
 mod project;
 mod survival;
 mod updates;

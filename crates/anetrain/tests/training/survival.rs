@@ -254,6 +254,20 @@ fn a_finished_run_resumes_to_nothing() {
 }
 
 #[test]
+fn a_run_grows_longer_only_when_the_change_is_accepted() {
+    let project = Project::new();
+    project.json(&format!("{TRAIN} {FLAT} --steps 3 --out run"));
+    project.says(&format!("{RESUME} --steps 5"), 1, &["--steps was 3", "--accept-changes"]);
+    project.says(&format!("{RESUME} --steps 5 --seq 8 --accept-changes"), 1, &["--seq was 16"]);
+    project.says(&format!("{RESUME} --steps 5 --accept-changes"), 0, &["was 3 and is now 5"]);
+    assert_equals_a_run_of(5, &project, "cpu");
+
+    let events = project.json(&format!("{RESUME} --epochs 1 --lr 0.001 --accept-changes"));
+    assert_eq!(field(&events, "step", "lr"), [0.001; 15]);
+    assert_eq!(project.result(RESUME)["step"], 20);
+}
+
+#[test]
 fn a_damaged_or_newer_checkpoint_is_refused_by_name() {
     let (project, _) = interrupted("");
     let whole = project.read("run/checkpoint");

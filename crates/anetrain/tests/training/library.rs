@@ -1,0 +1,142 @@
+//! The library, and failures that the command line cannot be made to meet.
+
+use std::io::Cursor;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anetrain::events::{Event, Outcome};
+use anetrain::{Device, DeviceKind, Init, LoadOptions, Model, TrainOptions, internal};
+use anetrain_ane::{Ane, AneOptions};
+use anetrain_ane_sim::{Fault, Faulty, Simulator};
+use anetrain_ane_sys::{Chip, Driver};
+use anetrain_train::{Alone, Checkpoint, Job, Origin};
+
+use crate::project::{Project, field};
+
+fn model(project: &Project) -> Model {
+    let mut options = LoadOptions::default();
+    options.tokenizer = Some("bytes".into());
+    Model::load_with(project.path("config.json"), &options).unwrap()
+}
+
+fn options(steps: u64) -> TrainOptions {
+    let mut options = TrainOptions::default();
+    (options.steps, options.seq, options.batch) = (Some(steps), Some(16), Some(2));
+    (options.val_fraction, options.save_every) = (Some(0.0), Some(2));
+    options
+}
+
+fn with_attention(model: Model) -> Model {
+    let layer = model.with_layer("second_look", 1, |layer, x| {
+        let project = |name, width| x.linear(layer.matrix(name, width, 16, Init::Random(0.3)));
+        let (queries, keys) = (project("q", 16).rope(4, 100.0), project("k", 8).rope(4, 100.0));
+        let seen = queries.attention(keys, project("v", 8), 4);
+        x + seen.add_bias(layer.vector("bias", 16, Init::Constant(0.0))).scale(0.5)
+    });
+    layer.unwrap()
+}
+
+#[test]
+fn a_custom_layer_trains_stops_and_resumes_alike_on_each_device() {
+    let project = Project::new();
+    let (model, data) = (with_attention(model(&project)), project.path("text.txt"));
+    let losses = ["cpu", "sim"].map(|name| {
+        let device = Device::new(name.parse().unwrap()).unwrap();
+        let whole = format!("{name}-whole");
+        model.train(&device, &data, project.path(&whole), &options(5), |_| {}).unwrap();
+
+        let mut options = options(5);
+        let stop_at_3 = |event: &Event| {
+            let is_third = matches!(event, Event::Step(step) if step.step == 3);
+            options.stop.fetch_or(is_third, Ordering::Relaxed);
+        };
+        let end = model.train(&device, &data, project.path(name), &options, stop_at_3).unwrap();
+        assert_eq!((end.outcome, end.step), (Outcome::Interrupted, 3));
+        (options.resume, options.stop) = (true, Arc::default());
+        model.train(&device, &data, project.path(name), &options, |_| {}).unwrap();
+
+        let weights = project.weights(name);
+        assert!(weights == project.weights(&whole));
+        assert!(weights["custom.1.second_look.bias"].iter().all(|&bias| bias != 0.0));
+        field(&project.events(name), "step", "loss")
+    });
+    for (cpu, sim) in losses[0].iter().zip(&losses[1]) {
+        assert!((sim / cpu - 1.0).abs() < 0.01, "{sim} against {cpu}");
+    }
+}
+
+#[test]
+fn a_layer_whose_shapes_do_not_fit_is_an_error() {
+    let model = Model::load("tiny").unwrap();
+    let wide = model
+        .clone()
+        .with_layer("wide", 0, |layer, x| x.linear(layer.matrix("w", 7, 9, Init::Constant(0.0))));
+    assert!(wide.unwrap_err().to_string().contains("linear"));
+    for size in [0, 3, 1000] {
+        assert!(model.clone().with_layer("turn", 0, |_, x| x.rope(size, 100.0)).is_err());
+        assert!(model.clone().with_layer("look", 0, |_, x| x.attention(x, x, size)).is_err());
+    }
+    assert!(model.with_layer("late", 99, |_, x| x + x).is_err());
+}
+
+/// Trains for `steps` on the Neural Engine device over `driver`.
+fn train_on(
+    driver: impl Driver + 'static,
+    project: &Project,
+    run: &str,
+    steps: u64,
+) -> anetrain_train::Result<()> {
+    let out = project.path(run);
+    let report_dir = Some(out.join("refused"));
+    let device = Ane::new(Arc::new(driver), AneOptions { report_dir, ..AneOptions::default() });
+    let (model, host) = (model(project), Device::new(DeviceKind::CPU).unwrap());
+    let job = Job {
+        subject: internal::subject(&model),
+        device: &device,
+        simulated: true,
+        host: internal::device(&host),
+        threads: 1,
+        data: &project.path("text.txt"),
+        out: &out,
+        options: &options(steps),
+        origin: Origin::default(),
+    };
+    anetrain_train::train(&job, &mut Alone, &mut |_| {}).map(drop)
+}
+
+#[test]
+fn a_device_that_fails_for_good_stops_the_run_and_keeps_the_checkpoint() {
+    let (project, simulator) = (Project::new(), Simulator::new(Chip::M4));
+    train_on(simulator.clone(), &project, "three", 3).unwrap();
+    let fault = Fault::FailFrom(simulator.counters().evaluations + 2);
+    let driver = Faulty::new(Arc::new(Simulator::new(Chip::M4)), fault);
+    let error = train_on(driver, &project, "run", 9).unwrap_err().to_string();
+    assert!(error.starts_with("step 4: ") && error.contains("step 2 is kept"), "{error}");
+    assert_eq!(project.events("run").last().unwrap()["error"], error);
+    let checkpoint = Checkpoint::open(Cursor::new(project.read("run/checkpoint"))).unwrap();
+    assert_eq!(checkpoint.header.progress.step, 2);
+}
+
+#[test]
+fn a_refused_program_is_told_once_and_saved_in_the_run() {
+    let project = Project::new();
+    let driver = Faulty::new(Arc::new(Simulator::new(Chip::M4)), Fault::Refuse);
+    train_on(driver.only(|text| text.contains("softmax")), &project, "run", 3).unwrap();
+    let events = project.events("run");
+    let mut told: Vec<_> = events.iter().filter_map(|event| event["message"].as_str()).collect();
+    told.retain(|message| message.contains("attention_forward"));
+    assert_eq!(told.len(), 1, "{told:?}");
+    assert!(std::fs::read_dir(project.path("run/refused")).unwrap().count() > 0);
+}
+
+#[test]
+fn no_cut_or_changed_byte_of_a_checkpoint_goes_unnoticed() {
+    let whole = include_bytes!("run-v1/checkpoint");
+    assert!(Checkpoint::open(Cursor::new(whole)).is_ok());
+    for at in (0..700).chain((700..whole.len()).step_by(97)) {
+        let mut changed = whole.to_vec();
+        changed[at] ^= 1 << (at % 8);
+        assert!(Checkpoint::open(Cursor::new(changed)).is_err(), "byte {at}");
+        assert!(Checkpoint::open(Cursor::new(&whole[..at])).is_err(), "length {at}");
+    }
+}
