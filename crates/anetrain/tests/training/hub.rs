@@ -39,24 +39,29 @@ impl Hub {
     }
 }
 
+/// Like some mirrors, it gives a file's hash only to `HEAD`. It cuts the weights off halfway
+/// unless they are asked for from a later byte. `owner/renamed` leads to the same model.
 fn answer(head: &str, folder: &Path, mut stream: &TcpStream) {
-    let name =
-        head.split(' ').nth(1).and_then(|path| path.strip_prefix("/owner/small/resolve/main/"));
-    let response = match name.and_then(|name| Some((name, std::fs::read(folder.join(name)).ok()?)))
-    {
-        None => b"HTTP/1.1 404 Not Found\r\nConnection: close\r\n\r\n".to_vec(),
-        Some((name, body)) => {
-            let length = body.len();
-            let head = format!(
-                "HTTP/1.1 200 OK\r\nConnection: close\r\nETag: \"{name}\"\r\nX-Repo-Commit: 0123\r\n\
-                 Content-Length: {length}\r\nContent-Range: bytes 0-{}/{length}\r\n\r\n",
-                length - 1
-            );
-            [head.into_bytes(), body].concat()
+    let [method, path] = [0, 1].map(|word| head.split(' ').nth(word).unwrap());
+    let name = path.strip_prefix("/owner/small/resolve/").and_then(|rest| rest.split('/').nth(1));
+    let file = name.and_then(|name| Some((name, std::fs::read(folder.join(name)).ok()?)));
+    let from = head.split_once("bytes=").map(|(_, range)| range.split('-').next().unwrap());
+    let (status, headers, body) = match (&file, from) {
+        (None, _) if path.contains("renamed") => {
+            (307, format!("Location: {}\r\n", path.replace("renamed", "small")), &[][..])
+        }
+        (None, _) => (404, String::new(), &[][..]),
+        (Some((name, _)), _) if method == "HEAD" => {
+            (200, format!("ETag: \"{name}\"\r\nX-Repo-Commit: 0123\r\n"), &[][..])
+        }
+        (Some((_, bytes)), Some(from)) => (206, String::new(), &bytes[from.parse().unwrap()..]),
+        (Some((name, bytes)), None) => {
+            let sent = if name.ends_with("safetensors") { bytes.len() / 2 } else { bytes.len() };
+            (200, format!("Content-Length: {}\r\n", bytes.len()), &bytes[..sent])
         }
     };
-    // The client hangs up once it has the headers that it wants.
-    let _ = stream.write_all(&response);
+    write!(stream, "HTTP/1.1 {status} Status\r\nConnection: close\r\n{headers}\r\n").unwrap();
+    stream.write_all(body).unwrap();
 }
 
 #[test]
@@ -75,6 +80,7 @@ fn a_hub_model_is_downloaded_once_and_then_works_offline() {
     assert_eq!(hub.run(&project, eval, 0).1, [""; 0]);
     assert_eq!(project.result(eval), project.result(&eval.replace("owner/small", "run")));
 
+    hub.run(&project, &eval.replace("small", "renamed"), 0);
     let (stderr, _) = hub.run(&project, &eval.replace("small", "other"), 1);
     assert!(stderr.contains("owner/other") && stderr.contains("HF_TOKEN"), "{stderr}");
 }

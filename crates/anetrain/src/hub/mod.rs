@@ -2,15 +2,14 @@
 //!
 //! A model that is whole in the cache is used as it is, with no request.
 
+mod client;
+
 use std::collections::BTreeSet;
 use std::env;
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use hf_hub::Cache;
-use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
-
 use crate::{Error, Result};
+use client::{Client, Failure};
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
@@ -29,23 +28,25 @@ const OPTIONAL: [&str; 5] = [
 /// The folder that holds model `id`, downloaded if need be; its weights too if `weights` is set.
 pub fn fetch(id: &str, weights: bool) -> Result<PathBuf> {
     let cache = cache()?;
-    let config = cache.model(id.into()).get(CONFIG);
-    let cached = config.as_deref().and_then(Path::parent).map(Path::to_owned);
-    let usable = cached.filter(|folder| !weights || has_weights(folder));
+    let model = cache.join(format!("models--{}", id.replace('/', "--")));
+    let revision = std::fs::read_to_string(model.join("refs/main")).ok();
+    let cached = revision.map(|revision| model.join("snapshots").join(revision.trim()));
+    let usable =
+        cached.filter(|folder| folder.join(CONFIG).exists() && (!weights || has_weights(folder)));
     match usable {
         Some(folder) if folder.join(TOKENIZER).exists() || is_offline() => Ok(folder),
-        Some(folder) => download(id, cache, weights).or(Ok(folder)),
+        Some(folder) => download(id, model, weights).or(Ok(folder)),
         None if is_offline() => Err(Error::new(format!(
             "there is no path {id}, and no such model in {}; check the name, or unset \
              HF_HUB_OFFLINE to download it",
-            cache.path().display()
+            cache.display()
         ))),
         // `runs/typo` is far more likely a slip in a local path than a model of the user `runs`.
         None if Path::new(id).parent().is_some_and(Path::is_dir) => Err(Error::new(format!(
             "there is no model at {id}; check the path, or if it is a hub id, work in a folder \
              where its first part is not a local name"
         ))),
-        None => download(id, cache, weights),
+        None => download(id, model, weights),
     }
 }
 
@@ -64,11 +65,27 @@ fn home() -> Option<PathBuf> {
     setting("HF_HOME").map(PathBuf::from).or_else(|| Some(caches?.join("huggingface")))
 }
 
-fn cache() -> Result<Cache> {
+fn cache() -> Result<PathBuf> {
     let folder = setting("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
-    // The client's links need an absolute path.
-    let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
-    folder.map(Cache::new).ok_or_else(|| Error::new("there is no home folder; set HF_HOME"))
+    folder.ok_or_else(|| Error::new("there is no home folder; set HF_HOME"))
+}
+
+fn token() -> Result<Option<String>> {
+    let saved = || std::fs::read_to_string(home()?.join("token")).ok();
+    let token = setting("HF_TOKEN").or_else(saved).map(|token| token.trim().to_owned());
+    // The client's own complaint about such a header would print the token.
+    if token.as_ref().is_some_and(|token| !token.chars().all(|c| c.is_ascii_graphic())) {
+        return Err(Error::new(
+            "the hub token has characters that no token has; set HF_TOKEN anew",
+        ));
+    }
+    Ok(token.filter(|token| !token.is_empty()))
+}
+
+/// Whether a name from the server is safe as one part of a path and of a URL.
+fn is_plain(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 fn has_weights(folder: &Path) -> bool {
@@ -76,72 +93,46 @@ fn has_weights(folder: &Path) -> bool {
     folder.join(WEIGHTS).exists() || shards(&folder.join(INDEX)).is_some_and(all_there)
 }
 
-/// The files that an index names. Each must be a plain name, as it is written into the cache.
+/// The files that an index names.
 fn shards(index: &Path) -> Option<BTreeSet<String>> {
     let index: serde_json::Value = serde_json::from_slice(&std::fs::read(index).ok()?).ok()?;
-    let is_plain =
-        |name: &&str| name.is_ascii() && Path::new(name).file_name() == Some(name.as_ref());
     let names = index["weight_map"].as_object()?.values();
-    names.map(|name| name.as_str().filter(is_plain).map(String::from)).collect()
+    names.map(|name| name.as_str().filter(|name| is_plain(name)).map(String::from)).collect()
 }
 
-fn download(id: &str, cache: Cache, weights: bool) -> Result<PathBuf> {
-    let failed = |error| explain(id, &error);
-    let token = setting("HF_TOKEN").or_else(|| Cache::new(home()?.join("hub")).token());
-    let mut client = ApiBuilder::from_cache(cache)
-        .with_token(token)
-        .with_retries(3)
-        .with_progress(std::io::stderr().is_terminal());
-    if let Some(endpoint) = setting("HF_ENDPOINT") {
-        client = client.with_endpoint(endpoint.trim_end_matches('/').into());
-    }
-    let repo = client.build().map_err(failed)?.model(id.into());
-    // Not `get`: this moves the cache to the newest revision, so that all files are of one.
-    let mut folder = repo.download(CONFIG).map_err(failed)?;
-    folder.pop();
+fn download(id: &str, folder: PathBuf, weights: bool) -> Result<PathBuf> {
+    let failed = |failure| explain(id, &failure);
+    let client = Client::new(id, folder, token()?, CONFIG).map_err(failed)?;
+    let is_present = |name| match client.get(name) {
+        Err(Failure::Status(404)) => Ok(false),
+        result => result.map(|()| true).map_err(failed),
+    };
+    client.get(CONFIG).map_err(failed)?;
     for name in OPTIONAL {
-        get_if_present(&repo, name).map_err(failed)?;
+        is_present(name)?;
     }
-    if weights && get_if_present(&repo, WEIGHTS).map_err(failed)?.is_none() {
-        let index = get_if_present(&repo, INDEX).map_err(failed)?;
-        let names = index.as_deref().and_then(shards).ok_or_else(|| {
+    if weights && !is_present(WEIGHTS)? {
+        is_present(INDEX)?;
+        let names = shards(&client.snapshot().join(INDEX)).ok_or_else(|| {
             Error::new(format!(
                 "{id} has no {WEIGHTS} and no readable {INDEX}; choose a model with safetensors \
                  weights, or convert it with transformers' save_pretrained"
             ))
         })?;
-        for name in names {
-            repo.get(&name).map_err(failed)?;
-        }
+        names.iter().try_for_each(|name| client.get(name)).map_err(failed)?;
     }
-    Ok(folder)
+    client.make_current().map_err(|cause| failed(cause.into()))?;
+    Ok(client.snapshot())
 }
 
-fn get_if_present(repo: &ApiRepo, name: &str) -> Result<Option<PathBuf>, ApiError> {
-    match repo.get(name) {
-        Err(error) if status(&error) == Some(404) => Ok(None),
-        result => result.map(Some),
-    }
-}
-
-fn status(error: &ApiError) -> Option<u16> {
-    match error {
-        ApiError::RequestError(error) => match **error {
-            ureq::Error::Status(status, _) => Some(status),
-            ureq::Error::Transport(_) => None,
-        },
-        _ => None,
-    }
-}
-
-fn explain(id: &str, error: &ApiError) -> Error {
-    Error::new(match status(error) {
-        Some(status @ (401 | 403 | 404)) => format!(
+fn explain(id: &str, failure: &Failure) -> Error {
+    Error::new(match failure {
+        Failure::Status(status @ (401 | 403 | 404)) => format!(
             "there is no path {id}, and the hub offers no such model (status {status}); check the \
              name, and for a gated or private model set HF_TOKEN"
         ),
         _ => format!(
-            "there is no path {id}, and downloading it from the hub failed: {error}; check the \
+            "there is no path {id}, and downloading it from the hub failed: {failure}; check the \
              name and the connection, or give a local folder"
         ),
     })
