@@ -263,8 +263,8 @@ fn a_run_grows_longer_only_when_the_change_is_accepted() {
     assert_equals_a_run_of(5, &project, "cpu");
 
     let events = project.json(&format!("{RESUME} --epochs 1 --lr 0.001 --accept-changes"));
-    assert_eq!(field(&events, "step", "lr"), [0.001; 15]);
-    assert_eq!(project.result(RESUME)["step"], 20);
+    assert_eq!(field(&events, "step", "lr"), [0.001; 17]);
+    assert_eq!(project.result(RESUME)["step"], 22, "43 windows in pairs");
 }
 
 #[test]
