@@ -26,6 +26,7 @@
 
 mod device;
 mod error;
+mod export;
 mod generate;
 #[cfg(feature = "hub")]
 mod hub;
@@ -34,9 +35,10 @@ pub mod mil;
 mod model;
 
 pub use anetrain_train::generate::{Finish, GenerateOptions, Generation};
-pub use anetrain_train::{EvalOptions, Optimizer, Schedule, Score, TrainOptions};
+pub use anetrain_train::{EvalOptions, Optimizer, Quantization, Schedule, Score, TrainOptions};
 pub use device::{AneForm, Device, DeviceKind, DeviceOptions, WeightGrads};
 pub use error::{Error, Result};
+pub use export::{Dtype, ExportOptions, Format};
 pub use generate::{Conversation, Generator};
 pub use layer::{Init, Layer, Tensor};
 pub use model::{LoadOptions, Model};

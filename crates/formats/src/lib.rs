@@ -7,6 +7,7 @@
 
 mod atomic;
 mod error;
+pub mod export;
 mod hugging_face;
 mod json;
 mod llama2c;

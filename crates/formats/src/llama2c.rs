@@ -10,6 +10,9 @@ use crate::{Float, Result};
 /// Starts every version but 0.
 pub(crate) const MAGIC: i64 = 0x616b_3432;
 
+/// The name under which a model keeps the place of its file's RoPE tables.
+pub(crate) const ROPE_TABLES: &str = "rope_tables";
+
 /// One stretch of the file's body.
 pub(crate) enum Part {
     /// A tensor's name and shape, and which linear's weight it is, if any.
@@ -102,6 +105,9 @@ pub(crate) fn locate(
                 stored.rows = Some(neighbour_rows(stored.shape[0], config.heads.size).into());
             }
             tensors.insert(name, stored);
+        } else {
+            let shape = vec![config.context, config.heads.size];
+            tensors.insert(ROPE_TABLES.into(), Stored::new(source, offset, Float::F32, shape));
         }
         offset += bytes;
     }

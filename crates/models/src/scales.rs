@@ -14,6 +14,14 @@ use crate::{Config, Error, Result, Site};
 pub struct Scales(pub BTreeMap<String, f32>);
 
 impl Scales {
+    /// Covers every site with a stand-in scale, for a program that is yet to be calibrated or
+    /// that is only planned or timed.
+    pub fn nominal(config: &Config) -> Self {
+        let names =
+            (0..config.layers).flat_map(|layer| Site::ALL.map(|site| Self::names(site, layer)));
+        Self(names.flatten().map(|name| (name, 1.0 / 64.0)).collect())
+    }
+
     /// Whether a site is rounded to int8.
     pub fn covers(&self, site: Site, layer: usize) -> bool {
         self.0.contains_key(&site.input_scale(layer))

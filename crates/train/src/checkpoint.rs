@@ -3,6 +3,7 @@
 //! It holds every trained parameter beside its optimizer state, so that one rename replaces all
 //! that must agree. It is written and read a tensor at a time.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 
 use anetrain_ir::{Executable, ParamId, Program, Slot};
@@ -32,6 +33,9 @@ pub struct Progress {
     pub val_loss: Option<f64>,
     /// The lowest held-out loss.
     pub best_val_loss: Option<f64>,
+    /// The int8 scales of quantisation-aware training, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub int8_scales: BTreeMap<String, f32>,
 }
 
 /// All of a checkpoint but its numbers.

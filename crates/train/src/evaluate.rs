@@ -1,12 +1,14 @@
 //! Scoring data: a run's held-out rows, or all of a data set.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anetrain_data::Rows;
 use anetrain_ir::{Device, Executable, Workload};
 
 use crate::settings::{check_shape, default_batch, default_seq};
-use crate::{Alone, Error, Ranks, Result, Subject, memory, step};
+use crate::{
+    Alone, Calibration, Error, Quantization, Ranks, Result, Subject, memory, quantized, step,
+};
 
 /// How to score data. Start from `EvalOptions::default()`.
 #[derive(Clone, Debug, Default)]
@@ -20,6 +22,11 @@ pub struct EvalOptions {
     pub text_field: Option<String>,
     /// Scores prompts and users' turns too.
     pub train_on_prompts: bool,
+    /// Scores the model with its linears rounded. [`Score::notices`] says which are left out.
+    pub quantize: Option<Quantization>,
+    /// The data that `quantize` calibrates on, in place of any scales that the model was trained
+    /// with. A model that has none is by default calibrated on the data that is scored.
+    pub calibration: Option<PathBuf>,
 }
 
 /// How well a model predicts some data.
@@ -49,7 +56,7 @@ pub fn evaluate(
     options: &EvalOptions,
     progress: &mut dyn FnMut(usize, usize),
 ) -> Result<Score> {
-    let model = subject.model.clone().merged();
+    let mut model = subject.model.clone().merged();
     let dataset = subject.read(data, options.text_field.as_deref(), options.train_on_prompts)?;
     let seq = options.seq.unwrap_or_else(|| default_seq(&model, Some(&dataset)));
     model.config().check_length(seq)?;
@@ -57,6 +64,18 @@ pub fn evaluate(
     let batch = options.batch.unwrap_or(default_batch(seq)).min(rows.len());
     check_shape(batch, seq)?;
 
+    let mut report = None;
+    if options.quantize.is_some() {
+        let other =
+            |data| subject.read(data, options.text_field.as_deref(), options.train_on_prompts);
+        let other = options.calibration.as_deref().map(other).transpose()?;
+        model.scales.take_if(|_| other.is_some());
+        let (rounded, text) = quantized(model, || match &other {
+            Some(dataset) => Calibration::from_rows(&dataset.all_rows(seq)?.0, seq),
+            None => Calibration::from_rows(&rows, seq),
+        })?;
+        (model, report) = (rounded, Some(text));
+    }
     let program = model.program()?;
     let workload = Workload { batch, seq, optimizer: None, recompute: false };
     let (needed, limit) = (memory::needed(device, &program, &workload)?, memory::available());
@@ -73,7 +92,8 @@ pub fn evaluate(
     if !loss.is_finite() {
         return Err(step::not_finite("loss", loss, false));
     }
-    let notices = [dataset.warnings(), &warnings, &executable.take_notices()].concat();
+    let notices =
+        [dataset.warnings(), &warnings, report.as_slice(), &executable.take_notices()].concat();
     Ok(Score { loss, tokens, notices })
 }
 

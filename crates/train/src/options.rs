@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Schedule;
+use crate::{Quantization, Schedule};
 
 /// How to train. Start from `TrainOptions::default()`.
 ///
@@ -54,6 +54,8 @@ pub struct TrainOptions {
     pub lora_alpha: Option<f32>,
     /// The linears to adapt, such as `q_proj`. Empty means all of a layer's.
     pub lora_targets: Vec<String>,
+    /// Trains with the linears rounded as they will be when the model is deployed.
+    pub qat: Option<Quantization>,
     /// Repeats each layer in the backward pass, to keep fewer activations.
     pub recompute: Option<bool>,
     /// Steps between saves; 0 saves only at the end. The default is a save every five minutes.

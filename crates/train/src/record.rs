@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::io;
 use std::path::Path;
 
-use anetrain_ir::{ParamId, Program, Weights};
+use anetrain_ir::{Param, ParamId, Program, Weights};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -105,7 +105,10 @@ impl<'a> HashedWeights<'a> {
     /// One hash, whatever the order of the parameters.
     pub fn finish(self, program: &Program, frozen_only: bool) -> String {
         let named = program.params.iter().zip(self.hashes.into_inner());
-        let counted = named.filter(|(param, _)| !(frozen_only && param.trainable));
+        // An int8 scale is frozen too, but the run moves it, and its checkpoint holds it.
+        let is_scale = |param: &Param| !param.trainable && param.name.ends_with("_scale");
+        let counted =
+            named.filter(|(param, _)| !(frozen_only && param.trainable || is_scale(param)));
         let hashes = counted.map(|(param, hash)| xxh3_64_with_seed(param.name.as_bytes(), hash));
         format!("{:016x}", hashes.fold(0, u64::wrapping_add))
     }

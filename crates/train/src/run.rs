@@ -11,6 +11,7 @@ use anetrain_power::Meter;
 
 use crate::checkpoint::{Header, Progress};
 use crate::folder::{BEST, Folder};
+use crate::int8::Qat;
 use crate::record::Record;
 use crate::sample::Sampler;
 use crate::trace::Trace;
@@ -60,6 +61,7 @@ pub(crate) struct Run<'a> {
     pub header: Header,
     /// The step of the checkpoint on disk.
     pub saved: Option<u64>,
+    pub qat: Option<Qat>,
     pub sampler: Option<Sampler<'a>>,
     pub trace: Option<Trace>,
     pub meter: Meter,
@@ -162,6 +164,11 @@ impl Run<'_> {
             self.start.placement = placement.clone();
             step.placement = Some(placement);
         }
+        if let Some(qat) =
+            self.qat.as_mut().filter(|_| Qat::refresh_is_due(number, self.settings.steps))
+        {
+            qat.refresh(&self.program, &mut *self.executable, self.ranks)?;
+        }
         self.tell_notices()?;
         self.emit(Event::Step(step))
     }
@@ -227,6 +234,9 @@ impl Run<'_> {
         };
         let path = output.folder.latest(&self.settings);
         self.model.save(&path, &self.program, &Trained(&*self.executable))?;
+        if let Some(qat) = &self.qat {
+            self.header.progress.int8_scales = qat.scales.0.clone();
+        }
         output.folder.write_checkpoint(self.header.clone(), &self.program, &*self.executable)?;
         self.saved = Some(step);
         let mut checkpoint = events::Checkpoint::default();

@@ -3,10 +3,10 @@
 use anetrain_data::{Dataset, Layout};
 use anetrain_formats::Model;
 use anetrain_ir::{Program, Workload};
-use anetrain_models::Lora;
+use anetrain_models::{Lora, Scales};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Optimizer, Result, Schedule, TrainOptions};
+use crate::{Error, Optimizer, Quantization, Result, Schedule, TrainOptions};
 
 const DEFAULT_SEQ: usize = 256;
 /// Long examples raise the default row length up to this.
@@ -47,6 +47,8 @@ pub struct Settings {
     pub lora_rank: Option<usize>,
     pub lora_alpha: Option<f32>,
     pub lora_targets: Vec<String>,
+    #[serde(default)]
+    pub qat: Option<Quantization>,
     pub recompute: bool,
     pub save_every: Option<u64>,
     pub eval_every: u64,
@@ -85,6 +87,7 @@ impl Settings {
             lora_rank: options.lora_rank,
             lora_alpha: lora.as_ref().map(|lora| lora.alpha),
             lora_targets: lora.as_ref().map(target_names).unwrap_or_default(),
+            qat: options.qat,
             recompute: options.recompute.unwrap_or(false),
             save_every: options.save_every,
             eval_every: options.eval_every.unwrap_or(0),
@@ -192,6 +195,7 @@ impl Settings {
             change("--lora-rank", given.lora_rank.map(Some), &self.lora_rank),
             change("--lora-alpha", given.lora_alpha.map(Some), &self.lora_alpha),
             change("--lora-targets", targets, &self.lora_targets),
+            change("--qat", given.qat.map(Some), &self.qat),
             change("--eval-batches", given.eval_batches, &self.eval_batches),
         ];
         Ok(changes.into_iter().flatten().collect())
@@ -218,12 +222,15 @@ impl Settings {
         }
     }
 
-    /// The model as the run trains it: whole, or frozen under an adapter.
+    /// The model as the run trains it: whole, or frozen under an adapter. Any int8 scales are
+    /// stand-ins until the run has calibrated.
     pub fn trainee(&self, model: &Model) -> Result<Model> {
         model.config().check_length(self.seq)?;
+        let scales = || model.scales.clone().unwrap_or_else(|| Scales::nominal(model.config()));
+        let model = model.clone().with_int8(self.qat.map(|_| scales()));
         Ok(match lora(self.lora_rank, self.lora_alpha, &self.lora_targets)? {
-            Some(lora) => model.clone().with_lora(lora)?,
-            None => model.clone().merged(),
+            Some(lora) => model.with_lora(lora)?,
+            None => model.merged(),
         })
     }
 

@@ -13,6 +13,7 @@ use anetrain_power::Meter;
 
 use crate::checkpoint::{self, Checkpoint, Header, Progress};
 use crate::folder::Folder;
+use crate::int8::{Calibration, Qat};
 use crate::record::{HashedWeights, Identity, Record};
 use crate::run::{Output, Run, placement};
 use crate::sample::Sampler;
@@ -195,12 +196,23 @@ fn load<'a>(
     ranks: &'a mut dyn Ranks,
     observer: &'a mut dyn FnMut(&Event),
 ) -> Result<Run<'a>> {
-    let Inputs { settings, model, program, split, prompt, mut identity, mut notices } = inputs;
+    let Inputs { settings, mut model, mut program, split, prompt, mut identity, mut notices } =
+        inputs;
     let limit = job.options.memory_limit.unwrap_or_else(memory::available);
     // Summing across ranks keeps one more copy of the gradients.
     let summed = program.params.iter().filter(|param| param.trainable && ranks.size() > 1);
     let limit = limit.saturating_sub(summed.map(|param| 4 * param.elements() as u64).sum());
     let needed = memory::check_training(job.device, &job.subject.model, &settings, limit)?;
+    let qat = settings.qat.map(|_| {
+        let saved = earlier.as_ref().and_then(|earlier| earlier.header.as_ref());
+        Qat::start(&model, Calibration::from_rows(&split.train, settings.seq)?, saved, ranks)
+    });
+    let qat = qat.transpose()?;
+    if let Some(qat) = &qat {
+        model = model.with_int8(Some(qat.scales.clone()));
+        program = model.program()?;
+        notices.push(qat.report.clone());
+    }
     if ranks.is_first() && folder.is_none() {
         folder = Some(Folder::create(job.out)?);
     }
@@ -261,6 +273,7 @@ fn load<'a>(
         output,
         header,
         saved,
+        qat,
         sampler,
         trace,
         stop,

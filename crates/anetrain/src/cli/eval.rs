@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anetrain::{EvalOptions, internal};
+use anetrain::{EvalOptions, Quantization, internal};
 use indicatif::ProgressBar;
 use serde_json::json;
 
@@ -29,6 +29,13 @@ pub struct Args {
     /// Score prompts and users' turns too, not only answers
     #[arg(long)]
     train_on_prompts: bool,
+    /// int8: round the linears' weights and activations, as the int8 Core ML export does
+    #[arg(long, value_name = "TYPE")]
+    quantize: Option<Quantization>,
+    /// The data to calibrate int8 scales on [default: none if the model was trained with scales,
+    /// else --data]
+    #[arg(long, value_name = "P", requires = "quantize")]
+    calibration: Option<PathBuf>,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -38,6 +45,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let device = args.device.open()?;
     let mut options = EvalOptions::default();
     (options.seq, options.batch) = (args.seq, args.batch);
+    (options.quantize, options.calibration) = (args.quantize, args.calibration);
     (options.text_field, options.train_on_prompts) = (args.text_field, args.train_on_prompts);
 
     let bar = ProgressBar::no_length();

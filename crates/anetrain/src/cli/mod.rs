@@ -14,6 +14,7 @@ mod bench;
 mod completions;
 mod doctor;
 mod eval;
+mod export;
 mod generate;
 mod mil;
 mod plan;
@@ -52,6 +53,7 @@ enum Command {
     Eval(eval::Args),
     Generate(generate::Args),
     Tokenize(tokenize::Args),
+    Export(export::Args),
     Plan(Box<plan::Args>),
     Bench(bench::Args),
     Doctor(doctor::Args),
@@ -73,6 +75,7 @@ impl Command {
             Command::Eval(args) => eval::run(args, common),
             Command::Generate(args) => generate::run(args, common),
             Command::Tokenize(args) => tokenize::run(args, common),
+            Command::Export(args) => export::run(args, common),
             Command::Plan(args) => plan::run(*args, common),
             Command::Bench(args) => bench::run(args, common),
             Command::Doctor(args) => doctor::run(args, common),

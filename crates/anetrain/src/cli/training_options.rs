@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anetrain::{DeviceOptions, Optimizer, Schedule, TrainOptions, WeightGrads};
+use anetrain::{DeviceOptions, Optimizer, Quantization, Schedule, TrainOptions, WeightGrads};
 
 use super::Common;
 use super::options::{DeviceArgs, non_negative, positive};
@@ -62,6 +62,10 @@ pub struct TrainingArgs {
     #[arg(long, value_name = "NAMES", num_args = 1.., help_heading = "LoRA")]
     lora_targets: Vec<String>,
 
+    /// int8: train with weights and activations rounded as `eval --quantize int8` rounds them
+    #[arg(long, value_name = "TYPE", help_heading = "Quantisation")]
+    qat: Option<Quantization>,
+
     /// Take windows or examples in order
     #[arg(long, help_heading = "Data")]
     no_shuffle: bool,
@@ -113,6 +117,7 @@ impl TrainingArgs {
         (options.weight_decay, options.clip) = (self.weight_decay, self.clip);
         (options.lora_rank, options.lora_alpha) = (self.lora_rank, self.lora_alpha);
         options.lora_targets = self.lora_targets.clone();
+        options.qat = self.qat;
         (options.seed, options.shuffle) = (common.seed, self.no_shuffle.then_some(false));
         (options.val_fraction, options.text_field) = (self.val_fraction, self.text_field.clone());
         options.train_on_prompts = self.train_on_prompts.then_some(true);

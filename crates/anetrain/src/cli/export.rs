@@ -1,0 +1,54 @@
+//! `anetrain export`.
+
+use std::path::PathBuf;
+
+use anetrain::{Dtype, ExportOptions, Format};
+use serde_json::json;
+
+use super::options::{ModelArgs, positive};
+use super::{Common, Outcome, output};
+
+/// Write a model for transformers, PEFT, llama.cpp, llama2.c or Core ML
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Example:\n  anetrain export --model run --format gguf --dtype int8 --out model.gguf"
+)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// hf, peft, gguf, llama2c or coreml. An adapter is merged, except into peft
+    #[arg(long, value_name = "F")]
+    format: Format,
+    /// The folder or file to write. It replaces only an earlier export
+    #[arg(long, value_name = "P")]
+    out: PathBuf,
+    /// f32, f16, bf16 or int8 [default: f16 for gguf and coreml, else f32]
+    #[arg(long, value_name = "TYPE")]
+    dtype: Option<Dtype>,
+    /// The fixed number of tokens [default: 128]
+    #[arg(long, value_name = "S", value_parser = positive, help_heading = "Core ML")]
+    seq: Option<usize>,
+    /// Data like your app's, to calibrate scales on [default: the built-in sample]
+    #[arg(long, value_name = "P", help_heading = "Core ML")]
+    data: Option<PathBuf>,
+    /// The JSON field that holds each example's text
+    #[arg(long, value_name = "NAME", requires = "data", help_heading = "Core ML")]
+    text_field: Option<String>,
+}
+
+pub fn run(args: Args, common: &Common) -> Outcome {
+    let model = args.model.load(common)?;
+    let mut options = ExportOptions::default();
+    (options.dtype, options.seq) = (args.dtype, args.seq);
+    (options.data, options.text_field) = (args.data, args.text_field);
+    for notice in model.export(args.format, &args.out, &options)? {
+        output::note(format_args!("note: {notice}"));
+    }
+    let path = args.out.display().to_string();
+    if common.json {
+        output::json(&json!({ "path": path }));
+    } else {
+        output::line(format_args!("wrote {path}"));
+    }
+    Ok(())
+}

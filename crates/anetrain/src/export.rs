@@ -1,0 +1,211 @@
+//! Writing a model for the program that will run it.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anetrain_formats::Float;
+use anetrain_formats::export::{self, GgufType};
+use anetrain_train::{Calibration, Subject};
+
+use crate::{Error, Model, Result};
+
+/// The tokens that a Core ML package takes, unless another length is given.
+const CORE_ML_SEQ: usize = 128;
+/// Its attention mask and scores grow with the square of the length.
+const MAX_CORE_ML_SEQ: usize = 8192;
+
+/// What a model is exported as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// A folder for `transformers`, in f32 (the default), f16 or bf16.
+    HuggingFace,
+    /// A folder with the LoRA adapter alone, for PEFT, in the same types.
+    Peft,
+    /// A file for llama.cpp and Ollama, in f16 (the default), f32, bf16 or int8, which is Q8_0.
+    Gguf,
+    /// A file for llama2.c, in f32.
+    Llama2c,
+    /// An `.mlpackage` of the forward pass at a fixed length, in f16 (the default) or int8.
+    CoreMl,
+}
+
+/// The type of the exported weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Dtype {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// Brain floating point.
+    Bf16,
+    /// Q8_0 in GGUF; int8 weights and activations in Core ML.
+    Int8,
+}
+
+impl FromStr for Format {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "hf" => Ok(Self::HuggingFace),
+            "peft" => Ok(Self::Peft),
+            "gguf" => Ok(Self::Gguf),
+            "llama2c" => Ok(Self::Llama2c),
+            "coreml" => Ok(Self::CoreMl),
+            _ => Err(format!("unknown format {name:?}; use hf, peft, gguf, llama2c or coreml")),
+        }
+    }
+}
+
+impl FromStr for Dtype {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "f32" => Ok(Self::F32),
+            "f16" => Ok(Self::F16),
+            "bf16" => Ok(Self::Bf16),
+            "int8" => Ok(Self::Int8),
+            _ => Err(format!("unknown type {name:?}; use f32, f16, bf16 or int8")),
+        }
+    }
+}
+
+impl Dtype {
+    fn float(self) -> Option<Float> {
+        match self {
+            Self::F32 => Some(Float::F32),
+            Self::F16 => Some(Float::F16),
+            Self::Bf16 => Some(Float::Bf16),
+            Self::Int8 => None,
+        }
+    }
+}
+
+/// How to export. Start from `ExportOptions::default()`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExportOptions {
+    /// The type of the weights. Each [`Format`] has its default.
+    pub dtype: Option<Dtype>,
+    /// Core ML only: the fixed number of tokens. The default is 128.
+    pub seq: Option<usize>,
+    /// Core ML only: data like that which the app will see, to calibrate scales on. The default is
+    /// the built-in sample.
+    pub data: Option<PathBuf>,
+    /// The JSON field of `data` that holds each example's text.
+    pub text_field: Option<String>,
+}
+
+impl Model {
+    /// Writes the model to `out`, with its adapter merged unless the format is [`Format::Peft`].
+    /// Returns what a user should be told about the result.
+    ///
+    /// `out` appears whole or not at all. If it exists, it must be empty or an earlier export.
+    pub fn export(
+        &self,
+        format: Format,
+        out: impl AsRef<Path>,
+        options: &ExportOptions,
+    ) -> Result<Vec<String>> {
+        let (Subject { model, tokenizer, .. }, out) = (&self.subject, out.as_ref());
+        if format != Format::CoreMl && (options.seq.is_some() || options.data.is_some()) {
+            return Err(Error::new(
+                "--seq and --data apply to `--format coreml` only; leave them out",
+            ));
+        }
+        let is_half = matches!(format, Format::Gguf | Format::CoreMl);
+        let dtype = options.dtype.unwrap_or(if is_half { Dtype::F16 } else { Dtype::F32 });
+        let refuse = |rule: &str| Err(Error::new(rule));
+        let written = match (format, dtype.float()) {
+            (Format::HuggingFace, Some(float)) => export::hugging_face(model, out, float),
+            (Format::Peft, Some(float)) => export::peft(model, out, float),
+            (Format::HuggingFace | Format::Peft, None) => {
+                return refuse(
+                    "hf and peft take --dtype f32, f16 or bf16; for int8 use gguf or coreml",
+                );
+            }
+            (Format::Llama2c, Some(Float::F32)) => export::llama2c(model, out),
+            (Format::Llama2c, _) => {
+                return refuse("llama2c is f32 only; leave --dtype out, or use gguf");
+            }
+            (Format::Gguf, float) => {
+                let ty = float.map_or(GgufType::Q8_0, GgufType::Float);
+                return export::gguf(model, tokenizer.as_ref(), out, ty).map_err(Error::new);
+            }
+            (Format::CoreMl, Some(Float::F16) | None) => {
+                return core_ml(&self.subject, out, dtype, options).map_err(Error::new);
+            }
+            (Format::CoreMl, _) => return refuse("coreml takes --dtype f16 or int8; choose one"),
+        };
+        written.map_err(Error::new)?;
+        let custom = "Other programs will not run the custom layers, whose formulas no file holds.";
+        Ok(model.architecture().custom.iter().take(1).map(|_| custom.into()).collect())
+    }
+}
+
+fn core_ml(
+    subject: &Subject,
+    out: &Path,
+    dtype: Dtype,
+    options: &ExportOptions,
+) -> anetrain_train::Result<Vec<String>> {
+    let mut model = subject.model.clone().merged();
+    let seq = options.seq.unwrap_or(CORE_ML_SEQ.min(model.config().context));
+    if !(1..=MAX_CORE_ML_SEQ).contains(&seq) {
+        return Err(anetrain_train::Error(format!(
+            "--seq must be from 1 to {MAX_CORE_ML_SEQ} for Core ML"
+        )));
+    }
+    model.config().check_length(seq)?;
+    let (calibration, mut notices) = calibration(subject, seq, options)?;
+    if dtype == Dtype::Int8 {
+        let report;
+        (model, report) = anetrain_train::quantized(model, || Ok(calibration.clone()))?;
+        notices.push(report);
+    }
+    let program = model.program()?;
+    let sample: Vec<u32> = calibration.tokens.iter().copied().cycle().take(seq).collect();
+    export::export_folder(&model, out, |folder| {
+        let module = anetrain_ane::core_ml_module(&program, &model.weights(&program), &sample)?;
+        let metadata = [("anetrain", env!("CARGO_PKG_VERSION"))];
+        anetrain_mil::coreml::write_package(folder, &module, &metadata).map_err(|cause| {
+            anetrain_train::Error(format!("cannot write {}: {cause}", out.display()))
+        })
+    })?;
+    if out.extension().is_none_or(|extension| extension != "mlpackage") {
+        notices.push("Core ML opens a package only if its name ends in .mlpackage.".into());
+    }
+    Ok(notices)
+}
+
+/// The user's data, or else the best stand-in, with a notice that says which.
+fn calibration(
+    subject: &Subject,
+    seq: usize,
+    options: &ExportOptions,
+) -> anetrain_train::Result<(Calibration, Vec<String>)> {
+    let read = |data: &Path| {
+        Calibration::from_rows(
+            &subject.read(data, options.text_field.as_deref(), true)?.all_rows(seq)?.0,
+            seq,
+        )
+    };
+    let (calibration, source) = match (&options.data, &subject.tokenizer) {
+        (Some(data), _) => return Ok((read(data)?, Vec::new())),
+        (None, Some(_)) => (read(Path::new("sample"))?, "the built-in sample"),
+        (None, None) => {
+            let vocabulary = subject.model.config().vocabulary;
+            let tokens = (0..seq).map(|at| (at * vocabulary / seq) as u32).collect();
+            (Calibration { tokens, positions: (0..seq as u32).collect() }, "arbitrary token ids")
+        }
+    };
+    Ok((
+        calibration,
+        vec![format!(
+            "The package's ranges were measured on {source}; give --data to use your own."
+        )],
+    ))
+}

@@ -1,0 +1,97 @@
+//! An export replaces nothing but an earlier export, so each one leaves a mark that says what it is.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::{Error, Model, Result, json, replace, replace_folder};
+
+/// Lists the entries of an exported folder.
+const MANIFEST: &str = ".anetrain-export.json";
+const VERSION: u32 = 1;
+
+#[derive(serde::Deserialize)]
+struct Manifest {
+    version: u32,
+    entries: BTreeSet<String>,
+}
+
+/// Atomically makes `out` the folder that `fill` fills with an export of `model`.
+pub fn export_folder<E: From<Error>>(
+    model: &Model,
+    out: &Path,
+    fill: impl FnOnce(&Path) -> Result<(), E>,
+) -> Result<(), E> {
+    refuse_base(model, out)?;
+    if out.exists() {
+        check_folder(out)?;
+    }
+    replace_folder(out, |new| {
+        fill(new)?;
+        let manifest = json!({ "version": VERSION, "entries": entries(new)? });
+        Ok(json::write(&new.join(MANIFEST), &manifest)?)
+    })
+}
+
+/// Atomically makes `out` the file that `write` writes. `is_marked` knows an earlier export.
+pub(super) fn export_file(
+    model: &Model,
+    out: &Path,
+    is_marked: impl FnOnce(&Path) -> bool,
+    write: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    refuse_base(model, out)?;
+    match out.metadata() {
+        Ok(found) if found.is_dir() => Err(Error::file(
+            out,
+            "this is a folder, and the format is a single file; give --out a file's name",
+        )),
+        Ok(found) if !found.is_file() || found.len() > 0 && !is_marked(out) => Err(occupied(out)),
+        _ => replace(out, write),
+    }
+}
+
+fn refuse_base(model: &Model, out: &Path) -> Result<()> {
+    let base = model.reference.as_deref().filter(|_| model.adapter.is_some()).map(Path::new);
+    if base.is_some_and(|base| out.canonicalize().is_ok_and(|out| base.starts_with(out))) {
+        return Err(Error::file(out, "the adapter needs this as its base; choose another --out"));
+    }
+    Ok(())
+}
+
+fn check_folder(out: &Path) -> Result<()> {
+    if !out.is_dir() {
+        return Err(occupied(out));
+    }
+    let present = entries(out)?;
+    if present.is_empty() {
+        return Ok(());
+    }
+    let manifest: Manifest = json::read(&out.join(MANIFEST)).map_err(|_| occupied(out))?;
+    let problem = if manifest.version > VERSION {
+        format!("an export of version {}, from a newer anetrain", manifest.version)
+    } else if let Some(added) = present.difference(&manifest.entries).next() {
+        format!("holds {added:?}, which the earlier export did not write")
+    } else {
+        return Ok(());
+    };
+    Err(Error::file(out, format!("{problem}; remove it, or choose another --out")))
+}
+
+fn entries(folder: &Path) -> Result<BTreeSet<String>> {
+    let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+    let listed =
+        fs::read_dir(folder).and_then(|entries| entries.map(|entry| entry.map(name)).collect());
+    let mut names: BTreeSet<String> = listed.map_err(Error::reading(folder))?;
+    // The Finder leaves its file in any folder that it has shown.
+    names.retain(|name| name != MANIFEST && name != ".DS_Store");
+    Ok(names)
+}
+
+fn occupied(out: &Path) -> Error {
+    let problem = "this exists and is not an earlier export in this format; remove it, or choose \
+                   another --out";
+    Error::file(out, problem)
+}

@@ -1,0 +1,129 @@
+//! A tokenizer in GGUF's keys.
+//!
+//! llama.cpp does not read how a tokenizer splits text before merging. It knows a fixed set of ways
+//! by name, so a tokenizer that matches none of them is refused.
+
+use anetrain_text::{Piece, PieceKind, Style, Tokenizer, Vocabulary};
+use serde_json::Value;
+
+use super::container::Header;
+use crate::{Error, Result};
+
+const LLAMA3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Mistral's Tekken splits at changes of case, which these classes of letters give away.
+const TEKKEN_START: &str =
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|";
+
+/// Adds the tokenizer for a model of `size` ids, and returns what the user should know.
+pub(super) fn describe(
+    header: &mut Header,
+    tokenizer: Option<&Tokenizer>,
+    size: usize,
+) -> Result<Option<String>> {
+    let Some(tokenizer) = tokenizer else {
+        header.key("tokenizer.ggml.model", "no_vocab");
+        return Ok(Some("The model has no tokenizer, so llama.cpp cannot give it text; add one with --tokenizer.".into()));
+    };
+    let Vocabulary { style, mut pieces, merges } = tokenizer.vocabulary().map_err(refuse)?;
+    if pieces.len() > size {
+        return Err(refuse(format!("it has {} ids, and the model only {size}", pieces.len())));
+    }
+    let unused = |id| Piece { text: format!("[PAD{id}]"), score: 0.0, kind: PieceKind::Unused };
+    pieces.extend((pieces.len()..size).map(unused));
+    let json: Value = serde_json::from_str(tokenizer.json()).map_err(refuse)?;
+    match style {
+        Style::ByteLevel => {
+            // With no merges, every way of splitting gives the same ids.
+            let splitting = if merges.is_empty() { Some("gpt-2") } else { splitting(&json) };
+            let unknown = || {
+                refuse("its `pre_tokenizer` is not that of GPT-2, SmolLM, Llama 3, Qwen or Tekken")
+            };
+            header.key("tokenizer.ggml.model", "gpt2");
+            header.key("tokenizer.ggml.pre", splitting.ok_or_else(unknown)?);
+            header.key(
+                "tokenizer.ggml.merges",
+                merges.iter().map(String::as_str).collect::<Vec<_>>(),
+            );
+        }
+        Style::SentencePiece => {
+            header.key("tokenizer.ggml.model", "llama");
+            header.key(
+                "tokenizer.ggml.scores",
+                pieces.iter().map(|piece| piece.score).collect::<Vec<_>>(),
+            );
+            header.key("tokenizer.ggml.add_space_prefix", adds_space(&json));
+        }
+    }
+    header.key(
+        "tokenizer.ggml.tokens",
+        pieces.iter().map(|piece| piece.text.as_str()).collect::<Vec<_>>(),
+    );
+    header.key(
+        "tokenizer.ggml.token_type",
+        pieces.iter().map(|piece| piece.kind as i32).collect::<Vec<_>>(),
+    );
+    describe_markers(header, tokenizer, &pieces);
+    if let Some(template) = tokenizer.chat_template() {
+        header.key("tokenizer.chat_template", template);
+    }
+    Ok(None)
+}
+
+fn describe_markers(header: &mut Header, tokenizer: &Tokenizer, pieces: &[Piece]) {
+    // Left unnamed, both would be id 11, which is a comma in many vocabularies.
+    let end = tokenizer.end().unwrap_or(0);
+    header.key("tokenizer.ggml.bos_token_id", tokenizer.start().unwrap_or(end));
+    header.key("tokenizer.ggml.eos_token_id", end);
+    let other_stops = tokenizer.stop_tokens().iter().filter(|&&id| id != end);
+    for (key, &id) in
+        ["tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"].into_iter().zip(other_stops)
+    {
+        header.key(key, id);
+    }
+    if let Some(id) = pieces.iter().position(|piece| piece.kind == PieceKind::Unknown) {
+        header.key("tokenizer.ggml.unknown_token_id", id as u32);
+    }
+    header.key("tokenizer.ggml.add_bos_token", tokenizer.adds_start());
+    header.key("tokenizer.ggml.add_eos_token", tokenizer.around()[1] == [end]);
+}
+
+fn refuse(cause: impl std::fmt::Display) -> Error {
+    Error::Refused(format!(
+        "GGUF cannot hold this tokenizer so that llama.cpp gives the same ids: {cause}; use \
+         `--format hf`, or another --tokenizer"
+    ))
+}
+
+/// A normalizer or pre-tokenizer as a list, whether or not it is a sequence.
+fn stages<'a>(stage: &'a Value, list: &str) -> &'a [Value] {
+    stage[list].as_array().map_or(std::slice::from_ref(stage), Vec::as_slice)
+}
+
+/// llama.cpp's name for the way that a byte-level tokenizer splits text.
+fn splitting(json: &Value) -> Option<&'static str> {
+    let (last, before) = stages(&json["pre_tokenizer"], "pretokenizers").split_last()?;
+    if last["type"] != "ByteLevel" || last["add_prefix_space"] == true {
+        return None;
+    }
+    match (before, last["use_regex"] != false) {
+        ([], true) => Some("gpt-2"),
+        ([digits], true) if digits["individual_digits"] == true => Some("smollm"),
+        ([split], false) => match split["pattern"]["Regex"].as_str()? {
+            LLAMA3_SPLIT => Some("llama-bpe"),
+            pattern if pattern == LLAMA3_SPLIT.replace("{1,3}", "") => Some("qwen2"),
+            pattern => pattern.starts_with(TEKKEN_START).then_some("tekken"),
+        },
+        _ => None,
+    }
+}
+
+fn adds_space(json: &Value) -> bool {
+    let prepends = |stage: &Value| stage["type"] == "Prepend";
+    let marks_start = |stage: &Value| {
+        stage["type"] == "Metaspace"
+            && stage["prepend_scheme"] != "never"
+            && stage["add_prefix_space"] != false
+    };
+    stages(&json["normalizer"], "normalizers").iter().any(prepends)
+        || stages(&json["pre_tokenizer"], "pretokenizers").iter().any(marks_start)
+}

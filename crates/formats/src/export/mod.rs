@@ -1,0 +1,88 @@
+//! Writes a model for other programs. Adapters are merged, except into PEFT's own format.
+
+mod destination;
+mod gguf;
+mod llama2c;
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+pub use destination::export_folder;
+pub use gguf::{GgufType, gguf};
+pub use llama2c::llama2c;
+
+use crate::tensors::CHUNK;
+use crate::{Error, Float, Model, Result};
+
+/// Writes a Hugging Face folder.
+pub fn hugging_face(model: &Model, out: &Path, float: Float) -> Result<()> {
+    write_folder(&model.clone().merged(), out, float)
+}
+
+/// Writes the model's adapter alone.
+pub fn peft(model: &Model, out: &Path, float: Float) -> Result<()> {
+    if model.lora().is_none() {
+        return Err(Error::Refused(
+            "the model has no LoRA adapter for the `peft` format to hold; use `--format hf`, or \
+             train one with `--lora-rank`"
+                .into(),
+        ));
+    }
+    write_folder(model, out, float)
+}
+
+fn write_folder(model: &Model, out: &Path, float: Float) -> Result<()> {
+    let model = model.clone().with_int8(model.scales.clone());
+    let program = model.program()?;
+    export_folder(&model, out, |new| {
+        model.write(new, out, &program, &model.weights(&program), float)
+    })
+}
+
+/// A format that holds one standard model has no room for a researcher's layers.
+fn refuse_custom_layers(model: &Model, format: &str) -> Result<()> {
+    if model.architecture.custom.is_empty() {
+        return Ok(());
+    }
+    Err(Error::Refused(format!("{format} cannot hold a custom layer; export to `hf` or `coreml`")))
+}
+
+/// A file that is being written. Its errors name the place where the user expects it.
+struct Output {
+    file: BufWriter<File>,
+    destination: PathBuf,
+}
+
+impl Output {
+    fn create(path: &Path, destination: &Path) -> Result<Self> {
+        let file = File::create(path).map_err(Error::writing(destination))?;
+        Ok(Self { file: BufWriter::new(file), destination: destination.into() })
+    }
+
+    fn put(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(Error::writing(&self.destination))
+    }
+
+    fn put_floats(&mut self, name: &str, values: &[f32], float: Float) -> Result<()> {
+        let mut bytes = Vec::new();
+        values.chunks(CHUNK).try_for_each(|chunk| {
+            bytes.clear();
+            float.encode(name, chunk, &mut bytes)?;
+            self.put(&bytes)
+        })
+    }
+
+    fn finish(mut self) -> Result<()> {
+        self.file.flush().map_err(Error::writing(&self.destination))
+    }
+}
+
+/// Reorders the `rows` rows of a query or key tensor for a program whose RoPE pairs neighbours.
+fn pair_neighbours(values: &[f32], rows: usize, head_size: usize) -> Vec<f32> {
+    let (width, mut paired) = (values.len() / rows, vec![0.0; values.len()]);
+    for (row, place) in values.chunks(width).zip(crate::llama2c::neighbour_rows(rows, head_size)) {
+        paired[place * width..][..width].copy_from_slice(row);
+    }
+    paired
+}
