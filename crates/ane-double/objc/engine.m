@@ -226,6 +226,8 @@ static BOOL list(NSDictionary *wrappers, BOOL mayBeRead, Bytes *into) {
   if (qos != 21 || !options || loaded) return misuse(error, @"bad arguments");
   if (![self compiledModelExists] || (CELL("stale_cache") && compiles == 0))
     return failWith(error, @"com.apple.appleneuralengine", 10, @"verifyBundleAtPath: invalid model");
+  if (CELL("evicted") && compiles == 0)
+    return failWith(error, @"com.apple.appleneuralengine", 53, @"must re-compile");
   if (CELL("engine_full"))
     return failWith(error, @"com.apple.appleneuralengine", 54, @"no ANE resources");
   if (![self passes:@"load" call:&loads error:error]) return NO;

@@ -239,6 +239,7 @@ fn the_cache_spares_a_compile_unless_it_is_stale_or_switched_off() {
         let compiles = |driver| compiles_in(|| assert_eq!(run(driver, &text, None), Ok([10, 20])));
         assert_eq!([compiles(driver), compiles(driver)], [1, 0]);
         assert_eq!(with_fault(c"stale_cache", || compiles(driver)), 1);
+        assert_eq!(with_fault(c"evicted", || compiles(driver)), 1);
 
         let forced = Options { recompile: true, ..known_api() }.open().unwrap();
         let purges = count(c"purges");

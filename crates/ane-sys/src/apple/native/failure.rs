@@ -50,7 +50,7 @@ fn classify(stage: Stage, code: isize, text: &str) -> ErrorKind {
         _ if says("com.apple.ANECompilerService") && text.to_lowercase().contains("connection") => {
             ErrorKind::CompilerCrashed
         }
-        _ if says("no ANE resources") || says("must re-compile") || says(TRANSIENT) => {
+        _ if says("no ANE resources") || says(RECOMPILE) || says(TRANSIENT) => {
             ErrorKind::OutOfResources
         }
         Stage::Compile if code == 22 => ErrorKind::OutOfResources,
@@ -58,6 +58,9 @@ fn classify(stage: Stage, code: isize, text: &str) -> ErrorKind {
         Stage::Compile | Stage::Load => ErrorKind::Refused,
     }
 }
+
+/// What a load may say when too many programs are loaded (R10).
+pub const RECOMPILE: &str = "must re-compile";
 
 /// What macOS 27 says when the engine is not ready, was preempted, or is short of memory.
 pub const TRANSIENT: &str = "transient; retry";

@@ -7,7 +7,7 @@ use objc2::msg_send;
 use objc2::rc::autoreleasepool;
 use objc2::runtime::AnyObject;
 
-use super::failure::{Stage, attempt, retry_once};
+use super::failure::{RECOMPILE, Stage, attempt, retry_once};
 use super::foundation::{NIL, Object, data, dictionary, number, text};
 use super::framework::Classes;
 use super::staging::Staging;
@@ -67,8 +67,7 @@ impl Loader {
             } else {
                 match load(&model) {
                     Ok(()) => return Ok(Program(model)),
-                    // A full engine is still full after a compile.
-                    Err(error) if error.kind == ErrorKind::OutOfResources => return Err(error),
+                    Err(error) if !compile_may_mend(&error) => return Err(error),
                     Err(_) => model = self.model(&descriptor)?,
                 }
             }
@@ -143,6 +142,11 @@ impl Loader {
             }
         })
     }
+}
+
+/// A full engine is still full after a compile, unless a compile is what the system asks for.
+fn compile_may_mend(error: &DriverError) -> bool {
+    error.kind != ErrorKind::OutOfResources || error.message.contains(RECOMPILE)
 }
 
 /// Loads can fail for a moment for no reason of ours, such as another process's exit (R48).
