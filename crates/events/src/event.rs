@@ -40,7 +40,7 @@ pub enum Event {
 impl Event {
     /// One line of JSON, with no line break. A number that is not finite becomes `null`.
     pub fn to_json(&self) -> String {
-        serde_json::to_string(self).expect("every key of an event is a string")
+        crate::printable_json(self)
     }
 }
 

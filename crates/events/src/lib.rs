@@ -16,4 +16,4 @@ pub use event::{
 };
 pub use history::History;
 pub use log::{Error, FILE_NAME, Reader, Writer};
-pub use terminal::printable;
+pub use terminal::{printable, printable_json};

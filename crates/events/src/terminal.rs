@@ -21,6 +21,21 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(safe)
 }
 
+/// One line of JSON that is safe for a terminal and still means the same. JSON itself lets a
+/// string hold some of the characters that [`printable`] would spell in a way that is not JSON.
+pub fn printable_json(value: &impl serde::Serialize) -> String {
+    let json = serde_json::to_string(value).expect("every key is a string");
+    let mut safe = String::with_capacity(json.len());
+    for character in json.chars() {
+        if is_unsafe(character) {
+            safe += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
 fn is_unsafe(character: char) -> bool {
     match character {
         '\n' | '\t' => false,

@@ -4,7 +4,9 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use anetrain_events::{Error, Event, FILE_NAME, Outcome, Reader, Start, Step, Writer, printable};
+use anetrain_events::{
+    Error, Event, FILE_NAME, Notice, Outcome, Reader, Start, Step, Writer, printable,
+};
 use tempfile::tempdir;
 
 fn step(number: u64, loss: f64) -> Event {
@@ -126,4 +128,12 @@ fn a_damaged_line_is_named_and_an_editors_marks_are_not_damage() {
 fn control_characters_are_spelled_out_and_ordinary_text_stays() {
     assert_eq!(printable("a\x1b[2J\r\u{9b}\u{202e}\0"), r"a\u{1b}[2J\r\u{9b}\u{202e}\u{0}");
     assert_eq!(printable("naïve\t日本 👩‍🔬\n\\"), "naïve\t日本 👩‍🔬\n\\");
+}
+
+#[test]
+fn json_needs_no_change_for_a_terminal_and_keeps_every_character() {
+    let event = Event::Notice(Notice::new("\x1b\x7f\\\u{9b}\u{2028}\u{202e}é😀\n"));
+    let json = event.to_json();
+    assert_eq!(printable(&json), json);
+    assert_eq!(serde_json::from_str::<Event>(&json).unwrap(), event);
 }

@@ -103,11 +103,10 @@ fn scalar(tag: &str, value: f64) -> Value {
 /// TensorBoard shows text as Markdown, in which only an indented block stays as it is.
 fn text(tag: &str, text: &str) -> Value {
     let block = format!("    {}", printable(text).replace('\n', "\n    "));
-    let shape = Some(Shape { dimensions: vec![Dimension { size: 1 }] });
     Value {
         tag: tag.into(),
         scalar: None,
-        tensor: Some(Tensor { dtype: DTYPE_STRING, shape, strings: vec![block] }),
+        tensor: Some(Tensor { dtype: DTYPE_STRING, strings: vec![block] }),
         metadata: Some(Metadata { plugin: Some(Plugin { name: "text".into() }) }),
     }
 }
@@ -163,22 +162,8 @@ struct Value {
 struct Tensor {
     #[prost(int32, tag = "1")]
     dtype: i32,
-    #[prost(message, optional, tag = "2")]
-    shape: Option<Shape>,
     #[prost(string, repeated, tag = "8")]
     strings: Vec<String>,
-}
-
-#[derive(Message)]
-struct Shape {
-    #[prost(message, repeated, tag = "2")]
-    dimensions: Vec<Dimension>,
-}
-
-#[derive(Message)]
-struct Dimension {
-    #[prost(int64, tag = "1")]
-    size: i64,
 }
 
 #[derive(Message)]

@@ -36,7 +36,7 @@ pub fn line(line: impl Display) {
 
 /// Writes one JSON object to stdout, on one line.
 pub fn json(value: &impl serde::Serialize) {
-    line(serde_json::to_string(value).expect("results have only string keys"));
+    line(anetrain_events::printable_json(value));
 }
 
 /// Writes one line to stderr.
