@@ -14,6 +14,7 @@ mod emit;
 mod engine;
 mod form;
 mod graph;
+mod host_passes;
 mod inline;
 mod kernel;
 mod lower;
@@ -34,6 +35,7 @@ use anetrain_ir::{Decoder, Device, Executable, Plan, Program, Result, Weights, W
 pub use core_ml::core_ml_module;
 use engine::Engine;
 pub use form::Form;
+pub use host_passes::{HostPasses, time_host_passes};
 
 /// Where the gradients of the weights are computed. Either way they run beside the rest of the
 /// backward pass.

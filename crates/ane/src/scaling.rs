@@ -163,6 +163,14 @@ struct Limit {
     target: i32,
 }
 
+/// See [`Scaling::share`].
+#[derive(Clone, Debug, PartialEq)]
+struct Share {
+    knob: Exponent,
+    bounds: [Bound; 3],
+    target: i32,
+}
+
 /// What the knobs aim for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Aim {
@@ -183,6 +191,7 @@ pub struct Scaling {
     /// For each gauge, the exponent of the tensor that it reads.
     gauges: Vec<Exponent>,
     limits: Vec<Limit>,
+    shares: Vec<Share>,
     factors: Vec<Factor>,
     results: Vec<(Exponent, Bound)>,
     pub aim: Aim,
@@ -223,6 +232,13 @@ impl Scaling {
     /// Asks that a tensor with this bound and exponent be stored at about `2^target` at most.
     pub fn limit(&mut self, bound: Bound, exponent: Exponent, target: i32) {
         self.limits.push(Limit { bound, exponent, target });
+    }
+
+    /// Keeps the knob of a product's earlier operand from taking more than half of the room that
+    /// the result's target leaves. Two wide operands then lose equally little to underflow (R36).
+    /// `bounds` are those of that operand, of the other, and of the result.
+    pub fn share(&mut self, knob: Exponent, bounds: [Bound; 3], target: i32) {
+        self.shares.push(Share { knob, bounds, target });
     }
 
     /// The row that holds `mantissa · 2^exponent`.
@@ -300,6 +316,18 @@ impl Scaling {
                 if let Some(room) = peak.and_then(|peak| room(peak, limit.target)) {
                     let allowed = room - limit.exponent.value(&variables);
                     highest = Some(highest.map_or(allowed, |highest| highest.min(allowed)));
+                }
+            }
+            for share in self
+                .shares
+                .iter()
+                .filter(|share| share.knob.last_variable() == Some(variables.len()))
+            {
+                let rooms = share.bounds.map(|bound| room(peak(bound, inputs, readings)?, 0));
+                if let [Some(own), Some(other), Some(result)] = rooms {
+                    // Rounded down, and less one: the later operand is a gradient, and the wider.
+                    let half = (share.target + result + own - other).div_euclid(2) - 1;
+                    highest = highest.min(Some(half));
                 }
             }
             let mut chosen =

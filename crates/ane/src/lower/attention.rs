@@ -9,8 +9,13 @@ use anetrain_ir::{Heads, Rotation, Type};
 
 use super::tensor::{Lowering, Tensor};
 use super::{Geometry, Lowered, Span, Table};
-use crate::graph::{Id, Kind, padded};
+use crate::graph::{Binary, Id, Kind, padded};
 use crate::scaling::{Exponent, TARGET};
+
+/// A pretrained model often gives nearly all of the weight to a first token whose value is about
+/// zero. The result then lies in weights that M1 would flush as subnormal (R36).
+const WEIGHTS_EXPONENT: i32 = 6;
+const VALUES_TARGET: i32 = TARGET - WEIGHTS_EXPONENT;
 
 const SWAP_LAST: [usize; 4] = [0, 1, 3, 2];
 const SWAP_MIDDLE: [usize; 4] = [0, 2, 1, 3];
@@ -24,8 +29,8 @@ pub fn cached_attention(heads: Heads, length: usize, geometry: Geometry) -> Lowe
     let [k, v] =
         [1, 2].map(|index| lowering.true_size_operand(index, shape, Span::Whole, -1.0..1.0));
     let weights = lowering.attention_weights(&q, k.node, heads, Table::CacheMask(length));
-    let y = lowering.graph.matmul(weights, v.node, [false, true]);
-    let y = Tensor { node: lowering.join_queries(y, heads), span: Span::Columns, ..v };
+    let v = lowering.rescale(&v, 1.0, VALUES_TARGET);
+    let y = lowering.attend(weights, &v, heads);
     lowering.result(&y);
     lowering.finish()
 }
@@ -139,13 +144,30 @@ impl Lowering {
         self.attention_weights(q, keys, heads, Table::Mask)
     }
 
+    /// The weights, raised for use in a product.
+    fn raised(&mut self, weights: Id) -> Id {
+        self.graph.with_scalar(Binary::Mul, weights, 2f32.powi(WEIGHTS_EXPONENT))
+    }
+
+    /// The weighted mean of `values`, which must be stored at [`VALUES_TARGET`].
+    fn attend(&mut self, weights: Id, values: &Tensor, heads: Heads) -> Tensor {
+        let weights = self.raised(weights);
+        let y = self.graph.matmul(weights, values.node, [false, true]);
+        let exponent = &values.exponent + &Exponent::constant(WEIGHTS_EXPONENT);
+        // A mean stays within the bound of its terms.
+        Tensor {
+            node: self.join_queries(y, heads),
+            exponent,
+            bound: values.bound,
+            span: Span::Columns,
+        }
+    }
+
     pub fn attention(&mut self, q: &Tensor, k: &Tensor, v: &Tensor, heads: Heads) -> Tensor {
         let weights = self.causal_weights(q, k, heads);
-        let v = self.rescale(v, 1.0, TARGET);
-        let values = self.split_keys(&v, heads);
-        let y = self.graph.matmul(weights, values, [false, true]);
-        // A weighted mean of the values stays within their bound.
-        v.viewed(self.join_queries(y, heads))
+        let v = self.rescale(v, 1.0, VALUES_TARGET);
+        let values = v.viewed(self.split_keys(&v, heads));
+        self.attend(weights, &values, heads)
     }
 
     /// The weights are computed again, since saving them would cost `S` times the memory.
@@ -158,38 +180,37 @@ impl Lowering {
         let weights = self.causal_weights(q, k, heads);
         let dv = {
             let dy = self.rescale(dy, 1.0, TARGET);
-            let rows = self.split_queries(dy.node, heads);
+            let (rows, weights) = (self.split_queries(dy.node, heads), self.raised(weights));
             let dv = self.graph.matmul(rows, weights, [true, false]);
-            dy.beside(self.join_sequences(dv, heads.key_value, heads.size), dy.exponent.clone())
+            let exponent = &dy.exponent + &Exponent::constant(WEIGHTS_EXPONENT);
+            dy.beside(self.join_sequences(dv, heads.key_value, heads.size), exponent)
         };
         let dv = self.limit(&dv, TARGET);
 
-        // These stay small, so that the gradient of the scores, which is sparse, can stay large.
+        // These stay small, so that the gradients, which span far more, can stay large.
         let root = (heads.size as f32).sqrt().recip();
         let (q, k, v) =
-            (self.rescale(q, root, 0), self.rescale(k, root, 0), self.rescale(v, 1.0, 3));
+            (self.rescale(q, root, 0), self.rescale(k, root, 0), self.rescale(v, 1.0, 2));
         let dy = self.rescale(dy, 1.0, TARGET);
         let (queries, keys) = (self.split_queries(q.node, heads), self.split_keys(&k, heads));
         let (rows, values) = (self.split_queries(dy.node, heads), self.split_keys(&v, heads));
-        let exponent = &dy.exponent + &v.exponent;
-        let d_weights = self.graph.matmul(rows, values, [false, false]);
-        self.limit(
-            &Tensor { node: d_weights, exponent: exponent.clone(), bound: None, span: Span::Rows },
-            TARGET + 1,
-        );
+        let node = self.graph.matmul(rows, values, [false, false]);
+        let d_weights =
+            Tensor { node, exponent: &dy.exponent + &v.exponent, bound: None, span: Span::Rows };
+        self.limit(&d_weights, TARGET + 1);
 
         let graph = &mut self.graph;
-        let mean = graph.mul(weights, d_weights);
+        let mean = graph.mul(weights, d_weights.node);
         let mean = graph.sum(mean, &[3]);
-        let centred = graph.sub(d_weights, mean);
-        let d_scores = graph.mul(weights, centred);
-        let (dq, dk) = (
-            graph.matmul(d_scores, keys, [false, true]),
-            graph.matmul(queries, d_scores, [true, false]),
+        let centred = graph.sub(d_weights.node, mean);
+        let d_scores = d_weights.viewed(graph.mul(weights, centred));
+        let dq = self.graph.matmul(d_scores.node, keys, [false, true]);
+        let dk = self.graph.matmul(queries, d_scores.node, [true, false]);
+        let dq = dy.beside(self.join_queries(dq, heads), &d_scores.exponent + &k.exponent);
+        let dk = dy.beside(
+            self.join_sequences(dk, heads.key_value, heads.size),
+            &d_scores.exponent + &q.exponent,
         );
-        let dq = dy.beside(self.join_queries(dq, heads), &exponent + &k.exponent);
-        let dk = dy
-            .beside(self.join_sequences(dk, heads.key_value, heads.size), &exponent + &q.exponent);
         [self.limit(&dq, TARGET), self.limit(&dk, TARGET), dv]
     }
 }

@@ -11,7 +11,10 @@ use crate::graph::{Id, Kind};
 use crate::scaling::{Bound, Exponent, Scale, TARGET};
 
 /// How the gradient of the logits is stored. No element of it exceeds 1.
-pub const GRADIENT_SCALE: Scale = Scale { exponent: TARGET, peak: 1.0 };
+///
+/// At this exponent even the smallest fp16 probability is a normal number. The unlikely tokens
+/// all push one way, so flushing them (R36) would bias the gradient by several percent.
+pub const GRADIENT_SCALE: Scale = Scale { exponent: 11, peak: 1.0 };
 
 /// Operands: the hidden state, `rows` rows of the classifier, a one for each of those rows that
 /// is padding, and a one at each token's target.
@@ -65,9 +68,9 @@ pub fn classifier_backward(
     geometry: Geometry,
 ) -> Lowered {
     let mut lowering = Lowering::new(geometry, 5);
-    let probabilities = lowering.per_token(0, rows, 1.0);
+    let probabilities = lowering.per_token(0, rows, 2.0 / rows as f32);
     let shares = lowering.per_token(1, 1, GRADIENT_SCALE.factor());
-    let targets = lowering.per_token(2, rows, 0.5);
+    let targets = lowering.per_token(2, rows, 1.0 / rows as f32);
     let weight = lowering.operand(3, Type::Matrix(rows, width));
     let earlier = lowering.operand(4, Type::Activation(width));
 
@@ -80,7 +83,9 @@ pub fn classifier_backward(
         bound: Some(Bound::constant(GRADIENT_SCALE.peak)),
         span: Span::Columns,
     };
-    let d_hidden = lowering.linear(&d_logits, &weight, true);
+    // This needs no knob: a token's gradients add up to at most 2, and weights stay under 1/2.
+    let d_hidden = lowering.apply(weight.node, d_logits.node, true);
+    let d_hidden = d_logits.beside(d_hidden, &d_logits.exponent + &weight.exponent);
     let d_hidden = lowering.add(&d_hidden, &earlier);
     lowering.result(&d_hidden);
     if trained {

@@ -16,9 +16,6 @@ use crate::scaling::{Bound, Exponent, Scale, TARGET};
 /// Weights are stored with their largest magnitude under 1/2. The smaller they are, the larger
 /// the activations beside them can be, and those span far more orders of magnitude.
 pub const WEIGHT_TARGET: i32 = -1;
-/// The target of the activations in a weight gradient. Both operands of that product are wide in
-/// range, so they share what M1 leaves above its flushed subnormals (R36).
-const SECOND_OPERAND_TARGET: i32 = 6;
 /// A gradient that only the host will read needs less room for what follows.
 const FINAL_TARGET: i32 = 11;
 
@@ -129,13 +126,17 @@ impl Lowering {
         transposed: [bool; 2],
         is_final: bool,
     ) -> Tensor {
-        let b = self.shared_rescale(b, SECOND_OPERAND_TARGET);
+        let b = self.shared_rescale(b, TARGET);
         let a = self.rescale(a, 1.0, TARGET);
         let [left, right] = [&a, &b].map(|x| self.as_matrix(x.node));
         let node = self.graph.matmul(left, right, transposed);
         let product =
             Tensor { node, exponent: &a.exponent + &b.exponent, bound: None, span: Span::Whole };
-        self.limit(&product, if is_final { FINAL_TARGET } else { TARGET })
+        let target = if is_final { FINAL_TARGET } else { TARGET };
+        let product = self.limit(&product, target);
+        let bounds = [&b, &a, &product].map(|x| self.bound(x));
+        self.scaling.share(b.exponent, bounds, target);
+        product
     }
 
     fn as_matrix(&mut self, x: Id) -> Id {

@@ -114,7 +114,7 @@ fn unaligned_sizes_never_reach_the_driver() {
 #[test]
 fn a_failed_call_is_rebuilt_once_and_redone() {
     // The self-check makes the first twelve calls. These fall in both passes and both lanes.
-    for call in (13..50).step_by(6) {
+    for call in (13..40).step_by(5) {
         let (_, notices) = survive(&faulty(Fault::FailOnce(call)));
         assert!(matches!(&notices[..], [notice] if notice.contains("rebuilt")), "{notices:?}");
     }
@@ -122,7 +122,7 @@ fn a_failed_call_is_rebuilt_once_and_redone() {
 
 #[test]
 fn calls_that_keep_failing_stop_the_run() {
-    for call in (13..50).step_by(6) {
+    for call in (13..40).step_by(5) {
         let message = stop(&faulty(Fault::FailFrom(call)), false);
         assert!(message.contains("again when rebuilt"), "{message}");
     }
@@ -137,7 +137,7 @@ fn a_crashing_compiler_is_left_alone() {
 
 #[test]
 fn a_null_surface_or_a_missing_class_stops_with_its_cause() {
-    for surface in [1, 40, 300] {
+    for surface in [1, 40, 200] {
         let message = stop(&faulty(Fault::NullSurfaceFrom(surface)), false);
         assert!(message.contains("no surface") && message.contains("--device cpu"), "{message}");
     }
