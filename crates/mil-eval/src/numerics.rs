@@ -2,7 +2,7 @@
 
 use anetrain_mil::graph::Unary;
 
-use crate::kernels::vectorized;
+use crate::kernels::map;
 
 /// The largest finite fp16 number.
 const FP16_MAX: f32 = 65504.0;
@@ -69,15 +69,16 @@ impl Numerics {
     /// Turns the exact results of an op into the engine's.
     pub(crate) fn settle(&self, values: &mut [f32]) {
         let nan = if self.without_nan { 0.0 } else { f32::NAN };
-        let Some(ties) = self.ties else { return };
-        vectorized(
-            #[inline(always)]
-            || {
-                for x in values {
-                    *x = if x.is_nan() { nan } else { to_fp16(*x, ties) };
-                }
-            },
-        );
+        let settled = move |x: f32, ties| {
+            let rounded = to_fp16(x, ties);
+            if x.is_nan() { nan } else { rounded }
+        };
+        match self.ties {
+            Some(Ties::Even) => map(values, move |x| settled(x, Ties::Even)),
+            Some(Ties::Away) => map(values, move |x| settled(x, Ties::Away)),
+            Some(Ties::Up) => map(values, move |x| settled(x, Ties::Up)),
+            None => {}
+        }
     }
 }
 
@@ -90,7 +91,7 @@ pub(crate) fn to_fp16(x: f32, ties: Ties) -> f32 {
     // A tie ends in zeros. Setting the last bit moves it outwards, and taking one off first moves
     // it inwards. Neither moves any other number across a tie.
     let inwards = u32::from(ties == Ties::Up) & sign >> 31;
-    let bits = (x.to_bits() & !SIGN).clamp(inwards, 65536f32.to_bits()) - inwards;
+    let bits = (x.to_bits() & !SIGN).min(65536f32.to_bits()).saturating_sub(inwards);
     let bits = bits | u32::from(ties != Ties::Even);
     // Beside 2¹³ times its own power of two, an f32 keeps only the bits that fp16 has.
     let shift = f32::from_bits((bits & EXPONENT).max(FP16_NORMAL.to_bits()) + (13 << 23));

@@ -15,11 +15,12 @@ use crate::pool::Buffer;
 /// What an M1 gives for log(0) (R39).
 const LOG_OF_ZERO: f32 = -45440.0;
 
+/// `f` should own what it captures. A loop that reads through a reference may not vectorise.
 #[inline(always)]
-pub(super) fn map(values: &mut [f32], f: impl Fn(f32) -> f32) {
+pub(crate) fn map(values: &mut [f32], f: impl Fn(f32) -> f32) {
     vectorized(
         #[inline(always)]
-        || values.iter_mut().for_each(|x| *x = f(*x)),
+        move || values.iter_mut().for_each(|x| *x = f(*x)),
     );
 }
 
@@ -28,7 +29,7 @@ pub(super) fn map(values: &mut [f32], f: impl Fn(f32) -> f32) {
 fn zip(x: &[f32], y: &[f32], out: &mut [f32], f: impl Fn(f32, f32) -> f32) {
     vectorized(
         #[inline(always)]
-        || match (x, y) {
+        move || match (x, y) {
             (_, &[y]) => out.iter_mut().zip(x).for_each(|(out, &x)| *out = f(x, y)),
             (&[x], _) => out.iter_mut().zip(y).for_each(|(out, &y)| *out = f(x, y)),
             _ => out.iter_mut().zip(x).zip(y).for_each(|((out, &x), &y)| *out = f(x, y)),
@@ -51,7 +52,7 @@ pub(super) fn apply(function: Unary, values: &mut [f32]) {
     match function {
         Unary::Abs => map(values, f32::abs),
         Unary::Ceil => map(values, f32::ceil),
-        Unary::Clip { low, high } => map(values, |x| smaller(larger(x, low), high)),
+        Unary::Clip { low, high } => map(values, move |x| smaller(larger(x, low), high)),
         Unary::Cos => map(values, f32::cos),
         Unary::Erf => Erf {}.map_mut(values),
         Unary::Exp => Exp {}.map_mut(values),
@@ -60,11 +61,11 @@ pub(super) fn apply(function: Unary, values: &mut [f32]) {
         Unary::Gelu => Gelu {}.map_mut(values),
         Unary::GeluSigmoid => Swish { alpha: 1.702 }.map_mut(values),
         Unary::GeluTanh => ApproxGelu {}.map_mut(values),
-        Unary::Inverse { epsilon } => map(values, |x| 1.0 / (x + epsilon)),
-        Unary::Log { epsilon } => map(values, |x| (x + epsilon).ln()),
+        Unary::Inverse { epsilon } => map(values, move |x| 1.0 / (x + epsilon)),
+        Unary::Log { epsilon } => map(values, move |x| (x + epsilon).ln()),
         Unary::Relu => map(values, |x| larger(x, 0.0)),
         Unary::Round => map(values, f32::round),
-        Unary::Rsqrt { epsilon } => map(values, |x| 1.0 / (x + epsilon).sqrt()),
+        Unary::Rsqrt { epsilon } => map(values, move |x| 1.0 / (x + epsilon).sqrt()),
         Unary::Sigmoid => Sigmoid {}.map_mut(values),
         Unary::Sign => map(values, |x| if x == 0.0 { 0.0 } else { x.signum() }),
         Unary::Silu => Silu {}.map_mut(values),

@@ -31,7 +31,7 @@ impl Fold {
             out.fill(first);
             vectorized(
                 #[inline(always)]
-                || {
+                move || {
                     for row in x.chunks(out.len()) {
                         out.iter_mut().zip(row).for_each(|(out, &x)| *out = step(*out, x));
                     }
@@ -57,7 +57,7 @@ impl Fold {
         ) -> f32 {
             vectorized(
                 #[inline(always)]
-                || {
+                move || {
                     let (groups, rest) = x.as_chunks::<16>();
                     let mut lanes = [first; 16];
                     for group in groups {
@@ -171,10 +171,10 @@ impl Kernels {
             rows.copy_from_slice(&x.data[at..at + rows.len()]);
             for row in rows.chunks_mut(length) {
                 let peak = Fold::Max.all(row);
-                map(row, |x| x - peak);
+                map(row, move |x| x - peak);
                 apply(Unary::Exp, row);
                 let sum = Fold::Sum.all(row);
-                map(row, |x| x / sum);
+                map(row, move |x| x / sum);
             }
             self.numerics.settle(rows);
         });

@@ -67,7 +67,8 @@ impl Kernels {
             return self.viewed(x, start, &walk);
         };
         let mut out = self.copied(x, start, &walk);
-        chunks(&mut out, CHUNK, |_, chunk| map(chunk, |x| after_lossy_slice(x, last.start)));
+        let Run { start, .. } = *last;
+        chunks(&mut out, CHUNK, |_, chunk| map(chunk, move |x| after_lossy_slice(x, start)));
         out.into()
     }
 

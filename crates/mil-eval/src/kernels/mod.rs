@@ -12,6 +12,7 @@ use anetrain_mil::graph::{Graph, Op, Value};
 use rayon::prelude::*;
 use rten_simd::{Isa, SimdOp};
 
+pub(crate) use self::elementwise::map;
 use crate::Numerics;
 use crate::pool::{Pool, Tensor};
 

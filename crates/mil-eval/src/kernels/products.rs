@@ -69,7 +69,7 @@ fn follow_terms(a: Matrices, b: Matrices, out: &mut [f32], range: Products) {
     out.fill(0.0);
     vectorized(
         #[inline(always)]
-        || {
+        move || {
             for (row, sums) in out.chunks_mut(width).enumerate() {
                 for (depth, factors) in rows.chunks(width).enumerate() {
                     let x = a.at(row, depth);
@@ -142,7 +142,7 @@ impl Kernels {
             let overflow = self.numerics.products.overflow;
             chunks(&mut sums, CHUNK, |_, chunk| {
                 self.numerics.settle(chunk);
-                map(chunk, |x| infinite_from(zero_below(x, least), overflow));
+                map(chunk, move |x| infinite_from(zero_below(x, least), overflow));
             });
         }
         sums
@@ -236,7 +236,7 @@ impl Kernels {
         let shape = &[&result[..last], &[key.shape[last - 1]]].concat();
         let mut scores = exact.matmul([query, key], [false, true], shape);
         let scale = 1.0 / (query.shape[last] as f32).sqrt();
-        map(&mut scores, |score| score * scale);
+        map(&mut scores, move |score| score * scale);
         if let Some((mask, dtype)) = mask {
             let open = View { data: &scores, shape };
             scores = match dtype {

@@ -64,10 +64,10 @@ impl Kernels {
         self.by_block(blocks.x, blocks.counts, |block, run| {
             let (scale, zero_point) = blocks.grid(block);
             let reciprocal = to_fp16(1.0 / scale, Ties::Away);
-            map(run, |x| {
+            map(run, move |x| {
                 let steps = to_fp16(x, Ties::Even) * reciprocal;
                 let steps = if x.is_nan() || steps.is_nan() { 0.0 } else { steps };
-                (to_fp16(steps, Ties::Away).round() + zero_point).clamp(low, high)
+                (to_fp16(steps, Ties::Away).round() + zero_point).max(low).min(high)
             });
         })
     }
@@ -75,7 +75,7 @@ impl Kernels {
     pub(super) fn dequantize(&self, blocks: Blocks) -> Buffer {
         self.by_block(blocks.x, blocks.counts, |block, run| {
             let (scale, zero_point) = blocks.grid(block);
-            map(run, |code| to_fp16((code - zero_point) * scale, Ties::Away));
+            map(run, move |code| to_fp16((code - zero_point) * scale, Ties::Away));
         })
     }
 
