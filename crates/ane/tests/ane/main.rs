@@ -5,6 +5,7 @@ mod deployment;
 mod faults;
 mod planning;
 mod range;
+mod strides;
 
 use std::sync::Arc;
 

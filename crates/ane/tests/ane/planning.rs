@@ -129,3 +129,21 @@ fn two_thousand_steps_compile_nothing_and_leak_nothing() {
     drop(executable);
     assert_eq!((simulator.counters().loaded_programs, simulator.counters().live_surfaces), (0, 0));
 }
+
+#[test]
+fn a_resumed_run_keeps_the_place_of_its_weight_gradients() {
+    let case = Case::new("odd", Llama::ODD.program());
+    let load = |weight_grads| {
+        let device = Ane::new(
+            Arc::new(Simulator::new(Chip::M4)),
+            AneOptions { weight_grads, ..AneOptions::default() },
+        );
+        device.load(&case.program, &case.workload(Some(ADAMW)), &case.weights).unwrap()
+    };
+    let (on_cpu, mut resumed) = (load(WeightGrads::Cpu), load(WeightGrads::Auto));
+    assert_ne!(resumed.placement(), on_cpu.placement());
+    resumed.restore_state(&on_cpu.save_state()).unwrap();
+    assert_eq!(resumed.placement(), on_cpu.placement());
+    resumed.accumulate(&case.batch(1), 1.0, None).unwrap();
+    assert_right_gradients(&*resumed, &case);
+}
