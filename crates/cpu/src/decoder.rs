@@ -141,8 +141,10 @@ impl CachedDecoder {
             let workspace = (workspace, self.sizes.one_token_room(heads));
             one_token::attention::<S>(pool, [self.one(q), k, v], heads, workspace, self.one(out));
         } else {
+            let blocking = Sizes { span: k.rows, ..self.sizes }.blocking(heads);
             let attention = Attention {
                 offset: self.position,
+                blocking,
                 ..pass.attention(heads, [pass.tensor(q), k, v])
             };
             attention.forward::<S>(pool, workspace, pass.tensor(out));

@@ -15,9 +15,15 @@ use std::thread::{self, JoinHandle};
 
 use anetrain_ir::{Error, Result};
 
-/// Idle rounds spent spinning, and the round at which a worker stops yielding and sleeps.
-const SPINS: u32 = 400;
-const PATIENCE: u32 = SPINS + 2000;
+/// The idle rounds spent spinning, some 0.5 ms: longer than the wait for a job's last task. To
+/// yield that soon among busy processes would lose the core for a time slice at every job.
+const SPINS: u32 = 20_000;
+
+/// The same with more threads than cores, where a spinning thread keeps a busy one waiting.
+const CROWDED_SPINS: u32 = 200;
+
+/// The idle rounds that a worker then spends yielding, before it sleeps.
+const YIELDS: u32 = 1000;
 
 /// The fewest floats worth a task of their own.
 const GRAIN: usize = 8192;
@@ -37,6 +43,7 @@ struct Alone<T>(T);
 
 #[derive(Default)]
 struct Shared {
+    spins: u32,
     /// Valid for whoever has claimed a task and not yet finished it.
     job: AtomicPtr<Job<'static>>,
     unclaimed: Alone<AtomicIsize>,
@@ -48,6 +55,15 @@ struct Shared {
 }
 
 impl Shared {
+    fn pause(&self, idle: &mut u32) {
+        if *idle < self.spins {
+            std::hint::spin_loop()
+        } else {
+            thread::yield_now()
+        }
+        *idle = idle.saturating_add(1);
+    }
+
     fn has_work(&self) -> bool {
         self.unclaimed.0.load(SeqCst) > 0
     }
@@ -83,27 +99,18 @@ impl Shared {
             if self.has_work() {
                 self.drain(worker);
                 idle = 0;
-            } else if idle < PATIENCE {
-                pause(&mut idle);
+            } else if idle < self.spins + YIELDS {
+                self.pause(&mut idle);
             } else {
                 self.sleepers.fetch_add(1, SeqCst);
                 if !self.has_work() {
                     thread::park();
                 }
                 self.sleepers.fetch_sub(1, SeqCst);
-                idle = SPINS;
+                idle = self.spins;
             }
         }
     }
-}
-
-fn pause(idle: &mut u32) {
-    if *idle < SPINS {
-        std::hint::spin_loop()
-    } else {
-        thread::yield_now()
-    }
-    *idle = idle.saturating_add(1);
 }
 
 pub(crate) struct Pool {
@@ -117,8 +124,10 @@ pub(crate) struct Pool {
 impl Pool {
     /// A pool of `threads`, the caller included.
     pub(crate) fn new(threads: usize) -> Result<Self> {
+        let is_crowded = thread::available_parallelism().is_ok_and(|cores| threads > cores.get());
+        let spins = if is_crowded { CROWDED_SPINS } else { SPINS };
         let mut pool = Self {
-            shared: Arc::default(),
+            shared: Arc::new(Shared { spins, ..Shared::default() }),
             workers: Vec::new(),
             partial_sums: (0..PARTIAL_SUMS).map(|_| AtomicU64::new(0)).collect(),
             one_caller: PhantomData,
@@ -160,7 +169,7 @@ impl Pool {
         shared.drain(0);
         let mut idle = 0;
         while shared.unfinished.0.load(Acquire) > 0 {
-            pause(&mut idle);
+            shared.pause(&mut idle);
         }
         assert!(!shared.panicked.swap(false, Relaxed), "a CPU kernel panicked");
     }

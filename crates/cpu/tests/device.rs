@@ -9,10 +9,20 @@ use anetrain_conformance::{
 use anetrain_cpu::Cpu;
 use anetrain_ir::{Batch, Device, Program, Update, Workload};
 
-const UPDATE: Update = Update { step: 1, learning_rate: 0.01, weight_decay: 0.1, gradient_scale: 0.5 };
+const UPDATE: Update =
+    Update { step: 1, learning_rate: 0.01, weight_decay: 0.1, gradient_scale: 0.5 };
 
 /// Large enough that every kernel is shared among threads.
-const WIDE: Llama = Llama { vocabulary: 700, width: 136, hidden: 264, layers: 1, tied: true, biases: true, head_norms: true, ..Llama::ALIGNED };
+const WIDE: Llama = Llama {
+    vocabulary: 700,
+    width: 136,
+    hidden: 264,
+    layers: 1,
+    tied: true,
+    biases: true,
+    head_norms: true,
+    ..Llama::ALIGNED
+};
 
 fn training(batch: usize, seq: usize) -> Workload {
     Workload { batch, seq, optimizer: Some(ADAMW), recompute: false }
@@ -50,13 +60,19 @@ fn steps_and_decoding_allocate_nothing() {
     const ALONE: &str = "ANETRAIN_TEST_ALONE";
     if std::env::var_os(ALONE).is_none() {
         let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = alone.args(["--exact", "steps_and_decoding_allocate_nothing"]).env(ALONE, "1").output().unwrap();
+        let output = alone
+            .args(["--exact", "steps_and_decoding_allocate_nothing"])
+            .env(ALONE, "1")
+            .output()
+            .unwrap();
         let report = String::from_utf8_lossy(&output.stdout);
         return assert!(report.contains("1 passed"), "{report}");
     }
     let program = WIDE.program();
-    let mut executable = Cpu::new(3).load(&program, &training(2, 100), &random_weights(&program, 1)).unwrap();
-    let batches = [whole_batch(2, 100, WIDE.vocabulary, 1), packed_batch(2, 100, WIDE.vocabulary, 2)];
+    let mut executable =
+        Cpu::new(3).load(&program, &training(2, 100), &random_weights(&program, 1)).unwrap();
+    let batches =
+        [whole_batch(2, 100, WIDE.vocabulary, 1), packed_batch(2, 100, WIDE.vocabulary, 2)];
     let mut spans = Vec::with_capacity(64);
     let step = |batch: &Batch| {
         executable.accumulate(batch, 0.01, None).unwrap();
@@ -80,10 +96,15 @@ fn steps_and_decoding_allocate_nothing() {
 #[test]
 fn a_cache_handed_over_in_fp16_gives_nearly_the_same_logits() {
     let program = Llama::ODD.program();
-    let (weights, prompt) = (random_weights(&program, 9), random_tokens(21, program.vocabulary(), 10));
-    let [mut reader, mut heir] = [0; 2].map(|_| Cpu::new(1).load_decoder(&program, 30, &weights).unwrap());
+    let (weights, prompt) =
+        (random_weights(&program, 9), random_tokens(21, program.vocabulary(), 10));
+    let [mut reader, mut heir] =
+        [0; 2].map(|_| Cpu::new(1).load_decoder(&program, 30, &weights).unwrap());
     let [mut expected, mut actual] = [0; 2].map(|_| vec![0.0; program.vocabulary()]);
-    heir.adopt_cache(prompt.len(), &mut |caches| reader.prefill_into(&prompt, &mut expected, caches)).unwrap();
+    heir.adopt_cache(prompt.len(), &mut |caches| {
+        reader.prefill_into(&prompt, &mut expected, caches)
+    })
+    .unwrap();
     reader.feed(&[3], &mut expected).unwrap();
     heir.feed(&[3], &mut actual).unwrap();
     // Each key and value is off by at most 2⁻¹¹, in each of two layers.
@@ -124,7 +145,10 @@ fn recomputing_evaluating_and_freezing_each_save_their_memory() {
     assert!(2 * activations(Workload { recompute: true, ..workload }) < activations(workload));
     let evaluation = Workload { optimizer: None, ..workload };
     assert!(10 * activations(evaluation) < activations(workload));
-    assert_eq!(bytes(&program, &evaluation, "gradients") + bytes(&program, &evaluation, "optimizer"), 0);
+    assert_eq!(
+        bytes(&program, &evaluation, "gradients") + bytes(&program, &evaluation, "optimizer"),
+        0
+    );
     let adapted = Llama { lora: Some(1), ..deep }.program();
     assert!(4 * bytes(&adapted, &workload, "optimizer") < bytes(&program, &workload, "optimizer"));
 }
@@ -134,13 +158,18 @@ fn the_placement_counts_the_flops_of_the_program() {
     for lora in [None, Some(4)] {
         let program = Llama { lora, ..Llama::ODD }.program();
         let plan = Cpu::new(1).plan(&program, &training(3, 20)).unwrap();
-        assert_eq!(plan.placement.iter().map(|part| part.flops).sum::<u64>(), program.training_flops(3, 20));
+        assert_eq!(
+            plan.placement.iter().map(|part| part.flops).sum::<u64>(),
+            program.training_flops(3, 20)
+        );
     }
 }
 
 #[test]
 fn sizes_that_no_machine_can_hold_are_errors() {
-    let refusal = |llama: Llama, workload| Cpu::new(1).load(&llama.program(), &workload, &Vec::new()).err().unwrap().to_string();
+    let refusal = |llama: Llama, workload| {
+        Cpu::new(1).load(&llama.program(), &workload, &Vec::new()).err().unwrap().to_string()
+    };
     let huge = Llama { hidden: 1 << 28, ..Llama::ALIGNED };
     assert!(refusal(huge, training(1000, 1000)).contains("MiB of memory for the activations"));
     assert!(refusal(Llama::ODD, training(usize::MAX, 2)).contains("at most 16000000 tokens"));

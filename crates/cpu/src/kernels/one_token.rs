@@ -33,7 +33,6 @@ pub(crate) unsafe fn linear<S: Simd>(
 unsafe fn apply<S: Simd>(w: Panels, x: &[f32], factor: f32, addend: Option<Panels>, out: Panels) {
     vectorized!(S, {
         let panels = w.panels::<S>();
-        let ahead = AHEAD;
         // Each stream runs through neighbouring panels, which follow one another in memory.
         let apart = panels.div_ceil(STREAMS);
         for first in 0..apart {
@@ -43,7 +42,7 @@ unsafe fn apply<S: Simd>(w: Panels, x: &[f32], factor: f32, addend: Option<Panel
             for (column, &x) in x.iter().enumerate() {
                 for (sum, panel) in sums.iter_mut().zip(group) {
                     if (column * S::LANES).is_multiple_of(LINE) {
-                        prefetch(w.vector::<S>(panel, column).wrapping_add(ahead));
+                        prefetch(w.vector::<S>(panel, column).wrapping_add(AHEAD));
                     }
                     *sum = w.load::<S>(panel, column).mul_add(S::splat(x), *sum);
                 }

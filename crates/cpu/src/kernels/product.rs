@@ -30,7 +30,7 @@ pub(crate) unsafe fn parallel<S: Simd>(pool: &Pool, product: &Product) -> f64 {
     let mut cuts = [0, 1].map(|axis| shape[axis].div_ceil(task_shape(product)[axis]));
 
     let threads = pool.threads();
-    let wanted = (shape[0] * shape[1] * depth / GRAIN).min(1 * threads);
+    let wanted = (shape[0] * shape[1] * depth / GRAIN).min(threads);
     while cuts[0] * cuts[1] < wanted && cuts != most {
         let is_high = cuts[0] < most[0] && shape[0] / cuts[0] > 2 * shape[1] / cuts[1];
         cuts[usize::from(!is_high && cuts[1] < most[1])] += 1;
@@ -38,7 +38,7 @@ pub(crate) unsafe fn parallel<S: Simd>(pool: &Pool, product: &Product) -> f64 {
     // A last round that only some threads take part in matters when the rounds are few.
     let axis = usize::from(!product.transpose_a && most[1] > cuts[1]);
     let comes_out_even = |&count: &usize| (count * cuts[1 - axis]).is_multiple_of(threads);
-    if wanted >= threads && cuts[0] * cuts[1] < 16 * threads {
+    if wanted == threads && cuts[0] * cuts[1] < 16 * threads {
         cuts[axis] = (cuts[axis]..=most[axis].min(2 * cuts[axis]))
             .find(comes_out_even)
             .unwrap_or(cuts[axis]);

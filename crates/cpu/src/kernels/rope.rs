@@ -16,9 +16,10 @@ pub(crate) unsafe fn angles<S: Simd>(
     let pairs = rotation.frequencies.len();
     // A sine and a cosine take as long as moving some 64 floats.
     pool.split(out.panels::<S>(), 64 * pairs * S::LANES, |panels| {
-        for token in panels.start * S::LANES..panels.end * S::LANES {
+        let tokens = panels.start * S::LANES..panels.end * S::LANES;
+        for (token, &position) in tokens.clone().zip(&positions[tokens]) {
             for pair in 0..pairs {
-                let (sin, cos) = rotation.sin_cos(positions[token], pair);
+                let (sin, cos) = rotation.sin_cos(position, pair);
                 *out.element::<S>(token, pair) = cos as f32;
                 *out.element::<S>(token, pairs + pair) = sin as f32;
             }
