@@ -12,10 +12,14 @@ import random
 import statistics
 import struct
 import subprocess
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from loopback import mpirun
+
+# Left to itself, a busy machine can keep both ranks on one core. macOS cannot bind.
+BIND_TO = "none" if sys.platform == "darwin" else "core"
 
 
 def speeds(args: argparse.Namespace, ranks: int) -> list[float]:
@@ -24,7 +28,7 @@ def speeds(args: argparse.Namespace, ranks: int) -> list[float]:
         count = args.steps * ranks * args.batch * args.seq + 1
         tokens = random.Random(0).choices(range(args.vocabulary), k=count)
         Path(folder, "tokens.bin").write_bytes(struct.pack(f"<{count}H", *tokens))
-        command = [*mpirun(args.transport), "-n", str(ranks), str(args.anetrain.resolve())]
+        command = [*mpirun(args.transport, BIND_TO), "-n", str(ranks), str(args.anetrain.resolve())]
         command += ["train", "--distributed", "--json", "--threads", "1", "--device", "cpu"]
         command += ["--data", "tokens.bin", "--val-fraction", "0", "--out", "run"]
         command += [f"--{name}={vars(args)[name]}" for name in ("model", "batch", "seq", "steps")]

@@ -14,7 +14,7 @@ def isolated() -> tuple[str, ...]:
     return prefix if allowed else ()
 
 
-def mpirun(transport: str = "tcp") -> list[str]:
+def mpirun(transport: str = "tcp", bind_to: str = "none") -> list[str]:
     """Open MPI's launcher. The transport is `tcp`, or `vader` for shared memory."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     settings = {
@@ -24,7 +24,7 @@ def mpirun(transport: str = "tcp") -> list[str]:
         "oob_tcp_if_include": loopback,
     }
     command = [*isolated(), shutil.which("mpirun.openmpi") or "mpirun"]
-    command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", bind_to]
     for name, value in settings.items():
         command += ["--mca", name, value]
     return command

@@ -1,6 +1,6 @@
 """Trains `tiny` with the dashboard in a real terminal, and saves a picture from late in the run.
 
-    python scripts/picture_dashboard.py target/release/anetrain DATA docs/dashboard.png
+    python scripts/picture_dashboard.py target/release/anetrain samples/stories.txt docs/dashboard.png
 
 Needs tmux, Pillow and the DejaVu fonts.
 """
@@ -72,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("anetrain", "data", "picture"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=200)
     args = parser.parse_args()
 
     def is_late(screen: str) -> bool:
@@ -83,6 +83,7 @@ def main() -> None:
         command = [args.anetrain.resolve(), "train", "--dashboard", "--model", "tiny"]
         command += ["--data", args.data.resolve(), "--out", f"{folder}/run", "--steps", args.steps]
         command += ["--eval-every", args.steps // 10, "--save-every", args.steps // 5]
+        command += ["--sample-tokens", 200]
         with tmux.window(command, COLUMNS, ROWS) as window:
             window.wait_for(is_late, seconds=1800)
             screen = window.screen("-e")
