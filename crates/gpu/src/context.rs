@@ -139,8 +139,10 @@ impl Context {
         self.poll()
     }
 
+    /// Goes under wgpu's own `poll`, which panics if the device is lost.
     fn poll(&self) -> Result<()> {
-        let status = self.device.poll(wgpu::PollType::wait_indefinitely());
+        let core = self.device.as_core().expect("Metal and Vulkan both run on wgpu's core");
+        let status = core.poll(wgpu::wgt::PollType::wait_indefinitely());
         status.map(drop).map_err(|cause| failure(&self.info, cause))
     }
 
@@ -228,4 +230,23 @@ impl Context {
 fn failure(adapter: &wgpu::AdapterInfo, cause: impl Display) -> Error {
     let cause = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
     Error::Device(format!("the GPU ({}) failed: {cause}; try --device cpu", adapter.name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a Vulkan or Metal adapter"]
+    fn a_refused_buffer_and_a_lost_device_are_errors_and_not_panics() {
+        let context = Context::open(&GpuOptions::default()).unwrap();
+        let refused = context.guarded(|| Ok(context.storage(1 << 60)));
+        assert!(refused.unwrap_err().to_string().ends_with("try --device cpu"));
+
+        let buffers = [&context.storage(16), &context.staging(16)];
+        let download = || context.download(context.encoder(), buffers, &mut [0u32; 4]);
+        context.guarded(download).unwrap();
+        context.device.destroy();
+        assert!(matches!(context.guarded(download), Err(Error::Device(_))));
+    }
 }
