@@ -1,6 +1,6 @@
 """Trains `tiny` with the dashboard in a real terminal, and saves a picture from late in the run.
 
-    python scripts/picture_dashboard.py target/release/anetrain samples/stories.txt docs/dashboard.png
+    python scripts/picture_dashboard.py ANETRAIN samples/stories.txt docs/dashboard.png
 
 Needs tmux, Pillow and the DejaVu fonts.
 """
