@@ -100,7 +100,11 @@ CASES = [
     ("split", dict(x=X, axis=-1, split_sizes=[2, 3])),
     ("stack", dict(values=(X, POSITIVE), axis=2)),
     ("concat", dict(values=(X, halves(2, 1, 4, 5)), axis=1, interleave=False)),
-    ("concat", dict(values=(X, POSITIVE), axis=1, interleave=True), np.stack([X, POSITIVE], 2).reshape(2, 6, 4, 5)),
+    (
+        "concat",
+        dict(values=(X, POSITIVE), axis=1, interleave=True),
+        np.stack([X, POSITIVE], 2).reshape(2, 6, 4, 5),
+    ),
     ("gather", dict(x=X, indices=np.int32([[2, 0]]), axis=1)),
     ("quantize", dict(input=X, scale=np.float16(2**-7), output_dtype="int8"), HALVES_AWAY),
     (
