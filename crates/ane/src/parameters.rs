@@ -317,8 +317,7 @@ fn weight_scale(param: &Param, peak: f32) -> Result<Scale> {
     if !peak.is_finite() {
         return Err(Error::Numeric(format!("{} is no longer finite; lower --lr", param.name)));
     }
-    // A fresh adapter is all zeros. This exponent keeps it from lowering that of a sum.
-    Ok(if peak == 0.0 { Scale { exponent: 8, peak } } else { Scale::fitting(peak, WEIGHT_TARGET) })
+    Ok(Scale::fitting(peak, WEIGHT_TARGET))
 }
 
 fn rewrite(sharding: Sharding, values: &[f32], shard: &Stored) -> Result<()> {

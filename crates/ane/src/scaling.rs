@@ -34,6 +34,10 @@ pub struct Scale {
 }
 
 impl Scale {
+    /// Zeros fit any exponent. A fixed one cannot drift from layer to layer, and a high one does
+    /// not hold down a sum that they are added to.
+    pub const ZERO: Self = Self { exponent: 14, peak: 0.0 };
+
     /// Stored as it is.
     pub fn unscaled(peak: f32) -> Self {
         Self { exponent: 0, peak }
@@ -41,7 +45,7 @@ impl Scale {
 
     /// Puts `peak` just under `2^target`.
     pub fn fitting(peak: f32, target: i32) -> Self {
-        Self { exponent: room(peak, target).unwrap_or(0).clamp(-100, 100), peak }
+        room(peak, target).map_or(Self::ZERO, |room| Self { exponent: room.clamp(-100, 100), peak })
     }
 
     /// What a true value is multiplied by.
@@ -286,9 +290,13 @@ impl Scaling {
             if complete && factors == wanted && self.holds(inputs, readings, &variables) {
                 let wasteful = next.iter().zip(&variables).any(|(next, now)| next - now >= SLACK);
                 if !wasteful || raises_left == 0 {
-                    let scale = |(exponent, bound): &(Exponent, Bound)| Scale {
-                        exponent: exponent.value(&variables),
-                        peak: peak(*bound, inputs, readings).expect("every gauge was read"),
+                    let scale = |(exponent, bound): &(Exponent, Bound)| match peak(
+                        *bound, inputs, readings,
+                    )
+                    .expect("every gauge was read")
+                    {
+                        0.0 => Scale::ZERO,
+                        peak => Scale { exponent: exponent.value(&variables), peak },
                     };
                     return Ok(Ok(self.results.iter().map(scale).collect()));
                 }

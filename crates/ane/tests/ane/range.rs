@@ -50,3 +50,17 @@ fn scores_that_no_scale_can_hold_stop_the_run_and_name_the_layer() {
         );
     }
 }
+
+#[test]
+fn a_batch_with_nothing_to_train_leaves_a_deep_models_gradients_as_they_were() {
+    let mut case = Case::new("deep", Llama { layers: 30, ..Llama::ALIGNED }.program()).shaped(1, 4);
+    // Large weights have low exponents, which zeros would add up from layer to layer.
+    for (id, _) in case.program.each_param().filter(|(_, param)| param.name.contains("gain")) {
+        case.weights[id.0][0] = 8.0;
+    }
+    let mut executable = accumulated(&strict(Chip::M4, Form::Auto), &case).unwrap();
+    let (before, mut empty) = (executable.gradient_norm().unwrap(), case.batch(2));
+    empty.targets.fill(anetrain_ir::Batch::UNTRAINED);
+    assert_eq!(executable.accumulate(&empty, 1.0, None).unwrap(), 0.0);
+    assert_eq!(executable.gradient_norm().unwrap(), before);
+}
