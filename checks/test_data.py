@@ -119,7 +119,9 @@ def test_chats_have_the_ids_of_the_models_own_template(anetrain, reference, tmp_
 def test_masks_equal_those_of_generation_tags(anetrain, instruct, template, tmp_path):
     """anetrain ignores the tags, so the two find the answers independently."""
     shutil.copy(instruct / "tokenizer.json", tmp_path)
-    shutil.copy(instruct / "tokenizer_config.json", tmp_path)
+    # This class runs tokenizer.json as it is. GPT2Tokenizer drops the file's rule for digits.
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<|im_start|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     (tmp_path / "chat_template.jinja").write_text(template)
     reference = AutoTokenizer.from_pretrained(tmp_path)
     function = {"name": "add", "description": "a < b & 'é'", "arguments": {"a": [1, 2.5], "b": {}}}

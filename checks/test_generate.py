@@ -1,5 +1,10 @@
 """Generated tokens against `transformers` and llama2.c, on every device."""
 
+import contextlib
+import os
+import pty
+import subprocess
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -39,7 +44,10 @@ def smollm2():
 @pytest.mark.parametrize("named", [True, False])
 def test_stories260k_prints_what_llama2c_prints(anetrain, shared, named):
     data = shared / "data"
-    options = ["--temperature", 0, "--max-tokens", 200] + ["--tokenizer", data / "tok512.bin"] * named
+    options = ["--temperature", 0, "--max-tokens", 200] + [
+        "--tokenizer",
+        data / "tok512.bin",
+    ] * named
     printed = anetrain("generate", "--model", data / "stories260K.bin", *options).stdout
     assert printed == (data / "stories260K-greedy.txt").read_text()
 
@@ -72,9 +80,28 @@ def test_a_chat_answers_as_transformers_does_and_keeps_its_cache(anetrain):
     assert answers[0]["finish"] == "stop_token"
 
 
+def test_control_characters_never_reach_a_terminal(anetrain):
+    """A model with random weights writes every kind of byte."""
+    arguments = ["generate", "--model", "tiny", "--prompt", "\x1b[2J", "--max-tokens", "100"]
+    ours, theirs = pty.openpty()
+    subprocess.run([anetrain.binary, *arguments], stdout=theirs, check=True, timeout=60)
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError):  # Linux reports the closed end as an error.
+        while part := os.read(ours, 4096):
+            shown += part
+    os.close(ours)
+
+    def controls(text):
+        return {c for c in text if c < " " or "\x7f" <= c <= "\x9f"} - set("\n\t")
+
+    assert len(controls(anetrain.json(*arguments)[0]["completion"])) > 1
+    assert not controls(shown.decode().replace("\r\n", "\n"))
+
+
 @pytest.fixture(scope="module", params=["llama", "mistral", "qwen2", "qwen3"])
 def family(request, tmp_path_factory):
-    """A small random model with odd sizes, whose attention is sharp enough for position to count."""
+    """A small random model with odd sizes, and weights large enough for position to count."""
     sizes = {"hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "vocab_size": 256}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
     heads |= {"head_dim": 20} if request.param == "qwen3" else {}

@@ -328,7 +328,7 @@ fn encode(
         Kind::Sample => &mut SAMPLE.as_bytes(),
         _ => &mut File::open(path).map_err(|cause| Error::file(path, cause))?,
     };
-    plain_text::read(path, source, tokenizer, options.vocabulary, to)?;
+    plain_text::read(path, source, tokenizer, options.vocabulary, to, warnings)?;
     // One marker stands between two files: the second's start token, or else an end token.
     let needs_end = !is_last_of_stream && !tokenizer.adds_start() && to.position() > 0;
     let fits = |&end: &u32| (end as usize) < options.vocabulary && to.last() != Some(end);

@@ -79,6 +79,14 @@ impl Encoder<'_> {
         if line.is_empty() {
             return Ok(None);
         }
+        if line.starts_with('[') {
+            return Err(format!("this is a list, which `jq -c '.[]'` turns into lines; {SHAPES}"));
+        }
+        if line.contains("}\r{") {
+            return Err(
+                "the lines end in a carriage return alone; save them with LF or CRLF".into()
+            );
+        }
         let mut example = match serde_json::from_str(line).map_err(invalid_json)? {
             Value::Object(row) => self.row(&row)?,
             other => return Err(format!("the line holds {}; {SHAPES}", describe(&other))),

@@ -23,6 +23,7 @@ pub fn read(
     tokenizer: &Tokenizer,
     vocabulary: usize,
     to: &mut Builder,
+    warnings: &mut Vec<String>,
 ) -> Result<()> {
     let mut chunks = Chunks::new(path, tokenizer, file);
     let encode = |(cut, text): &(Option<Cut>, String)| match cut {
@@ -34,6 +35,11 @@ pub fn read(
         let round: Vec<_> = round.take(4 * rayon::current_num_threads()).collect::<Result<_>>()?;
         if round.is_empty() {
             break;
+        }
+        if matches!(&round[0], (None, text) if starts_with_json_object(text)) {
+            let path = path.display();
+            warnings
+                .push(format!("{path} is read as plain text; name it *.jsonl if it is JSON Lines"));
         }
         for ids in round.par_iter().map(encode).collect::<Vec<_>>() {
             let ids = ids.map_err(|cause| Error::file(path, cause))?;
@@ -47,6 +53,11 @@ pub fn read(
         to.extend(after, None)?;
     }
     Ok(())
+}
+
+fn starts_with_json_object(text: &str) -> bool {
+    let first_line = text.lines().next().unwrap_or_default();
+    serde_json::from_str(first_line).is_ok_and(|value: serde_json::Value| value.is_object())
 }
 
 struct Chunks<'a> {

@@ -1,8 +1,9 @@
-//! `train`, `eval`, `plan` and `bench train`, through the built binary.
+//! The commands that run a model, through the built binary.
 
 mod bad_input;
 mod commands;
 mod engine;
+mod generation;
 #[cfg(feature = "hub")]
 mod hub;
 mod library;

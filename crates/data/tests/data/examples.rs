@@ -56,7 +56,7 @@ fn a_bad_line_is_an_error_with_file_line_and_expected_shape() {
         (r#"{"messages": []}"#, "an empty list"),
         (r#"{"messages": [{"role": "user"}]}"#, "message 1"),
         (r#"{"messages": [{"role": "gpt", "content": "a"}]}"#, "\"gpt\""),
-        (&"[".repeat(100_000), "recursion limit"),
+        (&r#"{"a":"#.repeat(100_000), "recursion limit"),
     ];
     for (line, cause) in cases {
         let result = read("a.jsonl", format!("{{\"text\": \"ok\"}}\n\n{line}\n"), &tokenizer);

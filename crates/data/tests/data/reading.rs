@@ -44,6 +44,12 @@ fn what_is_not_utf8_text_is_refused_by_line() {
 }
 
 #[test]
+fn json_lines_under_another_name_get_a_warning() {
+    let data = read("a.txt", r#"{"text": "a"}"#, &Tokenizer::bytes()).unwrap();
+    assert!(data.warnings()[0].contains("*.jsonl"));
+}
+
+#[test]
 fn a_bad_token_file_is_an_error_with_file_position_and_id() {
     let (bytes, folder) = (Tokenizer::bytes(), Folder::new());
     assert_fails(read("a.bin", [1, 0, 2], &bytes), &["a.bin", "3 bytes", "position 1"]);
