@@ -1,0 +1,211 @@
+"""Each export, loaded by the program that it is for."""
+
+import json
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from checkpoints import FAMILIES, SEQ, loss_on, random_model, relative_error, write_tokens
+from mil_oracle import infer_package
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+TEXT = "First Citizen: we're 12345 strong,\n\n  and don't FEAR the café's naïve 東京 king!\tGo."
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp's own kernels round keys and values to f16 unless told otherwise.
+EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "-c", 256, "--no-warmup")
+
+
+def llama_cpp(tool, model, *options):
+    command = [f"llama-{tool}", "-m", *map(str, (model, *options))]
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    return done.stdout.decode(errors="replace")
+
+
+def their_ids(model, text):
+    return json.loads(llama_cpp("tokenize", model, "--ids", "--no-escape", "-p", text))
+
+
+def their_logits(model, text):
+    """The ids of a text, and the logits that follow it."""
+    folder = model.with_suffix(".logits")
+    llama_cpp("debug", model, "-p", text, "--save-logits", "--logits-output-dir", folder, *EXACT)
+    ids = np.fromfile(folder / f"llamacpp-{model.stem}-tokens.bin", np.int32)
+    return ids.tolist(), np.fromfile(folder / f"llamacpp-{model.stem}.bin", np.float32)
+
+
+def their_greedy_text(model, prompt, tokens):
+    options = ("-p", prompt, "-n", tokens, "--temp", 0, "-no-cnv", *EXACT)
+    return llama_cpp("completion", model, *options).strip()
+
+
+@pytest.fixture
+def export(anetrain, tmp_path):
+    def export(model, kind, name, *options):
+        anetrain("export", "--model", model, "--format", kind, "--out", tmp_path / name, *options)
+        return tmp_path / name
+
+    return export
+
+
+@pytest.fixture
+def our_ids(anetrain, tmp_path):
+    def our_ids(model, text, *options):
+        (tmp_path / "text.txt").write_text(text)
+        lines = anetrain.json("tokenize", "--model", model, "--data", tmp_path / "text.txt", *options)
+        return [token for line in lines for token in line["token_ids"]]
+
+    return our_ids
+
+
+@pytest.fixture
+def our_greedy_text(anetrain):
+    def our_greedy_text(model, prompt, tokens):
+        options = ("--prompt", prompt, "--max-tokens", tokens, "--temperature", 0)
+        return anetrain("generate", "--model", model, *options).stdout.strip()
+
+    return our_greedy_text
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3"])
+def test_transformers_gets_our_loss(anetrain, export, tmp_path, family, dtype):
+    source = random_model(family, kept_by_anetrain=[1, "two"])
+    source.save_pretrained(tmp_path / "start")
+    out = export(tmp_path / "start", "hf", "out", "--dtype", dtype)
+    model = AutoModelForCausalLM.from_pretrained(out, dtype="auto")
+    assert model.dtype == {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[dtype]
+    assert model.config.kept_by_anetrain == [1, "two"]
+    for name, value in source.state_dict().items():
+        assert torch.equal(model.state_dict()[name], value.to(model.dtype)), name
+
+    windows = write_tokens(tmp_path / "ids.bin", 101)
+    ours = anetrain.json("eval", "--model", out, "--data", tmp_path / "ids.bin", "--seq", SEQ)[-1]
+    assert ours["loss"] == pytest.approx(loss_on(model.float(), windows).item(), rel=1e-5)
+
+
+def test_a_model_of_bytes_takes_its_tokenizer_along(export):
+    ids = list(TEXT.encode())
+    assert AutoTokenizer.from_pretrained(export("tiny", "hf", "out")).encode(TEXT) == ids
+    assert their_ids(export("tiny", "gguf", "out.gguf"), TEXT) == ids
+
+
+@pytest.fixture(scope="module")
+def tokenizers(shared, tmp_path_factory):
+    """Small tokenizers that split text as Qwen's and Llama 3's do."""
+    text = (shared / "data/tinyshakespeare.txt").read_text()[:20_000] + TEXT * 30
+    files = {}
+    for name, split in [("qwen", QWEN_SPLIT), ("llama", QWEN_SPLIT.replace("}|", "}{1,3}|"))]:
+        tokenizer = Tokenizer(models.BPE(ignore_merges=name == "llama"))
+        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        splitting = pre_tokenizers.Split(Regex(split), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([splitting, spelling])
+        tokenizer.decoder = decoders.ByteLevel()
+        options = {"initial_alphabet": spelling.alphabet(), "special_tokens": ["<|endoftext|>"]}
+        tokenizer.train_from_iterator([text], trainers.BpeTrainer(vocab_size=500, **options))
+        files[name] = tmp_path_factory.mktemp(name) / "tokenizer.json"
+        tokenizer.save(str(files[name]))
+    return files
+
+
+MANY_HEADS = {"hidden_size": 256, "num_attention_heads": 32, "num_key_value_heads": 4}
+BLOCKS = {"hidden_size": 96, "intermediate_size": 128, "head_dim": 16}
+# Products in f16, bf16 and Q8_0 round their activations too.
+GGUF_CASES = [
+    *((family, {}, "f32", 1e-4) for family in FAMILIES),
+    ("llama", MANY_HEADS, "f16", 5e-3),
+    ("qwen2", {}, "bf16", 0.03),
+    ("qwen3", BLOCKS, "int8", 0.05),
+    ("llama3", {"intermediate_size": 64}, "int8", 0.05),
+]
+
+
+@pytest.mark.parametrize(("family", "sizes", "dtype", "tolerance"), GGUF_CASES)
+def test_llama_cpp_gets_the_ids_and_logits_of_each_family(
+    export, tokenizers, tmp_path, family, sizes, dtype, tolerance
+):
+    # The vocabulary is padded beyond the tokenizer's, as Qwen's is.
+    model = random_model(family, vocab_size=509, **sizes)
+    model.save_pretrained(tmp_path / "start")
+    tokenizer = tokenizers["qwen" if "qwen" in family else "llama"]
+    out = export(tmp_path / "start", "gguf", "out.gguf", "--dtype", dtype, "--tokenizer", tokenizer)
+
+    ids, logits = their_logits(out, TEXT)
+    assert ids == Tokenizer.from_file(str(tokenizer)).encode(TEXT).ids
+    assert relative_error(logits, model(torch.tensor([ids])).logits[0, -1]) < tolerance
+    vectors = [tensor for tensor in gguf.GGUFReader(out).tensors if len(tensor.shape) == 1]
+    assert {tensor.tensor_type.name for tensor in vectors} == {"F32"}
+
+
+def test_q8_0_has_the_bytes_of_the_reference_quantiser(export):
+    exact, rounded = (
+        gguf.GGUFReader(export("tiny", "gguf", f"{dtype}.gguf", "--dtype", dtype)).tensors
+        for dtype in ["f32", "int8"]
+    )
+    matrices = [pair for pair in zip(exact, rounded, strict=True) if len(pair[0].shape) == 2]
+    assert len(matrices) == 29
+    for source, ours in matrices:
+        expected = gguf.quantize(source.data, gguf.GGMLQuantizationType.Q8_0)
+        assert np.array_equal(ours.data, expected), ours.name
+
+
+def test_llama_cpp_continues_a_fine_tuned_smollm2_as_we_do(
+    anetrain, export, our_ids, our_greedy_text, shared, tmp_path
+):
+    name, run = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "run"
+    (tmp_path / "train.txt").write_text((shared / "data/tinyshakespeare.txt").read_text()[:2000])
+    anetrain(
+        *("train", "--model", name, "--data", tmp_path / "train.txt", "--out", run, "--seq", 32),
+        *("--batch", 1, "--steps", 3, "--lora-rank", 4, "--lr", 0.002, "--val-fraction", 0),
+    )
+    out = export(run, "gguf", "tuned.gguf", "--dtype", "f16")
+    text = f"<|im_start|>{TEXT}"
+    assert their_ids(out, text) == our_ids(run, text)
+    assert their_greedy_text(out, "First Citizen:", 24) == our_greedy_text(run, "First Citizen:", 24)
+    assert AutoTokenizer.from_pretrained(run / "adapter").chat_template.encode() in out.read_bytes()
+
+
+def test_a_llama2c_model_comes_back_byte_for_byte(export, shared):
+    original = shared / "data/stories260K.bin"
+    assert export(original, "llama2c", "direct.bin").read_bytes() == original.read_bytes()
+
+    again = export(export(original, "hf", "folder"), "llama2c", "again.bin")
+    ours, theirs = (np.fromfile(path, np.float32) for path in [again, original])
+    # The file ends with RoPE's tables, which a Hugging Face folder does not keep.
+    tables = 512 * 8
+    assert ours[:-tables].tobytes() == theirs[:-tables].tobytes()
+    assert np.allclose(ours[-tables:], theirs[-tables:], atol=1e-5)
+
+
+def test_a_llama2c_model_tells_its_story_in_transformers_and_llama_cpp(export, our_ids, shared):
+    original = shared / "data/stories260K.bin"
+    story = (shared / "data/stories260K-greedy.txt").read_text().strip()
+    folder, file = export(original, "hf", "folder"), export(original, "gguf", "out.gguf")
+    tokenizer, prompt = AutoTokenizer.from_pretrained(folder), "Once upon a time"
+    assert their_ids(file, TEXT) == tokenizer.encode(TEXT) == our_ids(original, TEXT)
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    ids = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=40)
+    for text in [tokenizer.decode(ids[0, 1:]), their_greedy_text(file, prompt, 40)]:
+        assert len(text) > 80 and story.startswith(text.strip()), text
+
+
+@pytest.mark.parametrize("dtype", ["f16", "int8"])
+def test_coremltools_infers_the_types_of_a_package(export, tmp_path, dtype):
+    random_model("qwen3", num_hidden_layers=1).save_pretrained(tmp_path / "start")
+    write_tokens(tmp_path / "ids.bin", 101)
+    options = ("--dtype", dtype, "--seq", SEQ, "--data", tmp_path / "ids.bin")
+    spec, main = infer_package(export(tmp_path / "start", "coreml", "out.mlpackage", *options))
+
+    ports = [*spec.description.input, *spec.description.output]
+    shapes = {port.name: list(port.type.multiArrayType.shape) for port in ports}
+    assert shapes == {"token_ids": [1, SEQ], "logits": [1, SEQ, 101]}
+    ops = [op.op_type for op in main.operations]
+    counts = ops.count("quantize"), ops.count("constexpr_affine_dequantize")
+    assert counts == ((4, 7) if dtype == "int8" else (0, 0))

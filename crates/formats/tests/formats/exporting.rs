@@ -1,0 +1,64 @@
+use std::fs;
+use std::path::Path;
+
+use anetrain_formats::export::{self, GgufType};
+use anetrain_formats::{Float, Model, Result};
+use anetrain_models::EMBEDDING;
+
+use crate::fixture::{Fixture, WEIGHTS, fails, open};
+
+type Exporter = fn(&Model, &Path) -> Result<()>;
+
+const HUGGING_FACE: Exporter = |model, out| export::hugging_face(model, out, Float::F16);
+const GGUF: Exporter = |model, out| export::gguf(model, None, out, GgufType::Float(Float::F16)).map(drop);
+
+#[test]
+fn an_export_replaces_an_earlier_one_and_nothing_else() {
+    let fixture = Fixture::new(true);
+    let (model, notes) = (fixture.open("base").unwrap(), fixture.path("notes"));
+    fs::write(&notes, "mine").unwrap();
+    for exporter in [HUGGING_FACE, GGUF, export::llama2c] {
+        fails(exporter(&model, &notes), &["notes", "not an earlier export"]);
+        fails(exporter(&model, &fixture.path("base")), &["--out"]);
+    }
+    assert_eq!(fs::read(&notes).unwrap(), b"mine");
+    for (exporter, name) in [(HUGGING_FACE, "new/folder"), (GGUF, "file")].repeat(2) {
+        exporter(&model, &fixture.path(name)).unwrap();
+    }
+    fs::rename(notes, fixture.path("new/folder/notes")).unwrap();
+    fails(HUGGING_FACE(&model, &fixture.path("new/folder")), &["notes"]);
+}
+
+#[test]
+fn an_adapter_is_not_merged_over_its_own_base() {
+    let fixture = Fixture::new(true);
+    let out = fixture.path("out");
+    HUGGING_FACE(&fixture.open("base").unwrap(), &out).unwrap();
+    fixture.save_adapter(fixture.open("out").unwrap());
+    fails(HUGGING_FACE(&fixture.open("adapter").unwrap(), &out), &["its base"]);
+}
+
+#[test]
+fn a_weight_that_overflows_f16_is_named_and_leaves_the_earlier_export_whole() {
+    for (exporter, file) in [(HUGGING_FACE, "out/model.safetensors"), (GGUF, "out")] {
+        let fixture = Fixture::new(true);
+        let export_with = |value| {
+            fixture.edit_tensors(WEIGHTS, |all| all.get_mut(EMBEDDING).unwrap().1[3] = value);
+            exporter(&fixture.open("base").unwrap(), &fixture.path("out"))
+        };
+        export_with(65_519.0).unwrap();
+        let earlier = fs::read(fixture.path(file)).unwrap();
+        fails(export_with(-65_520.0), &[EMBEDDING, "overflows f16"]);
+        assert_eq!(fs::read(fixture.path(file)).unwrap(), earlier);
+        assert_eq!(fs::read_dir(fixture.path("")).unwrap().count(), 2);
+    }
+}
+
+#[test]
+fn a_model_that_does_not_fit_a_format_is_refused_by_cause() {
+    let fixture = Fixture::new(true);
+    let (qwen, out) = (open("qwen3-0.6b".as_ref()).unwrap(), fixture.path("out"));
+    fails(export::llama2c(&qwen, &out), &["q/k norms", "head_dim", "rope_theta", "rms_norm_eps"]);
+    fails(export::peft(&qwen, &out, Float::F32), &["no LoRA adapter"]);
+    assert!(!out.exists());
+}

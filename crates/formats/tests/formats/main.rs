@@ -1,0 +1,6 @@
+//! Reading and writing model files. `checks/` compares them with the programs that they are for.
+
+mod damage;
+mod exporting;
+mod fixture;
+mod reading;

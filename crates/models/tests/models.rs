@@ -1,0 +1,111 @@
+//! Configs, and the programs that they become. `checks/test_models.py` checks the mathematics.
+
+use anetrain_ir::{Function, Program};
+use anetrain_models::{Architecture, Config, Init, Lora, PRESETS, Scales, Site, preset};
+use serde_json::{Value, json};
+
+fn config(changes: Value) -> Result<Config, String> {
+    let mut json = json!({
+        "model_type": "llama", "vocab_size": 11, "hidden_size": 12, "intermediate_size": 7,
+        "num_hidden_layers": 3, "num_attention_heads": 6, "num_key_value_heads": 2,
+    });
+    json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    Config::from_json(json).map_err(|error| error.to_string())
+}
+
+fn program(architecture: &Architecture) -> Program {
+    architecture.build().unwrap().0
+}
+
+fn function_names(program: &Program) -> Vec<&str> {
+    program.functions.iter().map(Function::name).collect()
+}
+
+#[test]
+fn presets_have_the_sizes_of_the_published_models_and_three_functions() {
+    let sizes = [820_352, 15_191_712, 41_689_600, 109_529_856, 134_515_008, 596_049_920];
+    for (name, size) in PRESETS.into_iter().zip(sizes) {
+        let program = program(&Architecture::new(preset(name).unwrap()));
+        assert_eq!(program.params.iter().map(|param| param.elements()).sum::<usize>(), size, "{name}");
+        assert_eq!(function_names(&program), ["attention", "ffn", "norm"]);
+    }
+}
+
+#[test]
+fn other_mathematics_and_bad_values_are_refused_by_name() {
+    let cases = [
+        (json!({ "model_type": "gemma2" }), "gemma2"),
+        (json!({ "hidden_act": "gelu" }), "gelu"),
+        (json!({ "rope_scaling": { "type": "yarn", "factor": 4.0 } }), "yarn"),
+        (json!({ "rope_parameters": { "rope_type": "dynamic" } }), "dynamic"),
+        (json!({ "rope_scaling": { "rope_type": "llama3", "factor": 8 } }), "low_freq_factor"),
+        (json!({ "rope_parameters": { "partial_rotary_factor": 0.5 } }), "partial_rotary_factor"),
+        (json!({ "attention_dropout": 0.1 }), "attention_dropout"),
+        (json!({ "final_logit_softcapping": 30 }), "final_logit_softcapping"),
+        (json!({ "quantization_config": {} }), "quantization_config"),
+        (json!({ "model_type": "qwen3", "layer_types": ["linear_attention"] }), "linear_attention"),
+        (json!({ "num_key_value_heads": 4 }), "num_key_value_heads"),
+        (json!({ "head_dim": 3 }), "even"),
+        (json!({ "hidden_size": "12" }), "hidden_size"),
+        (json!({ "vocab_size": null }), "vocab_size"),
+        (json!({ "num_hidden_layers": 1u64 << 40 }), "num_hidden_layers"),
+        (json!({ "rms_norm_eps": 0 }), "rms_norm_eps"),
+    ];
+    for (changes, cause) in cases {
+        let error = config(changes).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_sliding_window_is_refused_only_where_it_would_mask_something() {
+    let allows = |changes, tokens| config(changes).unwrap().check_length(tokens).is_ok();
+    let mistral = json!({ "model_type": "mistral", "sliding_window": 16 });
+    assert!(allows(mistral.clone(), 16) && !allows(mistral, 17));
+    assert!(!allows(json!({ "model_type": "mistral" }), 4097));
+    assert!(allows(json!({ "model_type": "mistral", "sliding_window": null }), 4097));
+    let qwen = |used: bool, first: usize| {
+        json!({
+            "model_type": "qwen2", "sliding_window": 16,
+            "use_sliding_window": used, "max_window_layers": first,
+        })
+    };
+    assert!(allows(qwen(false, 0), 17) && allows(qwen(true, 3), 17) && !allows(qwen(true, 2), 17));
+}
+
+#[test]
+fn only_an_adapters_factors_train() {
+    let lora = Lora::new(2, None, &["v, q_proj".into(), "q".into()]).unwrap();
+    assert_eq!((lora.target_names(), lora.scaling()), (vec!["q_proj", "v_proj"], 2.0));
+    let base = Architecture::new(config(json!({})).unwrap());
+    let program = program(&Architecture { lora: Some(lora), ..base });
+    let trained: Vec<_> = program.params.iter().filter(|param| param.trainable).collect();
+    assert_eq!(trained.len(), 3 * 2 * 2);
+    assert_eq!(trained[0].name, "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight");
+    assert!(Lora::new(2, None, &["lm_head".into()]).unwrap_err().to_string().contains("lm_head"));
+}
+
+#[test]
+fn layers_that_round_the_same_sites_share_a_function() {
+    let base = Architecture::new(config(json!({})).unwrap());
+    let mut scales = Scales::nominal(&base.config);
+    scales.0.retain(|name, _| !Scales::names(Site::FfnHidden, 1).contains(name));
+    let program = program(&Architecture { int8: Some(scales.clone()), ..base.clone() });
+    assert_eq!(function_names(&program), ["attention", "ffn", "ffn_2", "norm"]);
+
+    scales.0.remove("model.layers.2.self_attn.k_proj.weight_scale");
+    assert!(scales.check(&base.config).unwrap_err().to_string().contains("2.self_attn.k_proj"));
+}
+
+#[test]
+fn random_values_depend_on_the_name_and_seed_and_have_their_deviation() {
+    let draw = |name, seed| {
+        let mut values = vec![0.0; 20_001];
+        Init::Random(0.5).fill(name, seed, &mut values);
+        values
+    };
+    let values = draw("a", 0);
+    assert!(values == draw("a", 0) && values != draw("b", 0) && values != draw("a", 1));
+    let moment = |power| values.iter().map(|value| value.powi(power)).sum::<f32>() / 20_001.0;
+    assert!(moment(1).abs() < 0.015 && (moment(2).sqrt() - 0.5).abs() < 0.01);
+}
