@@ -58,7 +58,9 @@ def export(anetrain, tmp_path):
 def our_ids(anetrain, tmp_path):
     def our_ids(model, text, *options):
         (tmp_path / "text.txt").write_text(text)
-        lines = anetrain.json("tokenize", "--model", model, "--data", tmp_path / "text.txt", *options)
+        lines = anetrain.json(
+            "tokenize", "--model", model, "--data", tmp_path / "text.txt", *options
+        )
         return [token for line in lines for token in line["token_ids"]]
 
     return our_ids
@@ -80,7 +82,9 @@ def test_transformers_gets_our_loss(anetrain, export, tmp_path, family, dtype):
     source.save_pretrained(tmp_path / "start")
     out = export(tmp_path / "start", "hf", "out", "--dtype", dtype)
     model = AutoModelForCausalLM.from_pretrained(out, dtype="auto")
-    assert model.dtype == {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[dtype]
+    assert (
+        model.dtype == {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[dtype]
+    )
     assert model.config.kept_by_anetrain == [1, "two"]
     for name, value in source.state_dict().items():
         assert torch.equal(model.state_dict()[name], value.to(model.dtype)), name
@@ -167,7 +171,9 @@ def test_llama_cpp_continues_a_fine_tuned_smollm2_as_we_do(
     out = export(run, "gguf", "tuned.gguf", "--dtype", "f16")
     text = f"<|im_start|>{TEXT}"
     assert their_ids(out, text) == our_ids(run, text)
-    assert their_greedy_text(out, "First Citizen:", 24) == our_greedy_text(run, "First Citizen:", 24)
+    assert their_greedy_text(out, "First Citizen:", 24) == our_greedy_text(
+        run, "First Citizen:", 24
+    )
     assert AutoTokenizer.from_pretrained(run / "adapter").chat_template.encode() in out.read_bytes()
 
 

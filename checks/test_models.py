@@ -159,7 +159,9 @@ def test_training_for_int8_rounds_and_passes_gradients_straight_through(
     model.zero_grad()
     linears = [name for name, _ in model.named_modules() if name.endswith("_proj")]
     scales = {f"{name}.weight_scale": 0.125 for name in linears}
-    firsts = [name for name in linears if name.endswith(("q_proj", "o_proj", "gate_proj", "n_proj"))]
+    firsts = [
+        name for name in linears if name.endswith(("q_proj", "o_proj", "gate_proj", "n_proj"))
+    ]
     scales |= {f"{name}.input_scale": 1 / 64 for name in firsts}
     (tmp_path / "start/int8_scales.json").write_text(json.dumps({"version": 1, "scales": scales}))
     round_linears(model, scales)
@@ -184,7 +186,9 @@ def maderix_loss(layers, final_gain, table, windows, heads, key_value_heads):
     def turn_neighbours(x):
         pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
         frequencies = 10000.0 ** -(torch.arange(pairs.shape[-1]) / pairs.shape[-1])
-        return torch.view_as_real(pairs * (1j * torch.arange(SEQ).outer(frequencies)).exp()).flatten(-2)
+        return torch.view_as_real(
+            pairs * (1j * torch.arange(SEQ).outer(frequencies)).exp()
+        ).flatten(-2)
 
     def split(x, count):
         return x.unflatten(-1, (count, -1)).transpose(1, 2)[:, torch.arange(heads) % count]

@@ -16,6 +16,8 @@ RUNS = {
     "smollm2": "--model HuggingFaceTB/SmolLM2-135M --steps 30 --batch 1 --seq 128 --lr 1e-4",
 }
 HELD_OUT_BYTES = {"tiny": 60_000, "smollm2": 12_000}
+# A share of a smaller cost than this, in nats, would mean nothing.
+LEAST_COST = 0.005
 
 
 def last_object(binary: Path, *args: object) -> dict[str, float]:
@@ -28,7 +30,16 @@ def row(binary: Path, name: str, text: str, device: str, folder: Path) -> str:
     train, held_out = folder / "train.txt", folder / "held-out.txt"
     train.write_text(text[: -HELD_OUT_BYTES[name]])
     held_out.write_text(text[-HELD_OUT_BYTES[name] :])
-    common = ("train", *RUNS[name].split(), "--data", train, "--val-fraction", 0, "--device", device)
+    common = (
+        "train",
+        *RUNS[name].split(),
+        "--data",
+        train,
+        "--val-fraction",
+        0,
+        "--device",
+        device,
+    )
     last_object(binary, *common, "--out", folder / "plain")
     last_object(binary, *common, "--out", folder / "qat", "--qat", "int8")
 
@@ -39,7 +50,8 @@ def row(binary: Path, name: str, text: str, device: str, folder: Path) -> str:
     exact = score("plain")
     rounded = score("plain", "--quantize", "int8", "--calibration", train)
     aware = score("qat", "--quantize", "int8")
-    won_back = f"{(rounded - aware) / (rounded - exact):.0%}" if rounded > exact else "no cost"
+    cost = rounded - exact
+    won_back = f"{(rounded - aware) / cost:.0%}" if cost > LEAST_COST else "Too little lost"
     return f"| `{RUNS[name]}` | {exact:.4f} | {rounded:.4f} | {aware:.4f} | {won_back} |"
 
 

@@ -13,7 +13,8 @@ libfuzzer_sys::fuzz_target!(|input: (u8, &[u8])| {
     if let Ok(model) = Model::open(file.path(), 0, &|id| Err(id.into())) {
         let program = model.program().unwrap();
         let weights = model.weights(&program);
-        let held: usize = program.params.iter().flat_map(|p| weights.named(&p.name)).flatten().count();
+        let held: usize =
+            program.params.iter().flat_map(|p| weights.named(&p.name)).flatten().count();
         assert!(4 * held <= rest.len());
     }
 });

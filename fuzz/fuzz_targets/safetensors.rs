@@ -21,7 +21,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     random.save(&base, &program, &random.weights(&program)).unwrap();
     fs::write(adapter.path().join("adapter_config.json"), ADAPTER).unwrap();
 
-    for (folder, file) in [(adapter.path(), "adapter_model.safetensors"), (&base, "model.safetensors")] {
+    for (folder, file) in
+        [(adapter.path(), "adapter_model.safetensors"), (base.as_path(), "model.safetensors")]
+    {
         fs::write(folder.join(file), bytes).unwrap();
         let Ok(model) = open(folder).map(Model::merged) else { continue };
         let weights = model.weights(&program);

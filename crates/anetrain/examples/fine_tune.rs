@@ -7,7 +7,7 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 
 use anetrain::events::Event;
-use anetrain::{Device, DeviceKind, EvalOptions, Model, TrainOptions};
+use anetrain::{Device, DeviceKind, EvalOptions, ExportOptions, Format, Model, TrainOptions};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let folder = tempfile::tempdir()?;
@@ -33,6 +33,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let after = Model::load(&run)?.evaluate(&device, &data, &EvalOptions::default())?;
     println!("perplexity {:.2} before, {:.2} after", before.perplexity(), after.perplexity());
     assert!(after.loss < before.loss);
+
+    let file = run.join("tuned.gguf");
+    Model::load(&run)?.export(Format::Gguf, &file, &ExportOptions::default())?;
+    println!("llama.cpp can now run {} bytes of GGUF", file.metadata()?.len());
     Ok(())
 }
 

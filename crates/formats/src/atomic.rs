@@ -60,7 +60,10 @@ impl Staging {
         let lock = File::open(&folder)?;
         // Some network file systems have no locks, and writing must still work there.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(io::Error::other("another process is writing it; wait for that to end"));
+            return Err(io::Error::new(
+                io::ErrorKind::ResourceBusy,
+                "another process is writing it",
+            ));
         }
         for entry in fs::read_dir(&folder)? {
             let path = entry?.path();

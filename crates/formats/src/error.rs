@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The system refused to read or write.
-    #[error("cannot {action} {}: {cause}", path.display())]
+    #[error("cannot {action} {}: {cause}; {}", path.display(), remedy(cause))]
     Io {
         /// `read` or `write`.
         action: &'static str,
@@ -36,6 +36,15 @@ pub enum Error {
 
 /// The result of anything that can fail with an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+fn remedy(cause: &std::io::Error) -> &'static str {
+    use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, ResourceBusy, StorageFull};
+    match cause.kind() {
+        StorageFull | QuotaExceeded | FileTooLarge => "free some disk space",
+        ResourceBusy => "try again later",
+        _ => "check the path and its permissions",
+    }
+}
 
 impl Error {
     pub(crate) fn file(path: &Path, problem: impl ToString) -> Self {

@@ -98,11 +98,6 @@ impl Model {
         self.seed
     }
 
-    /// Changes the seed of the parameters that no file holds.
-    pub fn with_seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
-    }
-
     /// The same function with any adapter folded into the base, all of which then trains.
     pub fn merged(mut self) -> Self {
         self.architecture.lora = None;

@@ -26,7 +26,9 @@ impl Model {
         if is_adapter(&path) {
             return open_adapter(&path, seed, resolve);
         }
-        if path.is_file() && path.extension().is_some_and(|extension| extension == "json") {
+        if path.is_file()
+            && path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
+        {
             let mut model = Self::random(hugging_face::read_config(&path)?, seed);
             let absolute = std::path::absolute(&path).map_err(Error::reading(&path))?;
             model.take_side_files(absolute.parent().unwrap_or(&absolute))?;

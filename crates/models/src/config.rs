@@ -106,21 +106,6 @@ impl Config {
         }
     }
 
-    /// The ids under a key such as `bos_token_id`, which may hold one or a list.
-    pub fn token_ids(&self, key: &str) -> Vec<u32> {
-        let ids = match self.json.get(key) {
-            Some(Value::Array(ids)) => ids.as_slice(),
-            Some(id) => std::slice::from_ref(id),
-            None => &[],
-        };
-        ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
-    }
-
-    /// The ids that end a text.
-    pub fn end_tokens(&self) -> Vec<u32> {
-        self.token_ids("eos_token_id")
-    }
-
     /// The rows and columns of a linear's weight.
     pub fn shape(&self, linear: Linear) -> (usize, usize) {
         let Heads { query, key_value, size } = self.heads;

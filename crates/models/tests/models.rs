@@ -26,7 +26,11 @@ fn presets_have_the_sizes_of_the_published_models_and_three_functions() {
     let sizes = [820_352, 15_191_712, 41_689_600, 109_529_856, 134_515_008, 596_049_920];
     for (name, size) in PRESETS.into_iter().zip(sizes) {
         let program = program(&Architecture::new(preset(name).unwrap()));
-        assert_eq!(program.params.iter().map(|param| param.elements()).sum::<usize>(), size, "{name}");
+        assert_eq!(
+            program.params.iter().map(|param| param.elements()).sum::<usize>(),
+            size,
+            "{name}"
+        );
         assert_eq!(function_names(&program), ["attention", "ffn", "norm"]);
     }
 }

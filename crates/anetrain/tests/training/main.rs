@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod commands;
+mod deployment;
 mod engine;
 mod generation;
 #[cfg(feature = "hub")]

@@ -13,6 +13,7 @@ const RESUME: &str = "train --out run --resume";
 crate::on_both_devices!(
     a_kill_and_a_resume_give_the_unbroken_run,
     a_kill_and_a_resume_give_the_unbroken_adapter,
+    a_kill_and_a_resume_give_the_unbroken_int8_scales,
     kills_during_saves_lose_no_checkpoint,
     ctrl_c_loses_no_step,
     a_full_disk_keeps_the_last_checkpoint,
@@ -45,6 +46,11 @@ fn a_kill_and_a_resume_give_the_unbroken_run(device: &str) {
 
 fn a_kill_and_a_resume_give_the_unbroken_adapter(device: &str) {
     kill_and_resume(device, "--lora-rank 2", "adapter/adapter_model.safetensors");
+}
+
+fn a_kill_and_a_resume_give_the_unbroken_int8_scales(device: &str) {
+    kill_and_resume(device, "--qat int8 --lr 0.05", "model/int8_scales.json");
+    kill_and_resume(device, "--qat int8 --lr 0.05 --lora-rank 2", "adapter/int8_scales.json");
 }
 
 #[track_caller]

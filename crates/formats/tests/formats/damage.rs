@@ -14,7 +14,11 @@ fn a_damaged_file_is_read_or_refused_and_never_panics() {
     export::llama2c(&fixture.open("base").unwrap(), &fixture.path("llama2c.bin")).unwrap();
     fs::write(fixture.path("maderix.bin"), maderix(4)).unwrap();
     let mut random = ChaCha8Rng::seed_from_u64(0);
-    let files = [("base", WEIGHTS, 2000), ("llama2c.bin", "llama2c.bin", 28), ("maderix.bin", "maderix.bin", 96)];
+    let files = [
+        ("base", WEIGHTS, 2000),
+        ("llama2c.bin", "llama2c.bin", 28),
+        ("maderix.bin", "maderix.bin", 96),
+    ];
     for (model, file, header) in files {
         let (whole, mut refused) = (fs::read(fixture.path(file)).unwrap(), 0);
         for _ in 0..200 {
@@ -22,7 +26,8 @@ fn a_damaged_file_is_read_or_refused_and_never_panics() {
             match random.random_range(0..4) {
                 0 => bytes[at] = random.random(),
                 1 => bytes[at] = b'9',
-                2 => bytes.truncate(random.random_range(0..whole.len()) >> random.random_range(0..10)),
+                2 => bytes
+                    .truncate(random.random_range(0..whole.len()) >> random.random_range(0..10)),
                 _ => {
                     let extreme = [0, -1, i32::MIN, i32::MAX][random.random_range(0..4)];
                     bytes[at & !3..][..4].copy_from_slice(&extreme.to_le_bytes());

@@ -10,7 +10,8 @@ use crate::fixture::{Fixture, WEIGHTS, fails, open};
 type Exporter = fn(&Model, &Path) -> Result<()>;
 
 const HUGGING_FACE: Exporter = |model, out| export::hugging_face(model, out, Float::F16);
-const GGUF: Exporter = |model, out| export::gguf(model, None, out, GgufType::Float(Float::F16)).map(drop);
+const GGUF: Exporter =
+    |model, out| export::gguf(model, None, out, GgufType::Float(Float::F16)).map(drop);
 
 #[test]
 fn an_export_replaces_an_earlier_one_and_nothing_else() {

@@ -42,7 +42,7 @@ impl Fixture {
     pub fn save_adapter(&self, base: Model) {
         let model = base.with_lora(Lora::new(4, Some(64.0), &[]).unwrap()).unwrap();
         let program = model.program().unwrap();
-        let wave = |count| (0..count).map(|i| (i as f32).cos() / 50.0).collect();
+        let wave = |count| (0..count).map(|i| (i as f32).cos() / 10.0).collect();
         let weights: Vec<Vec<f32>> = program.params.iter().map(|p| wave(p.elements())).collect();
         model.save(&self.path("adapter"), &program, &weights).unwrap();
     }
@@ -58,7 +58,10 @@ impl Fixture {
 
     pub fn write_tensors(&self, name: &str, tensors: &Tensors) {
         let views = tensors.iter().map(|(name, (shape, values))| {
-            (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap())
+            (
+                name,
+                TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap(),
+            )
         });
         std::fs::write(self.path(name), safetensors::serialize(views, None).unwrap()).unwrap();
     }
@@ -70,7 +73,8 @@ impl Fixture {
     }
 
     pub fn set(&self, name: &str, key: &str, value: impl Into<Value>) {
-        let mut json: Value = serde_json::from_slice(&std::fs::read(self.path(name)).unwrap()).unwrap();
+        let mut json: Value =
+            serde_json::from_slice(&std::fs::read(self.path(name)).unwrap()).unwrap();
         json[key] = value.into();
         std::fs::write(self.path(name), json.to_string()).unwrap();
     }
@@ -89,7 +93,11 @@ pub fn open(name: &Path) -> Result<Model> {
 pub fn values(model: &Model) -> Result<BTreeMap<String, Vec<f32>>> {
     let program = model.program()?;
     let weights = model.weights(&program);
-    program.params.iter().map(|param| Ok((param.name.clone(), weights.named(&param.name)?))).collect()
+    program
+        .params
+        .iter()
+        .map(|param| Ok((param.name.clone(), weights.named(&param.name)?)))
+        .collect()
 }
 
 #[track_caller]

@@ -53,10 +53,12 @@ fn an_unknown_misshapen_or_infinite_tensor_is_refused_by_name() {
 fn only_indexed_shards_are_read_and_a_bad_one_is_named() {
     let fixture = Fixture::new(true);
     let expected = values(&fixture.open("base").unwrap()).unwrap();
-    let shard_of = |name: &str| if name.contains("mlp") { "one.safetensors" } else { "two.safetensors" };
+    let shard_of =
+        |name: &str| if name.contains("mlp") { "one.safetensors" } else { "two.safetensors" };
     let all = fixture.tensors(WEIGHTS);
     let map: serde_json::Value = all.keys().map(|name| (name.clone(), shard_of(name))).collect();
-    let (one, two): (Tensors, Tensors) = all.into_iter().partition(|(name, _)| name.contains("mlp"));
+    let (one, two): (Tensors, Tensors) =
+        all.into_iter().partition(|(name, _)| name.contains("mlp"));
     fixture.write_tensors("base/one.safetensors", &one);
     fixture.write_tensors("base/two.safetensors", &two);
     let index = "base/model.safetensors.index.json";
@@ -102,14 +104,15 @@ fn an_adapter_gives_the_same_logits_reloaded_and_merged() {
     let distance = |other: &Model| {
         logits(&adapted).iter().zip(logits(other)).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
     };
-    assert!(distance(&adapted.clone().merged()) < 1e-6 && distance(&base) > 0.01);
+    let [merged, unadapted] = [adapted.clone().merged(), base].each_ref().map(distance);
+    assert!(merged < 1e-6 && unadapted > 0.01, "{merged} and {unadapted}");
     fails(adapted.with_lora(Lora::new(8, None, &[]).unwrap()), &["--lora-rank 4 --lora-alpha 64"]);
 }
 
 #[test]
 fn an_adapter_of_a_random_base_keeps_that_base_through_further_saves() {
     let fixture = Fixture::new(true);
-    let random = fixture.open("base/config.json").unwrap().with_seed(9);
+    let random = Model::random(fixture.open("base").unwrap().config().clone(), 9);
     fixture.save_adapter(random.clone());
     fixture.save(&fixture.open("adapter").unwrap(), "adapter");
     let reopened = values(&fixture.open("adapter").unwrap()).unwrap();
@@ -145,7 +148,8 @@ fn both_versions_of_llama2c_hold_the_same_model() {
     let old = fs::read(fixture.path("v0.bin")).unwrap();
     // Embedding, attention norms, attention, FFN norms, FFN, final norm, RoPE, classifier.
     let mut rest = &old[28..];
-    let parts = [112, 32, 1536, 32, 480, 16, 24, 112].map(|floats| rest.split_off(..4 * floats).unwrap());
+    let parts =
+        [112, 32, 1536, 32, 480, 16, 24, 112].map(|floats| rest.split_off(..4 * floats).unwrap());
     let mut new = bytemuck::cast_slice(&[0x616b_3432, 1, 16, 5, 2, 4, 2, 7, 6, 0]).to_vec();
     new.resize(256, 0);
     new.extend([1, 3, 5, 0, 2, 4, 7].map(|part| parts[part]).concat());
