@@ -110,7 +110,9 @@ def test_smollm2_follows_pytorch_and_learns(
     )
     events = anetrain.json(*command)
     losses = of_kind(events, "step", "loss")[:10]
-    worst = max(abs(ours / theirs - 1) for ours, theirs in zip(losses, smollm2_in_pytorch, strict=True))
+    worst = max(
+        abs(ours / theirs - 1) for ours, theirs in zip(losses, smollm2_in_pytorch, strict=True)
+    )
     before, after = of_kind(events, "eval", "loss")
     print(f"{device}: losses within {worst:.2e}; held-out loss from {before:.4f} to {after:.4f}")
     assert worst < tolerance

@@ -186,13 +186,8 @@ impl Blueprint {
 
     fn add_function(&mut self, function: Function, calls: usize, side: bool) -> usize {
         let flops = calls as u64 * function.flops(self.workload.tokens(), self.workload.seq);
-        self.add(
-            &function.name().to_owned(),
-            Work::Function(function, Vec::new()),
-            calls,
-            flops,
-            side,
-        )
+        let name = function.name().to_owned();
+        self.add(&name, Work::Function(function, Vec::new()), calls, flops, side)
     }
 
     fn add(&mut self, name: &str, work: Work, calls: usize, flops: u64, side: bool) -> usize {

@@ -11,6 +11,7 @@ use anetrain_mil_eval::{read_port, write_port};
 use crate::{accumulated, assert_right_gradients};
 
 type Surfaces = Vec<Arc<dyn Surface>>;
+type Bound = (Port, Arc<dyn Surface>);
 
 /// The simulator, with every stride doubled.
 struct Spaced(Simulator);
@@ -24,7 +25,7 @@ struct SpacedModel {
 struct SpacedRequest {
     inner: Box<dyn Request>,
     /// For inputs and outputs: the caller's port and surface, then the simulator's.
-    pairs: [Vec<[(Port, Arc<dyn Surface>); 2]>; 2],
+    pairs: [Vec<[Bound; 2]>; 2],
 }
 
 impl Driver for Spaced {
@@ -74,7 +75,7 @@ impl Model for SpacedModel {
 
 impl Request for SpacedRequest {
     fn evaluate(&mut self) -> Result<(), DriverError> {
-        let copy = |from: &(Port, Arc<dyn Surface>), to: &(Port, Arc<dyn Surface>)| {
+        let copy = |from: &Bound, to: &Bound| {
             let mut values = vec![0.0; from.0.shape.iter().product()];
             read_port(&from.0, &*from.1, &mut values)?;
             write_port(&to.0, &*to.1, &values)
