@@ -5,7 +5,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
-use crate::kernels::{CHUNK, CHUNKS_PER_TASK, chunks, vectorized};
+use crate::kernels::{CHUNK, CHUNKS_PER_TASK, chunks};
 
 /// Fails, in the engine's words, if a surface cannot hold a port.
 pub(crate) fn fits(port: &Port, surface: &dyn Surface) -> Result<(), DriverError> {
@@ -74,10 +74,7 @@ pub fn write_port(port: &Port, surface: &dyn Surface, values: &[f32]) -> Result<
 fn decode(element: Element, bytes: &[u8], values: &mut [f32]) {
     let bytes = &bytes[..values.len() * element.bytes()];
     match element {
-        Element::F16 => vectorized(
-            #[inline(always)]
-            || bytemuck::cast_slice::<_, f16>(bytes).convert_to_f32_slice(values),
-        ),
+        Element::F16 => bytemuck::cast_slice::<_, f16>(bytes).convert_to_f32_slice(values),
         Element::F32 => values.copy_from_slice(bytemuck::cast_slice(bytes)),
         Element::I32 => {
             let ints = bytemuck::cast_slice::<_, i32>(bytes);
@@ -90,10 +87,7 @@ fn decode(element: Element, bytes: &[u8], values: &mut [f32]) {
 fn encode(element: Element, values: &[f32], bytes: &mut [u8]) {
     let bytes = &mut bytes[..values.len() * element.bytes()];
     match element {
-        Element::F16 => vectorized(
-            #[inline(always)]
-            || bytemuck::cast_slice_mut::<_, f16>(bytes).convert_from_f32_slice(values),
-        ),
+        Element::F16 => bytemuck::cast_slice_mut::<_, f16>(bytes).convert_from_f32_slice(values),
         Element::F32 => bytes.copy_from_slice(bytemuck::cast_slice(values)),
         Element::I32 => {
             let ints = bytemuck::cast_slice_mut::<_, i32>(bytes);
