@@ -22,7 +22,8 @@
 //! # Ok::<(), anetrain::Error>(())
 //! ```
 //!
-//! [`Model::with_layer`] adds a layer of your own.
+//! [`Model::generate`] and [`Model::export`] put the result to use. [`Model::with_layer`] adds a
+//! layer of your own, and [`mil`] checks and runs your own MIL.
 
 mod device;
 mod error;

@@ -110,7 +110,7 @@ impl Folder {
         let path = self.join(CHECKPOINT);
         match File::open(&path).and_then(Checkpoint::open) {
             Ok(checkpoint) => Ok(Some(checkpoint)),
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound && !self.has_saved() => Ok(None),
             Err(cause) => {
                 let remedy = match cause.kind() {
                     io::ErrorKind::Unsupported => "update anetrain",
@@ -121,6 +121,16 @@ impl Folder {
                 Err(Error(format!("cannot resume from {}: {cause}; {remedy}", path.display())))
             }
         }
+    }
+
+    /// Whether a save was ever completed, so that starting again would destroy its weights.
+    /// Weights alone do not say so: a kill may have come before the first checkpoint.
+    fn has_saved(&self) -> bool {
+        let has_weights = [MODEL, ADAPTER].iter().any(|name| self.join(name).exists());
+        let lines = File::open(self.join(EVENTS)).map(|file| BufReader::new(file).split(b'\n'));
+        let is_save =
+            |line: Vec<u8>| matches!(serde_json::from_slice(&line), Ok(Event::Checkpoint(_)));
+        has_weights && lines.map_or(true, |lines| lines.map_while(Result::ok).any(is_save))
     }
 
     /// Drops the events of the steps after the checkpoint's, or all if there is no checkpoint,

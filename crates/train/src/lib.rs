@@ -1,7 +1,7 @@
 //! The training loop, checkpoints, evaluation and generation. It never names a device.
 //!
-//! [`train`] checks and loads a [`Job`] in `start`, and takes its steps in `run`. All that a user
-//! sees of it is a stream of events.
+//! [`train`] checks a [`Job`] in `inputs`, loads or resumes it in `start`, and takes its steps in
+//! `run`. All that a user sees of it is a stream of events.
 //!
 //! The options and [`Score`] are public through the `anetrain` crate and are kept for good. The
 //! rest is internal to anetrain.
@@ -12,6 +12,7 @@ mod error;
 mod evaluate;
 mod folder;
 pub mod generate;
+mod inputs;
 mod int8;
 pub mod memory;
 mod options;

@@ -1,18 +1,17 @@
-//! All that comes before a run's first step: checking its inputs, loading, and resuming.
+//! All that comes before a run's first step: taking the folder, loading, and resuming.
 //!
 //! Cheap checks come first, and nothing is recorded in a new folder until the model has loaded.
 
 use std::fs::File;
 use std::path::Path;
 
-use anetrain_data::Split;
 use anetrain_events::{End, Event, Start};
 use anetrain_ir::{Device, Program};
-use anetrain_models::Config;
 use anetrain_power::Meter;
 
 use crate::checkpoint::{self, Checkpoint, Header, Progress};
 use crate::folder::Folder;
+use crate::inputs::{Inputs, model_changed};
 use crate::int8::{Calibration, Qat};
 use crate::record::{HashedWeights, Identity, Record};
 use crate::run::{Output, Run, placement};
@@ -81,93 +80,6 @@ pub fn train<'a>(
     run.train()
 }
 
-/// The data and the settings, checked against the model and against an earlier run.
-struct Inputs {
-    settings: Settings,
-    model: anetrain_formats::Model,
-    program: Program,
-    split: Split,
-    prompt: Vec<u32>,
-    identity: Identity,
-    notices: Vec<String>,
-}
-
-impl Inputs {
-    fn read(job: &Job, earlier: Option<&Record>, ranks: usize) -> Result<Self> {
-        let (subject, options) = (job.subject, job.options);
-        // A bad setting should not wait for the data to be read.
-        let mut settings = match earlier {
-            Some(record) => record.settings.clone(),
-            None => Settings::new(options, &subject.model, None, ranks)?,
-        };
-        let (field, prompts) = (settings.text_field.as_deref(), settings.train_on_prompts);
-        let dataset = subject.read(job.data, field, prompts)?;
-        if earlier.is_none() {
-            settings = Settings::new(options, &subject.model, Some(&dataset), ranks)?;
-        }
-        let mut identity = Identity {
-            config: subject.model.config().to_json("float32"),
-            weights: String::new(),
-            data: format!("{:016x}", dataset.fingerprint()),
-            training_rows: 0,
-        };
-        earlier.map(|record| check_unchanged(job, &record.identity, &identity)).transpose()?;
-
-        let model = settings.trainee(&subject.model)?;
-        let program = model.program()?;
-        let split = dataset.split(&settings.layout())?;
-        identity.training_rows = split.train.len();
-        match earlier {
-            None => settings.fit_to_rows(options, split.train.len(), &program),
-            Some(record) if record.identity.training_rows == identity.training_rows => {}
-            Some(_) => {
-                return Err(Error::new(
-                    "this release splits the data differently from the one that started the run; \
-                     resume with that one, or give the run's folder as --model in a new --out",
-                ));
-            }
-        }
-        let prompt = subject.tokenizer.as_ref().map(|tokenizer| dataset.sample_prompt(tokenizer));
-        let notices = [dataset.warnings(), &split.warnings].concat();
-        Ok(Self {
-            settings,
-            model,
-            program,
-            split,
-            prompt: prompt.unwrap_or_default(),
-            identity,
-            notices,
-        })
-    }
-}
-
-fn check_unchanged(job: &Job, then: &Identity, now: &Identity) -> Result<()> {
-    // Both go through this release's reader, which may spell a config differently.
-    let spelt = |config: &serde_json::Value| {
-        Config::from_json(config.clone()).map(|config| config.to_json("float32"))
-    };
-    if spelt(&then.config)? != spelt(&now.config)? {
-        return Err(model_changed(job, "config"));
-    }
-    if then.data != now.data {
-        return Err(Error(format!(
-            "the data has changed since the run started: {} now gives other tokens. Resume with \
-             the same --data and --tokenizer, or give the run's folder as --model to train on the \
-             new data in a new --out",
-            job.data.display()
-        )));
-    }
-    Ok(())
-}
-
-fn model_changed(job: &Job, part: &str) -> Error {
-    Error(format!(
-        "the model has changed since the run started: {} differs in its {part}; resume with the \
-         --model that the run started from",
-        job.subject.name
-    ))
-}
-
 fn already_finished(
     progress: &Progress,
     settings: &Settings,
@@ -228,12 +140,9 @@ fn load<'a>(
     };
     identity.weights = hash;
     let mut progress = None;
-    if let Some(Earlier { record, header, checkpoint }) = earlier {
-        if weights_matter(job, &record, header.is_some())
-            && record.identity.weights != identity.weights
-        {
-            return Err(model_changed(job, "weights"));
-        }
+    if let Some(earlier) = earlier {
+        earlier.check_weights(job, &identity.weights)?;
+        let Earlier { record, header, checkpoint } = earlier;
         identity = record.identity;
         notices.extend(resume_notice(job, header.as_ref()));
         if let Some(header) = header {
@@ -283,13 +192,19 @@ fn load<'a>(
     })
 }
 
-/// A checkpoint of full training replaces every weight, so those of the source may have changed.
-/// Another source is still checked, unless it is the run's own.
-fn weights_matter(job: &Job, record: &Record, has_checkpoint: bool) -> bool {
-    let is_own =
-        job.out.canonicalize().is_ok_and(|out| Path::new(&job.origin.model).starts_with(out));
-    let is_other = job.origin.model != record.origin.model && !is_own;
-    record.settings.lora_rank.is_some() || !has_checkpoint || is_other
+impl Earlier {
+    /// A checkpoint of full training replaces every weight, so those of the source may have
+    /// changed. Another source is still checked, unless it is the run's own.
+    fn check_weights(&self, job: &Job, hash: &str) -> Result<()> {
+        let (record, model) = (&self.record, &job.origin.model);
+        let is_own = job.out.canonicalize().is_ok_and(|out| Path::new(model).starts_with(out));
+        let is_other = *model != record.origin.model && !is_own;
+        let matters = record.settings.lora_rank.is_some() || self.header.is_none() || is_other;
+        if matters && record.identity.weights != hash {
+            return Err(model_changed(job, "weights"));
+        }
+        Ok(())
+    }
 }
 
 fn resume_notice(job: &Job, header: Option<&Header>) -> Option<String> {
@@ -299,7 +214,7 @@ fn resume_notice(job: &Job, header: Option<&Header>) -> Option<String> {
     let (now, threads_now) = (job.device.name(), job.threads);
     (now != *device || threads_now != *threads).then(|| {
         format!(
-            "The run was saved on {device} with --threads {threads} and goes on on {now} with \
+            "The run was saved on {device} with --threads {threads} and continues on {now} with \
              --threads {threads_now}, so rounding may differ from an unbroken run."
         )
     })

@@ -54,6 +54,13 @@ impl Subject {
         if name == Path::new("bytes") {
             return self.with_tokenizer(Tokenizer::bytes());
         }
+        if !name.exists() {
+            return Err(Error(format!(
+                "there is no tokenizer at {}; give --tokenizer a tokenizer.json or its folder, a \
+                 llama2.c tokenizer, or `bytes`",
+                name.display()
+            )));
+        }
         let latest = folder::latest_weights(name)?;
         self.with_tokenizer(Tokenizer::open(latest.as_deref().unwrap_or(name))?)
     }

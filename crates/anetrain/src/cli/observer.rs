@@ -4,16 +4,20 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use anetrain::events::Event;
 use anetrain_views::dashboard::Dashboard;
 use anetrain_views::{Progress, TensorBoard};
+use indicatif::ProgressBar;
 
 use super::output;
 
 /// Dropping it gives the terminal back.
 pub struct Observer {
     json: bool,
+    /// Turns until the first event, on a terminal.
+    waiting: Option<ProgressBar>,
     view: View,
     tensorboard: TensorBoard,
 }
@@ -35,10 +39,19 @@ impl Observer {
             }
             (None, _) => View::Progress(Progress::new()),
         };
-        Self { json, view, tensorboard: TensorBoard::new(out) }
+        Self { json, waiting: None, view, tensorboard: TensorBoard::new(out) }
+    }
+
+    /// Shows that the run is being prepared.
+    pub fn wait(&mut self) {
+        let spinner =
+            ProgressBar::new_spinner().with_message("reading the data, loading the model");
+        spinner.enable_steady_tick(Duration::from_millis(100));
+        self.waiting = Some(spinner);
     }
 
     pub fn show(&mut self, event: &Event) {
+        self.waiting = None;
         if self.json {
             output::line(event.to_json());
         }

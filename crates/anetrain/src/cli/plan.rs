@@ -94,7 +94,7 @@ fn emit(plan: &Plan, folder: &Path) -> Outcome {
 /// The programs, calls and share of the arithmetic on the Neural Engine.
 fn on_ane(plan: &Plan) -> (usize, usize, f64) {
     let parts = || plan.placement.iter().filter(|part| part.unit == "ane");
-    let flops = parts().map(|part| part.flops as f64).sum::<f64>();
+    let flops = parts().map(|part| u128::from(part.flops)).sum::<u128>() as f64;
     (parts().count(), parts().map(|part| part.calls).sum(), flops / total_flops(plan))
 }
 

@@ -107,6 +107,9 @@ fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
     }
     let dashboard = (args.dashboard && prints).then_some(&options.stop);
     let mut observer = Observer::new(out, common.json, dashboard);
+    if prints {
+        observer.wait();
+    }
     let end = internal::train(&model, &device, [data, out], &options, ranks, &mut |event| {
         // Until the first event there is nothing to save, and Ctrl-C need not wait.
         interrupt::defer_to(&options.stop);

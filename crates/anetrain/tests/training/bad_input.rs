@@ -79,6 +79,20 @@ fn settings_that_cannot_work_are_refused_before_a_folder_is_made() {
 }
 
 #[test]
+fn settings_that_are_probably_slips_get_a_note() {
+    let project = Project::new();
+    project.write(
+        "config.json",
+        String::from_utf8(project.read("config.json"))
+            .unwrap()
+            .replace('{', r#"{"max_position_embeddings": 100,"#),
+    );
+    let train = "train --model config.json --tokenizer bytes --data text.txt --out run";
+    let notes = ["ends at step 1;", "only 3 of --batch 7", "context of 100"];
+    project.says(&format!("{train} --seq 200 --batch 7"), 0, &notes);
+}
+
+#[test]
 fn files_in_the_output_folder_are_never_overwritten() {
     let project = Project::new();
     project.write("mine/model/notes.txt", "keep");

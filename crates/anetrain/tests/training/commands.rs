@@ -105,7 +105,7 @@ fn plan_needs_no_memory_for_the_model_and_shows_the_cpu_too() {
     project.write("huge.json", huge);
     let plan = project.result("plan --model huge.json --device cpu");
     assert!(number(&plan, "memory_bytes") > 1e13);
-    assert_eq!([number(&plan, "programs"), number(&plan, "ane_flop_share")], [0.0, 0.0]);
+    assert_eq!(["programs", "ane_flop_share"].map(|key| plan[key].to_string()), ["0", "0.0"]);
     assert!(number(&project.result("plan --model stories15m"), "programs") > 0.0);
 }
 

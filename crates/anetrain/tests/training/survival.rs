@@ -256,6 +256,11 @@ fn a_finished_run_resumes_to_nothing() {
         assert_eq!([&again["outcome"], &again["loss"]], [&end["outcome"], &end["loss"]]);
     }
     assert!(project.events("run") == events && project.read("run/checkpoint") == checkpoint);
+
+    // With its checkpoint deleted, it must not be taken for a run that never saved.
+    std::fs::remove_file(project.path("run/checkpoint")).unwrap();
+    project.says(RESUME, 1, &["run/checkpoint", "--model"]);
+    assert!(project.events("run") == events);
     project.says("train --out nowhere --resume", 1, &["no run to resume in nowhere"]);
 }
 
