@@ -111,7 +111,7 @@ impl<'a> Subject<'a> {
             Ok(outputs) => return Observation::of(trial, outputs),
             Err(error) => error,
         };
-        self.crashed = error.kind == ErrorKind::CompilerCrashed;
+        self.crashed = matches!(error.kind, ErrorKind::CompilerCrashed | ErrorKind::OutOfResources);
         if error.kind != ErrorKind::Refused {
             return Observation::without_outputs(Verdict::Failed, error.message);
         }

@@ -45,10 +45,6 @@ pub const RELIED_ON: &[Probe] = &[
     }),
     probe("R9", "weights that change between calls", |d| product_by(d, after_other_inputs)),
     probe("R45", "the same bits from each call", |d| product_by(d, twice_alike)),
-    probe("R10", "48 programs loaded at once", |d| {
-        product_by(d, |on, it| crowded(on, it, 48, true))
-    }),
-    probe("R10", "130 loads and unloads", |d| product_by(d, |on, it| crowded(on, it, 130, false))),
     probe("", "one surface bound to two inputs", |d| {
         let x = d.noise([1, 1, 32, 32]);
         let y = d.given(x.1.clone());
@@ -62,6 +58,14 @@ pub const RELIED_ON: &[Probe] = &[
         d.procedure = fed_to_itself;
     }),
     probe("", "two requests in flight while the host reads", |d| product_by(d, from_two_threads)),
+];
+
+/// These may use up the engine's programs, so they come after the others that we rely on.
+pub const EXHAUSTING: &[Probe] = &[
+    probe("R10", "48 programs loaded at once", |d| {
+        product_by(d, |on, it| crowded(on, it, 48, true))
+    }),
+    probe("R10", "130 loads and unloads", |d| product_by(d, |on, it| crowded(on, it, 130, false))),
 ];
 
 fn product_by(d: &mut Draft, procedure: crate::trial::Procedure) {

@@ -26,7 +26,8 @@ const fn probe(rule: &'static str, name: &'static str, write: fn(&mut Draft)) ->
 
 /// Every probe, with whether we rely on it.
 pub fn probes() -> impl Iterator<Item = (Probe, bool)> {
-    let relied_on = [binding::RELIED_ON, ops::RELIED_ON, numerics::RELIED_ON].concat();
+    let relied_on =
+        [binding::RELIED_ON, ops::RELIED_ON, numerics::RELIED_ON, binding::EXHAUSTING].concat();
     let avoided = [numerics::TRAPS, disputed::AVOIDED].concat();
     let with = |probes: Vec<Probe>, flag| probes.into_iter().map(move |probe| (probe, flag));
     with(relied_on, true).chain(with(avoided, false))

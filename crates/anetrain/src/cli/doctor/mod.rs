@@ -38,7 +38,10 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         DeviceKind::AUTO => DeviceKind::CPU,
         kind => kind,
     };
-    let device = Device::with_options(kind, &DeviceOptions::default())?;
+    // A fallback would pass the checks, and time the CPU under the engine's name.
+    let mut strict = DeviceOptions::default();
+    strict.strict = true;
+    let device = Device::with_options(kind, &strict)?;
     let driver = match kind {
         DeviceKind::ANE => real.clone().ok(),
         DeviceKind::CPU | DeviceKind::GPU => None,
