@@ -46,8 +46,7 @@ pub fn emit(
             Kind::Binary(Binary::Pow) => builder.pow(args[0], args[1]),
             Kind::Binary(Binary::Maximum) => builder.maximum(args[0], args[1]),
             Kind::Abs => builder.abs(args[0]),
-            Kind::Sigmoid { table: true } => builder.sigmoid(args[0]),
-            Kind::Sigmoid { table: false } => sigmoid(builder, args[0]),
+            Kind::Sigmoid => sigmoid(builder, args[0]),
             Kind::Softmax(axis) => builder.softmax(args[0], *axis),
             Kind::Sum(axes) => builder.reduce_sum(args[0], axes),
             Kind::Max(axes) => builder.reduce_max(args[0], axes),
@@ -62,12 +61,12 @@ pub fn emit(
     graph.outputs.iter().map(|output| values[output.0]).collect()
 }
 
+/// `exp(min(x, 0)) / (exp(min(x, 0)) + exp(min(-x, 0)))`, in which no `exp` can overflow (R41).
 fn sigmoid(builder: &mut Builder, x: Value) -> Value {
-    // `exp` overflows above 11.09 (R41). Stopping at 11 changes the result by under 2e-5.
-    let [minus_one, one, eleven] = [-1.0, 1.0, 11.0].map(|value| builder.scalar(value));
-    let negated = builder.mul(x, minus_one);
-    let negated = builder.minimum(negated, eleven);
-    let odds = builder.exp(negated);
-    let total = builder.add(odds, one);
-    builder.real_div(one, total)
+    let zero = builder.scalar(0.0);
+    let below = builder.minimum(x, zero);
+    let above = builder.sub(below, x);
+    let (on, off) = (builder.exp(below), builder.exp(above));
+    let total = builder.add(on, off);
+    builder.real_div(on, total)
 }

@@ -1,5 +1,6 @@
 //! What all kernels of one executable share: the drivers, the options and the notices.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -25,6 +26,7 @@ pub struct Engine {
     host: HostDriver,
     crashes: AtomicUsize,
     notices: Mutex<Vec<String>>,
+    topics_told: Mutex<HashSet<&'static str>>,
     report_dir: Mutex<Option<PathBuf>>,
 }
 
@@ -38,6 +40,7 @@ impl Engine {
             host: HostDriver::new(),
             crashes: AtomicUsize::new(0),
             notices: Mutex::default(),
+            topics_told: Mutex::default(),
         })
     }
 
@@ -84,6 +87,12 @@ impl Engine {
 
     pub fn notify(&self, notice: String) {
         self.notices.lock().unwrap_or_else(PoisonError::into_inner).push(notice);
+    }
+
+    pub fn notify_once(&self, topic: &'static str, notice: impl FnOnce() -> String) {
+        if self.topics_told.lock().unwrap_or_else(PoisonError::into_inner).insert(topic) {
+            self.notify(notice());
+        }
     }
 
     pub fn take_notices(&self) -> Vec<String> {

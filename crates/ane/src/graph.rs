@@ -49,10 +49,8 @@ pub enum Kind {
     /// Elementwise, with broadcasting.
     Binary(Binary),
     Abs,
-    /// `1 / (1 + exp(-x))`, or the engine's own coarse table (R40).
-    Sigmoid {
-        table: bool,
-    },
+    /// Built from `exp`. The engine's own is a coarse table, which never reaches zero (R40).
+    Sigmoid,
     Softmax(usize),
     Sum(Vec<usize>),
     Max(Vec<usize>),

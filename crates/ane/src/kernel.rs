@@ -15,6 +15,8 @@ use crate::route::{Failure, Route};
 use crate::scaling::{OutOfRange, Readings, Scale, Scaling};
 use crate::tables::Tables;
 
+const LARGEST_PRECISE_SCORE: f32 = 256.0;
+
 /// One of the places that call a kernel, such as a layer. Each has scales of its own.
 #[derive(Clone, Copy)]
 pub struct Site<'a> {
@@ -106,8 +108,27 @@ impl Kernel {
         })
     }
 
-    /// Fills `results`, as often as it takes to find scales at which every value is sound.
+    /// Like [`Kernel::settle`], and tells the user if attention has lost its precision.
     pub fn run(
+        &mut self,
+        site: Site<'_>,
+        operands: &[Stored],
+        results: &[Buffer],
+    ) -> Result<Vec<Stored>> {
+        let results = self.settle(site, operands, results)?;
+        let score = self.scaling.largest_score(&self.history[&site.index]);
+        if score > LARGEST_PRECISE_SCORE && !self.is_on_cpu() {
+            self.engine.notify_once("scores", || format!(
+                "attention scores in {} reach {score:.0}, where fp16 rounds in steps of 0.25 or more. \
+                 Results and gradients can be off by 10% or more; --device cpu has no such error",
+                site.name
+            ));
+        }
+        Ok(results)
+    }
+
+    /// Fills `results`, as often as it takes to find scales at which every value is sound.
+    pub fn settle(
         &mut self,
         site: Site<'_>,
         operands: &[Stored],
@@ -198,7 +219,8 @@ fn call_or_rebuild(
         Err(Failure::Fatal(error)) => Err(error),
         Err(Failure::Program(second)) => Err(Error::Device(format!(
             "program {name} failed on {} ({first}), and again when rebuilt ({second}); \
-             close other programs that use the Neural Engine, or use --device cpu",
+             close other programs that use the Neural Engine, set ANETRAIN_RECOMPILE=1 to pass \
+             over the system's cache, or use --device cpu",
             engine.machine()
         ))),
     }

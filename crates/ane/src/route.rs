@@ -87,18 +87,18 @@ impl Layout {
         };
         let split =
             self.own_buffers().into_iter().filter(|(wire, _)| !matches!(wire, Wire::Inner(_)));
-        let packed = self
-            .stages
-            .iter()
-            .filter(|stage| stage.packing.is_some())
-            .flat_map(|stage| &stage.inputs);
-        let packed = packed.map(|&wire| match wire {
+        let copies =
+            |stage: &&Stage| stage.packing.is_some() || stage.on_host && self.form.is_some();
+        let staged = self.stages.iter().filter(copies).flat_map(|stage| {
+            stage.inputs.iter().chain(stage.outputs.iter().filter(|_| stage.on_host))
+        });
+        let staged = staged.map(|&wire| match wire {
             Wire::Input(index) => (wire, lowered.inputs[index].shape),
             Wire::Output(index) => (wire, lowered.graph.shape(lowered.graph.outputs[index])),
             Wire::Inner(id) => (wire, lowered.graph.shape(id)),
         });
         let bytes = split
-            .chain(packed)
+            .chain(staged)
             .filter(|&(wire, _)| is_activation(wire))
             .map(|(_, shape)| bytes_of(shape));
         bytes.sum::<u64>() * self.rounds as u64

@@ -198,6 +198,8 @@ pub struct Scaling {
     shares: Vec<Share>,
     factors: Vec<Factor>,
     results: Vec<(Exponent, Bound)>,
+    /// The bounds of attention's scores, whose precision no scale can improve.
+    pub scores: Vec<Bound>,
     pub aim: Aim,
 }
 
@@ -256,6 +258,11 @@ impl Scaling {
 
     pub fn result(&mut self, exponent: Exponent, bound: Bound) {
         self.results.push((exponent, bound));
+    }
+
+    /// The largest attention score in a call that gave these readings.
+    pub fn largest_score(&self, readings: &Readings) -> f32 {
+        self.scores.iter().filter_map(|&bound| peak(bound, &[], readings)).fold(0.0, f32::max)
     }
 
     pub fn factor_count(&self) -> usize {

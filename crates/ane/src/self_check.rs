@@ -18,8 +18,8 @@ use crate::recipe::{Layout, Recipe};
 use crate::route::{Failure, Route};
 use crate::tables::Tables;
 
-/// The relative error allowed in a result. Rounding to fp16 gives about 0.1%, the coarse sigmoid
-/// table (R40) and int8 codes that round the other way about 1%, and a fault about 100%.
+/// The relative error allowed in a result. Rounding to fp16 gives about 0.1%, int8 codes that
+/// round the other way about 1%, and a fault about 100%.
 const TOLERANCE: f64 = 0.03;
 
 /// Builds a kernel on the first rung that gives the right numbers. It keeps the CPU as its spare.
@@ -109,10 +109,10 @@ impl Probe {
         let shapes = lowered.output_shapes().into_iter().take(lowered.result_count());
         let results = shapes.map(|shape| engine.buffer(shape)).collect::<Result<Vec<_>>>()?;
         let site = Site { index: 0, name: "the self-check's probe" };
-        kernel.run(site, &operands, &results)?;
+        kernel.settle(site, &operands, &results)?;
         if !engine.info.simulated {
             let start = Instant::now();
-            kernel.run(site, &operands, &results)?;
+            kernel.settle(site, &operands, &results)?;
             kernel.times[1] = start.elapsed();
         }
         kernel.history.clear();

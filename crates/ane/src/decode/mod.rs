@@ -30,6 +30,8 @@ use script::{Line, Script};
 /// The narrowest port that needs no padding. A single token is repeated to fill it.
 const CHUNK: Geometry = Geometry { sequences: 1, seq: ALIGN };
 const SHORTEST_CACHE: usize = 128;
+/// The longest axis of any chip (R11).
+const LONGEST_CACHE: usize = 65536;
 /// Reports of the limit range from 112 to 128, and other processes count too (R10).
 const MOST_PROGRAMS: usize = 50;
 
@@ -81,6 +83,12 @@ impl Generator {
         weights: &dyn Weights,
     ) -> Result<Self> {
         program.verify()?;
+        if capacity > LONGEST_CACHE {
+            return Err(Error::Unsupported(format!(
+                "the Neural Engine generates sequences of up to {LONGEST_CACHE} tokens, not \
+                 {capacity}; lower --max-tokens, or use --device cpu"
+            )));
+        }
         let script = Script::new(program, &inline(program, 0..program.calls.len(), "decode"));
         let longest = capacity.max(SHORTEST_CACHE).next_power_of_two();
         let lengths = std::iter::successors(Some(SHORTEST_CACHE), |&length| {

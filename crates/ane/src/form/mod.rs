@@ -18,7 +18,7 @@ pub enum Form {
     #[default]
     Auto,
     /// Smaller programs, of ops that have trained on every chip, for one sequence a call. The
-    /// host finds the largest magnitudes.
+    /// host finds the largest magnitudes and the sigmoids.
     Plain,
     /// Those programs, with all of their inputs packed along the width of one.
     Packed,

@@ -11,13 +11,7 @@ use crate::graph::{Binary, Graph, Id, Kind, Node};
 const PRODUCTS: usize = 4;
 
 pub fn stages(graph: &Graph) -> Vec<Stage> {
-    let mut graph = graph.clone();
-    for node in &mut graph.nodes {
-        if let Kind::Sigmoid { table } = &mut node.kind {
-            *table = true;
-        }
-    }
-    let levels = levels(&graph);
+    let levels = levels(graph);
     // A view or a constant is repeated in each stage that reads it, and never passed between them.
     let is_passed = |id: Id| !is_free(graph.node(id)) || graph.outputs.contains(&id);
     let mut wanted: BTreeSet<Id> = graph.outputs.iter().copied().collect();
@@ -27,7 +21,7 @@ pub fn stages(graph: &Graph) -> Vec<Stage> {
             wanted.iter().copied().filter(|&id| levels[id.0] == level && is_passed(id)).collect();
         if !outputs.is_empty() {
             let stage = Stage::cut(
-                &graph,
+                graph,
                 &outputs,
                 |id| levels[id.0] < level && is_passed(id),
                 &mut wanted,
@@ -69,10 +63,14 @@ fn is_free(node: &Node) -> bool {
     )
 }
 
-/// Whether the op has been seen to work on some chips only.
+/// Whether the op, or one that it is built from, has been seen to work on some chips only.
 fn needs_host(node: &Node) -> bool {
     matches!(
         node.kind,
-        Kind::Abs | Kind::Max(_) | Kind::Binary(Binary::Maximum) | Kind::Requantize(_)
+        Kind::Abs
+            | Kind::Sigmoid
+            | Kind::Max(_)
+            | Kind::Binary(Binary::Maximum)
+            | Kind::Requantize(_)
     )
 }

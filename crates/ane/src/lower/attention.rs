@@ -125,11 +125,11 @@ impl Lowering {
         let queries = self.split_queries(q.node, heads);
         let scores = self.graph.matmul(queries, keys, [false, false]);
         let grouped = self.graph.shape(scores);
+        let gauged =
+            Tensor { node: scores, exponent: Exponent::default(), bound: None, span: Span::Rows };
         // Far under the mask's penalty. Beyond it fp16 could not tell scores apart anyway.
-        self.limit(
-            &Tensor { node: scores, exponent: Exponent::default(), bound: None, span: Span::Rows },
-            TARGET,
-        );
+        let gauged = self.limit(&gauged, TARGET);
+        self.scaling.scores.extend(gauged.bound);
         let scores =
             self.graph.reshape(scores, [grouped[0], heads.query, self.geometry.seq, grouped[3]]);
         let mask = self.table(mask);

@@ -73,6 +73,9 @@ pub fn classifier_backward(
     let targets = lowering.per_token(2, rows, 1.0 / rows as f32);
     let weight = lowering.operand(3, Type::Matrix(rows, width));
     let earlier = lowering.operand(4, Type::Activation(width));
+    // As small as the probe's product, or it would hide a wrong one from the self-check.
+    let size = ((rows * width) as f32).sqrt().recip();
+    lowering.inputs[4].probe = -size..size;
 
     let graph = &mut lowering.graph;
     let full = graph.scalar(GRADIENT_SCALE.factor());

@@ -44,7 +44,7 @@ impl Lowering {
     /// The gate at its true size, and its sigmoid.
     fn sigmoid(&mut self, gate: &Tensor) -> (Id, Id) {
         let gate = self.unscale(gate, 1.0, TRUE_SIZE_TARGET).node;
-        (gate, self.graph.map(Kind::Sigmoid { table: false }, gate))
+        (gate, self.graph.map(Kind::Sigmoid, gate))
     }
 
     pub fn swiglu(&mut self, gate: &Tensor, up: &Tensor) -> Tensor {

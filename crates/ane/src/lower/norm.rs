@@ -5,7 +5,7 @@
 use super::Span;
 use super::tensor::{Lowering, Tensor};
 use crate::graph::{Binary, Id, padded};
-use crate::scaling::{Exponent, Mantissa, TARGET};
+use crate::scaling::{Bound, Exponent, Mantissa, TARGET};
 
 /// Keeps a gradient's length, over at most 16,384 channels, inside fp16.
 const GRADIENT_TARGET: i32 = 7;
@@ -25,6 +25,10 @@ pub struct Normalized {
 
 impl Lowering {
     pub fn normalize(&mut self, x: &Tensor, width: usize, size: usize, epsilon: f32) -> Normalized {
+        if self.scaling.is_adjustable(&x.exponent) {
+            // Epsilon is scaled with `x`, so a tiny `x` must not be raised all the way.
+            self.scaling.limit(Bound::constant(epsilon.sqrt()), x.exponent.clone(), TARGET);
+        }
         let axis = if size == width { 1 } else { 2 };
         let runs = self.split_runs(x.node, width, size);
         let floor =

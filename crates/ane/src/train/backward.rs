@@ -48,11 +48,15 @@ impl Trainer {
         weight: f32,
         sink: Option<&mut dyn GradientSink>,
     ) -> Result<()> {
-        let Self { blueprint, parameters, buffers, chain, side, .. } = self;
+        let Self { blueprint, parameters, buffers, chain, side, side_pool, .. } = self;
         let (blueprint, parameters, buffers) = (&*blueprint, &**parameters, &*buffers);
         let (jobs, queue) = sync_channel(0);
         let (exponent, spans) = std::thread::scope(|scope| {
-            let lane = scope.spawn(move || run_jobs(queue, side, buffers, parameters, weight));
+            let run = move || run_jobs(queue, side, buffers, parameters, weight);
+            let lane = scope.spawn(move || match side_pool {
+                Some(pool) => pool.install(run),
+                None => run(),
+            });
             let chain = Chain {
                 blueprint,
                 buffers,

@@ -40,6 +40,9 @@ pub struct Trainer {
     chain: Vec<Kernel>,
     /// The kernels for weight gradients, which run beside the chain.
     side: Vec<Kernel>,
+    /// Threads for those kernels, if the caller is one of rayon's own. It blocks while it waits
+    /// for them, so on a shared pool several such callers could leave no thread to do the work.
+    side_pool: Option<rayon::ThreadPool>,
     loss_scale: Option<f64>,
     activity: Vec<Activity>,
 }
@@ -86,6 +89,11 @@ impl Trainer {
             let rows = blueprint.vocabulary.rows_of(shard).len();
             padding.fill(|row, _| f32::from(u8::from(row >= rows)))?;
         }
+        let own_pool =
+            |_| rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
+        let side_pool = rayon::current_thread_index().map(own_pool).transpose();
+        let side_pool =
+            side_pool.map_err(|cause| Error::Device(format!("cannot start threads: {cause}")))?;
         let activity = Vec::new();
         let mut trainer = Self {
             engine,
@@ -95,6 +103,7 @@ impl Trainer {
             buffers,
             chain,
             side,
+            side_pool,
             loss_scale: None,
             activity,
         };

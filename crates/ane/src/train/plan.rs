@@ -1,6 +1,6 @@
 //! Counts a blueprint's programs, calls and memory, with no driver involved.
 
-use anetrain_ir::{Optimizer, Plan, Program, Result, Workload};
+use anetrain_ir::{Error, Optimizer, Plan, Program, Result, Workload};
 
 use super::blueprint::Blueprint;
 use crate::WeightGrads;
@@ -15,7 +15,7 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
     let side_on_cpu = engine.options.weight_grads == WeightGrads::Cpu;
     let chain = blueprint.chain.iter().map(|recipe| (recipe, false));
     for (recipe, on_cpu) in chain.chain(blueprint.side.iter().map(|recipe| (recipe, side_on_cpu))) {
-        let layout = first_legal_layout(engine, recipe, on_cpu);
+        let layout = first_legal_layout(engine, recipe, on_cpu)?;
         plan.placement.extend(layout.placement(recipe));
         plan.host_activation_bytes += layout.copied_activation_bytes() * recipe.calls as u64;
         plan.sources.extend(
@@ -70,23 +70,31 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
             if let Some(Optimizer::AdamW { .. }) = workload.optimizer { 2 * trained } else { 0 },
         ),
         ("activations", activations),
-        // An estimate: the CPU holds a few of a program's tensors in f32 while it checks it.
-        ("scratch", 8 * largest),
+        // An estimate. The self-check holds several of a program's tensors in f32, and so does a
+        // simulator.
+        ("scratch", largest * if engine.info.simulated { 20 } else { 10 }),
     ];
     Ok(plan)
 }
 
 /// The rung that the self-check would reach if the hardware kept to its rules.
-fn first_legal_layout(engine: &Engine, recipe: &Recipe, on_cpu: bool) -> Layout {
-    let lowered = recipe.lower();
-    let is_legal = |layout: &Layout| {
-        layout.modules(&recipe.name).iter().all(|(_, module)| engine.check_rules(module).is_ok())
-    };
-    let mut layouts = engine
-        .options
-        .form
-        .ladder()
-        .filter(|_| !on_cpu)
-        .map(|form| recipe.layout(&lowered, Some(form)));
-    layouts.find(is_legal).unwrap_or_else(|| recipe.layout(&lowered, None))
+fn first_legal_layout(engine: &Engine, recipe: &Recipe, on_cpu: bool) -> Result<Layout> {
+    let (lowered, mut first_broken) = (recipe.lower(), None);
+    for form in engine.options.form.ladder().filter(|_| !on_cpu) {
+        let layout = recipe.layout(&lowered, Some(form));
+        let modules = layout.modules(&recipe.name);
+        match modules.iter().try_for_each(|(_, module)| engine.check_rules(module)) {
+            Ok(()) => return Ok(layout),
+            Err(broken) => first_broken.get_or_insert(broken),
+        };
+    }
+    match first_broken.filter(|_| engine.options.strict) {
+        None => Ok(recipe.layout(&lowered, None)),
+        Some(broken) => Err(Error::Unsupported(format!(
+            "program {} breaks a rule of {} in every form ({broken}). Without --strict it would \
+             run on the CPU",
+            recipe.name,
+            engine.machine()
+        ))),
+    }
 }

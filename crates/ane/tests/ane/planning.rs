@@ -147,3 +147,12 @@ fn a_resumed_run_keeps_the_place_of_its_weight_gradients() {
     resumed.accumulate(&case.batch(1), 1.0, None).unwrap();
     assert_right_gradients(&*resumed, &case);
 }
+
+#[test]
+fn runs_on_every_thread_of_the_global_pool_all_finish() {
+    let case = Case::new("wide", Llama { vocabulary: 2048, ..Llama::ALIGNED }.program());
+    let norms = rayon::broadcast(|_| {
+        accumulated(&strict(Chip::M4, Form::Auto), &case).unwrap().gradient_norm().unwrap()
+    });
+    assert!(norms.iter().all(|&norm| norm > 0.0 && norm == norms[0]));
+}

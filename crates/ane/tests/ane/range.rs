@@ -64,3 +64,35 @@ fn a_batch_with_nothing_to_train_leaves_a_deep_models_gradients_as_they_were() {
     assert_eq!(executable.accumulate(&empty, 1.0, None).unwrap(), 0.0);
     assert_eq!(executable.gradient_norm().unwrap(), before);
 }
+
+#[test]
+fn gates_far_below_zero_shut_their_channels_in_every_form() {
+    let mut case = altered("mlp.gate", |matrix| {
+        matrix[..8 * Llama::ALIGNED.width].iter_mut().for_each(|x| *x = -20.0)
+    });
+    // A hidden state of one sign makes those gates about -1,000, beside a large `up`.
+    for (id, param) in case.program.each_param() {
+        match param.name.as_str() {
+            "embedding" => case.weights[id.0].iter_mut().for_each(|x| *x += 4.0),
+            name if name.contains("mlp.gain") => case.weights[id.0].fill(1.0),
+            name if name.contains("mlp.up") => {
+                case.weights[id.0][..8 * Llama::ALIGNED.width].fill(20.0)
+            }
+            _ => {}
+        }
+    }
+    for form in [Form::Auto, Form::Plain] {
+        assert_right_gradients(&*accumulated(&strict(Chip::M1, form), &case).unwrap(), &case);
+    }
+}
+
+#[test]
+fn scores_too_large_to_be_precise_are_reported_once() {
+    let case =
+        altered("layers.1.attention.q", |matrix| matrix.iter_mut().for_each(|x| *x *= 200.0));
+    let notices = accumulated(&strict(Chip::M4, Form::Auto), &case).unwrap().take_notices();
+    assert!(
+        matches!(&notices[..], [notice] if notice.contains("scores in layers.1.attention")),
+        "{notices:?}"
+    );
+}
