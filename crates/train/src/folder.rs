@@ -34,6 +34,17 @@ pub fn latest_weights(folder: &Path) -> Result<Option<PathBuf>> {
     }
 }
 
+/// Whether the run in `folder` has completed a save, even if its checkpoint is now gone. Weights
+/// alone do not say so: a kill may have come before the first checkpoint.
+pub(crate) fn has_saved(folder: &Path) -> bool {
+    let has = |name| folder.join(name).exists();
+    let lines = File::open(folder.join(EVENTS)).map(|file| BufReader::new(file).split(b'\n'));
+    let is_save = |line: Vec<u8>| matches!(serde_json::from_slice(&line), Ok(Event::Checkpoint(_)));
+    has(CHECKPOINT)
+        || (has(MODEL) || has(ADAPTER))
+            && lines.map_or(true, |lines| lines.map_while(Result::ok).any(is_save))
+}
+
 /// A folder that no other run can take while this lives. The system lifts the lock on any exit.
 #[derive(Debug)]
 pub(crate) struct Folder {
@@ -110,7 +121,7 @@ impl Folder {
         let path = self.join(CHECKPOINT);
         match File::open(&path).and_then(Checkpoint::open) {
             Ok(checkpoint) => Ok(Some(checkpoint)),
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound && !self.has_saved() => Ok(None),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound && !has_saved(&self.path) => Ok(None),
             Err(cause) => {
                 let remedy = match cause.kind() {
                     io::ErrorKind::Unsupported => "update anetrain",
@@ -121,16 +132,6 @@ impl Folder {
                 Err(Error(format!("cannot resume from {}: {cause}; {remedy}", path.display())))
             }
         }
-    }
-
-    /// Whether a save was ever completed, so that starting again would destroy its weights.
-    /// Weights alone do not say so: a kill may have come before the first checkpoint.
-    fn has_saved(&self) -> bool {
-        let has_weights = [MODEL, ADAPTER].iter().any(|name| self.join(name).exists());
-        let lines = File::open(self.join(EVENTS)).map(|file| BufReader::new(file).split(b'\n'));
-        let is_save =
-            |line: Vec<u8>| matches!(serde_json::from_slice(&line), Ok(Event::Checkpoint(_)));
-        has_weights && lines.map_or(true, |lines| lines.map_while(Result::ok).any(is_save))
     }
 
     /// Drops the events of the steps after the checkpoint's, or all if there is no checkpoint,

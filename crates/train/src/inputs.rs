@@ -1,6 +1,6 @@
 //! A run's data and settings, checked against its model and against what an earlier run recorded.
 
-use anetrain_data::Split;
+use anetrain_data::{Dataset, Split};
 use anetrain_ir::Program;
 use anetrain_models::Config;
 
@@ -29,17 +29,10 @@ impl Inputs {
             Some(record) => record.settings.clone(),
             None => Settings::new(options, &subject.model, None, ranks)?,
         };
-        let (field, prompts) = (settings.text_field.as_deref(), settings.train_on_prompts);
-        let dataset = subject.read(job.data, field, prompts)?;
+        let (dataset, mut identity) = read_data(job, &settings)?;
         if earlier.is_none() {
             settings = Settings::new(options, &subject.model, Some(&dataset), ranks)?;
         }
-        let mut identity = Identity {
-            config: subject.model.config().to_json("float32"),
-            weights: String::new(),
-            data: format!("{:016x}", dataset.fingerprint()),
-            training_rows: 0,
-        };
         earlier.map(|record| check_unchanged(job, &record.identity, &identity)).transpose()?;
 
         let model = settings.trainee(&subject.model)?;
@@ -87,6 +80,25 @@ fn advice(job: &Job, settings: &Settings, rows: usize) -> impl Iterator<Item = S
         (seq > context).then(|| format!("--seq {seq} is past the model's context of {context}.")),
     ];
     advice.into_iter().flatten()
+}
+
+/// The data, and as much of the run's identity as is known before the weights load.
+fn read_data(job: &Job, settings: &Settings) -> Result<(Dataset, Identity)> {
+    let (field, prompts) = (settings.text_field.as_deref(), settings.train_on_prompts);
+    let dataset = job.subject.read(job.data, field, prompts)?;
+    let identity = Identity {
+        config: job.subject.model.config().to_json("float32"),
+        weights: String::new(),
+        data: format!("{:016x}", dataset.fingerprint()),
+        training_rows: 0,
+    };
+    Ok((dataset, identity))
+}
+
+/// A finished run needs no data, but other data is still a change to report.
+pub(crate) fn check_finished(job: &Job, record: &Record) -> Result<()> {
+    let now = read_data(job, &record.settings);
+    now.map_or(Ok(()), |(_, now)| check_unchanged(job, &record.identity, &now))
 }
 
 fn check_unchanged(job: &Job, then: &Identity, now: &Identity) -> Result<()> {

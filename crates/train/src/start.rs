@@ -11,7 +11,7 @@ use anetrain_power::Meter;
 
 use crate::checkpoint::{self, Checkpoint, Header, Progress};
 use crate::folder::Folder;
-use crate::inputs::{Inputs, model_changed};
+use crate::inputs::{Inputs, check_finished, model_changed};
 use crate::int8::{Calibration, Qat};
 use crate::record::{HashedWeights, Identity, Record};
 use crate::run::{Output, Run, placement};
@@ -65,16 +65,17 @@ pub fn train<'a>(
         folder = ranks.is_first().then(|| Folder::open(job.out)).transpose()?;
         let checkpoint = folder.as_ref().map(Folder::read_checkpoint).transpose()?.flatten();
         let header = ranks.broadcast_value(checkpoint.as_ref().map(|file| file.header.clone()))?;
+        let progress = header.as_ref().map(|header| &header.progress);
+        if let Some(progress) = progress.filter(|progress| progress.step >= record.settings.steps) {
+            check_finished(job, &record)?;
+            return already_finished(progress, &record.settings, folder, observer);
+        }
         earlier = Some(Earlier { record, header, checkpoint });
     } else if ranks.is_first() {
         Folder::check_unused(job.out)?;
     }
 
     let inputs = Inputs::read(job, earlier.as_ref().map(|earlier| &earlier.record), ranks.size())?;
-    let header = earlier.as_ref().and_then(|earlier| earlier.header.as_ref());
-    if let Some(header) = header.filter(|header| header.progress.step >= inputs.settings.steps) {
-        return already_finished(&header.progress, &inputs.settings, folder, observer);
-    }
     let mut run = load(job, inputs, earlier, folder, ranks, observer)?;
     run.notices.extend(changes.into_iter().map(|change| format!("{change}.")));
     run.train()

@@ -265,6 +265,27 @@ fn a_finished_run_resumes_to_nothing() {
 }
 
 #[test]
+fn a_finished_run_does_not_need_its_data() {
+    let project = Project::new();
+    let end = project.result(&format!("{TRAIN} --steps 2 --out run"));
+    std::fs::remove_file(project.path("text.txt")).unwrap();
+    assert_eq!(project.result(RESUME)["loss"], end["loss"]);
+}
+
+#[test]
+fn a_run_that_has_lost_its_checkpoint_is_not_started_again() {
+    let (project, _) = interrupted("");
+    std::fs::remove_file(project.path("run/checkpoint")).unwrap();
+    let (events, weights) = (project.events("run"), project.weights("run"));
+    project.says(RESUME, 1, &["cannot resume from run/checkpoint", "--model"]);
+    assert!(project.events("run") == events && project.weights("run") == weights);
+
+    // A kill during the first save leaves the weights, and no event of a save.
+    project.write("run/events.jsonl", format!("{}\n", events[0]));
+    assert_eq!(project.spawn(RESUME).next("step"), 1);
+}
+
+#[test]
 fn a_run_grows_longer_only_when_the_change_is_accepted() {
     let project = Project::new();
     project.json(&format!("{TRAIN} {FLAT} --steps 3 --out run"));
