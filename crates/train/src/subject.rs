@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anetrain_data::{Dataset, ReadOptions};
 use anetrain_formats::{Kind, Model, Resolver};
-use anetrain_models::Config;
+use anetrain_models::{Config, preset};
 use anetrain_text::Tokenizer;
 
 use crate::{Error, Result, folder};
@@ -23,7 +23,9 @@ pub struct Subject {
 impl Subject {
     /// Opens whatever `--model` takes, and leaves the tokenizer out.
     pub fn open(name: &Path, seed: u64, resolve: Resolver<'_>) -> Result<Self> {
-        let latest = folder::latest_weights(name)?;
+        // A run that is named after its preset must not hide the preset before it has saved.
+        let is_preset = name.to_str().and_then(preset).is_some() && !folder::has_saved(name);
+        let latest = if is_preset { None } else { folder::latest_weights(name)? };
         let model = Model::open(latest.as_deref().unwrap_or(name), seed, resolve)?;
         Ok(Self { name: name.display().to_string(), model, tokenizer: None })
     }

@@ -338,3 +338,12 @@ fn a_checkpoint_of_format_version_1_resumes() {
         assert!((loss / expected - 1.0).abs() < 1e-5, "{loss} against {expected}");
     }
 }
+
+#[test]
+fn a_run_that_is_named_after_its_preset_resumes_before_its_first_save() {
+    let project = Project::new();
+    let train = format!("train --model tiny --data text.txt --seq 8 {FLAT} {ENDLESS} --out tiny");
+    project.spawn(&train).next("step");
+    project.result("plan --model tiny");
+    assert_eq!(project.spawn("train --out tiny --resume").next("step"), 1);
+}
