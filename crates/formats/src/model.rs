@@ -117,6 +117,11 @@ impl Model {
         Ok(self)
     }
 
+    /// Makes an adapter hold a copy of the base, if `may_change` says so of the base's path.
+    pub fn copy_base_if(&mut self, may_change: impl FnOnce(&Path) -> bool) {
+        self.reference.take_if(|reference| may_change(Path::new(reference)));
+    }
+
     /// Rounds the sites that `scales` covers to int8, or with `None` rounds nothing.
     pub fn with_int8(mut self, scales: Option<Scales>) -> Self {
         self.architecture.int8 = scales;

@@ -34,6 +34,14 @@ pub fn latest_weights(folder: &Path) -> Result<Option<PathBuf>> {
     }
 }
 
+/// Whether `path` is among the weights that a run replaces when it trains on.
+pub(crate) fn is_saved_by_a_run(path: &Path) -> bool {
+    path.ancestors().any(|saved| {
+        [MODEL, ADAPTER, BEST].iter().any(|name| saved.ends_with(name))
+            && saved.with_file_name(record::FILE_NAME).exists()
+    })
+}
+
 /// Whether the run in `folder` has completed a save, even if its checkpoint is now gone. Weights
 /// alone do not say so: a kill may have come before the first checkpoint.
 pub(crate) fn has_saved(folder: &Path) -> bool {

@@ -26,7 +26,8 @@ impl Subject {
         // A run that is named after its preset must not hide the preset before it has saved.
         let is_preset = name.to_str().and_then(preset).is_some() && !folder::has_saved(name);
         let latest = if is_preset { None } else { folder::latest_weights(name)? };
-        let model = Model::open(latest.as_deref().unwrap_or(name), seed, resolve)?;
+        let mut model = Model::open(latest.as_deref().unwrap_or(name), seed, resolve)?;
+        model.copy_base_if(folder::is_saved_by_a_run);
         Ok(Self { name: name.display().to_string(), model, tokenizer: None })
     }
 

@@ -347,3 +347,15 @@ fn a_run_that_is_named_after_its_preset_resumes_before_its_first_save() {
     project.result("plan --model tiny");
     assert_eq!(project.spawn("train --out tiny --resume").next("step"), 1);
 }
+
+#[test]
+fn an_adapter_stays_the_same_when_the_run_under_it_trains_on() {
+    let project = Project::new();
+    project.json(&format!("{TRAIN} --steps 1 --out base"));
+    project.json("train --model base --data text.txt --seq 16 --lora-rank 2 --steps 1 --out run");
+    let score = || project.result("eval --model run --data text.txt --seq 16 --device cpu");
+    let before = score();
+    project.json("train --out base --resume --steps 4 --accept-changes");
+    assert_eq!(score(), before);
+    project.json(&format!("{RESUME} --model run/adapter/base --steps 2 --accept-changes"));
+}
