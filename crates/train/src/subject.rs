@@ -48,8 +48,7 @@ impl Subject {
         if tokenizer.llama2c_file().is_some() {
             return self.with_tokenizer(tokenizer);
         }
-        self.tokenizer = Some(tokenizer);
-        Ok(self)
+        Ok(self.holding(tokenizer))
     }
 
     /// Adds whatever `--tokenizer` takes.
@@ -81,8 +80,20 @@ impl Subject {
         for (name, bytes) in tokenizer.files() {
             self.model.files.insert(name, bytes);
         }
+        Ok(self.holding(tokenizer))
+    }
+
+    fn holding(mut self, tokenizer: Tokenizer) -> Self {
+        let (ids, vocabulary) = (tokenizer.len(), self.model.config().vocabulary);
+        if ids > vocabulary {
+            self.model.notices.push(format!(
+                "The tokenizer has {ids} ids and {} has only {vocabulary}, so they may not belong \
+                 together; if the results make no sense, give the model's own as --tokenizer.",
+                self.name
+            ));
+        }
         self.tokenizer = Some(tokenizer);
-        Ok(self)
+        self
     }
 
     /// Changes sizes in the config, by key. The weights become random.

@@ -129,3 +129,13 @@ fn the_flags_of_maderix_name_their_equivalents() {
     project.json(&format!("{TRAIN} --scratch --steps 1 --out run"));
     project.says("train --scratch --model run --data text.txt --out next", 2, &["config.json"]);
 }
+
+#[test]
+fn a_tokenizer_with_more_ids_than_the_model_is_announced() {
+    let project = Project::new();
+    let eval = "eval --model config.json --tokenizer bytes --data text.txt --seq 16";
+    assert!(!project.says(eval, 0, &[]).contains("tokenizer"));
+    let config = String::from_utf8(project.read("config.json")).unwrap();
+    project.write("config.json", config.replace("256", "128"));
+    project.says(eval, 0, &["256 ids", "only 128"]);
+}
