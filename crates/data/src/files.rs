@@ -6,6 +6,17 @@ use crate::{Error, Result, token_file};
 
 /// Stops a walk that follows a circle of links.
 const MAX_DEPTH: usize = 16;
+/// What a run writes into its folder. The first two mark a folder as a run's.
+const RUN_FILES: [&str; 8] = [
+    "run.json",
+    "events.jsonl",
+    "checkpoint",
+    "model",
+    "adapter",
+    "best",
+    "refused",
+    "tensorboard",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -47,23 +58,25 @@ pub fn find(path: &Path) -> Result<Files> {
 }
 
 fn in_folder(folder: &Path) -> Result<Files> {
-    let entries = visible_entries(folder)?;
-    let valid = split_named("valid", folder, &entries)?;
-    let mut files = Files { valid, ..Files::default() };
-    files.train = split_named("train", folder, &entries)?;
-    if !files.train.is_empty() {
-        let is_misnamed = |path: &&PathBuf| ["val", "validation", "dev"].contains(&&*stem(path));
-        if let Some(path) = entries.iter().find(is_misnamed).filter(|_| files.valid.is_empty()) {
-            let path = path.display();
-            files.warnings.push(format!("{path} is not used; name it valid.* to hold it out"));
+    let (entries, mut others) = (visible_entries(folder)?, Vec::new());
+    let valid = split_named("valid", folder, &entries, &mut others)?;
+    let train = split_named("train", folder, &entries, &mut others)?;
+    let mut files = Files { train, valid, warnings: Vec::new() };
+    let is_misnamed = |path: &&PathBuf| ["val", "validation", "dev"].contains(&&*stem(path));
+    let misnamed = entries.iter().find(is_misnamed);
+    let advice = "name it valid.* or valid/ to hold it out";
+    if files.train.is_empty() {
+        let rest =
+            entries.iter().filter(|path| !is_split(path, "valid") && !is_split(path, "test"));
+        for entry in rest {
+            walk(entry.clone(), 0, &mut files.train, &mut others)?;
         }
-        return Ok(files);
-    }
-
-    let mut others = Vec::new();
-    let is_split = |path: &PathBuf| path.is_file() && ["valid", "test"].contains(&&*stem(path));
-    for entry in entries.into_iter().filter(|path| !is_split(path)) {
-        walk(entry, 0, &mut files.train, &mut others)?;
+        let is_read = |path: &&PathBuf| files.train.iter().any(|file| file.path.starts_with(path));
+        if let Some(path) = entries.iter().filter(is_misnamed).find(is_read) {
+            files.warnings.push(format!("{} is read as training data; {advice}", path.display()));
+        }
+    } else if let Some(path) = misnamed.filter(|_| files.valid.is_empty()) {
+        files.warnings.push(format!("{} is not used; {advice}", path.display()));
     }
     if files.train.is_empty() {
         let cause = "this folder has no .txt, .md, .jsonl, .bin or token file to train on";
@@ -77,14 +90,42 @@ fn in_folder(folder: &Path) -> Result<Files> {
             first.display(),
         ));
     }
+    files.warnings.extend(subfolder_warnings(&entries, &files.train));
     Ok(files)
 }
 
-/// The file `name.*`, or its shards such as `name.00.txt`.
-fn split_named(name: &str, folder: &Path, entries: &[PathBuf]) -> Result<Vec<DataFile>> {
+/// A subfolder's name is easily an accident, so what it leaves out is told.
+fn subfolder_warnings(entries: &[PathBuf], train: &[DataFile]) -> Vec<String> {
+    let subfolder = |name| entries.iter().find(|path| path.is_dir() && is_split(path, name));
+    let test = subfolder("test")
+        .map(|path| format!("{} is the test split, so it is not read", path.display()));
+    let is_beside = |path: &&PathBuf| {
+        !["train", "valid", "test"].iter().any(|name| is_split(path, name))
+            && (path.is_dir() || kind_of(path).is_some())
+    };
+    let used = subfolder("train").filter(|path| train[0].path.starts_with(path));
+    let beside = used.zip(entries.iter().find(is_beside)).map(|(train, other)| {
+        let (train, other) = (train.display(), other.display());
+        format!("{train} is the train split, so what is beside it, such as {other}, is not read")
+    });
+    test.into_iter().chain(beside).collect()
+}
+
+/// Whether `path` is the file `name.*` or the folder `name`.
+fn is_split(path: &Path, name: &str) -> bool {
+    stem(path) == name && !(path.is_dir() && path.extension().is_some())
+}
+
+/// The file `name.*`, or its shards such as `name.00.txt`, or else all under `name/`.
+fn split_named(
+    name: &str,
+    folder: &Path,
+    entries: &[PathBuf],
+    others: &mut Vec<PathBuf>,
+) -> Result<Vec<DataFile>> {
     let named = entries.iter().filter(|path| stem(path) == name && !path.is_dir());
     let known = |path: &PathBuf| Some(DataFile { path: path.clone(), kind: kind_of(path)? });
-    let files: Vec<_> = named.clone().filter_map(known).collect();
+    let mut files: Vec<_> = named.clone().filter_map(known).collect();
     if let Some(path) = named.clone().next().filter(|_| files.is_empty()) {
         return Err(Error::file(path, "a split must be a .txt, .md, .jsonl, .bin or token file"));
     }
@@ -92,6 +133,9 @@ fn split_named(name: &str, folder: &Path, entries: &[PathBuf]) -> Result<Vec<Dat
         let (one, other) = (files[0].path.display(), other.path.display());
         let cause = format!("both {one} and {other} could be the {name} split; keep one of them");
         return Err(Error::file(folder, cause));
+    }
+    if let Some(subfolder) = entries.iter().find(|path| files.is_empty() && is_split(path, name)) {
+        walk(subfolder.clone(), 0, &mut files, others)?;
     }
     Ok(files)
 }
@@ -115,17 +159,26 @@ fn walk(
     visible_entries(&path)?.into_iter().try_for_each(|entry| walk(entry, depth + 1, found, others))
 }
 
-/// Sorted, and without hidden files such as `.DS_Store` and `._notes.txt`.
+/// Sorted, and without what [`is_passed_over`].
 fn visible_entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = folder.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
     let mut paths: Vec<_> = entries
         .map_err(|cause| Error::file(folder, cause))?
         .iter()
-        .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
         .map(|entry| entry.path())
+        .filter(|path| !is_passed_over(path))
         .collect();
     paths.sort();
     Ok(paths)
+}
+
+/// Hidden files such as `._notes.txt`, and what a run writes, which would change its own data.
+fn is_passed_over(path: &Path) -> bool {
+    let is_run = |folder: &Path| RUN_FILES[..2].iter().all(|name| folder.join(name).is_file());
+    let name = path.file_name().unwrap_or_default();
+    name.as_encoded_bytes().starts_with(b".")
+        || is_run(path)
+        || RUN_FILES.iter().any(|own| name == *own) && path.parent().is_some_and(is_run)
 }
 
 fn kind_of(path: &Path) -> Option<Kind> {

@@ -359,3 +359,15 @@ fn an_adapter_stays_the_same_when_the_run_under_it_trains_on() {
     assert_eq!(score(), before);
     project.json(&format!("{RESUME} --model run/adapter/base --steps 2 --accept-changes"));
 }
+
+#[test]
+fn a_run_inside_its_data_folder_is_not_part_of_the_data() {
+    for out in ["run", "."] {
+        let project = Project::new();
+        project.json(&format!("{} --steps 1 --out {out}", TRAIN.replace("text.txt", ".")));
+        project.json(&format!("train --out {out} --resume --steps 2 --accept-changes"));
+        let score =
+            |data| project.result(&format!("eval --model {out}/model --data {data} --seq 16"));
+        assert_eq!(score("."), score("text.txt"));
+    }
+}

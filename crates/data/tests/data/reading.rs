@@ -133,3 +133,21 @@ fn the_sample_needs_no_file() {
     let data = Dataset::open("sample".as_ref(), &options(&bytes)).unwrap();
     assert_eq!(bytes.decode(&data.sample_prompt(&bytes)), "Once upo");
 }
+
+#[test]
+fn subfolders_are_splits_and_a_misnamed_split_gets_a_warning() {
+    let (tokenizer, folder) = (Tokenizer::bytes(), Folder::new());
+    for name in ["a.txt", "validation.txt"] {
+        folder.write(name, name);
+    }
+    let data = folder.read(&tokenizer).unwrap();
+    assert!(data.warnings()[0].contains("validation.txt is read as training data"));
+
+    for name in ["train/1.txt", "valid/2.txt", "test/3.txt"] {
+        folder.write(name, name);
+    }
+    let data = folder.read(&tokenizer).unwrap();
+    assert_eq!(text_of(&data, &tokenizer), ["train/1.txt", "valid/2.txt"]);
+    assert_eq!(data.corpora().len(), 2);
+    assert!(data.warnings()[0].contains("test split") && data.warnings()[1].contains("a.txt"));
+}
