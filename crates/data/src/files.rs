@@ -57,6 +57,34 @@ pub fn find(path: &Path) -> Result<Files> {
     Ok(Files { train: vec![file], ..Files::default() })
 }
 
+/// Fails if a token file at `out` would be read as part of `data` from then on.
+pub fn check_outside(data: &Path, out: &Path) -> Result<()> {
+    let resolve = |path: &Path| {
+        let path = std::path::absolute(path).ok()?;
+        let existing = path.ancestors().find(|above| above.exists())?;
+        let missing = path.strip_prefix(existing).ok()?;
+        Some(existing.canonicalize().ok()?.iter().chain(missing).collect::<PathBuf>())
+    };
+    let (Some(folder), Some(file)) = (resolve(data).filter(|_| data.is_dir()), resolve(out)) else {
+        return Ok(());
+    };
+    let inside = || file.ancestors().take_while(|path| *path != folder);
+    let Some(entry) = inside().last().filter(|_| file.starts_with(&folder)) else { return Ok(()) };
+    let has_train =
+        !split_named("train", data, &visible_entries(data)?, &mut Vec::new())?.is_empty();
+    let is_read = is_split(entry, "train")
+        || is_split(entry, "valid")
+        || !has_train && !is_split(entry, "test");
+    if is_read && !inside().any(is_passed_over) {
+        let cause = format!(
+            "this would be read as part of {} from now on; choose an --out outside that folder",
+            data.display()
+        );
+        return Err(Error::file(out, cause));
+    }
+    Ok(())
+}
+
 fn in_folder(folder: &Path) -> Result<Files> {
     let (entries, mut others) = (visible_entries(folder)?, Vec::new());
     let valid = split_named("valid", folder, &entries, &mut others)?;

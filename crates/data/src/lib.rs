@@ -21,5 +21,6 @@ mod token_file;
 pub use corpus::Corpus;
 pub use dataset::{Dataset, Layout, ReadOptions, Split};
 pub use error::{Error, Result};
+pub use files::check_outside;
 pub use rows::Rows;
 pub use token_file::check_replaceable;

@@ -43,6 +43,7 @@ pub struct Args {
 pub fn run(args: Args, common: &Common) -> Outcome {
     if let Some(out) = &args.out {
         anetrain_data::check_replaceable(out)?;
+        anetrain_data::check_outside(&args.data, out)?;
     }
     let subject = internal::open(&args.model.model, 0, false)?;
     let subject = internal::with_tokenizer(subject, args.model.tokenizer.as_deref())?;

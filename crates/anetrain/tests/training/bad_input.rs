@@ -139,3 +139,17 @@ fn a_tokenizer_with_more_ids_than_the_model_is_announced() {
     project.write("config.json", config.replace("256", "128"));
     project.says(eval, 0, &["256 ids", "only 128"]);
 }
+
+#[test]
+fn a_token_file_is_not_written_where_its_own_data_would_read_it() {
+    let project = Project::new();
+    project.write("m/a.txt", "some text");
+    let tokenize = |out| format!("tokenize --model tiny --data m --out {out}");
+    for out in ["m/all.tokens", "./m/new/all", "m/valid.tokens"] {
+        project.says(&tokenize(out), 1, &["read as part of m"]);
+        assert!(!project.path(out).exists());
+    }
+    project.json(&tokenize("m.tokens"));
+    project.write("m/train.txt", "the only split");
+    project.json(&tokenize("m/all.tokens"));
+}
