@@ -128,7 +128,15 @@ impl Dataset {
         let kept = if self.valid.is_some() { all } else { held.start };
 
         let mut warnings = Vec::new();
-        let train = lay_out(&self.train, 0..kept, seq, shuffle, "", &mut warnings)?;
+        let train = match lay_out(&self.train, 0..kept, seq, shuffle, "", &mut warnings) {
+            // The default share must not take the only examples that fit.
+            Err(Error::File { .. }) if layout.held_out.is_none() && kept < all => {
+                let mut whole = self.split(&Layout { held_out: Some(0.0), ..*layout })?;
+                whole.warnings.push("there will be no held-out loss: too few examples fit".into());
+                return Ok(whole);
+            }
+            train => train?,
+        };
         let mut valid = None;
         if self.valid.is_some() || !held.is_empty() {
             match lay_out(corpus, held, seq, Some(0), "held out: ", &mut warnings) {
@@ -147,10 +155,16 @@ impl Dataset {
     /// Lays out all of the data, both splits, for scoring. Also returns warnings.
     pub fn all_rows(&self, seq: usize) -> Result<(Rows, Vec<String>)> {
         let (seq, mut warnings) = (row_length(seq)?, Vec::new());
-        let whole =
+        let mut whole =
             |corpus| lay_out(corpus, 0..units(corpus, seq), seq, Some(0), "", &mut warnings);
-        let parts =
-            [&self.train].into_iter().chain(&self.valid).map(whole).collect::<Result<_>>()?;
+        let mut parts = vec![whole(&self.train)?];
+        match self.valid.as_ref().map(whole).transpose() {
+            Ok(part) => parts.extend(part),
+            Err(unusable @ Error::File { .. }) => {
+                warnings.push(format!("the valid split is left out: {unusable}"));
+            }
+            Err(other) => return Err(other),
+        }
         Ok((Rows { parts, seq, shuffle: None }, warnings))
     }
 

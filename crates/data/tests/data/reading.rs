@@ -1,4 +1,4 @@
-use anetrain_data::{Dataset, ReadOptions};
+use anetrain_data::{Dataset, Layout, ReadOptions};
 use anetrain_text::Tokenizer;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -150,4 +150,23 @@ fn subfolders_are_splits_and_a_misnamed_split_gets_a_warning() {
     assert_eq!(text_of(&data, &tokenizer), ["train/1.txt", "valid/2.txt"]);
     assert_eq!(data.corpora().len(), 2);
     assert!(data.warnings()[0].contains("test split") && data.warnings()[1].contains("a.txt"));
+}
+
+#[test]
+fn the_only_example_that_fits_is_not_held_out() {
+    let line = |prompt: &str| format!("{{\"prompt\": \"{prompt}\", \"completion\": \"b\"}}\n");
+    let lines = line(&"a".repeat(40)).repeat(9) + &line("a");
+    let data = read("a.jsonl", lines, &Tokenizer::bytes()).unwrap();
+    let split = data.split(&Layout { held_out: None, ..in_order(8) }).unwrap();
+    assert!(split.train.len() == 1 && split.valid.is_none());
+    assert!(split.warnings.concat().contains("no held-out loss"));
+}
+
+#[test]
+fn a_valid_split_that_is_too_short_to_score_is_a_warning() {
+    let folder = Folder::new();
+    folder.write("train.txt", "123456789");
+    folder.write("valid.txt", "12");
+    let (rows, warnings) = folder.read(&Tokenizer::bytes()).unwrap().all_rows(4).unwrap();
+    assert!(rows.len() == 2 && warnings[0].contains("valid.txt"));
 }
