@@ -1,5 +1,7 @@
 //! A few steps as a Chrome trace, for Perfetto or `chrome://tracing`.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -10,6 +12,8 @@ use crate::{Error, Result};
 
 /// Enough to show the first step's extra cost and the steady state after it.
 const STEPS: usize = 5;
+/// How every trace begins.
+const START: &[u8] = br#"{"displayTimeUnit":"ms","traceEvents":"#;
 
 /// Collects the first steps that it is given, and keeps its file whole after each.
 #[derive(Debug)]
@@ -23,6 +27,16 @@ pub(crate) struct Trace {
 impl Trace {
     /// Writes an empty trace, so that a bad path fails before any work is done.
     pub fn create(path: &Path, device: &str, simulated: bool) -> Result<Self> {
+        let mut start = [0; START.len()];
+        if path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0)
+            && !(File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+                && start == *START)
+        {
+            let path = path.display();
+            return Err(Error(format!(
+                "{path} exists and is not an earlier trace; give another --trace"
+            )));
+        }
         let label = if simulated { " (simulated: not the hardware's times)" } else { "" };
         let name = json!({ "name": format!("anetrain on {device}{label}") });
         let events = vec![json!({ "ph": "M", "name": "process_name", "pid": 1, "args": name })];

@@ -1,7 +1,8 @@
 //! `anetrain report`.
 
 use std::fs;
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use anetrain_events::Reader;
 use anetrain_views::report::{self, Run};
@@ -31,6 +32,11 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         }
         runs.push(Run { name: folder.display().to_string(), history: reader.into_history() });
     }
+    if !is_replaceable(&args.out) {
+        return Err(Failure::new(format!(
+            "{out} exists and is not an HTML page; give another --out"
+        )));
+    }
     (args.out.parent().map_or(Ok(()), fs::create_dir_all))
         .and_then(|()| fs::write(&args.out, report::render(&runs)))
         .map_err(|error| {
@@ -42,4 +48,14 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         output::line(out);
     }
     Ok(())
+}
+
+/// Whether `path` holds nothing but, at most, an HTML page.
+fn is_replaceable(path: &Path) -> bool {
+    if !path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0) {
+        return true;
+    }
+    let mut start = Vec::new();
+    let read = fs::File::open(path).and_then(|file| file.take(1024).read_to_end(&mut start));
+    read.is_ok() && start.trim_ascii_start().to_ascii_lowercase().starts_with(b"<!doctype html")
 }

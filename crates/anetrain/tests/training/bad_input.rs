@@ -153,3 +153,16 @@ fn a_token_file_is_not_written_where_its_own_data_would_read_it() {
     project.write("m/train.txt", "the only split");
     project.json(&tokenize("m/all.tokens"));
 }
+
+#[test]
+fn a_trace_or_a_report_replaces_only_its_own_kind() {
+    let project = Project::new();
+    let text = project.read("text.txt");
+    project.says(&format!("{TRAIN} --steps 1 --out a --trace text.txt"), 1, &["earlier trace"]);
+    for out in ["a", "b"] {
+        project.json(&format!("{TRAIN} --steps 1 --out {out} --trace trace.json"));
+        project.json(&format!("report {out}"));
+    }
+    project.says("report a --out text.txt", 1, &["not an HTML page"]);
+    assert_eq!(project.read("text.txt"), text);
+}
