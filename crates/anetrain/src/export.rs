@@ -168,7 +168,7 @@ fn core_ml(
     }
     let program = model.program()?;
     let sample: Vec<u32> = calibration.tokens.iter().copied().cycle().take(seq).collect();
-    export::export_folder(&model, out, |folder| {
+    export::export_folder(&model, out, "Manifest.json", |folder| {
         let module = anetrain_ane::core_ml_module(&program, &model.weights(&program), &sample)?;
         let metadata = [("anetrain", env!("CARGO_PKG_VERSION"))];
         anetrain_mil::coreml::write_package(folder, &module, &metadata).map_err(|cause| {

@@ -44,6 +44,8 @@ pub struct Model {
     pub(crate) base: Option<Arc<Tensors>>,
     /// The name by which an adapter finds the base. With none, the adapter holds a copy.
     pub(crate) reference: Option<String>,
+    /// The file or folder that was opened, with links resolved.
+    pub(crate) source: Option<PathBuf>,
     /// An adapter from a file. While the architecture has no LoRA, it is merged as weights are read.
     pub(crate) adapter: Option<Arc<Adapter>>,
     pub(crate) byte_tokens: bool,
@@ -62,6 +64,7 @@ impl Model {
             architecture: Architecture::new(config),
             base: None,
             reference: None,
+            source: None,
             adapter: None,
             byte_tokens: false,
             seed,

@@ -23,18 +23,19 @@ impl Model {
             return Ok(model);
         }
         let (path, reference) = locate(name, resolve)?;
-        if is_adapter(&path) {
-            return open_adapter(&path, seed, resolve);
-        }
-        if path.is_file()
-            && path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
-        {
+        let is_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
+        let mut model = if is_adapter(&path) {
+            open_adapter(&path, seed, resolve)?
+        } else if path.is_file() && is_json {
             let mut model = Self::random(hugging_face::read_config(&path)?, seed);
             let absolute = std::path::absolute(&path).map_err(Error::reading(&path))?;
             model.take_side_files(absolute.parent().unwrap_or(&absolute))?;
-            return Ok(model);
-        }
-        open_weights(&path, Some(reference), seed)
+            model
+        } else {
+            open_weights(&path, Some(reference), seed)?
+        };
+        model.source = path.canonicalize().ok();
+        Ok(model)
     }
 
     fn take_side_files(&mut self, folder: &Path) -> Result<()> {

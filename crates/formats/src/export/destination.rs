@@ -18,15 +18,17 @@ struct Manifest {
     entries: BTreeSet<String>,
 }
 
-/// Atomically makes `out` the folder that `fill` fills with an export of `model`.
+/// Atomically makes `out` the folder that `fill` fills with an export of `model`. `key_file` is
+/// the file that every export in this format has, and none in another.
 pub fn export_folder<E: From<Error>>(
     model: &Model,
     out: &Path,
+    key_file: &str,
     fill: impl FnOnce(&Path) -> Result<(), E>,
 ) -> Result<(), E> {
-    refuse_base(model, out)?;
+    refuse_sources(model, out)?;
     if out.exists() {
-        check_folder(out)?;
+        check_folder(out, key_file)?;
     }
     replace_folder(out, |new| {
         fill(new)?;
@@ -42,7 +44,7 @@ pub(super) fn export_file(
     is_marked: impl FnOnce(&Path) -> bool,
     write: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
-    refuse_base(model, out)?;
+    refuse_sources(model, out)?;
     match out.metadata() {
         Ok(found) if found.is_dir() => Err(Error::file(
             out,
@@ -53,15 +55,19 @@ pub(super) fn export_file(
     }
 }
 
-fn refuse_base(model: &Model, out: &Path) -> Result<()> {
+fn refuse_sources(model: &Model, out: &Path) -> Result<()> {
+    let replaces = |path: &Path| out.canonicalize().is_ok_and(|out| path.starts_with(out));
     let base = model.reference.as_deref().filter(|_| model.adapter.is_some()).map(Path::new);
-    if base.is_some_and(|base| out.canonicalize().is_ok_and(|out| base.starts_with(out))) {
+    if base.is_some_and(replaces) {
         return Err(Error::file(out, "the adapter needs this as its base; choose another --out"));
+    }
+    if model.source.as_deref().is_some_and(replaces) {
+        return Err(Error::file(out, "the model is read from here; choose another --out"));
     }
     Ok(())
 }
 
-fn check_folder(out: &Path) -> Result<()> {
+fn check_folder(out: &Path, key_file: &str) -> Result<()> {
     if !out.is_dir() {
         return Err(occupied(out));
     }
@@ -72,6 +78,8 @@ fn check_folder(out: &Path) -> Result<()> {
     let manifest: Manifest = json::read(&out.join(MANIFEST)).map_err(|_| occupied(out))?;
     let problem = if manifest.version > VERSION {
         format!("an export of version {}, from a newer anetrain", manifest.version)
+    } else if !manifest.entries.contains(key_file) {
+        "an export in another format".into()
     } else if let Some(added) = present.difference(&manifest.entries).next() {
         format!("holds {added:?}, which the earlier export did not write")
     } else {

@@ -35,7 +35,9 @@ pub fn peft(model: &Model, out: &Path, float: Float) -> Result<()> {
 fn write_folder(model: &Model, out: &Path, float: Float) -> Result<()> {
     let model = model.clone().with_int8(model.scales.clone());
     let program = model.program()?;
-    export_folder(&model, out, |new| {
+    let key_file =
+        if model.lora().is_some() { crate::peft::CONFIG } else { crate::hugging_face::CONFIG };
+    export_folder(&model, out, key_file, |new| {
         model.write(new, out, &program, &model.weights(&program), float)
     })
 }

@@ -63,3 +63,20 @@ fn a_model_that_does_not_fit_a_format_is_refused_by_cause() {
     fails(export::peft(&qwen, &out, Float::F32), &["no LoRA adapter"]);
     assert!(!out.exists());
 }
+
+#[test]
+fn an_export_replaces_neither_its_source_nor_another_format() {
+    let fixture = Fixture::new(true);
+    let (base, out) = (fixture.open("base").unwrap(), fixture.path("out"));
+    HUGGING_FACE(&base, &out).unwrap();
+    fails(HUGGING_FACE(&fixture.open("out").unwrap(), &out), &["read from here"]);
+    fixture.save_adapter(base);
+    let adapter = fixture.open("adapter").unwrap();
+    fails(export::peft(&adapter, &out, Float::F32), &["another format"]);
+    assert!(out.join("model.safetensors").exists());
+
+    for _ in 0..2 {
+        export::peft(&adapter, &fixture.path("peft"), Float::F32).unwrap();
+    }
+    fails(HUGGING_FACE(&adapter, &fixture.path("peft")), &["another format"]);
+}
