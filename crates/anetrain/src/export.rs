@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use anetrain_data::{Dataset, ReadOptions};
 use anetrain_formats::Float;
 use anetrain_formats::export::{self, GgufType};
 use anetrain_train::{Calibration, Subject};
@@ -187,17 +188,15 @@ fn calibration(
     seq: usize,
     options: &ExportOptions,
 ) -> anetrain_train::Result<(Calibration, Vec<String>)> {
-    let read = |data: &Path| {
-        Calibration::from_rows(
-            &subject.read(data, options.text_field.as_deref(), true)?.all_rows(seq)?.0,
-            seq,
-        )
-    };
-    let (calibration, source) = match (&options.data, &subject.tokenizer) {
-        (Some(data), _) => return Ok((read(data)?, Vec::new())),
-        (None, Some(_)) => (read(Path::new("sample"))?, "the built-in sample"),
+    let (text_field, vocabulary) =
+        (options.text_field.as_deref(), subject.model.config().vocabulary);
+    let tokenizer = subject.tokenizer.as_ref();
+    let reading = ReadOptions { tokenizer, vocabulary, text_field, train_on_prompts: true };
+    let draw = |dataset: Dataset| Calibration::from_rows(&dataset.all_rows(seq)?.0, seq);
+    let (calibration, source) = match (&options.data, tokenizer) {
+        (Some(data), _) => return Ok((draw(Dataset::open(data, &reading)?)?, Vec::new())),
+        (None, Some(_)) => (draw(Dataset::sample(&reading)?)?, "the built-in sample"),
         (None, None) => {
-            let vocabulary = subject.model.config().vocabulary;
             let tokens = (0..seq).map(|at| (at * vocabulary / seq) as u32).collect();
             (Calibration { tokens, positions: (0..seq as u32).collect() }, "arbitrary token ids")
         }

@@ -10,7 +10,7 @@ use anetrain_text::Tokenizer;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::corpus::Builder;
-use crate::files::{self, DataFile, Kind};
+use crate::files::{self, DataFile, Files, Kind};
 use crate::packing::{Fitted, Packed};
 use crate::rows::{Contents, Part};
 use crate::token_file::{self, TokenFile};
@@ -76,7 +76,15 @@ pub struct Dataset {
 impl Dataset {
     /// Reads a file or a folder.
     pub fn open(path: &Path, options: &ReadOptions) -> Result<Self> {
-        let files = files::find(path)?;
+        Self::read(path, files::find(path)?, options)
+    }
+
+    /// Reads the built-in sample, even if a path has its name.
+    pub fn sample(options: &ReadOptions) -> Result<Self> {
+        Self::read(Path::new("sample"), files::sample(), options)
+    }
+
+    fn read(path: &Path, files: Files, options: &ReadOptions) -> Result<Self> {
         let mut warnings = files.warnings;
         let TokenFile { tokenizer, train, mut valid } =
             read_files(path, &files.train, options, &mut warnings)?;

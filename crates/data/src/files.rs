@@ -42,10 +42,14 @@ pub struct Files {
     pub warnings: Vec<String>,
 }
 
+pub fn sample() -> Files {
+    let file = DataFile { path: "sample".into(), kind: Kind::Sample };
+    Files { train: vec![file], ..Files::default() }
+}
+
 pub fn find(path: &Path) -> Result<Files> {
     if path == Path::new("sample") && !path.exists() {
-        let file = DataFile { path: path.to_owned(), kind: Kind::Sample };
-        return Ok(Files { train: vec![file], ..Files::default() });
+        return Ok(sample());
     }
     if path.metadata().map_err(|cause| Error::file(path, cause))?.is_dir() {
         return in_folder(path);

@@ -112,6 +112,7 @@ fn core_ml_needs_neither_data_nor_a_tokenizer() {
     let export =
         "export --model config.json --format coreml --dtype int8 --seq 8 --out m.mlpackage";
     project.says(export, 0, &["arbitrary token ids", "14 of 14"]);
+    project.write("sample", "short");
     project.says(&format!("{export} --tokenizer bytes"), 0, &["built-in sample"]);
     assert!(!project.read("m.mlpackage/Data/com.apple.CoreML/weights/weight.bin").is_empty());
 }
