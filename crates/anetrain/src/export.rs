@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anetrain_data::{Dataset, ReadOptions};
 use anetrain_formats::Float;
 use anetrain_formats::export::{self, GgufType};
-use anetrain_train::{Calibration, Subject};
+use anetrain_train::{Calibration, Subject, memory};
 
 use crate::{Error, Model, Result};
 
@@ -117,6 +117,8 @@ impl Model {
                 "--seq and --data apply to `--format coreml` only; leave them out",
             ));
         }
+        // A Core ML package is built whole, and the other formats are streamed.
+        memory::check_export(model, u64::from(format == Format::CoreMl)).map_err(Error::new)?;
         let is_half = matches!(format, Format::Gguf | Format::CoreMl);
         let dtype = options.dtype.unwrap_or(if is_half { Dtype::F16 } else { Dtype::F32 });
         let refuse = |rule: &str| Err(Error::new(rule));

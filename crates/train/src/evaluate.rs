@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anetrain_data::Rows;
 use anetrain_ir::{Device, Executable, Workload};
+use anetrain_models::Scales;
 
 use crate::settings::{check_shape, default_batch, default_seq};
 use crate::{
@@ -64,6 +65,21 @@ pub fn evaluate(
     let batch = options.batch.unwrap_or(default_batch(seq)).min(rows.len());
     check_shape(batch, seq)?;
 
+    let workload = Workload { batch, seq, optimizer: None, recompute: false };
+    // Calibration reads the weights, so the check comes first, with stand-ins for its scales.
+    let planned =
+        model.clone().with_int8(options.quantize.map(|_| Scales::nominal(model.config())));
+    let (needed, limit) =
+        (memory::needed(device, &planned.program()?, &workload)?, memory::available());
+    if needed > limit {
+        return Err(Error(format!(
+            "scoring needs about {} of memory, and there is {}; lower --batch or --seq, or choose \
+             a smaller --model",
+            memory::show(needed),
+            memory::show(limit)
+        )));
+    }
+
     let mut report = None;
     if options.quantize.is_some() {
         let other =
@@ -77,16 +93,6 @@ pub fn evaluate(
         (model, report) = (rounded, Some(text));
     }
     let program = model.program()?;
-    let workload = Workload { batch, seq, optimizer: None, recompute: false };
-    let (needed, limit) = (memory::needed(device, &program, &workload)?, memory::available());
-    if needed > limit {
-        return Err(Error(format!(
-            "scoring needs about {} of memory, and there is {}; lower --batch or --seq, or choose \
-             a smaller --model",
-            memory::show(needed),
-            memory::show(limit)
-        )));
-    }
     let mut executable = device.load(&program, &workload, &model.weights(&program))?;
     let (loss, tokens) = score(&rows, batch, 0, &mut *executable, &mut Alone, progress)?;
     if !loss.is_finite() {

@@ -68,6 +68,22 @@ pub(crate) fn needed(device: &dyn Device, program: &Program, workload: &Workload
     Ok(device.plan(program, workload)?.memory_bytes().saturating_add(largest.unwrap_or(0)))
 }
 
+/// Fails unless an export fits: one tensor at a time in f32, beside `kept` bytes for every weight.
+pub fn check_export(model: &Model, kept: u64) -> Result<()> {
+    let program = model.program()?;
+    let sizes = || program.params.iter().map(|param| param.elements() as u64);
+    let (needed, limit) =
+        (4 * sizes().max().unwrap_or(0) + kept * sizes().sum::<u64>(), available());
+    if needed > limit {
+        return Err(Error(format!(
+            "this export needs at least {} of memory, and there is {}; choose a smaller --model",
+            show(needed),
+            show(limit)
+        )));
+    }
+    Ok(())
+}
+
 /// The bytes that training needs, or an error that gives options which fit in `limit`.
 pub fn check_training(
     device: &dyn Device,

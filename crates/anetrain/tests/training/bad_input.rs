@@ -166,3 +166,23 @@ fn a_trace_or_a_report_replaces_only_its_own_kind() {
     project.says("report a --out text.txt", 1, &["not an HTML page"]);
     assert_eq!(project.read("text.txt"), text);
 }
+
+#[test]
+fn a_model_too_large_for_memory_is_neither_exported_nor_calibrated() {
+    let project = Project::new();
+    let config = serde_json::json!({
+        "model_type": "llama", "vocab_size": 4_000_000, "hidden_size": 65_536,
+        "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 512,
+    });
+    project.write("config.json", config.to_string());
+    for command in [
+        "export --format hf --out out",
+        "export --format gguf --out out",
+        "export --format coreml --out out",
+        "eval --quantize int8 --data text.txt --seq 16",
+    ] {
+        let command = format!("{command} --model config.json --tokenizer bytes");
+        project.says(&command, 1, &["of memory", "smaller --model"]);
+    }
+    assert!(!project.path("out").exists() && !project.path(".out.partial").exists());
+}
