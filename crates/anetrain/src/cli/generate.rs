@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anetrain::{Conversation, DeviceKind, Finish, GenerateOptions, Generation, Generator};
 use serde_json::json;
 
-use super::options::{DeviceArgs, ModelArgs, non_negative, open_device};
+use super::options::{DeviceArgs, ModelArgs, UnusedShape, non_negative, open_device};
 use super::{Common, Failure, Outcome, output};
 
 /// Continue a prompt, or chat
@@ -46,6 +46,8 @@ pub struct Args {
     prefill_device: Option<DeviceKind>,
     #[command(flatten)]
     device: DeviceArgs,
+    #[command(flatten)]
+    _shape: UnusedShape,
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {

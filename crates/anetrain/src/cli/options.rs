@@ -34,6 +34,22 @@ impl Common {
     }
 }
 
+/// `--seq` and `--batch` where they have no effect, so that a script can give them to any command.
+#[derive(Debug, clap::Args)]
+pub struct UnusedShape {
+    #[arg(long = "seq", hide = true, value_name = "S", value_parser = positive)]
+    _seq: Option<usize>,
+    #[arg(long = "batch", hide = true, value_name = "B", value_parser = positive)]
+    _batch: Option<usize>,
+}
+
+/// `--device` where it has no effect.
+#[derive(Debug, clap::Args)]
+pub struct UnusedDevice {
+    #[arg(long = "device", hide = true, value_name = "D")]
+    _device: Option<DeviceKind>,
+}
+
 /// `--model` and `--tokenizer`.
 #[derive(Debug, clap::Args)]
 pub struct ModelArgs {

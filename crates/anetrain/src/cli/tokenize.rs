@@ -9,7 +9,7 @@ use anetrain::internal;
 use anetrain_data::Corpus;
 use anetrain_text::{Detokenizer, Tokenizer};
 
-use super::options::{DATA_HELP, ModelArgs};
+use super::options::{DATA_HELP, ModelArgs, UnusedDevice, UnusedShape};
 use super::{Common, Failure, Outcome, output};
 
 /// How many tokens a terminal is shown. A pipe gets them all.
@@ -38,6 +38,10 @@ pub struct Args {
     /// Train on prompts and users' turns too, not only on answers
     #[arg(long)]
     train_on_prompts: bool,
+    #[command(flatten)]
+    _shape: UnusedShape,
+    #[command(flatten)]
+    _device: UnusedDevice,
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {

@@ -126,3 +126,16 @@ fn bench_reports_the_median_and_labels_the_simulator() {
     let (text, _) = finish(&mut project.command(&format!("{bench} --device sim --layers 1")), 0);
     assert!(text.contains("not the hardware's"), "{text}");
 }
+
+#[test]
+fn common_options_are_accepted_where_they_have_no_effect() {
+    let project = Project::new();
+    let common = "--model config.json --tokenizer bytes --seq 8 --batch 2 --device cpu";
+    for command in [
+        "tokenize --data text.txt",
+        "export --format hf --out out",
+        "generate --prompt a --max-tokens 1",
+    ] {
+        project.json(&format!("{command} {common}"));
+    }
+}

@@ -92,7 +92,7 @@ fn a_type_or_option_that_a_format_lacks_is_refused() {
         ("llama2c --dtype f16", 1, "f32 only"),
         ("coreml --dtype bf16", 1, "f16 or int8"),
         ("coreml --seq 100000", 1, "8192"),
-        ("gguf --seq 8", 1, "coreml"),
+        ("gguf --data text.txt", 1, "coreml"),
         ("peft", 1, "--lora-rank"),
         ("onnx", 2, "llama2c"),
     ];
