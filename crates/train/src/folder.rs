@@ -129,7 +129,9 @@ impl Folder {
         let path = self.join(CHECKPOINT);
         match File::open(&path).and_then(Checkpoint::open) {
             Ok(checkpoint) => Ok(Some(checkpoint)),
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound && !has_saved(&self.path) => Ok(None),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound && !has_saved(&self.path) => {
+                Ok(None)
+            }
             Err(cause) => {
                 let remedy = match cause.kind() {
                     io::ErrorKind::Unsupported => "update anetrain",

@@ -32,7 +32,7 @@ impl Subject {
     }
 
     /// Adds the tokenizer that came with the model, if any did.
-    pub fn with_own_tokenizer(mut self) -> Result<Self> {
+    pub fn with_own_tokenizer(self) -> Result<Self> {
         let model = &self.model;
         if model.wants_byte_tokenizer() {
             return self.with_tokenizer(Tokenizer::bytes());
