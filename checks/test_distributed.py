@@ -182,8 +182,14 @@ def test_a_killed_rank_ends_the_job_and_any_number_can_resume_it(here, victim, r
 
 def test_ctrl_c_at_the_launcher_saves_and_one_plain_process_can_resume(here):
     patient = [*mpirun(), "--mca", "odls_base_sigkill_timeout", 3]
-    job = Job(*here.ranks(2, *STEADY, "--steps", 10**6), launcher=patient)
-    job.pids_after(steps=1)
+    # A launcher that is shutting down forwards no output. Steps this fast would fill the pipe.
+    ranks = here.ranks(2, *STEADY, "--steps", 10**6)
+    binary, quietly = ranks.index(here.anetrain.binary), ["sh", "-c", 'exec "$@" >/dev/null', "sh"]
+    job = Job(*ranks[:binary], *quietly, *ranks[binary:], launcher=patient)
+    log, deadline = here.folder / "run/events.jsonl", time.monotonic() + 60
+    while not (log.exists() and '"event":"step"' in log.read_text()):
+        assert time.monotonic() < deadline and job.process.poll() is None
+        time.sleep(0.05)
     job.process.send_signal(signal.SIGINT)
     job.process.communicate(timeout=60)
     [stopped] = here.anetrain.json("watch", here.folder / "run")
