@@ -1,13 +1,11 @@
 """Checks of the built binary against independent programs. `ANETRAIN` names the binary."""
 
-import json
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).resolve().parent.parent
+from commands import ANETRAIN, ROOT, objects_in
 
 
 class Anetrain:
@@ -23,13 +21,12 @@ class Anetrain:
 
     def json(self, *args, **options):
         """The objects that a command prints with `--json`."""
-        lines = self(*args, "--json", **options).stdout.split("\n")
-        return [json.loads(line) for line in lines if line]
+        return objects_in(self(*args, "--json", **options).stdout)
 
 
 @pytest.fixture(scope="session")
 def anetrain():
-    return Anetrain(Path(os.environ.get("ANETRAIN", ROOT / "target/release/anetrain")).resolve())
+    return Anetrain(ANETRAIN)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import struct
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from commands import ROOT
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 

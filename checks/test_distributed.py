@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import column
 from loopback import isolated, mpirun
 from safetensors.numpy import load_file
 
@@ -102,10 +103,6 @@ class Job:
     def only_error(self):
         [error] = [line for line in self.end(1).errors.splitlines() if line.startswith("error: ")]
         return error
-
-
-def column(events, kind, field):
-    return [event[field] for event in events if event["event"] == kind]
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,10 @@ import math
 
 import pytest
 import torch
+from commands import column
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
-
-
-def of_kind(events, kind, name):
-    return [event[name] for event in events if event["event"] == kind]
 
 
 def loss_of(model, ids, first_window, windows, seq):
@@ -74,9 +71,9 @@ def test_a_small_run_ends_at_pytorchs_weights(anetrain, shakespeare, tmp_path, o
     rates = cosine(peak, 4, 12)
     losses, norms = train_in_pytorch(model, list(shakespeare.read_bytes()), rates, 6, 33, optimizer)
     assert max(norms) > 1, "clipping must have had something to do"
-    assert of_kind(events, "step", "lr") == pytest.approx(rates, rel=1e-12)
-    assert of_kind(events, "step", "loss") == pytest.approx(losses, rel=1e-5)
-    assert of_kind(events, "step", "grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert column(events, "step", "lr") == pytest.approx(rates, rel=1e-12)
+    assert column(events, "step", "loss") == pytest.approx(losses, rel=1e-5)
+    assert column(events, "step", "grad_norm") == pytest.approx(norms, rel=1e-4)
     ours = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").state_dict()
     for name, expected in model.state_dict().items():
         assert (ours[name] - expected).norm() < 1e-3 * (expected - first[name]).norm(), name
@@ -88,7 +85,7 @@ def test_tiny_learns_shakespeare_with_its_defaults(anetrain, shakespeare, tmp_pa
     )
     assert events[-1]["loss"] < 2.8
     assert events[-1]["val_loss"] < 2.8
-    assert of_kind(events, "sample", "text")[-1]
+    assert column(events, "sample", "text")[-1]
 
 
 @pytest.fixture(scope="module")
@@ -109,11 +106,11 @@ def test_smollm2_follows_pytorch_and_learns(
         *"--batch 1 --seq 256 --steps 30 --no-shuffle --eval-batches 4 --sample-tokens 8".split(),
     )
     events = anetrain.json(*command)
-    losses = of_kind(events, "step", "loss")[:10]
+    losses = column(events, "step", "loss")[:10]
     worst = max(
         abs(ours / theirs - 1) for ours, theirs in zip(losses, smollm2_in_pytorch, strict=True)
     )
-    before, after = of_kind(events, "eval", "loss")
+    before, after = column(events, "eval", "loss")
     print(f"{device}: losses within {worst:.2e}; held-out loss from {before:.4f} to {after:.4f}")
     assert worst < tolerance
     assert after < before

@@ -1,62 +1,74 @@
 """Compares the tokens/s of two ranks with that of one, each rank on one thread.
 
-    python scripts/bench_distributed.py target/release/anetrain
+A control runs two processes side by side that exchange nothing, and takes the slower of the two in
+each step. That is the most which this machine would allow if summing gradients cost nothing.
 
-The two take turns, so that a change in the machine's speed falls on both. A figure is the median
+The three take turns, so that a change in the machine's speed falls on all. A figure is the median
 over all whole steps but each run's first.
 """
 
 import argparse
-import json
 import random
-import statistics
 import struct
-import subprocess
 import sys
 from pathlib import Path
+from statistics import median, quantiles
 from tempfile import TemporaryDirectory
 
+from benchmarking import print_header, print_row
+from commands import column, objects_in, output_of, parser
 from loopback import mpirun
 
 # Left to itself, a busy machine can keep both ranks on one core. macOS cannot bind.
 BIND_TO = "none" if sys.platform == "darwin" else "core"
 
+# Each job's number of processes, and whether they train together.
+JOBS = {
+    "One rank": (1, True),
+    "Two ranks": (2, True),
+    "Two processes that exchange nothing": (2, False),
+}
 
-def speeds(args: argparse.Namespace, ranks: int) -> list[float]:
-    """The tokens/s of each step of one run on random tokens."""
+
+def speeds(args: argparse.Namespace, processes: int, together: bool) -> list[float]:
+    """The tokens/s of each step of one job on random tokens."""
+    step_tokens = processes * args.batch * args.seq
     with TemporaryDirectory() as folder:
-        count = args.steps * ranks * args.batch * args.seq + 1
-        tokens = random.Random(0).choices(range(args.vocabulary), k=count)
-        Path(folder, "tokens.bin").write_bytes(struct.pack(f"<{count}H", *tokens))
-        command = [*mpirun(args.transport, BIND_TO), "-n", str(ranks), str(args.anetrain.resolve())]
-        command += ["train", "--distributed", "--json", "--threads", "1", "--device", "cpu"]
-        command += ["--data", "tokens.bin", "--val-fraction", "0", "--out", "run"]
-        command += [f"--{name}={vars(args)[name]}" for name in ("model", "batch", "seq", "steps")]
-        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True)
-    steps = [it for it in map(json.loads, done.stdout.splitlines()) if it["event"] == "step"]
-    return [step["tokens"] / step["ms"] * 1000 for step in steps[1:]]
+        ids = random.Random(0).choices(range(args.vocabulary), k=args.steps * step_tokens + 1)
+        data = Path(folder, "tokens.bin")
+        data.write_bytes(struct.pack(f"<{len(ids)}H", *ids))
+        train = [args.anetrain, "train", "--threads", 1, "--device", "cpu", "--data", data]
+        train += [f"--{name}={vars(args)[name]}" for name in ("model", "batch", "seq", "steps")]
+        train += ["--val-fraction", 0, *(["--distributed"] if together else [])]
+
+        runs = [Path(folder, f"run-{0 if together else rank}") for rank in range(processes)]
+        parts = [word for run in runs for word in (":", "-n", 1, *train, "--out", run)]
+        output_of(*mpirun(args.transport, BIND_TO), *parts[1:])
+        logs = [objects_in((run / "events.jsonl").read_text()) for run in runs]
+    times = zip(*(column(events, "step", "ms")[1:] for events in logs), strict=True)
+    return [1000 * step_tokens / max(ms) for ms in times]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("anetrain", type=Path)
-    parser.add_argument("--model", default="stories15m")
-    parser.add_argument("--vocabulary", type=int, default=32000)
-    parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--seq", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--transport", choices=["tcp", "vader"], default="tcp")
-    args = parser.parse_args()
+    options = parser(__doc__)
+    options.add_argument("--model", default="stories15m")
+    options.add_argument("--vocabulary", type=int, default=32000)
+    options.add_argument("--batch", type=int, default=4)
+    options.add_argument("--seq", type=int, default=256)
+    options.add_argument("--steps", type=int, default=6)
+    options.add_argument("--rounds", type=int, default=8)
+    options.add_argument("--transport", choices=["tcp", "vader"], default="tcp")
+    args = options.parse_args()
 
-    measured: dict[int, list[float]] = {1: [], 2: []}
+    measured: dict[str, list[float]] = {name: [] for name in JOBS}
     for _ in range(args.rounds):
-        for ranks, figures in measured.items():
-            figures += speeds(args, ranks)
-    for ranks, figures in measured.items():
-        spread = f"{min(figures):.0f} to {max(figures):.0f} over {len(figures)} steps"
-        print(f"-n {ranks}: {statistics.median(figures):.0f} tokens/s ({spread})")
-    print(f"ratio: {statistics.median(measured[2]) / statistics.median(measured[1]):.2f}")
+        for name, job in JOBS.items():
+            measured[name] += speeds(args, *job)
+    print_header("Job", "Tokens/s", "Middle half of the steps", "Ratio")
+    for name, figures in measured.items():
+        low, middle, high = quantiles(figures, n=4)
+        ratio = middle / median(measured["One rank"])
+        print_row([name, f"{middle:,.0f}", f"{low:,.0f} to {high:,.0f}", f"{ratio:.2f}"])
 
 
 if __name__ == "__main__":

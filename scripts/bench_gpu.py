@@ -4,15 +4,14 @@ Each side reads the prompt, fills its cache and brings the last token's logits t
 PyTorch is timed as people run it, and replayed as a CUDA graph, which takes Python out.
 """
 
-import argparse
-import json
-import os
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
-from benchmarking import output_of, print_header, print_row
+from benchmarking import print_header, print_row
+from commands import objects_of, parser
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 REPEATS = 21
@@ -64,26 +63,25 @@ def pytorch_ms(model: torch.nn.Module, tokens: int) -> tuple[float, float]:
     return plain, median_ms(replay)
 
 
-def anetrain_ms(binary: str, tokens: int) -> tuple[float, float]:
+def anetrain_ms(binary: Path, tokens: int) -> tuple[float, float]:
     """The time of the prompt, and of each token after it."""
-    command = [binary, "bench", "generate", "--model", "smollm2-135m", "--device", "gpu", "--json"]
+    command = [binary, "bench", "generate", "--model", "smollm2-135m", "--device", "gpu"]
     sizes = ["--prompt-tokens", tokens, "--max-tokens", 16, "--repeats", REPEATS]
-    report = json.loads(output_of(*command, *sizes).splitlines()[-1])
+    report = objects_of(*command, *sizes)[-1]
     return report["time_to_first_token_ms"], 1e3 / report["tokens_per_s"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--anetrain", default=os.environ.get("ANETRAIN", "target/release/anetrain"))
-    parser.add_argument("--tokens", type=int, nargs="+", default=[64, 256, 1024, 2048])
-    options = parser.parse_args()
+    options = parser(__doc__)
+    options.add_argument("--tokens", type=int, nargs="+", default=[64, 256, 1024, 2048])
+    args = options.parse_args()
 
     half, full = smollm2(torch.float16), smollm2(torch.float32)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; medians in ms")
     peers = ["PyTorch f16", "f16 graph", "f32 graph"]
     print_header("Tokens", "anetrain", *peers, "anetrain, each later token")
-    for tokens in options.tokens:
-        ours, decode = anetrain_ms(options.anetrain, tokens)
+    for tokens in args.tokens:
+        ours, decode = anetrain_ms(args.anetrain, tokens)
         theirs = [*pytorch_ms(half, tokens), pytorch_ms(full, tokens)[1]]
         ratios = [f"{ms:.1f} ({ms / ours:.2f}x)" for ms in theirs]
         print_row([tokens, f"{ours:.1f}", *ratios, f"{decode:.2f}"])

@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from benchmarking import bench, output_of, parser, print_header, print_row
+from benchmarking import bench, parser, print_header, print_row
+from commands import output_of
 
 REPEATS = 2
 

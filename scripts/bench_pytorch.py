@@ -73,7 +73,7 @@ def write_config(row: Row, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def time_anetrain(program: str, row: Row, folder: Path, threads: int) -> dict[str, Any]:
+def time_anetrain(program: Path, row: Row, folder: Path, threads: int) -> dict[str, Any]:
     options = ["--model", folder / "config.json", "--batch", row.batch, "--seq", row.seq]
     options += ["--lora-rank", row.lora_rank] if row.lora_rank else []
     options += ["--recompute"] if row.recompute else []

@@ -4,15 +4,12 @@ It compares every parameter's gradient with PyTorch's on three chips, trains for
 CPU and on a simulated M1, and draws docs/fp16.png. It takes about 10 minutes on two cores.
 """
 
-import argparse
-import json
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
+from commands import Objects, column, objects_of, parser
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -23,14 +20,12 @@ DEVICES = ("sim:m1", "sim:m2", "sim:m4")
 RATE = 1024.0
 
 Tensors = dict[str, torch.Tensor]
-Events = list[dict[str, Any]]
 
 
-def train(binary: Path, data: Path, device: str, out: Path, options: str) -> Events:
+def train(binary: Path, data: Path, device: str, out: Path, options: str) -> Objects:
     command = [binary, "train", "--model", MODEL, "--data", data, "--device", device, "--out", out]
-    common = f"--batch 1 --seq {SEQ} --no-shuffle --sample-tokens 0 --strict --json {options}"
-    done = subprocess.run([*map(str, command), *common.split()], stdout=subprocess.PIPE, check=True)
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    common = f"--batch 1 --seq {SEQ} --no-shuffle --sample-tokens 0 --strict {options}"
+    return objects_of(*command, *common.split())
 
 
 def pytorch_parameters(data: Path) -> Tensors:
@@ -56,12 +51,11 @@ def gradient_errors(binary: Path, data: Path, device: str, expected: Tensors) ->
     return errors
 
 
-def losses(events: Events, kind: str) -> tuple[list[int], list[float]]:
-    chosen = [event for event in events if event["event"] == kind]
-    return [event["step"] for event in chosen], [event["loss"] for event in chosen]
+def losses(events: Objects, kind: str) -> tuple[list[int], list[float]]:
+    return column(events, kind, "step"), column(events, kind, "loss")
 
 
-def plot(errors: dict[str, dict[str, float]], runs: dict[str, Events], path: Path) -> None:
+def plot(errors: dict[str, dict[str, float]], runs: dict[str, Objects], path: Path) -> None:
     from matplotlib import pyplot
 
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
@@ -78,16 +72,15 @@ def plot(errors: dict[str, dict[str, float]], runs: dict[str, Events], path: Pat
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="Tiny Shakespeare, or any long text")
-    parser.add_argument("--binary", type=Path, default=Path("target/release/anetrain"))
-    parser.add_argument("--plot", type=Path, default=Path("docs/fp16.png"))
-    args = parser.parse_args()
+    options = parser(__doc__)
+    options.add_argument("data", type=Path, help="Tiny Shakespeare, or any long text")
+    options.add_argument("--plot", type=Path, default=Path("docs/fp16.png"))
+    args = options.parse_args()
 
     expected = pytorch_parameters(args.data)
     errors = {}
     for device in DEVICES:
-        errors[device] = by_name = gradient_errors(args.binary, args.data, device, expected)
+        errors[device] = by_name = gradient_errors(args.anetrain, args.data, device, expected)
         worst = max(by_name, key=by_name.__getitem__)
         median = statistics.median(by_name.values())
         print(f"{device}: median {median:.2%}, worst {by_name[worst]:.2%} ({worst})", flush=True)
@@ -96,8 +89,8 @@ def main() -> None:
     runs = {}
     for device in ("cpu", "sim:m1"):
         with tempfile.TemporaryDirectory() as out:
-            options = "--steps 100 --eval-every 50 --eval-batches 16"
-            runs[device] = train(args.binary, args.data, device, Path(out), options)
+            schedule = "--steps 100 --eval-every 50 --eval-batches 16"
+            runs[device] = train(args.anetrain, args.data, device, Path(out), schedule)
         print(f"{device}: held-out loss {losses(runs[device], 'eval')[1]}", flush=True)
     plot(errors, runs, args.plot)
 

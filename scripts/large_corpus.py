@@ -7,23 +7,22 @@ the text and on the token file. It fails if the two runs differ, or if a command
 passes a quarter of a gigabyte. It needs three times the corpus's size free under TMPDIR.
 """
 
-import argparse
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-STORIES = Path(__file__).resolve().parent.parent / "samples/stories.txt"
+from commands import ROOT, column, objects_in, parser
+
+STORIES = ROOT / "samples/stories.txt"
 LIMIT_BYTES = 250e6
 
 
-def measure(name: str, command: list[str]) -> bytes:
+def measure(name: str, command: list[str]) -> str:
     """Runs a command, prints what it took, and returns its stdout."""
     start = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         printed = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
@@ -36,11 +35,10 @@ def measure(name: str, command: list[str]) -> bytes:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gigabytes", type=float, default=1)
-    parser.add_argument("--tokenizer", default="bytes")
-    parser.add_argument("--anetrain", default="anetrain", help="the binary")
-    args = parser.parse_args()
+    options = parser(__doc__)
+    options.add_argument("--gigabytes", type=float, default=1)
+    options.add_argument("--tokenizer", default="bytes")
+    args = options.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         text, tokens, stories = f"{folder}/a.txt", f"{folder}/a.tokens", STORIES.read_bytes()
@@ -51,10 +49,9 @@ def main() -> None:
         measure("tokenize", [args.anetrain, "tokenize", *model, "--data", text, "--out", tokens])
         losses = []
         for name, data in [("train on the token file", tokens), ("train on the text", text)]:
-            options = ["--data", data, "--steps", "3", "--out", f"{data}.run", "--json"]
-            printed = measure(name, [args.anetrain, "train", *model, *options])
-            events = map(json.loads, printed.splitlines())
-            losses.append([event["loss"] for event in events if event["event"] == "step"])
+            run = ["--data", data, "--steps", "3", "--out", f"{data}.run", "--json"]
+            printed = measure(name, [args.anetrain, "train", *model, *run])
+            losses.append(column(objects_in(printed), "step", "loss"))
     if losses[0] != losses[1]:
         raise SystemExit(f"the losses differ: {losses}")
     print(f"both runs have the losses {losses[0]}")

@@ -1,11 +1,10 @@
 """Trains `tiny` with the dashboard in a real terminal, and saves a picture from late in the run.
 
-    python scripts/picture_dashboard.py ANETRAIN samples/stories.txt docs/dashboard.png
+    python scripts/picture_dashboard.py samples/stories.txt docs/dashboard.png
 
 Needs tmux, Pillow and the DejaVu fonts.
 """
 
-import argparse
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import tmux
+from commands import parser
 from PIL import Image, ImageDraw, ImageFont
 
 COLUMNS, ROWS = 100, 34
@@ -69,18 +69,18 @@ def paint(screen: str) -> Image.Image:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("anetrain", "data", "picture"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("--steps", type=int, default=200)
-    args = parser.parse_args()
+    options = parser(__doc__)
+    for name in ("data", "picture"):
+        options.add_argument(name, type=Path)
+    options.add_argument("--steps", type=int, default=200)
+    args = options.parse_args()
 
     def is_late(screen: str) -> bool:
         step = re.search(r"step (\d+)/.*%", screen)
         return step is not None and int(step[1]) >= 0.83 * args.steps
 
     with TemporaryDirectory() as folder:
-        command = [args.anetrain.resolve(), "train", "--dashboard", "--model", "tiny"]
+        command = [args.anetrain, "train", "--dashboard", "--model", "tiny"]
         command += ["--data", args.data.resolve(), "--out", f"{folder}/run", "--steps", args.steps]
         command += ["--eval-every", args.steps // 10, "--save-every", args.steps // 5]
         command += ["--sample-tokens", 200]

@@ -6,10 +6,11 @@ Each line of the file is {"text": "table: ...\\ncolumns: ...\\nQ: ...\\nA: SELEC
 continues the text after "A:" greedily, and the first line that it writes must be the query.
 """
 
-import argparse
 import json
 import subprocess
 from pathlib import Path
+
+from commands import parser
 
 MARKER = "\nA:"
 
@@ -34,12 +35,11 @@ def writes_query(generate: list[str], text: str) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("test_file", type=Path)
-    parser.add_argument("models", nargs="+", help="anything that --model takes")
-    parser.add_argument("--anetrain", default="anetrain", help="the binary")
-    parser.add_argument("--device", default="cpu")
-    args = parser.parse_args()
+    options = parser(__doc__)
+    options.add_argument("test_file", type=Path)
+    options.add_argument("models", nargs="+", help="anything that --model takes")
+    options.add_argument("--device", default="cpu")
+    args = options.parse_args()
 
     lines = args.test_file.read_bytes().splitlines()
     texts = [json.loads(line)["text"] for line in lines if line.strip()]
