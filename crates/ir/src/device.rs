@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Error, ParamId, Program, Result};
+use crate::{Batch, Decoder, Error, ParamId, Placement, Plan, Program, Result};
 
 /// Something that can run programs.
 pub trait Device {
@@ -91,67 +91,6 @@ pub struct Update {
     pub weight_decay: f32,
     /// Multiplies every gradient first. This is how the norm is clipped.
     pub gradient_scale: f32,
-}
-
-/// One micro-batch: `batch` rows of `seq` tokens, row after row.
-///
-/// A row may hold several examples. Token `t` attends to tokens `t - positions[t] ..= t`, so the
-/// positions give both RoPE's angles and the attention mask.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Batch {
-    /// Input ids.
-    pub tokens: Vec<u32>,
-    /// The id to predict, or [`Batch::UNTRAINED`].
-    pub targets: Vec<u32>,
-    /// 0 at the start of a row, an example or a padding token. Otherwise one more than before.
-    pub positions: Vec<u32>,
-}
-
-impl Batch {
-    /// The target of a token that adds nothing to the loss.
-    pub const UNTRAINED: u32 = u32::MAX;
-
-    /// The number of tokens that have a target.
-    pub fn trained_tokens(&self) -> usize {
-        self.targets.iter().filter(|&&target| target != Self::UNTRAINED).count()
-    }
-
-    /// Checks all that kernels rely on to stay in bounds. It allocates only to report a failure.
-    pub fn check(&self, workload: &Workload, vocabulary: usize) -> Result<()> {
-        let (batch, seq) = (workload.batch, workload.seq);
-        if [&self.tokens, &self.targets, &self.positions]
-            .iter()
-            .any(|part| part.len() != batch * seq)
-        {
-            return Err(Error::Input(format!(
-                "the batch does not have {batch} rows of {seq} tokens"
-            )));
-        }
-        Self::check_ids(&self.tokens, vocabulary)?;
-        Self::check_ids(
-            self.targets.iter().filter(|&&target| target != Self::UNTRAINED),
-            vocabulary,
-        )?;
-        let counts_up = |row: &[u32]| {
-            row[0] == 0 && row.windows(2).all(|pair| pair[1] == 0 || pair[1] == pair[0] + 1)
-        };
-        if !self.positions.chunks(seq).all(counts_up) {
-            return Err(Error::Input(
-                "the positions in a batch must count up from 0 in each example".into(),
-            ));
-        }
-        Ok(())
-    }
-
-    /// Checks that every id has a row in the embedding.
-    pub fn check_ids<'a>(ids: impl IntoIterator<Item = &'a u32>, vocabulary: usize) -> Result<()> {
-        match ids.into_iter().find(|&&id| id as usize >= vocabulary) {
-            Some(id) => Err(Error::Input(format!(
-                "token id {id} is outside the vocabulary of {vocabulary}"
-            ))),
-            None => Ok(()),
-        }
-    }
 }
 
 /// A tensor of an executable's state, with the shape of its parameter. Only the first exists for
@@ -283,114 +222,4 @@ pub struct Activity {
     pub start: Instant,
     /// How long it took.
     pub duration: Duration,
-}
-
-/// One compiled or host part of a micro-batch.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Placement {
-    /// Such as `attention_backward`.
-    pub name: String,
-    /// `ane`, `cpu` or `gpu`.
-    pub unit: &'static str,
-    /// How many times it runs in a micro-batch.
-    pub calls: usize,
-    /// Multiplies and adds over all of those calls, padding not counted.
-    pub flops: u64,
-}
-
-/// The cost of a workload, known before anything is compiled.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Plan {
-    /// Each part on the `ane` unit is one compiled program.
-    pub placement: Vec<Placement>,
-    /// Bytes of memory by purpose, such as `weights`, `optimizer` or `activations`.
-    pub memory: Vec<(&'static str, u64)>,
-    /// Bytes of activations that the host copies between Neural Engine programs in a micro-batch.
-    pub host_activation_bytes: u64,
-    /// The file name and text of each program that would be compiled from source.
-    pub sources: Vec<(String, String)>,
-}
-
-impl Plan {
-    /// All of the memory.
-    pub fn memory_bytes(&self) -> u64 {
-        self.memory.iter().map(|(_, bytes)| bytes).sum()
-    }
-}
-
-/// Generates one sequence, keeping the keys and values of the tokens that it has seen.
-pub trait Decoder {
-    /// Appends at least one token, and writes the logits that follow the last into `logits`.
-    fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()>;
-
-    /// The number of tokens in the cache.
-    fn position(&self) -> usize;
-
-    /// Forgets every token from `position` on.
-    fn truncate(&mut self, position: usize);
-
-    /// Lets `fill` write the keys and values of the first `tokens` positions, as another device's
-    /// [`Decoder::prefill_into`] does, and continues from there.
-    fn adopt_cache(
-        &mut self,
-        _tokens: usize,
-        _fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>,
-    ) -> Result<()> {
-        Err(Error::Unsupported("this device cannot take over another device's prompt".into()))
-    }
-
-    /// Reads a prompt from position 0 like [`Decoder::feed`], and writes its keys and values into
-    /// `caches`: one for each attention op that the program runs, in order.
-    fn prefill_into(
-        &mut self,
-        _tokens: &[u32],
-        _logits: &mut [f32],
-        _caches: &mut [KvCache<'_>],
-    ) -> Result<()> {
-        Err(Error::Unsupported("this device cannot hand a prompt over to another device".into()))
-    }
-
-    /// What the user should be told once, such as a fallback. Each notice is returned once.
-    fn take_notices(&mut self) -> Vec<String> {
-        Vec::new()
-    }
-}
-
-/// Checks the arguments of [`Decoder::feed`], for a decoder that holds `position` of at most
-/// `capacity` tokens. A decoder calls it first, so that a refusal changes nothing.
-pub fn check_feed(
-    tokens: &[u32],
-    logits: &[f32],
-    position: usize,
-    capacity: usize,
-    vocabulary: usize,
-) -> Result<()> {
-    let total = position + tokens.len();
-    let fault = if tokens.is_empty() {
-        "there are no tokens to read".into()
-    } else if total > capacity {
-        format!("{total} tokens do not fit in a context of {capacity}")
-    } else if logits.len() != vocabulary {
-        format!("there is room for {} logits, but the vocabulary has {vocabulary}", logits.len())
-    } else {
-        return Batch::check_ids(tokens, vocabulary);
-    };
-    Err(Error::Input(fault))
-}
-
-/// The keys (after RoPE) and values of one attention op, as unscaled fp16 bits, channel first.
-///
-/// Channel `c` of head `h` at position `p` is element `h * head_stride + c * channel_stride + p`.
-/// A writer leaves every other element as it is. On a Mac each slice is a whole, page-aligned
-/// surface, which a GPU can map.
-#[derive(Debug)]
-pub struct KvCache<'a> {
-    /// The keys.
-    pub keys: &'a mut [u16],
-    /// The values.
-    pub values: &'a mut [u16],
-    /// Elements from one head to the next.
-    pub head_stride: usize,
-    /// Elements from one channel to the next; even.
-    pub channel_stride: usize,
 }

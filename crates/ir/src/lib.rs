@@ -7,25 +7,30 @@
 //! Internal to anetrain: nothing here is a stable interface.
 
 mod autodiff;
+mod batch;
 mod builder;
+mod decoder;
 mod device;
 mod error;
 mod function;
 pub mod int8;
 pub mod interpret;
 mod op;
+mod plan;
 mod program;
 mod reference;
 mod text;
 
 pub use autodiff::{Derivative, Operand, differentiate};
+pub use batch::Batch;
 pub use builder::{Builder, Tensor};
+pub use decoder::{Decoder, KvCache, check_feed};
 pub use device::{
-    Activity, Batch, Decoder, Device, Executable, GradientSink, KvCache, Optimizer, Placement,
-    Plan, Slot, Update, Weights, Workload, check_feed,
+    Activity, Device, Executable, GradientSink, Optimizer, Slot, Update, Weights, Workload,
 };
 pub use error::{Error, Result};
 pub use function::{Function, Node, Type, Value};
 pub use op::{Heads, Op, Rotation};
+pub use plan::{Placement, Plan};
 pub use program::{Call, Param, ParamId, Program};
 pub use reference::Reference;

@@ -1,0 +1,64 @@
+//! The tokens that a device trains on or scores.
+
+use crate::{Error, Result, Workload};
+
+/// One micro-batch: `batch` rows of `seq` tokens, row after row.
+///
+/// A row may hold several examples. Token `t` attends to tokens `t - positions[t] ..= t`, so the
+/// positions give both RoPE's angles and the attention mask.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Batch {
+    /// Input ids.
+    pub tokens: Vec<u32>,
+    /// The id to predict, or [`Batch::UNTRAINED`].
+    pub targets: Vec<u32>,
+    /// 0 at the start of a row, an example or a padding token. Otherwise one more than before.
+    pub positions: Vec<u32>,
+}
+
+impl Batch {
+    /// The target of a token that adds nothing to the loss.
+    pub const UNTRAINED: u32 = u32::MAX;
+
+    /// The number of tokens that have a target.
+    pub fn trained_tokens(&self) -> usize {
+        self.targets.iter().filter(|&&target| target != Self::UNTRAINED).count()
+    }
+
+    /// Checks all that kernels rely on to stay in bounds. It allocates only to report a failure.
+    pub fn check(&self, workload: &Workload, vocabulary: usize) -> Result<()> {
+        let (batch, seq) = (workload.batch, workload.seq);
+        if [&self.tokens, &self.targets, &self.positions]
+            .iter()
+            .any(|part| part.len() != batch * seq)
+        {
+            return Err(Error::Input(format!(
+                "the batch does not have {batch} rows of {seq} tokens"
+            )));
+        }
+        Self::check_ids(&self.tokens, vocabulary)?;
+        Self::check_ids(
+            self.targets.iter().filter(|&&target| target != Self::UNTRAINED),
+            vocabulary,
+        )?;
+        let counts_up = |row: &[u32]| {
+            row[0] == 0 && row.windows(2).all(|pair| pair[1] == 0 || pair[1] == pair[0] + 1)
+        };
+        if !self.positions.chunks(seq).all(counts_up) {
+            return Err(Error::Input(
+                "the positions in a batch must count up from 0 in each example".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Checks that every id has a row in the embedding.
+    pub fn check_ids<'a>(ids: impl IntoIterator<Item = &'a u32>, vocabulary: usize) -> Result<()> {
+        match ids.into_iter().find(|&&id| id as usize >= vocabulary) {
+            Some(id) => Err(Error::Input(format!(
+                "token id {id} is outside the vocabulary of {vocabulary}"
+            ))),
+            None => Ok(()),
+        }
+    }
+}

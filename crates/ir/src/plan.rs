@@ -1,0 +1,34 @@
+//! What a workload costs on a device, and where its parts run.
+
+/// One compiled or host part of a micro-batch.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placement {
+    /// Such as `attention_backward`.
+    pub name: String,
+    /// `ane`, `cpu` or `gpu`.
+    pub unit: &'static str,
+    /// How many times it runs in a micro-batch.
+    pub calls: usize,
+    /// Multiplies and adds over all of those calls, padding not counted.
+    pub flops: u64,
+}
+
+/// The cost of a workload, known before anything is compiled.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    /// Each part on the `ane` unit is one compiled program.
+    pub placement: Vec<Placement>,
+    /// Bytes of memory by purpose, such as `weights`, `optimizer` or `activations`.
+    pub memory: Vec<(&'static str, u64)>,
+    /// Bytes of activations that the host copies between Neural Engine programs in a micro-batch.
+    pub host_activation_bytes: u64,
+    /// The file name and text of each program that would be compiled from source.
+    pub sources: Vec<(String, String)>,
+}
+
+impl Plan {
+    /// All of the memory.
+    pub fn memory_bytes(&self) -> u64 {
+        self.memory.iter().map(|(_, bytes)| bytes).sum()
+    }
+}
