@@ -2,7 +2,9 @@
 
 use std::rc::Rc;
 
-use anetrain_ir::{Decoder, Error, Heads, KvCache, Result, check_feed};
+use anetrain_ir::{
+    Decoder, Error, Heads, KvCache, Result, check_caches, check_capacity, check_feed,
+};
 use half::f16;
 
 use crate::device::check_token_count;
@@ -198,49 +200,34 @@ impl CachedDecoder {
         logits.copy_from_slice(out.as_slice());
     }
 
-    /// Calls `visit` with each of our cached elements of the first `tokens` and with theirs.
-    fn pair_up(
+    fn check(&self, tokens: &[u32], logits: &[f32], position: usize) -> Result<()> {
+        check_feed(tokens, logits, position, self.sizes.span, self.model.program.vocabulary())
+    }
+
+    /// Calls `visit` with each of our cached elements of the first `tokens`, and with theirs.
+    ///
+    /// # Safety
+    /// `tokens` is within the capacity.
+    unsafe fn pair_up<S: Simd>(
         &mut self,
         tokens: usize,
         theirs: &mut [KvCache<'_>],
         visit: impl Fn(&mut f32, &mut u16),
-    ) -> Result<()> {
-        let misfit = || Error::Input("the other device's cache does not fit this model".into());
-        if theirs.len() != self.caches.len() {
-            return Err(misfit());
-        }
-        for (&(heads, ours), theirs) in self.caches.iter().zip(theirs) {
-            for (ours, halves) in ours.into_iter().zip([&mut *theirs.keys, &mut *theirs.values]) {
-                for channel in 0..ours.columns {
-                    let start = channel / heads.size * theirs.head_stride
-                        + channel % heads.size * theirs.channel_stride;
-                    for (token, half) in halves
-                        .get_mut(start..start + tokens)
-                        .ok_or_else(misfit)?
-                        .iter_mut()
-                        .enumerate()
-                    {
-                        let element =
-                            with_isa!(self.model.isa, S => ours.element::<S>(token, channel));
-                        // SAFETY: both callers keep `tokens` within the capacity.
-                        visit(unsafe { &mut *element }, half);
-                    }
+    ) {
+        for (&(heads, [keys, values]), theirs) in self.caches.iter().zip(theirs) {
+            for (channel, elements) in theirs.channels(heads, tokens).enumerate() {
+                for (token, element) in elements.enumerate() {
+                    visit(&mut *keys.element::<S>(token, channel), &mut theirs.keys[element]);
+                    visit(&mut *values.element::<S>(token, channel), &mut theirs.values[element]);
                 }
             }
         }
-        Ok(())
     }
 }
 
 impl Decoder for CachedDecoder {
     fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
-        check_feed(
-            tokens,
-            logits,
-            self.position,
-            self.sizes.span,
-            self.model.program.vocabulary(),
-        )?;
+        self.check(tokens, logits, self.position)?;
         let end = self.position + tokens.len();
         for chunk in tokens.chunks(CHUNK) {
             let (Tokens { ids, positions, starts }, lanes) = (&mut self.tokens, self.sizes.lanes);
@@ -271,9 +258,14 @@ impl Decoder for CachedDecoder {
         logits: &mut [f32],
         caches: &mut [KvCache<'_>],
     ) -> Result<()> {
-        self.truncate(0);
+        self.check(tokens, logits, 0)?;
+        check_caches(caches, self.caches.iter().map(|&(heads, _)| heads), tokens.len())?;
+        self.position = 0;
         self.feed(tokens, logits)?;
-        self.pair_up(tokens.len(), caches, |ours, theirs| *theirs = f16::from_f32(*ours).to_bits())
+        let give = |ours: &mut f32, theirs: &mut u16| *theirs = f16::from_f32(*ours).to_bits();
+        // SAFETY: the tokens were checked against the capacity.
+        with_isa!(self.model.isa, S => unsafe { self.pair_up::<S>(tokens.len(), caches, give) });
+        Ok(())
     }
 
     fn adopt_cache(
@@ -281,27 +273,26 @@ impl Decoder for CachedDecoder {
         tokens: usize,
         fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>,
     ) -> Result<()> {
-        let capacity = self.sizes.span;
-        if tokens > capacity {
-            return Err(Error::Input(format!(
-                "{tokens} tokens do not fit in a context of {capacity}"
-            )));
-        }
+        check_capacity(tokens, self.sizes.span)?;
         let channel_stride = tokens.next_multiple_of(2);
         let room = |(_, cache): &(Heads, [Panels; 2])| {
             cache.map(|ours| vec![0; ours.columns * channel_stride])
         };
         let mut halves: Vec<[Vec<u16>; 2]> = self.caches.iter().map(room).collect();
-        let mut theirs: Vec<KvCache<'_>> = (halves.iter_mut().zip(&self.caches))
-            .map(|([keys, values], (heads, _))| KvCache {
-                keys,
-                values,
-                head_stride: heads.size * channel_stride,
-                channel_stride,
-            })
-            .collect();
+        let mut theirs = Vec::new();
+        for ([keys, values], (heads, _)) in halves.iter_mut().zip(&self.caches) {
+            let head_stride = heads.size * channel_stride;
+            theirs.push(KvCache { keys, values, head_stride, channel_stride });
+        }
         fill(&mut theirs)?;
-        self.pair_up(tokens, &mut theirs, |ours, theirs| *ours = f16::from_bits(*theirs).to_f32())?;
+
+        let mut elements = theirs.iter().flat_map(|cache| cache.keys.iter().chain(&*cache.values));
+        if !elements.all(|&bits| f16::from_bits(bits).is_finite()) {
+            return Err(Error::Numeric("the prompt's keys or values overflow fp16".into()));
+        }
+        let take = |ours: &mut f32, theirs: &mut u16| *ours = f16::from_bits(*theirs).to_f32();
+        // SAFETY: the tokens were checked against the capacity.
+        with_isa!(self.model.isa, S => unsafe { self.pair_up::<S>(tokens, &mut theirs, take) });
         self.position = tokens;
         Ok(())
     }

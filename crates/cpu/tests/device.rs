@@ -7,7 +7,7 @@ use anetrain_conformance::{
     ADAMW, Llama, packed_batch, random_tokens, random_weights, relative_error, whole_batch,
 };
 use anetrain_cpu::Cpu;
-use anetrain_ir::{Batch, Device, Program, Update, Workload};
+use anetrain_ir::{Batch, Device, Error, KvCache, Program, Update, Workload};
 
 const UPDATE: Update =
     Update { step: 1, learning_rate: 0.01, weight_decay: 0.1, gradient_scale: 0.5 };
@@ -109,6 +109,38 @@ fn a_cache_handed_over_in_fp16_gives_nearly_the_same_logits() {
     heir.feed(&[3], &mut actual).unwrap();
     // Each key and value is off by at most 2⁻¹¹, in each of two layers.
     assert!(relative_error(&actual, &expected) < 4.0 / 2048.0);
+}
+
+#[test]
+fn keys_that_overflow_fp16_are_not_taken_over() {
+    let program = Llama::ODD.program();
+    let mut weights = random_weights(&program, 9);
+    let keys = program.params.iter().position(|param| param.name.ends_with(".k")).unwrap();
+    weights[keys].iter_mut().for_each(|weight| *weight *= 1e6);
+    let [mut reader, mut heir] =
+        [0; 2].map(|_| Cpu::new(1).load_decoder(&program, 30, &weights).unwrap());
+    let mut logits = vec![0.0; program.vocabulary()];
+    let result =
+        heir.adopt_cache(3, &mut |caches| reader.prefill_into(&[1; 3], &mut logits, caches));
+    assert!(matches!(result, Err(Error::Numeric(_))), "{result:?}");
+    assert_eq!(heir.position(), 0);
+}
+
+#[test]
+fn a_prompt_that_cannot_be_handed_over_is_refused_and_changes_nothing() {
+    let program = Llama { layers: 1, ..Llama::ODD }.program();
+    let mut decoder = Cpu::new(1).load_decoder(&program, 30, &random_weights(&program, 9)).unwrap();
+    let mut logits = vec![0.0; program.vocabulary()];
+    decoder.feed(&[1, 2, 3], &mut logits).unwrap();
+    let (keys, values) = (&mut [0; 1000], &mut [0; 1000]);
+    let mut caches = [KvCache { keys, values, head_stride: 48, channel_stride: 8 }];
+    // No tokens, more than a channel holds, and no cache.
+    for (tokens, count) in [(0, 1), (9, 1), (8, 0)] {
+        let result = decoder.prefill_into(&vec![1; tokens], &mut logits, &mut caches[..count]);
+        assert!(matches!(result, Err(Error::Input(_))), "{tokens} tokens give {result:?}");
+        assert_eq!(decoder.position(), 3);
+    }
+    decoder.prefill_into(&[1; 8], &mut logits, &mut caches).unwrap();
 }
 
 #[test]

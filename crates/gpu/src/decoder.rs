@@ -1,9 +1,9 @@
 //! Generating from the caches.
 
-use anetrain_ir::{Decoder, KvCache, Result, check_feed};
+use anetrain_ir::{Decoder, KvCache, Result, check_caches, check_feed};
 
 use crate::engine::Engine;
-use crate::handover::{self, HandOver};
+use crate::handover::HandOver;
 
 pub(crate) struct GpuDecoder {
     engine: Engine,
@@ -61,7 +61,7 @@ impl Decoder for GpuDecoder {
         caches: &mut [KvCache<'_>],
     ) -> Result<()> {
         self.check(tokens, logits, 0)?;
-        handover::check(&self.engine.caches, caches, tokens.len())?;
+        check_caches(caches, self.engine.caches.iter().map(|cache| cache.heads), tokens.len())?;
         self.position = 0;
         self.feed(tokens, logits)?;
         self.hand_over.write(&self.engine.context, &self.engine.caches, caches, tokens.len())

@@ -3,6 +3,8 @@
 //! One shader writes that layout. On a Mac it writes into the other device's own memory.
 //! Elsewhere, or if sharing fails its check, it writes into a buffer that is then copied.
 
+use std::ops::Range;
+
 use anetrain_ir::{Error, Heads, KvCache, Result};
 use wgpu::Buffer;
 
@@ -30,6 +32,8 @@ struct Transfer<'a> {
     surface: &'a mut [u16],
     /// Elements from one head to the next, and from one channel to the next.
     strides: [usize; 2],
+    /// Where each channel's positions lie in the surface.
+    channels: Vec<Range<usize>>,
 }
 
 impl Transfer<'_> {
@@ -47,15 +51,6 @@ impl Transfer<'_> {
         sequence.push(context, &[grid], &shape, &[self.cache, target]);
     }
 
-    /// Where each channel's positions lie in the surface.
-    fn channels(&self) -> impl Iterator<Item = std::ops::Range<usize>> + use<> {
-        let (Heads { key_value, size, .. }, strides, tokens) =
-            (self.heads, self.strides, self.tokens);
-        let starts =
-            (0..key_value * size).map(move |i| i / size * strides[0] + i % size * strides[1]);
-        starts.map(move |start| start..start + tokens)
-    }
-
     /// Fetches the layout with no room between channels, and gives the length of one.
     fn fetch(&self, context: &Context) -> Result<(Vec<u16>, usize)> {
         let pitch = self.tokens.next_multiple_of(2);
@@ -71,7 +66,7 @@ impl Transfer<'_> {
 
     fn copy(&mut self, context: &Context) -> Result<()> {
         let (packed, pitch) = self.fetch(context)?;
-        for (channel, values) in self.channels().zip(packed.chunks(pitch)) {
+        for (channel, values) in self.channels.iter().cloned().zip(packed.chunks(pitch)) {
             self.surface[channel].copy_from_slice(&values[..self.tokens]);
         }
         Ok(())
@@ -80,28 +75,9 @@ impl Transfer<'_> {
     /// Whether the surface holds what a copy would put there.
     fn has_arrived(&self, context: &Context) -> Result<bool> {
         let (packed, pitch) = self.fetch(context)?;
-        let mut channels = self.channels().zip(packed.chunks(pitch));
+        let mut channels = self.channels.iter().cloned().zip(packed.chunks(pitch));
         Ok(channels.all(|(channel, values)| self.surface[channel] == values[..self.tokens]))
     }
-}
-
-/// Checks that `targets` have room for `tokens` positions of each cache.
-pub(crate) fn check(caches: &[Cache], targets: &[KvCache<'_>], tokens: usize) -> Result<()> {
-    let fits = |(cache, target): (&Cache, &KvCache<'_>)| {
-        let (heads, room) = (cache.heads, target.keys.len().min(target.values.len()));
-        let head = (heads.size - 1) * target.channel_stride + tokens.next_multiple_of(2);
-        target.channel_stride.is_multiple_of(2)
-            && target.head_stride.is_multiple_of(2)
-            && tokens <= target.channel_stride
-            && (heads.key_value - 1) * target.head_stride + head <= room
-    };
-    if caches.len() == targets.len() && caches.iter().zip(targets).all(fits) {
-        return Ok(());
-    }
-    Err(Error::Input(format!(
-        "the other device's caches cannot take {tokens} tokens from each of {} attention ops",
-        caches.len()
-    )))
 }
 
 pub(crate) struct HandOver {
@@ -118,7 +94,8 @@ impl HandOver {
         Self { share: SHARE, has_shared: false, notice: None }
     }
 
-    /// Writes the first `tokens` positions of `caches` into `targets`, which have passed [`check`].
+    /// Writes the first `tokens` positions of `caches` into `targets`, which have passed
+    /// [`anetrain_ir::check_caches`].
     pub fn write(
         &mut self,
         context: &Context,
@@ -127,10 +104,12 @@ impl HandOver {
         tokens: usize,
     ) -> Result<()> {
         let mut transfers = Vec::new();
-        for (Cache { heads, keys, values }, target) in caches.iter().zip(targets) {
+        for (&Cache { heads, ref keys, ref values }, target) in caches.iter().zip(targets) {
             let strides = [target.head_stride, target.channel_stride];
+            let channels: Vec<_> = target.channels(heads, tokens).collect();
             for (cache, surface) in [(keys, &mut *target.keys), (values, &mut *target.values)] {
-                transfers.push(Transfer { cache, heads: *heads, tokens, surface, strides });
+                let channels = channels.clone();
+                transfers.push(Transfer { cache, heads, tokens, surface, strides, channels });
             }
         }
         if let Some(share) = self.share {
@@ -216,6 +195,7 @@ mod tests {
             tokens: TOKENS,
             surface: &mut [],
             strides: STRIDES,
+            channels: Vec::new(),
         }
         .push(&context, &mut sequence, &target, STRIDES);
         let encoder = sequence.start(&context, context.encoder(), TOKENS, 0);

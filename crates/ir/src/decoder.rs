@@ -1,6 +1,8 @@
 //! The seam for generation, and the checks that every decoder makes.
 
-use crate::{Batch, Error, Result};
+use std::ops::Range;
+
+use crate::{Batch, Error, Heads, Result};
 
 /// Generates one sequence, keeping the keys and values of the tokens that it has seen.
 pub trait Decoder {
@@ -24,7 +26,8 @@ pub trait Decoder {
     }
 
     /// Reads a prompt from position 0 like [`Decoder::feed`], and writes its keys and values into
-    /// `caches`: one for each attention op that the program runs, in order.
+    /// `caches`: one for each attention op that the program runs, in order. A refusal of its
+    /// arguments changes nothing.
     fn prefill_into(
         &mut self,
         _tokens: &[u32],
@@ -49,17 +52,40 @@ pub fn check_feed(
     capacity: usize,
     vocabulary: usize,
 ) -> Result<()> {
-    let total = position + tokens.len();
-    let fault = if tokens.is_empty() {
-        "there are no tokens to read".into()
-    } else if total > capacity {
-        format!("{total} tokens do not fit in a context of {capacity}")
-    } else if logits.len() != vocabulary {
-        format!("there is room for {} logits, but the vocabulary has {vocabulary}", logits.len())
-    } else {
-        return Batch::check_ids(tokens, vocabulary);
-    };
-    Err(Error::Input(fault))
+    if tokens.is_empty() {
+        return Err(Error::Input("there are no tokens to read".into()));
+    }
+    check_capacity(position + tokens.len(), capacity)?;
+    if logits.len() != vocabulary {
+        return Err(Error::Input(format!(
+            "there is room for {} logits, but the vocabulary has {vocabulary}",
+            logits.len()
+        )));
+    }
+    Batch::check_ids(tokens, vocabulary)
+}
+
+/// Checks that a decoder with this capacity can hold `tokens` in all.
+pub fn check_capacity(tokens: usize, capacity: usize) -> Result<()> {
+    if tokens > capacity {
+        return Err(Error::Input(format!("{tokens} tokens do not fit in a context of {capacity}")));
+    }
+    Ok(())
+}
+
+/// Checks that `caches` can take `tokens` positions from attention ops with these `heads`.
+pub fn check_caches(
+    caches: &[KvCache<'_>],
+    heads: impl ExactSizeIterator<Item = Heads>,
+    tokens: usize,
+) -> Result<()> {
+    let ops = heads.len();
+    if caches.len() == ops && caches.iter().zip(heads).all(|(it, heads)| it.fits(heads, tokens)) {
+        return Ok(());
+    }
+    Err(Error::Input(format!(
+        "the other device's caches cannot take {tokens} tokens from each of {ops} attention ops"
+    )))
 }
 
 /// The keys (after RoPE) and values of one attention op, as unscaled fp16 bits, channel first.
@@ -73,8 +99,33 @@ pub struct KvCache<'a> {
     pub keys: &'a mut [u16],
     /// The values.
     pub values: &'a mut [u16],
-    /// Elements from one head to the next.
+    /// Elements from one head to the next; even.
     pub head_stride: usize,
     /// Elements from one channel to the next; even.
     pub channel_stride: usize,
+}
+
+impl KvCache<'_> {
+    /// For each channel of each head in turn, the elements of its first `tokens` positions.
+    pub fn channels(
+        &self,
+        heads: Heads,
+        tokens: usize,
+    ) -> impl Iterator<Item = Range<usize>> + use<> {
+        let Self { head_stride, channel_stride, .. } = *self;
+        (0..heads.key_value * heads.size).map(move |channel| {
+            let start = channel / heads.size * head_stride + channel % heads.size * channel_stride;
+            start..start + tokens
+        })
+    }
+
+    /// A GPU writes two positions at once, so the strides are even and so is the room that it needs.
+    fn fits(&self, heads: Heads, tokens: usize) -> bool {
+        let head = (heads.size - 1) * self.channel_stride + tokens.next_multiple_of(2);
+        let all = (heads.key_value - 1) * self.head_stride + head;
+        self.channel_stride.is_multiple_of(2)
+            && self.head_stride.is_multiple_of(2)
+            && tokens <= self.channel_stride
+            && all <= self.keys.len().min(self.values.len())
+    }
 }

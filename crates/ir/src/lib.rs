@@ -24,7 +24,7 @@ mod text;
 pub use autodiff::{Derivative, Operand, differentiate};
 pub use batch::Batch;
 pub use builder::{Builder, Tensor};
-pub use decoder::{Decoder, KvCache, check_feed};
+pub use decoder::{Decoder, KvCache, check_caches, check_capacity, check_feed};
 pub use device::{
     Activity, Device, Executable, GradientSink, Optimizer, Slot, Update, Weights, Workload,
 };

@@ -10,7 +10,8 @@ mod script;
 use std::sync::Arc;
 
 use anetrain_ir::{
-    Decoder, Error, KvCache, ParamId, Program, Result, Slot, Type, Weights, check_feed,
+    Decoder, Error, KvCache, ParamId, Program, Result, Slot, Type, Weights, check_capacity,
+    check_feed,
 };
 
 use crate::Form;
@@ -255,12 +256,7 @@ impl Decoder for Generator {
         tokens: usize,
         fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>,
     ) -> Result<()> {
-        if tokens > self.capacity {
-            return Err(Error::Input(format!(
-                "{tokens} tokens do not fit a cache of {}",
-                self.capacity
-            )));
-        }
+        check_capacity(tokens, self.capacity)?;
         self.position = 0;
         self.make_room(tokens)?;
         self.caches.adopt(fill)?;
