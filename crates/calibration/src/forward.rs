@@ -1,7 +1,7 @@
 //! A function's values with no rounding. Products go to the CPU's kernels, and the cheap ops to
 //! the interpreter.
 
-use anetrain_cpu::{Matrix, Write, gemm};
+use anetrain_cpu::{Matrix, gemm};
 use anetrain_ir::{Function, Heads, Node, Op, Value, interpret};
 
 /// Every value of `function`, by index. `FakeQuant` passes its operand on.
@@ -20,7 +20,7 @@ pub(crate) fn trace(
         let product = |a, b| {
             let (rows, columns) = function.ty(node.results[0]).dims(positions.len());
             let mut result = vec![0.0; rows * columns];
-            gemm(a, b, &mut result, columns, Write::Overwrite);
+            gemm(a, b, &mut result, columns);
             result
         };
         let result = if let Op::FakeQuant { x, .. } = node.op {
@@ -66,26 +66,14 @@ fn attention([q, k, v]: [&[f32]; 3], heads: Heads, positions: &[u32]) -> Vec<f32
             };
             let [keys, values] =
                 [k, v].map(|data| part(data, head / heads.group(), heads.key_value));
-            gemm(
-                part(q, head, heads.query),
-                keys.transposed(),
-                &mut scores,
-                length,
-                Write::Overwrite,
-            );
+            gemm(part(q, head, heads.query), keys.transposed(), &mut scores, length);
             for (token, row) in scores.chunks_mut(length).enumerate() {
                 let (seen, masked) = row.split_at_mut(token + 1);
                 softmax(seen, scale);
                 masked.fill(0.0);
             }
             let out = &mut result[offset(head, heads.query)..];
-            gemm(
-                Matrix::new(&scores, length, length),
-                values,
-                out,
-                heads.query * size,
-                Write::Overwrite,
-            );
+            gemm(Matrix::new(&scores, length, length), values, out, heads.query * size);
         }
         start += length;
     }

@@ -70,83 +70,59 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// What a product does with the contents of its output.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Write {
-    /// `out = a · b`. The old contents are not read.
-    Overwrite,
-    /// `out += a · b`.
-    Accumulate,
-}
-
-/// Writes `a · b` to `out`, whose rows start `out_stride` apart, on the current rayon pool.
-/// The result has the bits of [`gemm_serial`]'s at any thread count.
+/// Overwrites `out`, whose rows start `out_stride` apart, with `a · b`, on the current rayon pool.
+/// The bits do not depend on the size of the pool. On macOS, Accelerate chooses the threads.
 ///
 /// # Panics
 /// If the shapes do not fit.
-pub fn gemm(a: Matrix<'_>, b: Matrix<'_>, out: &mut [f32], out_stride: usize, write: Write) {
-    Gemm::new(a, b, out, out_stride, write).run(rayon::current_num_threads());
+pub fn gemm(a: Matrix<'_>, b: Matrix<'_>, out: &mut [f32], out_stride: usize) {
+    if let Some(gemm) = Gemm::new(a, b, out, out_stride) {
+        gemm.run();
+    }
 }
 
-/// [`gemm`] on the calling thread. On macOS, Accelerate chooses the threads of both.
-///
-/// # Panics
-/// If the shapes do not fit.
-pub fn gemm_serial(a: Matrix<'_>, b: Matrix<'_>, out: &mut [f32], out_stride: usize, write: Write) {
-    Gemm::new(a, b, out, out_stride, write).run(1);
-}
-
-/// A product whose shapes have been checked against memory that it borrows.
+/// A product with no empty side, whose shapes have been checked against memory that it borrows.
 struct Gemm<'a> {
     a: Matrix<'a>,
     b: Matrix<'a>,
     out: Strided,
-    write: Write,
 }
 
 impl<'a> Gemm<'a> {
-    fn new(a: Matrix<'a>, b: Matrix<'a>, out: &'a mut [f32], stride: usize, write: Write) -> Self {
+    /// `None` if there is nothing to multiply, in which case `out` is already written.
+    fn new(a: Matrix<'a>, b: Matrix<'a>, out: &'a mut [f32], stride: usize) -> Option<Self> {
         assert_eq!(a.columns, b.rows, "the depths of a product's operands differ");
         assert!(stride >= b.columns, "the rows of a product's output overlap");
+        // Checks the length of `out`.
         Matrix::strided(out, a.rows, b.columns, stride, 1);
-        if a.columns == 0 && b.columns > 0 && write == Write::Overwrite {
-            out.chunks_mut(stride).take(a.rows).for_each(|row| row[..b.columns].fill(0.0));
+        if a.rows == 0 || b.columns == 0 {
+            return None;
         }
-        Self { a, b, out: Strided::row_major(out.as_mut_ptr(), stride), write }
+        if a.columns == 0 {
+            out.chunks_mut(stride).take(a.rows).for_each(|row| row[..b.columns].fill(0.0));
+            return None;
+        }
+        Some(Self { a, b, out: Strided::row_major(out.as_mut_ptr(), stride) })
     }
 
-    fn run(&self, threads: usize) {
-        if self.a.rows == 0 || self.a.columns == 0 || self.b.columns == 0 {
-            return;
-        }
+    fn run(&self) {
         #[cfg(target_os = "macos")]
         {
             let shape = [self.a.rows, self.b.columns, self.a.columns];
-            let accumulate = self.write == Write::Accumulate;
+            let (a, b) = (self.a.raw(), self.b.raw());
             // SAFETY: `new` checked the shapes.
-            if unsafe {
-                crate::accelerate::sgemm(shape, self.a.raw(), self.b.raw(), self.out, accumulate)
-            } {
+            if unsafe { crate::accelerate::sgemm(shape, a, b, self.out, false) } {
                 return;
             }
         }
-        self.run_on(Isa::best(), threads);
+        self.run_on(Isa::best(), rayon::current_num_threads());
     }
 
     fn run_on(&self, isa: Isa, threads: usize) {
         let shape = [self.a.rows, self.b.columns];
         let worth_sharing = threads > 1 && shape[0] * shape[1] * self.a.columns > 1 << 20;
-        let mut size =
-            shape.map(|all| all.div_ceil(all.div_ceil(BLOCK)).next_multiple_of(MAX_LANES));
-        let counts = |size: [usize; 2]| [0, 1].map(|axis| shape[axis].div_ceil(size[axis]));
-        while worth_sharing
-            && counts(size)[0] * counts(size)[1] < 2 * threads
-            && size[0].max(size[1]) > 96
-        {
-            let longer = usize::from(size[1] > size[0]);
-            size[longer] = (size[longer] / 2).next_multiple_of(MAX_LANES);
-        }
-        let [down, across] = counts(size);
+        let size = block_size(shape, if worth_sharing { 2 * threads } else { 1 });
+        let [down, across] = [0, 1].map(|axis| shape[axis].div_ceil(size[axis]));
         let task = |index: usize| {
             let range =
                 |axis: usize, at: usize| at * size[axis]..shape[axis].min((at + 1) * size[axis]);
@@ -167,22 +143,30 @@ impl<'a> Gemm<'a> {
         let part =
             |index: usize, rows, columns| Panels::new(scratch[index], rows, columns, S::LANES);
 
-        let out = self.out.at(rows.start, columns.start).transposed();
         let sum = part(0, columns.len(), rows.len());
-        if self.write == Write::Accumulate {
-            pack::<S>(out, sum);
-        }
         for start in (0..self.a.columns).step_by(BLOCK) {
             let depth = BLOCK.min(self.a.columns - start);
             let left = part(1, columns.len(), depth);
             pack::<S>(self.b.raw().at(start, columns.start).transposed(), left);
             let right = part(2, rows.len(), depth);
             pack::<S>(self.a.raw().at(rows.start, start), right);
-            let addend = (start > 0 || self.write == Write::Accumulate).then_some(sum);
+            let addend = (start > 0).then_some(sum);
             multiply::<S>(&Product { transpose_b: true, addend, ..Product::new(left, right, sum) });
         }
-        unpack::<S>(sum, out);
+        unpack::<S>(sum, self.out.at(rows.start, columns.start).transposed());
     }
+}
+
+/// The rows and columns of a block. There are at least `wanted` blocks, unless that would make
+/// them too small to repay their packing.
+fn block_size(shape: [usize; 2], wanted: usize) -> [usize; 2] {
+    let mut size = shape.map(|all| all.div_ceil(all.div_ceil(BLOCK)).next_multiple_of(MAX_LANES));
+    let count = |size: [usize; 2]| shape[0].div_ceil(size[0]) * shape[1].div_ceil(size[1]);
+    while count(size) < wanted && size[0].max(size[1]) > 96 {
+        let longer = usize::from(size[1] > size[0]);
+        size[longer] = (size[longer] / 2).next_multiple_of(MAX_LANES);
+    }
+    size
 }
 
 #[cfg(test)]
@@ -209,23 +193,18 @@ mod tests {
             for (a, b) in layouts(&left, m, k).into_iter().zip(layouts(&right, k, n)) {
                 let at = |x: Matrix<'_>, r, c| x.data[r * x.row_stride + c * x.column_stride];
                 let (before, stride) = (integers(m * (n + 3), 3), n + 3);
-                for write in [Write::Overwrite, Write::Accumulate] {
-                    let mut expected = before.clone();
-                    for (r, c) in (0..m * n).map(|index| (index / n, index % n)) {
-                        let old =
-                            if write == Write::Accumulate { before[r * stride + c] } else { 0.0 };
-                        expected[r * stride + c] =
-                            old + (0..k).map(|i| at(a, r, i) * at(b, i, c)).sum::<f32>();
-                    }
-                    for isa in Isa::available() {
-                        let mut out = before.clone();
-                        Gemm::new(a, b, &mut out, stride, write).run_on(isa, 3);
-                        assert_eq!(out, expected, "{isa:?}, {m} × {n} × {k}");
-                    }
-                    let mut out = before.clone();
-                    gemm_serial(a, b, &mut out, stride, write);
-                    assert_eq!(out, expected);
+                let mut expected = before.clone();
+                for (r, c) in (0..m * n).map(|index| (index / n, index % n)) {
+                    expected[r * stride + c] = (0..k).map(|i| at(a, r, i) * at(b, i, c)).sum();
                 }
+                for isa in Isa::available() {
+                    let mut out = before.clone();
+                    Gemm::new(a, b, &mut out, stride).unwrap().run_on(isa, 3);
+                    assert_eq!(out, expected, "{isa:?}, {m} × {n} × {k}");
+                }
+                let mut out = before.clone();
+                gemm(a, b, &mut out, stride);
+                assert_eq!(out, expected);
             }
         }
     }
@@ -233,7 +212,7 @@ mod tests {
     #[test]
     fn a_product_of_no_depth_is_zero() {
         let mut out = [1.0; 6];
-        gemm(Matrix::new(&[], 2, 0), Matrix::new(&[], 0, 2), &mut out, 3, Write::Overwrite);
+        gemm(Matrix::new(&[], 2, 0), Matrix::new(&[], 0, 2), &mut out, 3);
         assert_eq!(out, [0.0, 0.0, 1.0, 0.0, 0.0, 1.0]);
     }
 }

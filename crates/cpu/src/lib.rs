@@ -26,7 +26,7 @@ mod state;
 mod trainer;
 
 pub use device::Cpu;
-pub use gemm::{Matrix, Write, gemm, gemm_serial};
+pub use gemm::{Matrix, gemm};
 pub use kernels::optimizer::{optimizer_step, sum_of_squares};
 
 #[cfg(test)]

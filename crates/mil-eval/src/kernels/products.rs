@@ -1,6 +1,6 @@
 //! Matrix products, convolutions and attention. Sums are kept in f32 and rounded once (R34).
 
-use anetrain_cpu::{Matrix, Write, gemm};
+use anetrain_cpu::{Matrix, gemm};
 use anetrain_mil::DType;
 use anetrain_mil::graph::{Binary, Window};
 
@@ -121,7 +121,7 @@ impl Kernels {
             if follow {
                 follow_terms(a, b, out, range);
             } else {
-                gemm(a.matrix(), b.matrix(), out, b.columns(), Write::Overwrite);
+                gemm(a.matrix(), b.matrix(), out, b.columns());
             }
         });
     }
