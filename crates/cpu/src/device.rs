@@ -10,7 +10,7 @@ use anetrain_ir::{
 use crate::decoder::CachedDecoder;
 use crate::model::{Layout, Model};
 use crate::schedule::{Schedule, Sizes};
-use crate::simd::{Isa, Simd, with_isa};
+use crate::simd::Isa;
 use crate::state::State;
 use crate::trainer::Trainer;
 
@@ -28,16 +28,6 @@ impl Cpu {
     /// A device with the widest vectors of this processor. It has at least one thread.
     pub fn new(threads: usize) -> Self {
         Self { threads: threads.max(1), isa: Isa::best() }
-    }
-
-    /// One device for each instruction set that this processor has, so that tests cover them all.
-    pub fn with_each_instruction_set(threads: usize) -> impl Iterator<Item = Self> {
-        Isa::available().map(move |isa| Self { isa, ..Self::new(threads) })
-    }
-
-    /// The instructions that the kernels use, such as `AVX2`.
-    pub fn instruction_set(&self) -> &'static str {
-        with_isa!(self.isa, S => S::NAME)
     }
 }
 

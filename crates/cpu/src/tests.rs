@@ -8,13 +8,18 @@ use anetrain_conformance::{
 use anetrain_ir::{Device, Executable, Heads, Reference, Slot, Workload};
 
 use crate::Cpu;
+use crate::simd::Isa;
+
+fn on_each_instruction_set(threads: usize) -> impl Iterator<Item = Cpu> {
+    Isa::available().map(move |isa| Cpu { threads, isa })
+}
 
 macro_rules! groups {
     ($($test:ident: $group:ident($($argument:expr)?);)+) => {$(
         #[test]
         fn $test() {
-            for cpu in Cpu::with_each_instruction_set(3) {
-                println!("{}", cpu.instruction_set());
+            for cpu in on_each_instruction_set(3) {
+                println!("{cpu:?}");
                 Suite::new(&cpu, F32_TOLERANCE).$group($($argument)?);
             }
         }
@@ -78,7 +83,7 @@ fn gradients_match_the_interpreter_across_blocks_chunks_and_threads() {
             (losses, executable.gradient_norm().unwrap() as f32, executable)
         };
         let (losses, norm, expected) = run(&Reference);
-        for cpu in Cpu::with_each_instruction_set(5).chain([Cpu::new(1), Cpu::new(16)]) {
+        for cpu in on_each_instruction_set(5).chain([Cpu::new(1), Cpu::new(16)]) {
             let actual = run(&cpu);
             assert_close("the loss", &actual.0, &losses);
             assert_close("the norm", &[actual.1], &[norm]);
@@ -109,7 +114,7 @@ fn a_prompt_of_several_chunks_and_the_token_after_it_match_the_interpreter() {
         logits
     };
     let expected = logits(&Reference, &[0, 600]);
-    for cpu in Cpu::with_each_instruction_set(3) {
+    for cpu in on_each_instruction_set(3) {
         for cuts in [&[0, 600][..], &[0, 3, 599, 600], &[0, 71, 600]] {
             assert_close(&format!("{cuts:?} on {cpu:?}"), &logits(&cpu, cuts), &expected);
         }

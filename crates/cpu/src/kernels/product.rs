@@ -126,7 +126,7 @@ mod tests {
                 measure: true,
             });
             let actual: Vec<f32> = (0..m * n).map(|at| *out.element::<S>(at / n, at % n)).collect();
-            assert_eq!(actual, expected, "{} at {m} × {n} × {k}", S::NAME);
+            assert_eq!(actual, expected, "{} at {m} × {n} × {k}", std::any::type_name::<S>());
             assert!((squares / crate::sum_of_squares(&expected) - 1.0).abs() < 1e-6);
         }
     }

@@ -110,8 +110,6 @@ impl Isa {
 pub(crate) trait Simd:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> + 'static
 {
-    /// The name of the instruction set.
-    const NAME: &'static str;
     /// A power of two, at most [`MAX_LANES`].
     const LANES: usize;
     /// The columns of a product's register tile: a divisor of `LANES`, at most 8. Three vectors

@@ -43,7 +43,6 @@ unsafe fn shift_to_exponent(a: float32x4_t) -> float32x4_t {
 }
 
 impl Simd for Neon {
-    const NAME: &'static str = "NEON";
     const LANES: usize = 8;
     const TILE_COLUMNS: usize = 4;
 

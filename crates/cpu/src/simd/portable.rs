@@ -15,7 +15,6 @@ macro_rules! zip {
 operators!([const LANES: usize] Portable<LANES>: f32::add, f32::sub, f32::mul, f32::div);
 
 impl<const LANES: usize> Simd for Portable<LANES> {
-    const NAME: &'static str = "portable";
     const LANES: usize = LANES;
     const TILE_COLUMNS: usize = if LANES == 16 { 8 } else { 4 };
 

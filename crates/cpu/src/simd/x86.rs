@@ -1,4 +1,5 @@
-//! AVX2 with FMA, and AVX-512.
+//! AVX2 with FMA, and AVX-512. Of the latter only the foundation is detected and used, so bitwise
+//! ops go through integers: their forms for floats belong to AVX-512DQ.
 
 #![expect(clippy::undocumented_unsafe_blocks, reason = "the parent module gives the one condition")]
 
@@ -23,7 +24,6 @@ operators!([] Avx2: _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
 operators!([] Avx512: _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
 
 impl Simd for Avx2 {
-    const NAME: &'static str = "AVX2";
     const LANES: usize = 8;
     const TILE_COLUMNS: usize = 4;
 
@@ -132,7 +132,6 @@ impl Avx512 {
 }
 
 impl Simd for Avx512 {
-    const NAME: &'static str = "AVX-512";
     const LANES: usize = 16;
     const TILE_COLUMNS: usize = 8;
 
