@@ -1,30 +1,49 @@
-//! Runs the kernel of a step, on a batch of tokens.
+//! Runs the kernel of a step, on a batch of tokens or on a single one.
 
-use anetrain_ir::{Heads, Type};
+use anetrain_ir::{Batch, Heads, Type};
 
 use crate::kernels::attention::Attention;
+use crate::kernels::elementwise::Map;
 use crate::kernels::tile::Product;
-use crate::kernels::{Panels, elementwise, embedding, norm, product, rope};
+use crate::kernels::{Panels, elementwise, embedding, norm, one_token, product, rope};
 use crate::memory::Memory;
 use crate::model::Model;
 use crate::schedule::{Home, Id, Kernel, Orientation, Schedule, Sizes, Step, view};
 use crate::simd::Simd;
 
-/// What kernels know about each token. The lists are padded to whole panels with tokens that see
-/// only themselves, so that every row of an activation is computed alike and stays finite.
-#[derive(Default)]
+/// What kernels know about each token. The lists are padded to whole panels, so that every row of
+/// an activation is computed alike and stays finite.
 pub(crate) struct Tokens {
     /// Not padded.
     pub(crate) ids: Vec<u32>,
-    pub(crate) positions: Vec<u32>,
+    positions: Vec<u32>,
     /// The first key that each token attends to.
-    pub(crate) starts: Vec<f32>,
+    starts: Vec<f32>,
 }
 
 impl Tokens {
     pub(crate) fn with_capacity(tokens: usize) -> Self {
         let (ids, positions) = (Vec::with_capacity(tokens), Vec::with_capacity(tokens));
         Self { ids, positions, starts: Vec::with_capacity(tokens) }
+    }
+
+    /// Takes a checked batch. Each token of the padding sees only itself.
+    pub(crate) fn take_batch(&mut self, batch: &Batch, lanes: usize) {
+        self.ids.clone_from(&batch.tokens);
+        self.positions.clone_from(&batch.positions);
+        self.positions.resize(self.ids.len().next_multiple_of(lanes), 0);
+        let start = |(token, position): (u32, &u32)| (token - position) as f32;
+        self.starts.clear();
+        self.starts.extend((0..).zip(&self.positions).map(start));
+    }
+
+    /// Takes the ids that follow `position` cached tokens, all of which they see.
+    pub(crate) fn continue_example(&mut self, ids: &[u32], position: usize, lanes: usize) {
+        ids.clone_into(&mut self.ids);
+        self.positions.clear();
+        self.positions.extend((position as u32..).take(ids.len().next_multiple_of(lanes)));
+        self.starts.clear();
+        self.starts.resize(self.positions.len(), 0.0);
     }
 }
 
@@ -43,14 +62,20 @@ pub(crate) struct Pass<'a> {
 impl Pass<'_> {
     pub(crate) fn tensor(&self, id: Id) -> Panels {
         let tensor = self.schedule.tensors[id];
+        let (tokens, lanes) = (self.tokens.positions.len(), self.sizes.lanes);
         match tensor.home {
             Home::Weight(param) => self.model.weight(param),
-            Home::Arena(offset) => view(
-                self.arena.at(offset),
-                tensor.ty,
-                self.tokens.positions.len(),
-                self.sizes.lanes,
-            ),
+            Home::Arena(offset) => view(self.arena.at(offset), tensor.ty, tokens, lanes),
+        }
+    }
+
+    /// A tensor in a pass over one token, where an activation is a plain vector.
+    pub(crate) fn one_token_tensor(&self, id: Id) -> Panels {
+        let tensor = self.tensor(id);
+        if self.schedule.tensors[id].ty.is_activation() {
+            Panels::new(tensor.data, tensor.columns, 1, self.sizes.lanes)
+        } else {
+            tensor
         }
     }
 
@@ -64,8 +89,8 @@ impl Pass<'_> {
     }
 
     pub(crate) fn product(&self, step: &Step, orientation: Orientation, out: Panels) -> Product {
-        let (Orientation { transpose_a, transpose_b, factor }, [a, b]) =
-            (orientation, self.tensors(&step.operands));
+        let Orientation { transpose_a, transpose_b, factor } = orientation;
+        let [a, b] = self.tensors(&step.operands);
         let addend = step.operands.get(2).map(|&id| self.tensor(id));
         Product { a, transpose_a, b, transpose_b, factor, addend, out, measure: false }
     }
@@ -100,13 +125,8 @@ impl Pass<'_> {
                 norm::input_grad::<S>(pool, self.tensors(operands), addend, epsilon, out);
             }
             Kernel::NormGainGrad { epsilon } => {
-                norm::sum_tokens::<S>(
-                    pool,
-                    operand(0),
-                    Some((operand(1), epsilon)),
-                    workspace.data,
-                    out,
-                );
+                let normed = Some((operand(1), epsilon));
+                norm::sum_tokens::<S>(pool, operand(0), normed, workspace.data, out);
             }
             Kernel::SumTokens => norm::sum_tokens::<S>(pool, operand(0), None, workspace.data, out),
             Kernel::Rope { inverse } => {
@@ -120,11 +140,48 @@ impl Pass<'_> {
                 let results = self.tensors(&step.results);
                 self.attention(heads, [q, k, v]).backward::<S>(pool, [dy, y], workspace, results);
             }
-            Kernel::SwiGluGrad => elementwise::swiglu_grad::<S>(
-                pool,
-                self.tensors(operands),
-                self.tensors(&step.results),
-            ),
+            Kernel::SwiGluGrad => {
+                let results = self.tensors(&step.results);
+                elementwise::swiglu_grad::<S>(pool, self.tensors(operands), results);
+            }
+        }
+    }
+
+    /// [`Pass::compute`] for a forward step over one token. Attention is the caller's.
+    ///
+    /// # Safety
+    /// As for [`Pass::compute`].
+    pub(crate) unsafe fn compute_one_token<S: Simd>(&self, kernel: &Kernel, step: &Step) {
+        let (pool, out) = (&self.model.pool, self.one_token_tensor(step.results[0]));
+        let operand = |index: usize| self.one_token_tensor(step.operands[index]);
+        match *kernel {
+            Kernel::Embed => {
+                let (table, id) = (operand(0), self.tokens.ids[0] as usize);
+                for (column, out) in out.as_slice().iter_mut().enumerate() {
+                    *out = *table.element::<S>(id, column);
+                }
+            }
+            Kernel::Angles(ref rotation) => {
+                one_token::angles(rotation, self.tokens.positions[0], out.as_slice())
+            }
+            Kernel::Map(map) => {
+                let map = if map == Map::AddBias { Map::Add } else { map };
+                elementwise::map::<S>(pool, map, operand(0), operand(step.operands.len() - 1), out);
+            }
+            Kernel::Product(Orientation { factor, .. }) => {
+                let addend = step.operands.get(2).map(|&id| self.one_token_tensor(id));
+                one_token::linear::<S>(pool, [operand(0), operand(1)], factor, addend, out);
+            }
+            Kernel::Norm { epsilon } => one_token::rms_norm(operand(0), operand(1), epsilon, out),
+            Kernel::Rope { inverse } => one_token::rotate(operand(0), operand(1), inverse, out),
+            Kernel::Attention(_)
+            | Kernel::AttentionGrad(_)
+            | Kernel::NormInputGrad { .. }
+            | Kernel::NormGainGrad { .. }
+            | Kernel::SumTokens
+            | Kernel::SwiGluGrad => {
+                unreachable!("{kernel:?} is run elsewhere, or only in training")
+            }
         }
     }
 }

@@ -95,22 +95,16 @@ impl Trainer {
 
     fn take_batch(&mut self, batch: &Batch) -> Result<()> {
         batch.check(&self.workload, self.model.program.vocabulary())?;
-        let (Tokens { ids, positions, starts }, (trained, targets)) =
-            (&mut self.tokens, &mut self.trained);
-        ids.clone_from(&batch.tokens);
-        positions.clone_from(&batch.positions);
-        positions.resize(self.blueprint.sizes.tokens, 0);
-        starts.clear();
-        starts.extend((0..).zip(&*positions).map(|(token, position)| (token - position) as f32));
+        self.tokens.take_batch(batch, self.blueprint.sizes.lanes);
+        let (trained, targets) = &mut self.trained;
         trained.clear();
-        trained.extend(
-            (0..)
-                .zip(&batch.targets)
-                .filter(|(_, id)| **id != Batch::UNTRAINED)
-                .map(|(token, _)| token),
-        );
         targets.clear();
-        targets.extend(trained.iter().map(|&token| batch.targets[token as usize]));
+        for (token, &target) in (0..).zip(&batch.targets) {
+            if target != Batch::UNTRAINED {
+                trained.push(token);
+                targets.push(target);
+            }
+        }
         Ok(())
     }
 
