@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anetrain_ir::{ParamId, Program, Result, Type, Weights};
+use anetrain_ir::{Param, ParamId, Program, Result, Type, Weights};
 
 use crate::Cpu;
 use crate::kernels::Panels;
@@ -16,6 +16,7 @@ use crate::simd::{Isa, Simd, with_isa};
 /// gradients and moments can share the offsets, and the optimizer sees two flat ranges.
 pub(crate) struct Layout {
     spans: Vec<Range<usize>>,
+    /// Where each of the three groups ends, in floats.
     pub(crate) trained_matrices: usize,
     pub(crate) trained: usize,
     pub(crate) all: usize,
@@ -25,16 +26,16 @@ impl Layout {
     pub(crate) fn new(program: &Program, lanes: usize) -> Self {
         let mut spans = vec![0..0; program.params.len()];
         let mut end = 0;
-        let [trained_matrices, trained, all] = [0, 1, 2].map(|group| {
-            for (id, param) in program.each_param() {
-                let is_vector = matches!(param.ty, Type::Vector(_));
-                if group == if param.trainable { u8::from(is_vector) } else { 2 } {
-                    spans[id.0] = end..end + floats(param.ty, 0, lanes);
-                    end = spans[id.0].end;
-                }
+        let mut place = |belongs: fn(&Param) -> bool| {
+            for (id, param) in program.each_param().filter(|(_, param)| belongs(param)) {
+                spans[id.0] = end..end + floats(param.ty, 0, lanes);
+                end = spans[id.0].end;
             }
             end
-        });
+        };
+        let trained_matrices = place(|it| it.trainable && matches!(it.ty, Type::Matrix(..)));
+        let trained = place(|it| it.trainable && matches!(it.ty, Type::Vector(_)));
+        let all = place(|it| !it.trainable);
         Self { spans, trained_matrices, trained, all }
     }
 
@@ -87,18 +88,22 @@ impl Model {
     /// `to` is one of this model's parameters in some buffer, and `plain` has as many elements.
     pub(crate) unsafe fn write(&self, plain: &[f32], to: Panels) {
         let plain = Strided::row_major(plain.as_ptr().cast_mut(), to.columns);
-        with_isa!(self.isa, S => self.share_rows::<S>(to, |row, part| pack::<S>(plain.at(row, 0), part)));
+        with_isa!(self.isa, S => {
+            self.share_rows::<S>(to, |row, part| pack::<S>(plain.at(row, 0), part))
+        });
     }
 
     /// # Safety
     /// As for [`Model::write`].
     pub(crate) unsafe fn read(&self, from: Panels, plain: &mut [f32]) {
         let plain = Strided::row_major(plain.as_mut_ptr(), from.columns);
-        with_isa!(self.isa, S => self.share_rows::<S>(from, |row, part| unpack::<S>(part, plain.at(row, 0))));
+        with_isa!(self.isa, S => {
+            self.share_rows::<S>(from, |row, part| unpack::<S>(part, plain.at(row, 0)))
+        });
     }
 
     /// Calls `body` in parallel, with each first row and the part of `matrix` that begins there.
-    pub(crate) fn share_rows<S: Simd>(&self, matrix: Panels, body: impl Fn(usize, Panels) + Sync) {
+    fn share_rows<S: Simd>(&self, matrix: Panels, body: impl Fn(usize, Panels) + Sync) {
         self.pool.split(matrix.panels::<S>(), matrix.stride, |panels| {
             let rows = panels.start * S::LANES..matrix.rows.min(panels.end * S::LANES);
             body(rows.start, matrix.block::<S>(rows, 0..matrix.columns));

@@ -48,6 +48,7 @@ impl State {
         Ok(Self { optimizer, memory, apart, contents: vec![Contents::Stale; params] })
     }
 
+    /// Buffer 0 holds the gradients, and 1 and 2 the moments.
     fn buffer(&self, index: usize) -> *mut f32 {
         self.memory.at(index * self.apart + Self::STAGGER)
     }

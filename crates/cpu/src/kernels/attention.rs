@@ -8,7 +8,7 @@ use std::ops::Range;
 use anetrain_ir::Heads;
 
 use super::Panels;
-use super::panels::{dot, exponentiate, scale_rows};
+use super::rows::{dot, exponentiate, scale_rows};
 use super::tile::{Product, TILE_PANELS, multiply};
 use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd, vectorized};

@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use super::Panels;
 use super::embedding::{gather, scatter_add};
-use super::panels::{dot, exponentiate, scale_rows};
 use super::product::{parallel, serial};
+use super::rows::{dot, exponentiate, scale_rows};
 use super::tile::Product;
 use crate::pool::{Pool, share};
 use crate::simd::{Simd, vectorized};

@@ -17,6 +17,7 @@ pub(crate) mod optimizer;
 pub(crate) mod panels;
 pub(crate) mod product;
 pub(crate) mod rope;
+mod rows;
 pub(crate) mod tile;
 
 pub(crate) use panels::Panels;

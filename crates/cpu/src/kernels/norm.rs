@@ -1,7 +1,7 @@
 //! RMS norm, its gradients, and the other sum over tokens.
 
 use super::Panels;
-use super::panels::dot;
+use super::rows::dot;
 use crate::pool::{Pool, share};
 use crate::simd::{Simd, vectorized};
 
@@ -34,11 +34,8 @@ pub(crate) unsafe fn rms_norm<S: Simd>(
                 for first in (0..x.columns).step_by(gain.len()) {
                     let factor = inverse_rms::<S>(x.vector::<S>(panel, first), gain.len(), epsilon);
                     for (column, &gain) in (first..).zip(gain) {
-                        out.store(
-                            panel,
-                            column,
-                            x.load::<S>(panel, column) * factor * S::splat(gain),
-                        );
+                        let normed = x.load::<S>(panel, column) * factor;
+                        out.store(panel, column, normed * S::splat(gain));
                     }
                 }
             }

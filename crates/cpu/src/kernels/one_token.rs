@@ -30,6 +30,7 @@ pub(crate) unsafe fn linear<S: Simd>(
     });
 }
 
+/// [`linear`] on this thread.
 unsafe fn apply<S: Simd>(w: Panels, x: &[f32], factor: f32, addend: Option<Panels>, out: Panels) {
     vectorized!(S, {
         let panels = w.panels::<S>();
@@ -69,6 +70,7 @@ pub(crate) unsafe fn rms_norm(x: Panels, gain: Panels, epsilon: f32, out: Panels
     }
 }
 
+/// Writes the cosines and then the sines of one position.
 pub(crate) fn angles(rotation: &Rotation, position: u32, out: &mut [f32]) {
     let (cosines, sines) = out.split_at_mut(rotation.frequencies.len());
     for (pair, (cosine, sine)) in cosines.iter_mut().zip(sines).enumerate() {
@@ -122,11 +124,8 @@ pub(crate) unsafe fn attention<S: Simd>(
                 total = total + terms;
                 for channel in 0..size {
                     prefetch(v.vector::<S>(panel + 2, channel));
-                    sums.store(
-                        0,
-                        channel,
-                        terms.mul_add(v.load(panel, channel), sums.load(0, channel)),
-                    );
+                    let sum = terms.mul_add(v.load(panel, channel), sums.load(0, channel));
+                    sums.store(0, channel, sum);
                 }
             }
             let total = total.sum();

@@ -23,13 +23,23 @@ fn task_shape(product: &Product) -> [usize; 2] {
 
 /// Computes `product`. Returns the sum of squares that it asks for, or 0.
 pub(crate) unsafe fn parallel<S: Simd>(pool: &Pool, product: &Product) -> f64 {
+    let (rows, columns) = (product.out.rows, product.out.columns);
+    // Whole tiles, once there are so many that uneven shares do not matter.
+    let row_unit = if rows >= 64 * S::LANES { TILE_PANELS * S::LANES } else { S::LANES };
+    let [down, across] = cuts(product, [row_unit, S::LANES], pool.threads());
+    pool.sum(down * across, |task| {
+        let rows = share(rows, row_unit, down, task / across);
+        let columns = share(columns, S::LANES, across, task % across);
+        serial::<S>(&product.block::<S>(rows, columns, 0..product.depth()))
+    })
+}
+
+/// Into how many parts to cut the rows and the columns. Each part has at least one of its `units`.
+fn cuts(product: &Product, units: [usize; 2], threads: usize) -> [usize; 2] {
     let (shape, depth) = ([product.out.rows, product.out.columns], product.depth());
-    let units =
-        [if shape[0] >= 64 * S::LANES { TILE_PANELS * S::LANES } else { S::LANES }, S::LANES];
     let most = [0, 1].map(|axis| shape[axis].div_ceil(units[axis]));
     let mut cuts = [0, 1].map(|axis| shape[axis].div_ceil(task_shape(product)[axis]));
 
-    let threads = pool.threads();
     let wanted = (shape[0] * shape[1] * depth / GRAIN).min(threads);
     while cuts[0] * cuts[1] < wanted && cuts != most {
         let is_high = cuts[0] < most[0] && shape[0] / cuts[0] > 2 * shape[1] / cuts[1];
@@ -43,12 +53,7 @@ pub(crate) unsafe fn parallel<S: Simd>(pool: &Pool, product: &Product) -> f64 {
             .find(comes_out_even)
             .unwrap_or(cuts[axis]);
     }
-
-    pool.sum(cuts[0] * cuts[1], |task| {
-        let rows = share(shape[0], units[0], cuts[0], task / cuts[1]);
-        let columns = share(shape[1], units[1], cuts[1], task % cuts[1]);
-        serial::<S>(&product.block::<S>(rows, columns, 0..depth))
-    })
+    cuts
 }
 
 /// Computes `product` on this thread, in the fastest way that the system has.

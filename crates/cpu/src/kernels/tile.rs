@@ -70,6 +70,7 @@ impl Product {
 
 /// Computes `product`. Returns the sum of squares that it asks for, or 0.
 pub(crate) unsafe fn multiply<S: Simd>(product: &Product) -> f64 {
+    /// Room for one transposed strip of the left operand.
     #[repr(align(64))]
     struct Turned(#[expect(dead_code)] [f32; TILE_PANELS * MAX_LANES * (DEPTH + MAX_LANES)]);
     let mut turned = std::mem::MaybeUninit::<Turned>::uninit();

@@ -65,9 +65,8 @@ impl Schedule {
             let workspace = arena.take(whole_lines(self.workspace(step, sizes).max(1)));
             arena.release(workspace);
             for &id in step.operands.iter().chain(&step.results) {
-                if let (Some(_), Home::Arena(offset)) =
-                    (last_use[id].take_if(|last| *last == index), self.tensors[id].home)
-                {
+                let dies = last_use[id].take_if(|last| *last == index).is_some();
+                if dies && let Home::Arena(offset) = self.tensors[id].home {
                     arena.release(offset);
                 }
             }
@@ -82,10 +81,14 @@ impl Schedule {
         let mut last_use = vec![None; self.tensors.len()];
         for (index, step) in self.steps.iter().enumerate() {
             step.results.iter().for_each(|&id| last_use[id] = Some(index));
+            let repeats = self.constant_steps > 0 && index >= self.constant_steps;
             for &id in &step.operands {
-                let is_kept = (1..=index).contains(&self.constant_steps)
-                    && !self.tensors[id].ty.is_activation();
-                last_use[id] = last_use[id].and(Some(index)).filter(|_| !is_kept);
+                if repeats && !self.tensors[id].ty.is_activation() {
+                    // A decoder makes this value once, and reads it in every pass.
+                    last_use[id] = None;
+                } else if let Some(last) = &mut last_use[id] {
+                    *last = index;
+                }
             }
         }
         last_use
