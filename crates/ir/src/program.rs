@@ -85,8 +85,8 @@ impl Program {
         self.calls.iter().position(trains).unwrap_or(self.calls.len())
     }
 
-    /// The derivative of each function, in order. That of a function with no call is empty of
-    /// parameter gradients.
+    /// The derivative of each function, in order. A function that is never called counts as
+    /// frozen.
     pub fn derivatives(&self, recompute: bool) -> Vec<Derivative> {
         let derive = |(index, function): (usize, &Function)| {
             let trainable = match self.calls.iter().find(|call| call.function == index) {

@@ -96,12 +96,8 @@ impl Model {
 
     fn logits(&self, tokens: &[u32], positions: &[u32]) -> Vec<f64> {
         let hidden = self.program.calls.iter().fold(self.embed(tokens), |hidden, call| {
-            interpret::run(
-                &self.program.functions[call.function],
-                self.inputs(call, hidden),
-                positions,
-            )
-            .remove(0)
+            let function = &self.program.functions[call.function];
+            interpret::run(function, self.inputs(call, hidden), positions).remove(0)
         });
         product(self.wide(&hidden), false, self.classifier(), true)
     }
@@ -111,6 +107,12 @@ impl Model {
         let trained = rows.filter(|&(_, &target)| target != Batch::UNTRAINED);
         trained.map(|(row, &target)| log_sum_exp(row) - row[target as usize]).sum()
     }
+}
+
+/// What one call read and wrote in the forward pass.
+struct Taped {
+    inputs: Vec<Vec<f64>>,
+    outputs: Vec<Vec<f64>>,
 }
 
 struct Trainer {
@@ -123,12 +125,8 @@ struct Trainer {
 
 impl Trainer {
     fn trained(&self) -> Vec<ParamId> {
-        self.model
-            .program
-            .each_param()
-            .filter(|(_, param)| param.trainable)
-            .map(|(id, _)| id)
-            .collect()
+        let params = self.model.program.each_param();
+        params.filter(|(_, param)| param.trainable).map(|(id, _)| id).collect()
     }
 
     /// Returns the loss and the gradient of `hidden`, and adds to that of the classifier.
@@ -148,6 +146,29 @@ impl Trainer {
         let d_classifier = product(d_logits, true, model.wide(hidden), false);
         add_scaled(&mut self.gradients[model.program.classifier.0], 1.0, &d_classifier);
         (model.loss(&logits, targets), product(d_logits, false, model.classifier(), false))
+    }
+
+    /// Takes the `gradient` of the last hidden state back through the calls and the embedding.
+    fn backward(&mut self, batch: &Batch, tape: Vec<Taped>, mut gradient: Vec<f64>) {
+        let program = &self.model.program;
+        for (call, Taped { inputs, outputs }) in program.calls.iter().zip(tape).rev() {
+            let derivative = &self.derivatives[call.function];
+            let fetch = |operand: &Operand| match *operand {
+                Operand::Gradient => gradient.clone(),
+                Operand::Input(index) => inputs[index].clone(),
+                Operand::Saved(index) => outputs[index].clone(),
+            };
+            let operands = derivative.operands.iter().map(fetch).collect();
+            let mut results = interpret::run(&derivative.backward, operands, &batch.positions);
+            gradient = results.remove(0);
+            for (input, result) in derivative.trained.iter().zip(results) {
+                add_scaled(&mut self.gradients[call.params[input - 1].0], 1.0, &result);
+            }
+        }
+        let table = &mut self.gradients[program.embedding.0];
+        for (&token, row) in batch.tokens.iter().zip(gradient.chunks(program.width())) {
+            add_scaled(&mut table[token as usize * row.len()..], 1.0, row);
+        }
     }
 }
 
@@ -192,56 +213,25 @@ impl Executable for Trainer {
         let mut tape = Vec::new();
         for call in &self.model.program.calls {
             let inputs = self.model.inputs(call, hidden);
-            let outputs = interpret::run(
-                &self.derivatives[call.function].forward,
-                inputs.clone(),
-                &batch.positions,
-            );
+            let forward = &self.derivatives[call.function].forward;
+            let outputs = interpret::run(forward, inputs.clone(), &batch.positions);
             hidden = outputs[0].clone();
-            tape.push((inputs, outputs));
+            tape.push(Taped { inputs, outputs });
         }
-        let (loss, mut gradient) = self.classify(&hidden, &batch.targets, weight.into());
-        let program = &self.model.program;
-        for (call, (inputs, outputs)) in program.calls.iter().zip(tape).rev() {
-            let derivative = &self.derivatives[call.function];
-            let fetch = |operand: &Operand| match *operand {
-                Operand::Gradient => gradient.clone(),
-                Operand::Input(index) => inputs[index].clone(),
-                Operand::Saved(index) => outputs[index].clone(),
-            };
-            let operands = derivative.operands.iter().map(fetch).collect();
-            let mut results = interpret::run(&derivative.backward, operands, &batch.positions);
-            gradient = results.remove(0);
-            for (input, result) in derivative.trained.iter().zip(results) {
-                add_scaled(&mut self.gradients[call.params[input - 1].0], 1.0, &result);
-            }
-        }
-        for (&token, row) in batch.tokens.iter().zip(gradient.chunks(program.width())) {
-            add_scaled(
-                &mut self.gradients[program.embedding.0][token as usize * row.len()..],
-                1.0,
-                row,
-            );
-        }
+        let (loss, gradient) = self.classify(&hidden, &batch.targets, weight.into());
+        self.backward(batch, tape, gradient);
         if let Some(sink) = sink {
             for id in self.trained() {
-                sink.finished(
-                    id,
-                    &self.gradients[id.0].iter().map(|&x| x as f32).collect::<Vec<_>>(),
-                )?;
+                let gradient: Vec<f32> = self.gradients[id.0].iter().map(|&x| x as f32).collect();
+                sink.finished(id, &gradient)?;
             }
         }
         Ok(loss)
     }
 
     fn gradient_norm(&mut self) -> Result<f64> {
-        Ok(self
-            .trained()
-            .iter()
-            .flat_map(|id| &self.gradients[id.0])
-            .map(|x| x * x)
-            .sum::<f64>()
-            .sqrt())
+        let gradients = self.trained().into_iter().flat_map(|id| &self.gradients[id.0]);
+        Ok(gradients.map(|x| x * x).sum::<f64>().sqrt())
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {
@@ -255,15 +245,14 @@ impl Executable for Trainer {
                 let direction = match self.workload.optimizer {
                     None | Some(Optimizer::Sgd) => gradient,
                     Some(Optimizer::AdamW { betas, epsilon }) => {
-                        let [mean, square] =
-                            [(0, gradient), (1, gradient * gradient)].map(|(which, sample)| {
-                                let (moment, beta) = (
-                                    &mut self.moments[which][id.0][index],
-                                    f64::from(betas[which]),
-                                );
-                                *moment = beta * *moment + (1.0 - beta) * sample;
-                                *moment / (1.0 - beta.powf(update.step as f64))
-                            });
+                        let mut average = |which: usize, sample: f64| {
+                            let beta = f64::from(betas[which]);
+                            let moment = &mut self.moments[which][id.0][index];
+                            *moment = beta * *moment + (1.0 - beta) * sample;
+                            *moment / (1.0 - beta.powf(update.step as f64))
+                        };
+                        let mean = average(0, gradient);
+                        let square = average(1, gradient * gradient);
                         mean / (square.sqrt() + f64::from(epsilon))
                     }
                 };
