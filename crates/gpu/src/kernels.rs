@@ -157,6 +157,7 @@ pub(crate) fn attention_grids(heads: Heads, limits: &Limits) -> Vec<Grid> {
     let size = heads.size;
     let tiled = |own: usize| {
         let (queries, pitch) = (16 * own, size.div_ceil(4) | 1);
+        // The sizes of `queries` and `tile`, and of `weights` and `partials`, in the shader.
         let bytes = 16 * (queries + 32) * pitch + queries * (16 * 9 + 4 * 8);
         (bytes <= limits.workgroup_bytes).then_some(Grid {
             kernel: Kernel::AttentionTiles { size, own },

@@ -42,6 +42,7 @@ impl Frame {
     }
 }
 
+/// Collects the weights and caches that a program's launches need, as it makes those launches.
 pub(crate) struct Binder<'a> {
     context: &'a Context,
     program: &'a Program,
@@ -166,14 +167,11 @@ impl<'a> Binder<'a> {
         for shard in &self.tensors[tensor].shards {
             let skipped = if gated { shard.first_row / 2 } else { shard.first_row };
             let rest = |view: View| View { first: view.first + skipped, ..view };
+            let views = [x.1, rest(y.1), rest(residual.1)];
             sequence.push(
                 self.context,
                 &product_grids(shard.rows, &self.context.limits),
-                &shape(
-                    &[x.1, rest(y.1), rest(residual.1)],
-                    &[shard.rows, gated.into()],
-                    &[epsilon],
-                ),
+                &shape(&views, &[shard.rows, gated.into()], &[epsilon]),
                 &[x.0, &shard.buffer, &gain, residual.0, y.0],
             );
         }

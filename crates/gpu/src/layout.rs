@@ -12,6 +12,7 @@ pub(crate) const MAX_PASS_TOKENS: usize = 2048;
 /// Evaluation classifies as many tokens at once as this many bytes of logits allow.
 const MAX_LOGIT_BYTES: usize = 128 << 20;
 
+/// The sizes of the buffers and passes that a program runs in.
 pub(crate) struct Layout {
     /// The steps of each function, each with the width of its result.
     pub functions: Vec<Vec<(Step, usize)>>,
@@ -46,7 +47,7 @@ impl Layout {
     }
 
     /// Each attention op that the program runs, in order.
-    pub fn attentions(&self, program: &Program) -> impl Iterator<Item = Heads> {
+    fn attentions(&self, program: &Program) -> impl Iterator<Item = Heads> {
         let steps = program.calls.iter().flat_map(|call| &self.functions[call.function]);
         steps.filter_map(|(step, _)| match step {
             Step::Attention(attention) => Some(attention.heads),

@@ -90,6 +90,7 @@ pub(crate) struct Shard {
     pub buffer: Buffer,
 }
 
+/// One or more sources, packed together for one launch to read.
 pub(crate) struct Tensor {
     pub sources: Vec<Source>,
     pub packing: Packing,

@@ -191,6 +191,18 @@ fn numbers_that_the_gpu_cannot_hold_are_errors() {
     assert!(matches!(loss(&*FULL, &case), Err(Error::Numeric(_))));
 }
 
+/// A driver may clamp what it converts to f16, which would give a wrong loss and no error.
+#[test]
+#[ignore = "needs a Vulkan or Metal adapter"]
+fn keys_and_values_past_the_range_of_f16_are_errors() {
+    for weight in ["0.attention.k", "0.attention.v"] {
+        let mut case = Case::new("loud", Llama::ODD.program());
+        scale_weights(&mut case, weight, 1e5);
+        let error = loss(&*HALF, &case).expect_err(weight).to_string();
+        assert!(error.contains("keys or values overflow f16"), "{error}");
+    }
+}
+
 /// With an identity for a classifier, the logits are the rounded row of the embedding.
 #[test]
 #[ignore = "needs a Vulkan or Metal adapter"]
