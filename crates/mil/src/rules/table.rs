@@ -113,6 +113,11 @@ rules! {
     source "sbryngelson/ane-guide, 0xCopy/ANE"
     remedy "split the tensor so that every axis is at most 16384, and the rank at most 5"
 
+    R11_PORT "R11" [W, W, W, W, W]
+    when "A port has rank 5, whose layout the system reports with two axes swapped"
+    source "0xCopy/ANE, tmc/apple"
+    remedy "give the port rank 4, and `reshape` inside the program"
+
     R12 "R12" [E, E, E, W, W]
     when "A `matmul` contracts over more than 16384 elements; there is no record after M3"
     source "0xCopy/ANE, sbryngelson/ANEForge"

@@ -1,6 +1,6 @@
 //! Rules about the sizes and types of tensors and ports.
 
-use super::{Checker, R4, R11, R23, R23_PORT, R27, R27_IDENTITY};
+use super::{Checker, R4, R11, R11_PORT, R23, R23_PORT, R27, R27_IDENTITY};
 use crate::DType;
 use crate::graph::{Op, Origin, Value};
 
@@ -52,6 +52,9 @@ impl Checker<'_> {
             DType::Fp16 => {}
             DType::Fp32 => self.report(&R23_PORT, span, format!("the port `{name}` is fp32")),
             other => return self.report(&R23, span, format!("the port `{name}` is {other}")),
+        }
+        if ty.rank() == 5 {
+            self.report(&R11_PORT, span, format!("the port `{name}` has rank 5"));
         }
         let row = ty.shape.last().unwrap_or(&1) * ty.dtype.bits() / 8;
         if row % 64 != 0 {

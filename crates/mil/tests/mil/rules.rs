@@ -62,6 +62,12 @@ fn language() -> Vec<Case> {
 fn packaging_and_sizes() -> Vec<Case> {
     let stored = |first: &str, second: &str| unary("T[32]", &[first, second], "add(x = a, y = b)");
     let wide = "w = T[1, 32000, 1, 1](BLOB(w, 64))";
+    let inner_rank_5 = [
+        "five = I[1, 2, 3, 1, 32]",
+        "two = I[6, 32]",
+        "T[1, 2, 3, 1, 32] r = reshape(x = x, shape = five)",
+        "T[6, 32] y = reshape(x = r, shape = two)",
+    ];
     vec![
         Case("R1", "WWWWW", stored("a = T[32](BLOB(a, 64))", "b = T[32](BLOB(b, 64))")),
         Case("R2", "WWWWW", stored("a = T[32](BLOB(w, 128))", "b = fp16(1)")),
@@ -74,6 +80,8 @@ fn packaging_and_sizes() -> Vec<Case> {
         Case("R11", "EEE--", unary("T[1, 1, 65536, 32]", &[], "abs(x = x)")),
         Case("R11", "EEEEE", unary("T[1, 65537, 1, 32]", &[], "abs(x = x)")),
         Case("R11", "EEEEE", unary("T[1, 1, 1, 1, 1, 32]", &[], "abs(x = x)")),
+        Case("R11", "WWWWW", unary("T[1, 2, 3, 1, 32]", &[], "abs(x = x)")),
+        Case("R11", "-----", text("T[6, 32] x", &inner_rank_5, "y")),
         Case("R12", "EEEWW", matmul(16416, "w")),
         Case("R12", "-----", matmul(16384, "w")),
         Case("R13", "WWWWW", conv("T[1, 32000, 1, 32] x", &[wide], "T[1, 1, 1, 32]", &[], "y")),
