@@ -55,13 +55,13 @@ impl Writer {
     /// If the format cannot hold the type, or `data` is not of the type's size.
     pub fn push(&mut self, ty: &Type, data: &[u8]) -> u64 {
         let code = code(ty.dtype).expect("a type that a weight file can hold");
-        let bits = ty.elements() * ty.dtype.bits();
-        assert_eq!(data.len(), bits.div_ceil(8), "the bytes of {ty}");
+        assert_eq!(data.len(), ty.bytes(), "the bytes of {ty}");
+        let padding_bits = data.len() * 8 - ty.elements() * ty.dtype.bits();
         let record = self.file.len().next_multiple_of(BLOCK).max(BLOCK);
         self.file.resize(record, 0);
         self.file.extend(SENTINEL.to_le_bytes());
         self.file.extend(code.to_le_bytes());
-        for field in [data.len(), record + BLOCK, data.len() * 8 - bits] {
+        for field in [data.len(), record + BLOCK, padding_bits] {
             self.file.extend((field as u64).to_le_bytes());
         }
         self.file.resize(record + BLOCK, 0);
@@ -106,9 +106,8 @@ pub fn read<'a>(file: &'a [u8], offset: u64, ty: &Type) -> Result<&'a [u8], Erro
     if code(ty.dtype).map(u64::from) != Some(found_code) {
         return Err(fail(format!("has element type {found_code}, which is not {}", ty.dtype)));
     }
-    let expected = ty.elements().saturating_mul(ty.dtype.bits()).div_ceil(8);
-    if length != expected as u64 {
-        return Err(fail(format!("has {length} bytes, but {ty} takes {expected}")));
+    if length != ty.bytes() as u64 {
+        return Err(fail(format!("has {length} bytes, but {ty} takes {}", ty.bytes())));
     }
     if position < offset + BLOCK as u64 {
         return Err(fail(format!(

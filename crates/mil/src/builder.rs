@@ -8,8 +8,8 @@ use half::f16;
 use crate::graph::{Origin, Value};
 use crate::resolve::Scope;
 use crate::{
-    Argument, Attribute, DType, Data, Dialect, Header, Literal, Name, Operand, Program, Span,
-    Statement, Type, Variable, blob,
+    Argument, Attribute, DType, Data, Header, Literal, Name, Operand, Program, Span, Statement,
+    Type, Variable, blob,
 };
 
 /// A program with its weight file.
@@ -104,8 +104,8 @@ impl Builder {
     }
 
     /// A `const` of any literal.
-    pub fn literal(&mut self, literal: Literal) -> Value {
-        self.push("const", Vec::new(), vec![("val", literal)])[0]
+    fn literal(&mut self, literal: Literal) -> Value {
+        self.push("const", Vec::new(), vec![("val", literal)])
     }
 
     /// An fp16 scalar, which must be finite after rounding.
@@ -121,7 +121,7 @@ impl Builder {
     }
 
     /// Puts packed elements in the weight file.
-    pub fn stored(&mut self, ty: Type, bytes: &[u8]) -> Literal {
+    fn stored(&mut self, ty: Type, bytes: &[u8]) -> Literal {
         let offset = self.blob.push(&ty, bytes);
         Literal::new(ty, Data::Blob { path: blob::PATH.into(), offset })
     }
@@ -141,7 +141,7 @@ impl Builder {
             ("scale", self.scales(scales)),
             ("zero_point", Literal::new(Type::new(DType::Int8, []), Data::Ints(vec![0]))),
         ];
-        self.push("constexpr_affine_dequantize", Vec::new(), attributes)[0]
+        self.push("constexpr_affine_dequantize", Vec::new(), attributes)
     }
 
     fn scales(&mut self, scales: &[f32]) -> Literal {
@@ -150,17 +150,6 @@ impl Builder {
         }
         let halves: Vec<_> = scales.iter().map(|&scale| f16::from_f32(scale)).collect();
         self.stored(Type::new(DType::Fp16, [halves.len()]), bytemuck::cast_slice(&halves))
-    }
-
-    /// The int8 codes of `x`.
-    pub fn quantize(&mut self, x: Value, scale: f32) -> Value {
-        let (int8, scale) = (Literal::string("int8").into(), Literal::fp16(scale).into());
-        self.op("quantize", [("input", x.into()), ("output_dtype", int8), ("scale", scale)])
-    }
-
-    /// The fp16 numbers that int8 codes stand for.
-    pub fn dequantize(&mut self, codes: Value, scale: f32) -> Value {
-        self.op("dequantize", [("input", codes.into()), ("scale", Literal::fp16(scale).into())])
     }
 
     /// `x` after a trip through int8, with one scale or one for each channel.
@@ -174,7 +163,7 @@ impl Builder {
     }
 
     elementwise!((x, y): add, sub, mul, real_div, pow, minimum, maximum);
-    elementwise!((x): abs, exp, exp2, sigmoid, sqrt, tanh, relu, silu, sign, floor, round);
+    elementwise!((x): abs, exp, sigmoid, sqrt);
 
     /// Normalises along one axis.
     pub fn softmax(&mut self, x: Value, axis: usize) -> Value {
@@ -270,15 +259,6 @@ impl Builder {
 
     /// Any op with one result.
     pub fn op<'k>(&mut self, op: &str, args: impl IntoIterator<Item = (&'k str, Arg)>) -> Value {
-        self.op_with_results(op, args)[0]
-    }
-
-    /// Any op.
-    pub fn op_with_results<'k>(
-        &mut self,
-        op: &str,
-        args: impl IntoIterator<Item = (&'k str, Arg)>,
-    ) -> Vec<Value> {
         let mut arguments = Vec::new();
         for (key, arg) in args {
             let value = match arg {
@@ -309,21 +289,20 @@ impl Builder {
         op: &str,
         arguments: Vec<Argument>,
         attributes: Vec<(&str, Literal)>,
-    ) -> Vec<Value> {
+    ) -> Value {
         let attributes = attributes
             .into_iter()
             .map(|(key, value)| Attribute { key: key.into(), value })
             .collect();
         let mut statement = Statement { results: Vec::new(), op: op.into(), arguments, attributes };
-        let results = self.scope.infer(&statement);
-        let mut values = Vec::new();
-        for (origin, ty) in results.unwrap_or_else(|error| panic!("{}", error.message)) {
-            let variable = Variable::new(&format!("v{}", self.scope.graph.values.len()), ty);
-            values.push(self.define(&variable, origin));
-            statement.results.push(variable);
-        }
+        let results =
+            self.scope.infer(&statement).unwrap_or_else(|error| panic!("{}", error.message));
+        let [(origin, ty)] = results.try_into().expect("an op with one result");
+        let variable = Variable::new(&format!("v{}", self.scope.graph.values.len()), ty);
+        let value = self.define(&variable, origin);
+        statement.results.push(variable);
         self.statements.push(statement);
-        values
+        value
     }
 
     /// The program, without the statements that no output needs (R25).
@@ -342,7 +321,7 @@ impl Builder {
         }
         statements.reverse();
         let mut program = Program {
-            header: Header::of(Dialect::Current),
+            header: Header::current(),
             inputs: self.inputs,
             statements,
             outputs: self.outputs.iter().map(|(_, port)| port.as_str().into()).collect(),

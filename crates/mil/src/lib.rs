@@ -10,7 +10,6 @@ pub mod blob;
 mod builder;
 pub mod coreml;
 mod diagnostic;
-mod evidence;
 pub mod graph;
 mod infer;
 mod parse;
@@ -23,14 +22,13 @@ mod weight_files;
 
 pub use builder::{Arg, Builder, Module};
 pub use diagnostic::{Diagnostic, Severity};
-pub use evidence::{Grade, grade};
 pub use graph::Value;
 pub use parse::{MAX_TEXT_BYTES, parse};
 pub use resolve::resolve;
 pub use rules::{Limits, RULES, Rule, check};
 pub use tree::{
-    Argument, Attribute, Data, Dialect, Header, Literal, Name, Operand, Program, Span, Statement,
-    Variable,
+    Argument, Attribute, Data, Header, Literal, Name, Operand, Program, Span, Statement, Variable,
 };
-pub use types::{DType, MAX_ELEMENTS, MAX_RANK, Type};
+pub use types::{DType, Type};
+use types::{MAX_ELEMENTS, MAX_RANK};
 pub use weight_files::join_weight_files;

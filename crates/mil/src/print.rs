@@ -2,17 +2,21 @@
 
 use std::fmt::{self, Formatter, Write};
 
-use crate::{Data, Dialect, Header, Literal, Name, Operand, Program, Statement, Type, Variable};
+use crate::{
+    Argument, Attribute, DType, Data, Header, Literal, Name, Operand, Program, Statement, Type,
+    Variable,
+};
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        Printer { f, dialect: self.header.dialect() }.program(self)
+        Printer { f, scalars_as_tensors: self.header.version.text == "1.0" }.program(self)
     }
 }
 
 struct Printer<'a, 'b> {
     f: &'a mut Formatter<'b>,
-    dialect: Dialect,
+    /// The older dialect writes `int32` as `tensor<int32, []>`.
+    scalars_as_tensors: bool,
 }
 
 impl Printer<'_, '_> {
@@ -41,7 +45,7 @@ impl Printer<'_, '_> {
     fn statement(&mut self, statement: &Statement) -> fmt::Result {
         self.list("        ", &statement.results, Self::variable, " = ")?;
         self.name(&statement.op)?;
-        let argument = |this: &mut Self, argument: &crate::Argument| {
+        let argument = |this: &mut Self, argument: &Argument| {
             write!(this.f, "{} = ", argument.key.text)?;
             match &argument.value {
                 Operand::Name(name) => this.name(name),
@@ -50,7 +54,7 @@ impl Printer<'_, '_> {
             }
         };
         self.list("(", &statement.arguments, argument, ")")?;
-        let attribute = |this: &mut Self, attribute: &crate::Attribute| {
+        let attribute = |this: &mut Self, attribute: &Attribute| {
             write!(this.f, "{} = ", attribute.key.text)?;
             this.literal(&attribute.value)
         };
@@ -67,9 +71,10 @@ impl Printer<'_, '_> {
     }
 
     fn ty(&mut self, ty: &Type) -> fmt::Result {
-        match self.dialect {
-            Dialect::Current => write!(self.f, "{ty}"),
-            Dialect::Older => write!(self.f, "tensor<{}, {:?}>", ty.dtype, ty.shape),
+        if self.scalars_as_tensors {
+            write!(self.f, "tensor<{}, {:?}>", ty.dtype, ty.shape)
+        } else {
+            write!(self.f, "{ty}")
         }
     }
 
@@ -86,7 +91,7 @@ impl Printer<'_, '_> {
                 self.f.write_str("BLOBFILE(path = ")?;
                 self.literal(&Literal::string(path))?;
                 self.f.write_str(", offset = ")?;
-                self.ty(&Type::new(crate::DType::Uint64, []))?;
+                self.ty(&Type::new(DType::Uint64, []))?;
                 write!(self.f, "({offset}))")
             }
         }?;

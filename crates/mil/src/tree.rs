@@ -45,15 +45,6 @@ pub struct Program {
     pub comment: Span,
 }
 
-/// The two ways in which MIL text is written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
-    /// `program(1.3)`, where a scalar type is `int32`.
-    Current,
-    /// `program(1.0)`, where a scalar type is `tensor<int32, []>`.
-    Older,
-}
-
 /// The version, the build information and the function's name and opset.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Header {
@@ -70,33 +61,21 @@ pub struct Header {
 }
 
 impl Header {
-    /// The header with the longest hardware record in this dialect.
-    pub fn of(dialect: Dialect) -> Self {
-        let (version, opset, build_info): (_, _, &[_]) = match dialect {
-            Dialect::Current => (
-                "1.3",
-                "ios18",
-                &[
-                    ("coremlc-component-MIL", "3510.2.1"),
-                    ("coremlc-version", "3505.4.1"),
-                    ("coremltools-component-milinternal", ""),
-                    ("coremltools-version", "9.0"),
-                ],
-            ),
-            Dialect::Older => ("1.0", "ios16", &[("coremlc-version", "3505.4.1")]),
-        };
+    /// The header with the longest hardware record.
+    pub fn current() -> Self {
+        let build_info = [
+            ("coremlc-component-MIL", "3510.2.1"),
+            ("coremlc-version", "3505.4.1"),
+            ("coremltools-component-milinternal", ""),
+            ("coremltools-version", "9.0"),
+        ];
         Self {
-            version: version.into(),
-            build_info: build_info.iter().map(|&(key, value)| (key.into(), value.into())).collect(),
+            version: "1.3".into(),
+            build_info: build_info.map(|(key, value)| (key.into(), value.into())).into(),
             line_break: Span::default(),
             function: "main".into(),
-            opset: opset.into(),
+            opset: "ios18".into(),
         }
-    }
-
-    /// The dialect that this version is written in.
-    pub fn dialect(&self) -> Dialect {
-        if self.version.text == "1.0" { Dialect::Older } else { Dialect::Current }
     }
 }
 
@@ -148,7 +127,7 @@ pub struct Statement {
 
 impl Statement {
     /// The variables that the arguments name.
-    pub fn uses(&self) -> impl Iterator<Item = &Name> {
+    pub(crate) fn uses(&self) -> impl Iterator<Item = &Name> {
         self.arguments.iter().flat_map(|argument| match &argument.value {
             Operand::Name(name) => std::slice::from_ref(name),
             Operand::Tuple(names) => names,
@@ -159,7 +138,7 @@ impl Statement {
 
 impl Program {
     /// Every literal that is written out or kept in a weight file.
-    pub fn literals_mut(&mut self) -> impl Iterator<Item = &mut Literal> {
+    pub(crate) fn literals_mut(&mut self) -> impl Iterator<Item = &mut Literal> {
         self.statements.iter_mut().flat_map(|statement| {
             let inline = statement.arguments.iter_mut().filter_map(|argument| {
                 if let Operand::Literal(literal) = &mut argument.value {

@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 /// The highest rank that we read. The hardware stops at 5.
-pub const MAX_RANK: usize = 16;
+pub(crate) const MAX_RANK: usize = 16;
 /// The most elements in one tensor, so that no size computed from a type can overflow.
-pub const MAX_ELEMENTS: usize = 1 << 40;
+pub(crate) const MAX_ELEMENTS: usize = 1 << 40;
 
 /// The type of one element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -54,12 +54,12 @@ impl DType {
     ];
 
     /// The type with this spelling.
-    pub fn named(name: &str) -> Option<Self> {
+    pub(crate) fn named(name: &str) -> Option<Self> {
         Self::NAMES.iter().find(|(_, spelling)| *spelling == name).map(|(dtype, _)| *dtype)
     }
 
     /// Whether this is `fp16` or `fp32`.
-    pub fn is_float(self) -> bool {
+    pub(crate) fn is_float(self) -> bool {
         matches!(self, Self::Fp16 | Self::Fp32)
     }
 
@@ -121,6 +121,11 @@ impl Type {
     /// The number of elements, or `usize::MAX` if that overflows.
     pub fn elements(&self) -> usize {
         self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+    }
+
+    /// The bytes that the packed elements take in a weight file.
+    pub(crate) fn bytes(&self) -> usize {
+        self.elements().saturating_mul(self.dtype.bits()).div_ceil(8)
     }
 }
 

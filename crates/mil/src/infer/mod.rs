@@ -10,7 +10,7 @@ pub(crate) use call::{Binding, Call};
 
 use crate::graph::{Binary, Op, Reduction, Unary};
 use crate::rules::{R24, UNKNOWN_OP};
-use crate::{Diagnostic, Grade, Type, grade};
+use crate::{Diagnostic, Type};
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 /// One result: how it is computed, and its type.
@@ -90,10 +90,36 @@ impl Call<'_> {
             "constexpr_blockwise_shift_scale" => self.blockwise_shift_scale(),
             "constexpr_lut_to_dense" => self.lut_to_dense(),
             "constexpr_sparse_to_dense" => self.sparse_to_dense(),
-            op if grade(op) == Some(Grade::Refused) => {
+            op if is_known_to_be_refused(op) => {
                 Err(Diagnostic::error(&R24, self.op.span, format!("the compiler refuses `{op}`")))
             }
             op => Err(Diagnostic::error(&UNKNOWN_OP, self.op.span, format!("unknown op `{op}`"))),
         }
     }
+}
+
+/// Whether the compiler is reported to refuse an op of MIL that has no signature here (R24).
+fn is_known_to_be_refused(op: &str) -> bool {
+    const FAMILIES: [&str; 3] = ["gather", "scatter", "random_"];
+    const OPS: [&str; 18] = [
+        "one_hot",
+        "topk",
+        "reduce_argmax",
+        "reduce_argmin",
+        "reduce_prod",
+        "cumsum",
+        "band_part",
+        "mod",
+        "logical_or",
+        "logical_xor",
+        "tan",
+        "shape",
+        "rnn",
+        "gru",
+        "lstm",
+        "read_state",
+        "write_state",
+        "coreml_update_state",
+    ];
+    OPS.contains(&op) || FAMILIES.iter().any(|family| op.starts_with(family))
 }

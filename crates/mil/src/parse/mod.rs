@@ -12,7 +12,7 @@ use crate::{
 /// The longest text that we read. A whole model's forward pass takes about one megabyte.
 pub const MAX_TEXT_BYTES: usize = 16 << 20;
 
-/// Reads a program. Nesting is limited by [`crate::MAX_RANK`], since only lists nest.
+/// Reads a program. Only lists nest, so the limit on rank bounds the nesting.
 pub fn parse(text: &str) -> std::result::Result<Program, Diagnostic> {
     if text.len() > MAX_TEXT_BYTES {
         let limit = MAX_TEXT_BYTES >> 20;

@@ -21,12 +21,12 @@ pub struct Rule {
 
 impl Rule {
     /// How the rule counts on a chip, if it applies there.
-    pub fn severity(&self, chip: Chip) -> Option<Severity> {
+    pub(crate) fn severity(&self, chip: Chip) -> Option<Severity> {
         self.severities[chip as usize]
     }
 
     /// Whether the compiler takes a program that breaks the rule, and its numbers are wrong.
-    pub fn is_silent(&self) -> bool {
+    pub(crate) fn is_silent(&self) -> bool {
         [&R4, &R5, &R19, &R37, &R39, &R40, &R43].contains(&self)
     }
 }
@@ -46,7 +46,7 @@ macro_rules! rules {
         };)*
 
         /// Every rule that a program's text can break. A rule whose cases differ in severity has
-        /// one entry for each, under the same id.
+        /// one entry for each, under the same id. The tests require a case for each entry.
         pub static RULES: &[&Rule] = &[$(&$name),*];
     };
 }

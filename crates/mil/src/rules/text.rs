@@ -102,9 +102,8 @@ impl Checker<'_> {
                 if offset < end || offset % 64 != 0 || offset == 128 {
                     self.report(&R2, literal.span, format!("no record can start at {offset}"));
                 }
-                let bytes = (literal.ty.elements() * literal.ty.dtype.bits()).div_ceil(8);
                 let was_small = end < 1 << 32;
-                end = offset.saturating_add(64 + bytes as u64);
+                end = offset.saturating_add(64 + literal.ty.bytes() as u64);
                 if was_small && end >= 1 << 32 {
                     self.report(&R16, literal.span, "this tensor takes its file to 4 GiB or more");
                 }

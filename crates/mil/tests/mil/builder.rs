@@ -1,5 +1,5 @@
 use anetrain_ane_sys::Chip;
-use anetrain_mil::{Builder, Grade, Module, check, grade};
+use anetrain_mil::{Builder, Module, check};
 use half::f16;
 
 /// A program with most of the builder's ops.
@@ -23,14 +23,8 @@ pub fn sample() -> Module {
 }
 
 #[test]
-fn what_is_built_has_a_record_and_passes_on_every_chip_without_a_warning() {
+fn what_is_built_passes_on_every_chip_without_a_warning() {
     let program = sample().program;
-    assert!(
-        program
-            .statements
-            .iter()
-            .all(|one| matches!(grade(&one.op.text), Some(Grade::A | Grade::B)))
-    );
     for chip in Chip::ALL {
         let found = check(&program, chip);
         assert!(found.is_empty(), "{found:?}");

@@ -128,6 +128,7 @@ fn ops() -> Vec<Case> {
         Case("R23", "EEEEE", text("T[32] x", &["tensor<bool, [32]> y = less(x = x, y = x)"], "y")),
         Case("R23", "WW---", text("T[32] x", &widened, "y")),
         Case("R24", "EEEEE", unary("T[32]", &[], "cumsum(x = x)")),
+        Case("R24", "EEEEE", unary("T[32]", &[], "scatter_nd(data = x)")),
         Case("R24", "EE---", unary("T[32]", &[], "sin(x = x)")),
         Case("R25", "EEEEE", reduced("reduce_sum", "T[32] y = abs(x = x)")),
         Case("R25", "EEEEE", reduced("reduce_sum", "T[1] y = mul(x = r, y = c)")),

@@ -1,7 +1,7 @@
 use anetrain_ane_sys::Chip;
 use anetrain_mil::{
-    Argument, Attribute, DType, Data, Dialect, Header, Literal, MAX_TEXT_BYTES, Name, Operand,
-    Program, Span, Statement, Type, Variable, blob, check, parse,
+    Argument, Attribute, DType, Data, Header, Literal, MAX_TEXT_BYTES, Name, Operand, Program,
+    Span, Statement, Type, Variable, blob, check, parse,
 };
 use half::f16;
 use proptest::collection::vec;
@@ -67,8 +67,9 @@ fn statement() -> impl Strategy<Value = Statement> {
 
 /// Any tree, whether or not it is well typed.
 fn program() -> impl Strategy<Value = Program> {
-    let header = (select(vec![Dialect::Current, Dialect::Older]), vec((string(), string()), 0..3))
-        .prop_map(|(dialect, build_info)| Header { build_info, ..Header::of(dialect) });
+    let header = (select(vec!["1.3", "1.0"]), vec((string(), string()), 0..3)).prop_map(
+        |(version, build_info)| Header { version: version.into(), build_info, ..Header::current() },
+    );
     (header, vec(variable(), 0..3), vec(statement(), 0..4), vec(word(), 1..3)).prop_map(
         |(header, inputs, statements, outputs)| Program {
             header,
@@ -121,7 +122,7 @@ fn the_older_dialect_gives_the_same_statements() {
     let current =
         text("T[32] x", &["c = fp16(0x1.0000000000000p-3)", "w = T[32](BLOB(w, 64))"], "x");
     let older = parse(older).unwrap();
-    assert_eq!(older.header, Header::of(Dialect::Older));
+    assert_eq!(older.header.build_info, [("coremlc-version".into(), "3505.4.1".into())]);
     assert_eq!(older.statements, parse(&current).unwrap().statements);
     assert!(older.to_string().contains("offset = tensor<uint64, []>(64)"));
 }
