@@ -7,12 +7,13 @@
 
 mod driver;
 mod kernels;
+mod loops;
 mod numerics;
 mod plan;
 mod pool;
 mod ports;
+mod steps;
 
 pub use driver::{Evaluator, HostDriver, refusal};
 pub use numerics::{Numerics, Products, Table, Ties};
-pub use plan::MAX_TENSOR_ELEMENTS;
 pub use ports::{read_port, write_port};

@@ -2,7 +2,7 @@
 
 use anetrain_mil::graph::Unary;
 
-use crate::kernels::map;
+use crate::loops::map;
 
 /// The largest finite fp16 number.
 const FP16_MAX: f32 = 65504.0;

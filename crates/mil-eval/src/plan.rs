@@ -1,5 +1,4 @@
-//! The order of a program's work. Each input is read just before its first use, and each value is
-//! dropped after its last, so that few buffers are live and they stay in the cache.
+//! A loaded program: its ports, its constants and its steps, and the loop that runs them.
 
 use std::sync::Arc;
 
@@ -10,20 +9,11 @@ use anetrain_mil::{DType, Data, Literal, blob};
 use crate::kernels::Kernels;
 use crate::pool::{Buffer, Tensor};
 use crate::ports::{fits, read_port, write_port};
+use crate::steps::{Step, steps};
 
 /// The most elements in a tensor that we evaluate: 2 GiB of fp16, the most that is safe on the
 /// hardware (R16).
-pub const MAX_TENSOR_ELEMENTS: usize = 1 << 30;
-
-#[derive(Clone, Copy)]
-enum Step {
-    /// From the input with this index.
-    Read(usize, Value),
-    Compute(Value),
-    /// To the output with this index.
-    Write(usize, Value),
-    Drop(Value),
-}
+const MAX_TENSOR_ELEMENTS: usize = 1 << 30;
 
 pub(crate) struct Plan {
     pub inputs: Vec<Port>,
@@ -51,9 +41,8 @@ impl Plan {
         for (value, definition) in graph.definitions() {
             if definition.ty.elements().max(scratch(&graph, value)) > MAX_TENSOR_ELEMENTS {
                 let name = &definition.name.text;
-                let limit = MAX_TENSOR_ELEMENTS;
                 return Err(refused(format!(
-                    "`{name}` takes over {limit} elements; split it (R16)"
+                    "`{name}` takes over {MAX_TENSOR_ELEMENTS} elements; split it (R16)"
                 )));
             }
         }
@@ -63,7 +52,7 @@ impl Plan {
 
         let constants = vec![None; graph.values.len()];
         let mut plan = Self { inputs, outputs, steps: steps(&graph), graph, kernels, constants };
-        let used = plan.steps.iter().flat_map(|&step| uses(&plan.graph, step));
+        let used = plan.steps.iter().flat_map(|step| step.uses(&plan.graph));
         let used: Vec<_> = used.filter(|&value| plan.graph[value].constant).collect();
         plan.load_constants(&used, file)?;
         Ok(plan)
@@ -72,6 +61,8 @@ impl Plan {
     /// Reads or computes the constants in `used`, and keeps no others.
     fn load_constants(&mut self, used: &[Value], file: Option<&[u8]>) -> Result<(), DriverError> {
         let (graph, values) = (&self.graph, &mut self.constants);
+        // For each value, the last constant that is made from it: 0 if none, and the maximum if it
+        // must stay. So the codes of compressed weights go as soon as they are expanded.
         let mut last_use = vec![0; values.len()];
         for (value, node) in graph.nodes().filter(|(value, _)| graph[*value].constant) {
             node.operands.iter().for_each(|operand| last_use[operand.index()] = value.index());
@@ -150,6 +141,7 @@ fn port(graph: &Graph, value: Value) -> Result<Port, DriverError> {
         DType::Int32 if ty.elements() > 0 => Element::I32,
         _ => return Err(refused(format!("no surface can hold the port `{name}` of {ty} (R23)"))),
     };
+    // Axes before the last four join the batch.
     let mut shape = [1; 4];
     for (back, size) in ty.shape.iter().rev().enumerate() {
         shape[3 - back.min(3)] *= size;
@@ -174,46 +166,4 @@ fn numbers(literal: &Literal, file: Option<&[u8]>) -> Result<Vec<f32>, DriverErr
                 .map_err(|fault| refused(fault.to_string()))?
         }
     })
-}
-
-fn uses(graph: &Graph, step: Step) -> Vec<Value> {
-    match step {
-        Step::Compute(value) => graph.node(value).map_or(Vec::new(), |node| node.operands.clone()),
-        Step::Write(_, value) => vec![value],
-        Step::Read(..) | Step::Drop(_) => Vec::new(),
-    }
-}
-
-fn steps(graph: &Graph) -> Vec<Step> {
-    let indices = |ports: &[Value]| {
-        let mut indices = vec![None; graph.values.len()];
-        ports.iter().enumerate().for_each(|(index, port)| indices[port.index()] = Some(index));
-        indices
-    };
-    let (mut unread, outputs, live) =
-        (indices(&graph.inputs), indices(&graph.outputs), graph.live());
-    let mut forward = Vec::new();
-    for (value, definition) in graph.definitions().filter(|(value, _)| live[value.index()]) {
-        let computed = graph.node(value).is_some() && !definition.constant;
-        let write = outputs[value.index()].map(|index| Step::Write(index, value));
-        for step in computed.then_some(Step::Compute(value)).into_iter().chain(write) {
-            for used in uses(graph, step) {
-                forward.extend(unread[used.index()].take().map(|index| Step::Read(index, used)));
-            }
-            forward.push(step);
-        }
-    }
-
-    let mut used_later = vec![false; graph.values.len()];
-    let mut steps = Vec::new();
-    for &step in forward.iter().rev() {
-        for used in uses(graph, step) {
-            if !std::mem::replace(&mut used_later[used.index()], true) {
-                steps.push(Step::Drop(used));
-            }
-        }
-        steps.push(step);
-    }
-    steps.reverse();
-    steps
 }

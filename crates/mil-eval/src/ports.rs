@@ -5,7 +5,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
-use crate::kernels::{CHUNK, CHUNKS_PER_TASK, chunks};
+use crate::loops::{CHUNK, TASK, chunks};
 
 /// Fails, in the engine's words, if a surface cannot hold a port.
 pub(crate) fn fits(port: &Port, surface: &dyn Surface) -> Result<(), DriverError> {
@@ -55,16 +55,16 @@ pub fn read_port(
 pub fn write_port(port: &Port, surface: &dyn Surface, values: &[f32]) -> Result<(), DriverError> {
     assert_eq!(values.len(), port.rows() * port.shape[3], "the elements of {}", port.name);
     fits(port, surface)?;
-    let (element, task) = (port.element, CHUNK * CHUNKS_PER_TASK);
+    let element = port.element;
     surface.write(&mut |bytes| {
         if !is_dense(port) {
             for (row, part) in values.chunks(port.shape[3]).enumerate() {
                 encode(element, part, &mut bytes[port.row_offset(row)..]);
             }
-        } else if values.len() < 2 * task {
+        } else if values.len() < 2 * TASK {
             encode(element, values, bytes);
         } else {
-            let parts = values.par_chunks(task).zip(bytes.par_chunks_mut(task * element.bytes()));
+            let parts = values.par_chunks(TASK).zip(bytes.par_chunks_mut(TASK * element.bytes()));
             parts.for_each(|(part, bytes)| encode(element, part, bytes));
         }
     })

@@ -8,21 +8,13 @@ use rten_simd::SimdUnaryOp;
 use rten_vecmath::{ApproxGelu, Erf, Exp, Gelu, Sigmoid, Silu, Swish, Tanh};
 
 use super::walk::Walk;
-use super::{CHUNK, Kernels, View, chunks, vectorized};
+use super::{Kernels, View};
 use crate::Table;
+use crate::loops::{CHUNK, chunks, map, vectorized};
 use crate::pool::Buffer;
 
 /// What an M1 gives for log(0) (R39).
 const LOG_OF_ZERO: f32 = -45440.0;
-
-/// `f` should own what it captures. A loop that reads through a reference may not vectorise.
-#[inline(always)]
-pub(crate) fn map(values: &mut [f32], f: impl Fn(f32) -> f32) {
-    vectorized(
-        #[inline(always)]
-        move || values.iter_mut().for_each(|x| *x = f(*x)),
-    );
-}
 
 /// Each operand is as long as `out`, or is one number for all of it.
 #[inline(always)]

@@ -3,11 +3,10 @@
 use anetrain_mil::graph::{Binary, Reduction, Unary};
 use rayon::prelude::*;
 
-use super::elementwise::{apply, larger, map, smaller};
-use super::{CHUNK, CHUNKS_PER_TASK, Kernels, View, chunks, spread, vectorized};
+use super::elementwise::{apply, larger, smaller};
+use super::{Kernels, View};
+use crate::loops::{CHUNK, TASK, chunks, map, spread, vectorized};
 use crate::pool::Buffer;
-
-const TASK: usize = CHUNK * CHUNKS_PER_TASK;
 
 /// The reductions that take one pass.
 #[derive(Clone, Copy, PartialEq)]

@@ -3,9 +3,9 @@
 use anetrain_ane_sys::{DriverError, ErrorKind};
 use anetrain_mil::graph::Run;
 
-use super::elementwise::map;
 use super::walk::{Walk, strides};
-use super::{CHUNK, Kernels, View, chunks};
+use super::{Kernels, View};
+use crate::loops::{CHUNK, chunks, map};
 use crate::numerics::after_lossy_slice;
 use crate::pool::{Buffer, Tensor};
 

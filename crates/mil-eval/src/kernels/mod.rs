@@ -1,4 +1,4 @@
-//! Each op on row-major f32 tensors. Work is cut by size alone, never by the number of threads.
+//! Each op on row-major f32 tensors.
 
 mod elementwise;
 mod fold;
@@ -9,50 +9,10 @@ mod walk;
 
 use anetrain_ane_sys::DriverError;
 use anetrain_mil::graph::{Graph, Op, Value};
-use rayon::prelude::*;
-use rten_simd::{Isa, SimdOp};
 
-pub(crate) use self::elementwise::map;
 use crate::Numerics;
+use crate::loops::{CHUNK, chunks};
 use crate::pool::{Pool, Tensor};
-
-/// The floats that are computed and then rounded in one go, while they are in the first cache.
-pub(crate) const CHUNK: usize = 4096;
-/// The chunks that are worth handing to another thread.
-pub(crate) const CHUNKS_PER_TASK: usize = 16;
-
-/// Runs `work`, which must inline, with the widest vectors that this CPU has.
-#[inline(always)]
-pub(crate) fn vectorized<T>(work: impl FnOnce() -> T) -> T {
-    struct Work<F>(F);
-
-    impl<T, F: FnOnce() -> T> SimdOp for Work<F> {
-        type Output = T;
-
-        #[inline(always)]
-        fn eval<I: Isa>(self, _: I) -> T {
-            self.0()
-        }
-    }
-
-    Work(work).dispatch()
-}
-
-/// Gives `fill` each chunk of `size` floats with its position, in parallel if that pays.
-pub(crate) fn chunks(out: &mut [f32], size: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
-    let parallel = out.len() >= 2 * CHUNK * CHUNKS_PER_TASK;
-    spread(out, size, parallel, &fill);
-}
-
-/// [`chunks`] for work whose cost the size of the output does not show.
-fn spread(out: &mut [f32], size: usize, parallel: bool, fill: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-    let fill = |(index, chunk): (usize, &mut [f32])| fill(index * size, chunk);
-    if parallel && out.len() > size {
-        out.par_chunks_mut(size).enumerate().for_each(fill);
-    } else {
-        out.chunks_mut(size).enumerate().for_each(fill);
-    }
-}
 
 /// A tensor's elements with its shape.
 #[derive(Clone, Copy)]

@@ -4,10 +4,10 @@ use anetrain_cpu::{Matrix, gemm};
 use anetrain_mil::DType;
 use anetrain_mil::graph::{Binary, Window};
 
-use super::elementwise::map;
 use super::fold::Fold;
 use super::walk::Walk;
-use super::{CHUNK, Kernels, View, chunks, spread, vectorized};
+use super::{Kernels, View};
+use crate::loops::{CHUNK, chunks, map, spread, vectorized};
 use crate::numerics::{FP16_NORMAL, Products};
 use crate::pool::Buffer;
 

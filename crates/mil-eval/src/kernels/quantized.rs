@@ -5,9 +5,9 @@ use anetrain_ane_sys::{DriverError, ErrorKind};
 use anetrain_mil::DType;
 use anetrain_mil::graph::{Affine, Value};
 
-use super::elementwise::map;
 use super::walk::{Walk, broadcast_strides};
-use super::{CHUNK, Kernels, View, chunks};
+use super::{Kernels, View};
+use crate::loops::{CHUNK, chunks, map};
 use crate::numerics::{Ties, to_fp16};
 use crate::pool::Buffer;
 
