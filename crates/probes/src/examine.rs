@@ -98,8 +98,7 @@ impl<'a> Subject<'a> {
 
     fn observe(&mut self, trial: &Trial) -> Observation {
         let info = self.driver.info();
-        let diagnostics = anetrain_mil::check(&trial.module.program, info.chip);
-        if let Some(error) = diagnostics.iter().find(|diagnostic| diagnostic.is_refusal()) {
+        if let Some(error) = trial.refusal(info.chip) {
             let reason = format!("this chip is known to refuse it: {}", error.message);
             return Observation::without_outputs(Verdict::Skipped, reason);
         }

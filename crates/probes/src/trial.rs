@@ -1,7 +1,7 @@
 //! A program together with its inputs and the outputs that arithmetic says it has.
 
-use anetrain_ane_sys::Driver;
-use anetrain_mil::{Builder, Module, Value};
+use anetrain_ane_sys::{Chip, Driver};
+use anetrain_mil::{Builder, Diagnostic, Module, Value};
 
 use crate::session::{self, Result, Session, input_name, output_name};
 use crate::tensor::{Index, Tensor, relative_error, round};
@@ -72,6 +72,11 @@ pub struct Trial {
 }
 
 impl Trial {
+    /// Why a chip is known to refuse the program, so that its compiler can be spared it (R46).
+    pub fn refusal(&self, chip: Chip) -> Option<Diagnostic> {
+        anetrain_mil::check(&self.module.program, chip).into_iter().find(Diagnostic::is_refusal)
+    }
+
     /// The relative error of the worst output.
     pub fn error(&self, outputs: &Outputs) -> f64 {
         worst_error(outputs, self.expected.iter().map(|tensor| &tensor.data))

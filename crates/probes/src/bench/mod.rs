@@ -4,7 +4,7 @@ mod chain;
 
 use std::time::{Duration, Instant};
 
-use anetrain_ane_sys::{Driver, DriverError, ErrorKind};
+use anetrain_ane_sys::{Driver, DriverError};
 use anetrain_events::Power;
 use anetrain_power::Meter;
 use serde::Serialize;
@@ -65,30 +65,15 @@ pub struct Timing {
 }
 
 /// Why a program has no time.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
     /// The driver said that it failed.
-    Driver(DriverError),
+    #[error(transparent)]
+    Driver(#[from] DriverError),
     /// It ran, and its output has this relative error.
+    #[error("the output is wrong, by {0:.3} of its size")]
     Wrong(f64),
 }
-
-impl From<DriverError> for Failure {
-    fn from(error: DriverError) -> Self {
-        Self::Driver(error)
-    }
-}
-
-impl std::fmt::Display for Failure {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Driver(error) => error.fmt(f),
-            Self::Wrong(error) => write!(f, "the output is wrong, by {error:.3} of its size"),
-        }
-    }
-}
-
-impl std::error::Error for Failure {}
 
 impl Suite {
     /// The programs: at full size for a real engine, and small where the host computes them.
@@ -97,13 +82,10 @@ impl Suite {
         let (channels, area, depth) =
             if full_size { (512, [64, 64], 128) } else { (128, [8, 32], 8) };
         let chain = Chain { layer: conv, channels, area, depth };
-        let long = matches!(self, Suite::Peak | Suite::Int8);
-        let duration = Duration::from_millis(if !full_size {
-            50
-        } else if long {
-            3000
-        } else {
-            500
+        let duration = Duration::from_millis(match self {
+            _ if !full_size => 50,
+            Suite::Peak | Suite::Int8 => 3000,
+            Suite::Dispatch | Suite::Sram => 500,
         });
         let case = |name: &str, chain: Chain| {
             let Chain { channels, depth, .. } = chain;
@@ -148,9 +130,8 @@ impl Case {
     /// Compiles the program, checks it, times it, and checks it again.
     pub fn measure(&self, driver: &dyn Driver) -> std::result::Result<Timing, Failure> {
         let (trial, info) = (self.chain.trial(), driver.info());
-        let diagnostics = anetrain_mil::check(&trial.module.program, info.chip);
-        if let Some(error) = diagnostics.iter().find(|diagnostic| diagnostic.is_refusal()) {
-            return Err(DriverError::new(ErrorKind::Refused, error.to_string()).into());
+        if let Some(error) = trial.refusal(info.chip) {
+            return Err(anetrain_mil_eval::refusal(&error).into());
         }
         let start = Instant::now();
         let model = session::load(driver, &trial.module)?;

@@ -2,19 +2,17 @@
 
 use anetrain_ane_sys::{Driver, Port};
 
-use super::{ACTIVATION, Probe, expect_convolution, probe, random_product};
+use super::patterns::{ACTIVATION, constant_convolution, expect_product, random_product};
+use super::{Probe, probe};
 use crate::session::{self, Result, Session, failed, input_name};
 use crate::tensor::Tensor;
-use crate::trial::{Draft, Outputs, Trial, once};
+use crate::trial::{Draft, Outputs, Procedure, Trial, once};
 
 pub const RELIED_ON: &[Probe] = &[
     probe("R3", "a product of two inputs, with no weight file", |d| random_product(d, 32, 64, 32)),
     probe("R2", "two tensors in one weight file", |d| {
-        for seed in [100, 101] {
-            let weights = Tensor::noise([5, 10, 1, 1], seed);
-            let weight = d.mil.constant(&weights.shape, &weights.halves());
-            expect_convolution(d, weight, &weights);
-        }
+        constant_convolution(d, 5, 10);
+        constant_convolution(d, 5, 10);
     }),
     probe("R4", "rows of 1, 20 and 40 values padded to 64 bytes", |d| {
         for width in [1, 20, 40] {
@@ -48,7 +46,7 @@ pub const RELIED_ON: &[Probe] = &[
     probe("", "one surface bound to two inputs", |d| {
         let x = d.noise([1, 1, 32, 32]);
         let y = d.given(x.1.clone());
-        super::expect_product(d, x, y);
+        expect_product(d, x, y);
         d.procedure = with_one_input_surface;
     }),
     probe("", "an output's surface as the next call's input", |d| {
@@ -68,7 +66,7 @@ pub const EXHAUSTING: &[Probe] = &[
     probe("R10", "130 loads and unloads", |d| product_by(d, |on, it| crowded(on, it, 130, false))),
 ];
 
-fn product_by(d: &mut Draft, procedure: crate::trial::Procedure) {
+fn product_by(d: &mut Draft, procedure: Procedure) {
     random_product(d, 64, 128, 64);
     d.procedure = procedure;
 }

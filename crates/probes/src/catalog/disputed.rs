@@ -2,10 +2,11 @@
 
 use anetrain_mil::{Builder, DType, Literal, Type};
 
-use super::{
-    ACTIVATION, Probe, TABLE_TOLERANCE, causal_attention, causal_mask, expect_convolution,
-    int8_convolution, probe, random_product, unary,
+use super::patterns::{
+    ACTIVATION, TABLE_TOLERANCE, causal_attention, causal_mask, expect_convolution, expect_product,
+    int8_convolution, random_product, unary,
 };
+use super::{Probe, probe};
 use crate::session::input_name;
 use crate::tensor::{Tensor, sum};
 
@@ -53,7 +54,7 @@ pub const AVOIDED: &[Probe] = &[
     }),
     probe("R26", "one tensor as both operands of matmul", |d| {
         let x = d.noise([1, 1, 32, 32]);
-        super::expect_product(d, x.clone(), x);
+        expect_product(d, x.clone(), x);
     }),
     probe("R33", "int8 weights with a scale for each channel", |d| {
         let scales: Vec<f32> = (1..=32).map(|channel| channel as f32 / 1024.0).collect();

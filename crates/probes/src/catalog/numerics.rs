@@ -2,10 +2,10 @@
 
 use anetrain_mil::Builder;
 
-use super::{
-    ACTIVATION, Probe, TABLE_TOLERANCE, expect_product, last_axis_slice, probe, unary,
-    uniform_product,
+use super::patterns::{
+    ACTIVATION, TABLE_TOLERANCE, expect_product, last_axis_slice, unary, uniform_product,
 };
+use super::{Probe, probe};
 use crate::tensor::{Tensor, round, sum};
 use crate::trial::Draft;
 

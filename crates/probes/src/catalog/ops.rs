@@ -2,18 +2,19 @@
 
 use anetrain_mil::Builder;
 
-use super::{
-    ACTIVATION, Probe, TABLE_TOLERANCE, causal_attention, causal_mask, expect_convolution,
-    expect_product, int8_convolution, last_axis_slice, probe, random_product, softmax, unary,
+use super::patterns::{
+    ACTIVATION, TABLE_TOLERANCE, causal_attention, causal_mask, constant_convolution,
+    expect_product, int8_convolution, last_axis_slice, random_product, softmax, unary,
 };
-use crate::tensor::{Index, Tensor, sum};
+use super::{Probe, probe};
+use crate::tensor::{Index, sum};
 use crate::trial::Draft;
 
 pub const RELIED_ON: &[Probe] = &[
     probe("R11", "a width of 16,384", |d| random_product(d, 2, 32, 16_384)),
     probe("R12", "a contraction over 16,384", |d| random_product(d, 2, 16_384, 32)),
-    probe("R13", "a convolution of 16,384 channels", |d| convolution(d, 2, 16_384)),
-    probe("R15", "a convolution of 96 channels to 160", |d| convolution(d, 160, 96)),
+    probe("R13", "a convolution of 16,384 channels", |d| constant_convolution(d, 2, 16_384)),
+    probe("R15", "a convolution of 96 channels to 160", |d| constant_convolution(d, 160, 96)),
     probe("", "matmul with each operand transposed", transposed_products),
     probe("", "matmul batched over a leading axis of 3", |d| {
         let (x, y) = (d.noise([3, 2, 32, 64]), d.noise([3, 2, 64, 32]));
@@ -91,12 +92,6 @@ pub const RELIED_ON: &[Probe] = &[
         d.tolerance = 0.0;
     }),
 ];
-
-fn convolution(d: &mut Draft, outputs: usize, inputs: usize) {
-    let weights = Tensor::noise([outputs, inputs, 1, 1], 100);
-    let weight = d.mil.constant(&weights.shape, &weights.halves());
-    expect_convolution(d, weight, &weights);
-}
 
 fn transposed_products(d: &mut Draft) {
     let ((x, xs), (y, ys)) = (d.noise([1, 1, 64, 32]), d.noise([1, 1, 64, 32]));
