@@ -126,7 +126,6 @@ fn run_names_what_is_wrong_and_writes_nothing() {
         let printed = folder.mil(&format!("{RUN} cpu"), 1);
         assert!(printed.contains(cause) && !folder.path().join("out").exists(), "{printed}");
     };
-    assert!(folder.mil("run k.mil --inputs in --outputs ./in", 1).contains("overwrite"));
     folder.inputs(&[("z", &[1.0, 2.0])]);
     fails("no tensor `a`");
     folder.inputs(&[("z", &[1.0, 2.0, 3.0])]);
@@ -139,4 +138,48 @@ fn run_names_what_is_wrong_and_writes_nothing() {
     fails("first.bin");
     fs::write(folder.path().join("k.mil"), TEXT.replace("/first.bin", "/../first.bin")).unwrap();
     fails("outside the program's folder");
+}
+
+#[test]
+fn run_overwrites_no_file_that_it_reads() {
+    let folder = Folder::new(TEXT);
+    for file in ["k.mil", "in", "second.bin"] {
+        let before = fs::read(folder.path().join(file)).unwrap();
+        let printed = folder.mil(&format!("run k.mil --inputs in --outputs ./{file}"), 1);
+        assert!(printed.contains("overwrite"), "{printed}");
+        assert_eq!(fs::read(folder.path().join(file)).unwrap(), before);
+    }
+}
+
+#[test]
+fn a_failed_run_on_the_cpu_blames_no_rule_of_the_chips() {
+    // Too many channels for any chip, which is nothing to the CPU.
+    let tall = TEXT.replace("[2, 1]", "[70000, 1]");
+    let folder = Folder::new(&tall);
+    fs::remove_file(folder.path().join("first.bin")).unwrap();
+    let printed = folder.mil(&format!("{RUN} cpu"), 1);
+    assert!(printed.contains("first.bin") && !printed.contains("R11"), "{printed}");
+
+    let printed = Folder::new(&tall.replace("y = a", "y = b")).mil(&format!("{RUN} cpu"), 1);
+    assert!(printed.contains("error[name]") && !printed.contains("R11"), "{printed}");
+}
+
+#[test]
+fn run_warns_of_inputs_that_a_port_changes() {
+    let cases = [
+        ("fp16", 60_000.0, None),
+        ("fp16", 70_000.0, Some("past 65504")),
+        ("int32", 16_777_215.0, None),
+        ("int32", 16_777_216.0, Some("2^24")),
+        ("int32", 1.5, Some("not whole")),
+    ];
+    for (dtype, value, warning) in cases {
+        let ty = format!("tensor<{dtype}, [1]>");
+        let function = format!("func main<ios18>({ty} x) {{ {ty} y = identity(x = x); }} -> (y);");
+        let folder = Folder::new(&format!("program(1.3) {{ {function} }}"));
+        folder.inputs(&[("x", &[value])]);
+        let printed = folder.mil(&format!("{RUN} cpu"), 0);
+        assert_eq!(printed.contains("warning"), warning.is_some(), "{printed}");
+        assert!(printed.contains(warning.unwrap_or_default()), "{printed}");
+    }
 }

@@ -31,4 +31,4 @@ pub use tree::{
 };
 pub use types::{DType, Type};
 use types::{MAX_ELEMENTS, MAX_RANK};
-pub use weight_files::join_weight_files;
+pub use weight_files::{join_weight_files, weight_files};

@@ -1,10 +1,11 @@
 //! Gathers the weight files that a program names into the one that a driver takes.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::path::{Component, Path};
+use std::collections::{HashMap, HashSet};
+use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
+use crate::graph::Graph;
 use crate::{Data, Program, blob};
 
 /// Reads each tensor that `program` keeps under `model_path` into one file, and points the
@@ -26,17 +27,29 @@ pub fn join_weight_files(program: &mut Program, model_path: &Path) -> io::Result
     Ok(joined.finish())
 }
 
+/// The weight files under `model_path` that a program names.
+pub fn weight_files(graph: &Graph, model_path: &Path) -> HashSet<PathBuf> {
+    let file = |(value, _)| match graph.data(value)? {
+        Data::Blob { path, .. } => locate(path, model_path),
+        _ => None,
+    };
+    graph.definitions().filter_map(file).collect()
+}
+
+/// The file that a `BLOBFILE` names, unless that is outside `model_path`.
+fn locate(name: &str, model_path: &Path) -> Option<PathBuf> {
+    let relative = Path::new(name.strip_prefix("@model_path/")?);
+    let stays_inside = relative.components().all(|part| matches!(part, Component::Normal(_)));
+    stays_inside.then(|| model_path.join(relative))
+}
+
 fn read(name: &str, model_path: &Path) -> io::Result<Vec<u8>> {
-    let stays_inside =
-        |path: &&Path| path.components().all(|part| matches!(part, Component::Normal(_)));
-    let Some(relative) = name.strip_prefix("@model_path/").map(Path::new).filter(stays_inside)
-    else {
+    let Some(path) = locate(name, model_path) else {
         return Err(io::Error::other(format!(
             "the weight file {name:?} is outside the program's folder; use a path such as {:?}",
             blob::PATH
         )));
     };
-    let path = model_path.join(relative);
     let bytes = fs::metadata(&path).and_then(|found| match found.is_file() {
         true => fs::read(&path),
         false => Err(io::Error::other("it is not a plain file")),

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use anetrain::DeviceKind;
 use anetrain::mil::{self, Port, Program};
 use anetrain_ane_sys::Chip;
+use anetrain_mil::graph::Graph;
+use anetrain_mil::{parse, resolve, weight_files};
 use serde_json::json;
 
 use super::chip_of;
@@ -32,18 +34,25 @@ pub struct Args {
     device: DeviceKind,
 }
 
-pub fn run(args: &Args, common: &Common) -> Outcome {
-    let target = args.outputs.canonicalize().ok();
-    if target.is_some()
-        && [&args.file, &args.inputs].iter().any(|read| read.canonicalize().ok() == target)
-    {
-        return Err(Failure::new("--outputs would overwrite what is read; give it another path"));
+impl Args {
+    /// What `@model_path` stands for.
+    fn model_path(&self) -> &Path {
+        self.file.parent().unwrap_or(Path::new(""))
     }
-    let mut program = compile(args)?;
-    let inputs = read_inputs(&args.inputs, program.inputs())?;
-    let named = program.inputs().to_vec();
+}
+
+pub fn run(args: &Args, common: &Common) -> Outcome {
+    let text = super::read_text(&args.file)?;
+    let graph = parse(&text).map_err(|fault| vec![fault]).and_then(|tree| resolve(&tree));
+    show_findings(args, &text, graph.as_ref().err().map_or(&[], Vec::as_slice))?;
+    if let Ok(graph) = &graph {
+        refuse_to_overwrite(args, graph)?;
+    }
+    let mut program = compile(args, &text)?;
+    let ports = program.inputs().to_vec();
+    let inputs = read_inputs(&args.inputs, &ports)?;
     let named: Vec<_> =
-        named.iter().zip(&inputs).map(|(port, all)| (&*port.name, &all[..])).collect();
+        ports.iter().zip(&inputs).map(|(port, all)| (&*port.name, &all[..])).collect();
     let outputs = program.run(&named)?;
     write_outputs(&args.outputs, program.outputs(), &outputs)?;
 
@@ -62,20 +71,33 @@ pub fn run(args: &Args, common: &Common) -> Outcome {
     Ok(())
 }
 
-/// Compiles the program, and shows what `mil check` would say about it on that device.
-fn compile(args: &Args) -> Outcome<Program> {
-    let text = super::read_text(&args.file)?;
+/// Shows what `mil check` would say on that device. `faults` are those of syntax and types.
+fn show_findings(args: &Args, text: &str, faults: &[anetrain_mil::Diagnostic]) -> Outcome {
     let chip = chip_of(args.device);
-    let mut found = mil::check(&text, &chip.unwrap_or(Chip::NEWEST).to_string())?;
-    let program = Program::compile(&text, args.file.parent().unwrap_or(Path::new("")), args.device);
-    // With no engine only the language counts. Rows and port order are our job here.
+    let mut found = mil::check(text, &chip.unwrap_or(Chip::NEWEST).to_string())?;
     found.retain(|one| match chip {
+        // Padding the rows and ordering the ports is this command's job.
         Some(_) => !["R4", "R5"].contains(&one.rule),
-        None => program.is_err() && one.is_error,
+        None => faults.iter().any(|fault| fault.message == one.message),
     });
-    draw(&args.file, &text, &found).into_iter().for_each(output::note);
-    let program =
-        program.map_err(|error| Failure::new(format!("{}: {error}", args.file.display())))?;
+    draw(&args.file, text, &found).into_iter().for_each(output::note);
+    Ok(())
+}
+
+fn refuse_to_overwrite(args: &Args, graph: &Graph) -> Outcome {
+    // Only a file that exists can be lost.
+    let Ok(target) = args.outputs.canonicalize() else { return Ok(()) };
+    let weights = weight_files(graph, args.model_path());
+    let mut read = [&args.file, &args.inputs].into_iter().chain(&weights);
+    if read.any(|path| path.canonicalize().is_ok_and(|path| path == target)) {
+        return Err(Failure::new("--outputs would overwrite what is read; give it another path"));
+    }
+    Ok(())
+}
+
+fn compile(args: &Args, text: &str) -> Outcome<Program> {
+    let program = Program::compile(text, args.model_path(), args.device)
+        .map_err(|error| Failure::new(format!("{}: {error}", args.file.display())))?;
     if args.device == DeviceKind::AUTO && program.device() == DeviceKind::CPU {
         output::note(
             "Using the CPU, in f32: there is no Neural Engine. --device sim rounds as one does.",

@@ -34,9 +34,8 @@ pub fn read_inputs(path: &Path, ports: &[Port]) -> Outcome<Vec<Vec<f32>>> {
         }
         let values = numbers(&tensor)
             .ok_or_else(|| fail(format!("`{name}` holds {}; save it as F32", tensor.dtype())))?;
-        let overflows = |x: &f32| x.is_finite() && f16::from_f32(*x).is_infinite();
-        if dtype == "fp16" && values.iter().any(overflows) {
-            output::warn(format_args!("`{name}` has values past 65504, which fp16 makes infinite"));
+        if let Some(loss) = loss(dtype, &values) {
+            output::warn(format_args!("`{name}` has values {loss}"));
         }
         Ok(values)
     };
@@ -45,6 +44,21 @@ pub fn read_inputs(path: &Path, ports: &[Port]) -> Outcome<Vec<Vec<f32>>> {
         output::warn(format_args!("the program has no input {spare:?}, so that tensor is unused"));
     }
     Ok(inputs)
+}
+
+/// How `values` change by more than rounding on their way through a port of type `dtype`.
+fn loss(dtype: &str, values: &[f32]) -> Option<&'static str> {
+    /// From here on an f32, in which every tensor is held, lacks some whole numbers.
+    const INEXACT: f32 = (1 << f32::MANTISSA_DIGITS) as f32;
+    let any = |is_lost: fn(f32) -> bool| values.iter().copied().any(is_lost);
+    match dtype {
+        "fp16" if any(|x| x.is_finite() && f16::from_f32(x).is_infinite()) => {
+            Some("past 65504, which fp16 makes infinite")
+        }
+        "int32" if any(|x| x.fract() != 0.0) => Some("that are not whole, which int32 cuts short"),
+        "int32" if any(|x| x.abs() >= INEXACT) => Some("of 2^24 or more, which are rounded to f32"),
+        _ => None,
+    }
 }
 
 fn numbers(tensor: &TensorView<'_>) -> Option<Vec<f32>> {
