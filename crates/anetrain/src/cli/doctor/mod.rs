@@ -1,5 +1,6 @@
 //! `anetrain doctor`.
 
+mod privacy;
 mod report;
 mod table;
 
@@ -51,9 +52,11 @@ pub fn run(args: Args, common: &Common) -> Outcome {
 
     output::note("Checking gradients...");
     let gradients = check_gradients(&device, &cpu, driver.is_some());
-    output::note("Timing a few steps...");
-    // After a failure, more compiles could only do harm (R46).
-    let speed = gradients.passed().then(|| time_steps(&device, &cpu).into());
+    // The time of wrong numbers means nothing, and larger programs would only fail too (R46).
+    let speed = gradients.passed().then(|| {
+        output::note("Timing a few steps...");
+        time_steps(&device, &cpu).into()
+    });
     let probes: Vec<Finding> = driver.map_or_else(Vec::new, |driver| {
         output::note("Running the probes...");
         anetrain_probes::examine(&*driver).collect()
@@ -73,9 +76,20 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         gradients,
         speed,
     };
-    let text = if common.json { serde_json::to_string(&report)? } else { table::render(&report) };
-    output::line(report::without_paths(&text, std::env::home_dir().as_deref()));
+    print(&report, common)?;
     if report.passed { Ok(()) } else { Err(Failure::Reported) }
+}
+
+fn print(report: &Report, common: &Common) -> Outcome {
+    let home = std::env::home_dir();
+    if common.json {
+        let mut json = serde_json::to_value(report)?;
+        privacy::hide_paths(&mut json, home.as_deref());
+        output::json(&json);
+    } else {
+        output::line(privacy::without_paths(&table::render(report), home.as_deref()));
+    }
+    Ok(())
 }
 
 /// The CPU answers to the f64 interpreter, and every other device to the CPU.

@@ -1,6 +1,5 @@
 //! What `doctor` found, in the shape of its JSON.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anetrain_ane_sys::apple::Survey;
@@ -135,35 +134,4 @@ pub struct Speed {
     pub device_ms: Option<f64>,
     /// `None` too for the simulator, whose time is not the hardware's.
     pub faster: Option<String>,
-}
-
-/// Hides each absolute path outside `/System`: the system's errors name the user's folders.
-pub fn without_paths(text: &str, home: Option<&Path>) -> String {
-    // A home folder may have spaces in its name, which would end a path early.
-    let home = home.and_then(Path::to_str).filter(|home| home.contains(' '));
-    let text = home.map_or_else(|| text.into(), |home| text.replace(home, "/home"));
-    let ends_word = |c: char| c.is_whitespace() || "\"\\'`()=,".contains(c);
-    let hide = |piece: &str| {
-        let word = piece.trim_end_matches(ends_word);
-        let path = word.strip_prefix("file://").unwrap_or(word);
-        let is_private = path.len() > 1 && path.starts_with('/') && !path.starts_with("/System/");
-        if is_private { piece.replacen(word, "<path>", 1) } else { piece.into() }
-    };
-    text.split_inclusive(ends_word).map(hide).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn private_paths_are_hidden_and_json_stays_json() {
-        let error =
-            "at \"/var/folders/x1/T/AB\", URL=file:///Users/A B/run (/System/Library/X) 1 / 2 a/b";
-        let hidden = "at \"<path>\", URL=<path> (/System/Library/X) 1 / 2 a/b";
-        let home = Some(Path::new("/Users/A B"));
-        assert_eq!(without_paths(error, home), hidden);
-        let json = without_paths(&serde_json::to_string(error).unwrap(), home);
-        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), hidden);
-    }
 }
