@@ -82,12 +82,19 @@ impl Request for Bound {
 /// Runs any well-typed program in plain f32, on any driver's surfaces. It is the self-check's
 /// reference, and stands in for the engine on a program that fails there.
 #[derive(Clone)]
-pub struct HostDriver(Evaluator);
+pub struct HostDriver {
+    evaluator: Evaluator,
+}
 
 impl HostDriver {
     /// A driver with an empty pool of scratch memory.
     pub fn new() -> Self {
-        Self(Evaluator::new(Numerics::EXACT))
+        Self { evaluator: Evaluator::new(Numerics::EXACT) }
+    }
+
+    /// Frees the scratch memory that is not in use. Loaded programs take more when they next run.
+    pub fn free_scratch(&self) {
+        self.evaluator.0.pool.clear();
     }
 }
 
@@ -105,7 +112,8 @@ impl Driver for HostDriver {
 
     fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn Model>, DriverError> {
         let program = parse(text).map_err(|error| refusal(&error))?;
-        self.0.load(resolve(&program).map_err(|errors| refusal(&errors[0]))?, blob)
+        let graph = resolve(&program).map_err(|errors| refusal(&errors[0]))?;
+        self.evaluator.load(graph, blob)
     }
 
     fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>, DriverError> {

@@ -17,6 +17,11 @@ impl Pool {
         Buffer { floats, length, home: Some(self.clone()) }
     }
 
+    /// Gives the free buffers back to the system. Those in use still return here.
+    pub fn clear(&self) {
+        self.stacks().clear();
+    }
+
     fn stacks(&self) -> MutexGuard<'_, Vec<Vec<Vec<f32>>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -86,5 +91,23 @@ impl Deref for Tensor {
 
     fn deref(&self) -> &[f32] {
         &self.buffer[self.range.clone()]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_is_used_again_unless_the_pool_was_cleared() {
+        let pool = Pool::default();
+        let mut in_use = pool.take(8);
+        in_use.fill(2.0);
+        pool.take(8).fill(1.0);
+        assert_eq!(*pool.take(7), [1.0; 7]);
+        pool.clear();
+        drop(in_use);
+        let [returned, fresh] = [pool.take(8), pool.take(8)];
+        assert_eq!([&*returned, &*fresh], [[2.0; 8], [0.0; 8]]);
     }
 }
