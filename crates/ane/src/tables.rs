@@ -60,7 +60,8 @@ pub struct Tables {
 impl Tables {
     /// Starts with two examples in each sequence, so that the self-check exercises the mask.
     pub fn new(geometry: Geometry) -> Self {
-        let position = |token: usize| (token % geometry.seq % (geometry.seq * 3 / 4)) as u32;
+        let first_length = (geometry.seq * 3 / 4).max(1);
+        let position = |token: usize| (token % geometry.seq % first_length) as u32;
         Self {
             geometry,
             positions: (0..geometry.tokens()).map(position).collect(),

@@ -96,31 +96,35 @@ fn int8_evaluation_feeds_each_dequantized_tensor_straight_to_an_int8_convolution
     assert!(direct > 0);
 }
 
+/// Exports a case for `seq` tokens, and runs it on other tokens than its sample.
+fn assert_core_ml_gives_the_right_logits(case: &Case, seq: usize) {
+    let vocabulary = case.program.vocabulary();
+    let (sample, tokens) = (random_tokens(seq, vocabulary, 3), random_tokens(seq, vocabulary, 4));
+    let module = core_ml_module(&case.program, &case.weights, &sample).unwrap();
+    let simulator = Simulator::behind_core_ml(Chip::M1);
+    let model = simulator.load(&module.program.to_string(), module.blob.as_deref()).unwrap();
+    let surface = |port: &Port| simulator.surface(port.bytes()).unwrap();
+    let (input, output) = ([surface(&model.inputs()[0])], [surface(&model.outputs()[0])]);
+    let ids: Vec<f32> = tokens.iter().map(|&id| id as f32).collect();
+    write_port(&model.inputs()[0], &*input[0], &ids).unwrap();
+    model.bind(&input, &output).unwrap().evaluate().unwrap();
+
+    let mut actual = vec![0.0; seq * vocabulary];
+    read_port(&model.outputs()[0], &*output[0], &mut actual).unwrap();
+    let expected: Vec<f32> =
+        (1..=seq).flat_map(|length| expected_logits(case, &tokens[..length])).collect();
+    let error = relative_error(&actual, &expected);
+    assert!(error < FP16_TOLERANCE, "{} is off by {error}", case.name);
+}
+
 #[test]
 fn the_core_ml_program_gives_the_interpreters_logits_for_other_tokens_than_its_sample() {
     for case in cases() {
-        let (vocabulary, seq) = (case.program.vocabulary(), 9);
-        let module =
-            core_ml_module(&case.program, &case.weights, &random_tokens(seq, vocabulary, 3))
-                .unwrap();
-        let simulator = Simulator::behind_core_ml(Chip::M1);
-        let model = simulator.load(&module.program.to_string(), module.blob.as_deref()).unwrap();
-        let surface = |port: &Port| simulator.surface(port.bytes()).unwrap();
-        let (input, output) = ([surface(&model.inputs()[0])], [surface(&model.outputs()[0])]);
-        let tokens = random_tokens(seq, vocabulary, 4);
-        write_port(
-            &model.inputs()[0],
-            &*input[0],
-            &tokens.iter().map(|&id| id as f32).collect::<Vec<_>>(),
-        )
-        .unwrap();
-        model.bind(&input, &output).unwrap().evaluate().unwrap();
-
-        let mut actual = vec![0.0; seq * vocabulary];
-        read_port(&model.outputs()[0], &*output[0], &mut actual).unwrap();
-        let expected: Vec<f32> =
-            (1..=seq).flat_map(|length| expected_logits(&case, &tokens[..length])).collect();
-        let error = relative_error(&actual, &expected);
-        assert!(error < FP16_TOLERANCE, "{} is off by {error}", case.name);
+        assert_core_ml_gives_the_right_logits(&case, 9);
     }
+}
+
+#[test]
+fn a_core_ml_program_can_take_a_single_token() {
+    assert_core_ml_gives_the_right_logits(&Case::new("odd", Llama::ODD.program()), 1);
 }
