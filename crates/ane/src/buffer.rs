@@ -80,6 +80,10 @@ impl Buffer {
         Ok(result.expect("a surface calls back once"))
     }
 
+    pub fn clear(&self) -> Result<()> {
+        self.write(|data| data.fill(f16::ZERO))
+    }
+
     /// Sets every element from its row and column.
     pub fn fill(&self, element: impl Fn(usize, usize) -> f32 + Sync) -> Result<()> {
         use rayon::prelude::*;

@@ -133,9 +133,7 @@ impl Probe {
         route: &mut Route,
     ) -> Result<Duration, Failure> {
         // Otherwise a program that wrote nothing would pass.
-        for output in self.results.iter().chain(&ports.gauges) {
-            output.write(|data| data.fill(half::f16::ZERO))?;
-        }
+        self.results.iter().chain(&ports.gauges).try_for_each(Buffer::clear)?;
         let mut time = Duration::ZERO;
         // The hardware's first call is slow (R49).
         for _ in 0..if engine.info.simulated { 1 } else { 2 } {

@@ -1,11 +1,13 @@
 //! The keys and values of past tokens, in surfaces that attention reads directly.
 //!
 //! Each is `[1, heads, padded size, length]` at its true size, so another device can write it.
+//! Attention multiplies masked positions too, so every position must stay in range, used or not.
 
 use anetrain_ir::{Error, Heads, KvCache, Result};
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 
-use crate::buffer::{Buffer, Stored};
+use crate::buffer::{Buffer, Stored, peak_of};
 use crate::engine::Engine;
 use crate::graph::padded;
 
@@ -57,11 +59,26 @@ impl Caches {
         Ok(())
     }
 
+    /// Lets `fill` write the caches. After an error they hold zeros.
     pub fn adopt(&mut self, fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>) -> Result<()> {
-        lock_all(&self.layers, Vec::new(), fill)?;
+        let adopted = lock_all(&self.layers, Vec::new(), fill).and_then(|()| self.measure());
+        if adopted.is_err() {
+            self.clear()?;
+        }
+        adopted
+    }
+
+    fn measure(&mut self) -> Result<()> {
         self.halves().try_for_each(|half| {
             half.scale.peak = half.buffer.peak()?;
             in_range(half.scale.peak, "the prompt")
+        })
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        self.halves().try_for_each(|half| {
+            half.scale.peak = 0.0;
+            half.buffer.clear()
         })
     }
 
@@ -91,6 +108,7 @@ fn lock_all(
 
 impl Cache {
     /// Writes the first `tokens` columns of new keys and values at `position`, and nothing else.
+    /// What is out of range is refused before it is written.
     pub fn append(
         &mut self,
         new: [&Stored; 2],
@@ -98,28 +116,23 @@ impl Cache {
         tokens: usize,
         layer: &str,
     ) -> Result<[Stored; 2]> {
-        let size = self.heads.size;
+        let Heads { key_value, size, .. } = self.heads;
         for (half, new) in self.halves.iter_mut().zip(new) {
-            let (factor, stride, mut peak) =
-                (new.scale.factor().recip(), half.buffer.stride(), half.scale.peak);
-            new.buffer.read(|source| {
-                half.buffer.write(|cache| {
-                    for (channel, row) in source
-                        .chunks(new.buffer.stride())
-                        .take(self.heads.key_value * size)
-                        .enumerate()
-                    {
-                        let start =
-                            (channel / size * padded(size) + channel % size) * stride + position;
-                        for (into, x) in cache[start..][..tokens].iter_mut().zip(row) {
-                            *into = f16::from_f32(x.to_f32() * factor);
-                            peak = peak.max(into.to_f32().abs());
-                        }
-                    }
-                })
-            })??;
+            let factor = new.scale.factor().recip();
+            let values: Vec<f32> = new.buffer.read(|data| {
+                let rows = data.chunks(new.buffer.stride()).take(key_value * size);
+                rows.flat_map(|row| &row[..tokens]).map(|x| x.to_f32() * factor).collect()
+            })?;
+            let peak = peak_of(&values);
             in_range(peak, layer)?;
-            half.scale.peak = peak;
+            half.scale.peak = half.scale.peak.max(f16::from_f32(peak).to_f32());
+            half.buffer.write(|cache| {
+                for (channel, row) in values.chunks(tokens).enumerate() {
+                    let place = channel / size * padded(size) + channel % size;
+                    let start = place * half.buffer.stride() + position;
+                    cache[start..][..tokens].convert_from_f32_slice(row);
+                }
+            })?;
         }
         Ok(self.halves.clone())
     }
@@ -130,6 +143,7 @@ fn in_range(peak: f32, source: &str) -> Result<()> {
         return Ok(());
     }
     Err(Error::Numeric(format!(
-        "the keys or values of {source} reach {peak}, too large for the Neural Engine's cache; use --device cpu"
+        "the keys or values of {source} reach {peak}, too large for the Neural Engine's cache; \
+         use --device cpu"
     )))
 }

@@ -7,7 +7,7 @@ use anetrain_ane_sim::{Fault, Faulty, Simulator};
 use anetrain_ane_sys::{Chip, Driver, Port};
 use anetrain_conformance::{Case, FP16_TOLERANCE, Llama, cases, random_tokens, relative_error};
 use anetrain_cpu::Cpu;
-use anetrain_ir::{Decoder, Device, Op, Reference};
+use anetrain_ir::{Decoder, Device, Error, Op, Reference};
 use anetrain_mil_eval::{read_port, write_port};
 
 /// A device, its simulator, and the text of every program that it has compiled.
@@ -65,6 +65,47 @@ fn decoding_continues_from_another_devices_cache() {
         &logits(&mut *decoder, &case, &tokens[140..]),
         &expected_logits(&case, &tokens),
     );
+    assert!(error < FP16_TOLERANCE, "{error}");
+}
+
+#[test]
+fn a_refused_cache_leaves_the_decoder_fit_for_the_next_prompt() {
+    let case = Case::new("odd", Llama::ODD.program());
+    let mut decoder = watched().0.load_decoder(&case.program, 8, &case.weights).unwrap();
+    let refused = decoder.adopt_cache(8, &mut |caches| {
+        caches[0].values[7] = half::f16::INFINITY.to_bits();
+        Ok(())
+    });
+    assert!(matches!(refused, Err(Error::Numeric(_))));
+
+    let error =
+        relative_error(&logits(&mut *decoder, &case, &[1, 2]), &expected_logits(&case, &[1, 2]));
+    assert!(error < FP16_TOLERANCE, "{error}");
+}
+
+#[test]
+fn a_token_whose_values_overflow_leaves_the_decoder_fit_for_the_next_prompt() {
+    let mut case = Case::new("outlier", Llama { layers: 1, ..Llama::ALIGNED }.program());
+    // Only token 0 has a first channel, and the values weigh that one heavily.
+    for (id, param) in case.program.each_param() {
+        let weights = &mut case.weights[id.0];
+        let first_column = weights.iter_mut().step_by(Llama::ALIGNED.width);
+        match param.name.as_str() {
+            "embedding" => {
+                first_column.for_each(|x| *x = 0.0);
+                weights[0] = 50.0;
+            }
+            name if name.ends_with("attention.v") => first_column.for_each(|x| *x = 300.0),
+            name if name.ends_with("attention.gain") => weights[0] = 100.0,
+            _ => {}
+        }
+    }
+    let mut decoder = watched().0.load_decoder(&case.program, 8, &case.weights).unwrap();
+    let refused = decoder.feed(&[1, 2, 0], &mut vec![0.0; case.program.vocabulary()]);
+    assert!(matches!(&refused, Err(Error::Numeric(why)) if why.contains("cache")), "{refused:?}");
+
+    let error =
+        relative_error(&logits(&mut *decoder, &case, &[1, 2]), &expected_logits(&case, &[1, 2]));
     assert!(error < FP16_TOLERANCE, "{error}");
 }
 
