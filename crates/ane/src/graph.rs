@@ -12,6 +12,9 @@ pub const ALIGN: usize = 32;
 /// The longest axis, and the longest contraction, that every chip takes (R11, R12).
 pub const MOST_ROWS: usize = 16384;
 
+/// The largest magnitude that survives a slice of the last axis on M1 and M2 (R37).
+pub const LARGEST_SLICED: f32 = 4094.0;
+
 /// Batches, channels, height and width.
 pub type Shape = [usize; 4];
 

@@ -9,10 +9,7 @@ use half::slice::HalfFloatSliceExt;
 
 use crate::buffer::{Buffer, Stored, peak_of};
 use crate::engine::Engine;
-use crate::graph::padded;
-
-/// Past this a value would not survive every form on every chip (R37).
-const LARGEST: f32 = 4094.0;
+use crate::graph::{LARGEST_SLICED, padded};
 
 pub struct Caches {
     pub length: usize,
@@ -138,8 +135,9 @@ impl Cache {
     }
 }
 
+/// The packed form slices the cache out of a wider input.
 fn in_range(peak: f32, source: &str) -> Result<()> {
-    if peak <= LARGEST {
+    if peak <= LARGEST_SLICED {
         return Ok(());
     }
     Err(Error::Numeric(format!(
