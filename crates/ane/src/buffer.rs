@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use anetrain_ane_sys::{Driver, DriverError, Surface};
+use anetrain_ane_sys::{Driver, DriverError, Element, Port, Surface};
 use anetrain_ir::{Error, Result};
+use anetrain_mil_eval::read_port;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use rayon::prelude::*;
 
 use crate::graph::{Shape, padded};
 use crate::scaling::Scale;
@@ -86,7 +88,6 @@ impl Buffer {
 
     /// Sets every element from its row and column.
     pub fn fill(&self, element: impl Fn(usize, usize) -> f32 + Sync) -> Result<()> {
-        use rayon::prelude::*;
         let fill_row = |(row, into): (usize, &mut [f16])| {
             into[..self.width]
                 .iter_mut()
@@ -101,10 +102,8 @@ impl Buffer {
     /// The stored numbers, without the padding of the rows.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.rows * self.width];
-        self.read(|data| {
-            let rows = data.chunks(self.stride()).zip(values.chunks_mut(self.width));
-            rows.for_each(|(row, into)| row[..self.width].convert_to_f32_slice(into));
-        })?;
+        let port = Port::predicted("", Element::F16, [1, 1, self.rows, self.width]);
+        read_port(&port, &*self.surface, &mut values).map_err(device_error)?;
         Ok(values)
     }
 
@@ -134,6 +133,11 @@ impl Buffer {
                 }
             })
         })?
+    }
+
+    /// Copies all of `source` into the block of this buffer that starts at `to`.
+    pub fn paste(&self, to: [usize; 2], source: &Buffer) -> Result<()> {
+        self.merge(to, source, [0, 0], [source.rows, source.width], <[f16]>::copy_from_slice)
     }
 
     pub fn unscaled(&self, peak: f32) -> Stored {

@@ -6,21 +6,21 @@
 
 use std::sync::Arc;
 
-use anetrain_ir::{Program, Result, Type, Weights};
-use anetrain_mil::{Builder, DType, Module, Value};
+use anetrain_ir::{Program, Result, Weights};
+use anetrain_mil::{Builder, DType, Module, Type, Value};
 use anetrain_mil_eval::HostDriver;
 use half::f16;
 
-use crate::buffer::{Stored, rows_of};
+use crate::buffer::{Stored, peak_of, rows_of};
 use crate::emit::emit;
 use crate::engine::Engine;
-use crate::graph::{Binary, Constant, Graph, Id, Kind, MOST_ROWS, padded};
-use crate::inline::{inline, known_params, known_shards, logits_function, read_param};
+use crate::graph::{Binary, Constant, Graph, Id, Kind, padded};
+use crate::inline::{inline, known_params, known_shards, logits_function};
 use crate::kernel::{Kernel, Site};
-use crate::lower::{Feed, Geometry, Lowered, port_shape};
-use crate::parameters::Sharding;
+use crate::lower::{Feed, Geometry, Lowered};
+use crate::parameters::{Sharding, read_param};
 use crate::recipe::{Recipe, Work};
-use crate::scaling::{Aim, Scale};
+use crate::scaling::{Aim, Scale, TARGET};
 use crate::{AneOptions, tables};
 
 /// A program from `token_ids`, int32 `[1, S]`, to `logits`, fp16 `[1, S, vocabulary]`, where `S` is
@@ -30,31 +30,9 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
     anetrain_ir::Batch::check_ids(sample, program.vocabulary())?;
     let geometry = Geometry { sequences: 1, seq: sample.len() };
     let engine = Engine::new(Arc::new(HostDriver::new()), AneOptions::default());
-    let (table, width) = (program.param(program.embedding), program.width());
-    let sharding = Sharding::new(table.ty, MOST_ROWS);
-
-    let rows = read_param(program, program.embedding, weights)?;
-    let buffer = engine.buffer(port_shape(Type::Activation(width), geometry))?;
-    // One scale must do for every token, not only for those of the sample.
-    let mut scale = Scale::fitting(crate::buffer::peak_of(&rows), crate::scaling::TARGET);
-    scale.exponent = scale.exponent.min(0);
-    let element = |token: u32, channel: usize| {
-        if channel < width { rows[token as usize * width + channel] * scale.factor() } else { 0.0 }
-    };
-    buffer.fill(|channel, column| element(sample[column], channel))?;
-
+    let sharding = Sharding::of(program, program.classifier);
     let mut builder = Builder::new();
-    let ids =
-        builder.typed_input("token_ids", anetrain_mil::Type::new(DType::Int32, [1, sample.len()]));
-    let elements = (0..program.vocabulary() as u32).flat_map(|token| {
-        (0..padded(width)).map(move |channel| f16::from_f32(element(token, channel)))
-    });
-    let table =
-        builder.constant(&[program.vocabulary(), padded(width)], &elements.collect::<Vec<_>>());
-    let hidden = builder.gather(table, ids, 0);
-    let hidden = builder.transpose(hidden, &[0, 2, 1]);
-    let mut hidden =
-        (builder.reshape(hidden, &[1, padded(width), 1, sample.len()]), Stored { buffer, scale });
+    let mut hidden = add_embedding(&mut builder, &engine, program, weights, sample)?;
 
     let mut add = |work, input: &(Value, Stored), name: &str| {
         add_calibrated(&mut builder, &engine, work, geometry, input, name)
@@ -83,6 +61,40 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
     Ok(builder.finish())
 }
 
+/// Adds the program's input and its lookup. Also returns what that gives for `sample`.
+fn add_embedding(
+    builder: &mut Builder,
+    engine: &Engine,
+    program: &Program,
+    weights: &dyn Weights,
+    sample: &[u32],
+) -> Result<(Value, Stored)> {
+    let (vocabulary, width) = (program.vocabulary(), program.width());
+    let rows = read_param(program, program.embedding, weights)?;
+    // One scale must do for every token, not only for those of the sample.
+    let mut scale = Scale::fitting(peak_of(&rows), TARGET);
+    scale.exponent = scale.exponent.min(0);
+    let element = |token: usize, channel: usize| {
+        if channel < width { rows[token * width + channel] * scale.factor() } else { 0.0 }
+    };
+    let shape = [1, padded(width), 1, sample.len()];
+    let buffer = engine.buffer(shape)?;
+    buffer.fill(|channel, column| element(sample[column] as usize, channel))?;
+
+    let ids = builder.typed_input("token_ids", Type::new(DType::Int32, [1, sample.len()]));
+    let table =
+        builder.constant(&[vocabulary, padded(width)], &halves(vocabulary, padded(width), element));
+    let hidden = builder.gather(table, ids, 0);
+    let hidden = builder.transpose(hidden, &[0, 2, 1]);
+    Ok((builder.reshape(hidden, &shape), Stored { buffer, scale }))
+}
+
+/// A matrix in fp16, from each element's row and column.
+fn halves(rows: usize, columns: usize, element: impl Fn(usize, usize) -> f32) -> Vec<f16> {
+    let places = (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column)));
+    places.map(|(row, column)| f16::from_f32(element(row, column))).collect()
+}
+
 /// Runs a function on the CPU to settle its factors, and adds it to the program with those fixed.
 fn add_calibrated(
     builder: &mut Builder,
@@ -98,11 +110,7 @@ fn add_calibrated(
     let positions: Vec<u32> = (0..geometry.seq as u32).collect();
     let mut tables = tables::Tables::new(geometry);
     tables.set_positions(&positions)?;
-    let buffers = recipe
-        .result_shapes()
-        .into_iter()
-        .map(|shape| engine.buffer(shape))
-        .collect::<Result<Vec<_>>>()?;
+    let buffers = engine.buffers(&lowered.result_shapes())?;
     let mut kernel = Kernel::on_cpu(engine, recipe, &lowered, &mut tables)?;
     // The first run backs off from what it has not measured yet. The second knows it all.
     let mut run = || kernel.run(Site { index: 0, name }, std::slice::from_ref(stored), &buffers);
@@ -112,14 +120,10 @@ fn add_calibrated(
     let graph = with_fixed_factors(&lowered, |row| factors[row * geometry.seq]);
     let values = emit(&graph, builder, |builder, index, shape| match &lowered.inputs[index].feed {
         Feed::Table(table) => {
-            let at = |index: usize| {
-                tables::element(table, geometry.seq, &positions, index / shape[3], index % shape[3])
-            };
-            let elements: Vec<f16> = (0..rows_of(lowered.inputs[index].shape) * shape[3])
-                .map(at)
-                .map(f16::from_f32)
-                .collect();
-            builder.constant(shape, &elements)
+            let element =
+                |row, column| tables::element(table, geometry.seq, &positions, row, column);
+            builder
+                .constant(shape, &halves(rows_of(lowered.inputs[index].shape), shape[3], element))
         }
         Feed::Operand(_) | Feed::Factors => *input,
     });
@@ -129,7 +133,10 @@ fn add_calibrated(
 /// The graph without its gauges, with each row of factors as a scalar, and no multiplying by one.
 fn with_fixed_factors(lowered: &Lowered, factor: impl Fn(usize) -> f32) -> Graph {
     let (old, mut graph) = (&lowered.graph, Graph::default());
-    let is_factors = |id: Id| matches!(old.node(id).kind, Kind::Input(index) if lowered.inputs[index].feed == Feed::Factors);
+    let is_factors = |id: Id| match old.node(id).kind {
+        Kind::Input(index) => lowered.inputs[index].feed == Feed::Factors,
+        _ => false,
+    };
     let mut renamed: Vec<Id> = Vec::new();
     for node in &old.nodes {
         let args: Vec<Id> = node.args.iter().map(|arg| renamed[arg.0]).collect();

@@ -13,7 +13,7 @@ use anetrain_mil_eval::HostDriver;
 use crate::buffer::Buffer;
 use crate::form::Stage;
 use crate::graph::Shape;
-use crate::recipe::Layout;
+use crate::layout::Layout;
 use crate::{AneOptions, emit};
 
 /// After this many crashes of the shared compiler service, it is left alone (R46).
@@ -48,6 +48,10 @@ impl Engine {
         Buffer::new(&*self.driver, shape)
     }
 
+    pub fn buffers(&self, shapes: &[Shape]) -> Result<Vec<Buffer>> {
+        shapes.iter().map(|&shape| self.buffer(shape)).collect()
+    }
+
     /// The chip and the system, for messages.
     pub fn machine(&self) -> String {
         format!("{}, {}", self.info.chip_name, self.info.os)
@@ -56,10 +60,8 @@ impl Engine {
     /// Refuses a program that breaks a rule of the chip, which Apple's compiler would do without
     /// saying why.
     pub fn check_rules(&self, module: &Module) -> Result<(), DriverError> {
-        match anetrain_mil::check(&module.program, self.info.chip)
-            .into_iter()
-            .find(|found| found.is_error())
-        {
+        let findings = anetrain_mil::check(&module.program, self.info.chip);
+        match findings.iter().find(|found| found.is_error()) {
             Some(broken) => Err(DriverError::new(ErrorKind::Refused, broken.to_string())),
             None => Ok(()),
         }
@@ -78,10 +80,9 @@ impl Engine {
             ));
         }
         self.driver.load(&module.program.to_string(), module.blob.as_deref()).inspect_err(|error| {
-            self.crashes.fetch_add(
-                usize::from(error.kind == ErrorKind::CompilerCrashed),
-                Ordering::Relaxed,
-            );
+            if error.kind == ErrorKind::CompilerCrashed {
+                self.crashes.fetch_add(1, Ordering::Relaxed);
+            }
         })
     }
 

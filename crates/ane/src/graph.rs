@@ -218,6 +218,10 @@ impl Graph {
         inputs.map(|node| node.shape).collect()
     }
 
+    pub fn output_shapes(&self) -> Vec<Shape> {
+        self.outputs.iter().map(|&id| self.shape(id)).collect()
+    }
+
     /// Multiplies and adds in the graph's products, padding included.
     pub fn flops(&self) -> u64 {
         let depth = |node: &Node| match node.kind {

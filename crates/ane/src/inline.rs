@@ -5,7 +5,7 @@ use std::ops::Range;
 use anetrain_ir::{Function, ParamId, Program, Result, Type, Weights};
 
 use crate::lower::Known;
-use crate::parameters::Sharding;
+use crate::parameters::{Sharding, read_param};
 
 pub struct Inlined {
     /// Takes the hidden state, then `params`.
@@ -41,12 +41,6 @@ pub fn inline(program: &Program, calls: Range<usize>, name: &str) -> Inlined {
         hidden = renamed[needed.outputs()[0].index()];
     }
     Inlined { function: function.extract(name, &inputs, &[hidden]), params, origins }
-}
-
-pub fn read_param(program: &Program, id: ParamId, weights: &dyn Weights) -> Result<Vec<f32>> {
-    let mut values = vec![0.0; program.param(id).elements()];
-    weights.read(id, &mut values)?;
-    Ok(values)
 }
 
 /// The inputs of a function that takes the hidden state and then these parameters.

@@ -9,12 +9,14 @@ use half::f16;
 
 use crate::buffer::{Buffer, Stored};
 use crate::engine::Engine;
+use crate::layout::Layout;
 use crate::lower::{Feed, Lowered};
 use crate::recipe::{Recipe, Work};
 use crate::route::{Failure, Route};
 use crate::scaling::{OutOfRange, Readings, Scale, Scaling};
 use crate::tables::Tables;
 
+/// From here on, fp16 rounds in steps of 0.25 or more.
 const LARGEST_PRECISE_SCORE: f32 = 256.0;
 
 /// One of the places that call a kernel, such as a layer. Each has scales of its own.
@@ -34,8 +36,10 @@ pub struct Kernel {
     pub route: Route,
     /// The CPU's route while the engine's is in use, or the reverse.
     pub spare: Option<Route>,
-    /// What one call took in the self-check: on the engine, and on the CPU.
-    pub times: [Duration; 2],
+    /// What one call took on the engine, in the self-check.
+    pub engine_time: Duration,
+    /// What it took on the CPU.
+    pub cpu_time: Duration,
     pub ports: Ports,
     scaling: Scaling,
     engine: Arc<Engine>,
@@ -87,21 +91,21 @@ impl Kernel {
                 Feed::Table(table) => extras.push(tables.get(&*engine.driver, table)?),
             }
         }
-        let gauges = lowered.output_shapes().split_off(lowered.result_count());
-        let gauges = gauges.into_iter().map(|shape| engine.buffer(shape)).collect::<Result<_>>()?;
-        let route =
-            Route::load(engine, recipe.layout(lowered, None)).map_err(|failed| match failed.0 {
-                Failure::Program(error) => {
-                    Error::Device(format!("the CPU cannot run {}: {error}", recipe.name))
-                }
-                Failure::Fatal(error) => error,
-            })?;
+        let gauges = engine.buffers(&lowered.gauge_shapes())?;
+        let mut route = Route::new(Layout::new(&recipe, lowered, None));
+        route.load(engine).map_err(|failure| match failure {
+            Failure::Program(error) => {
+                Error::Device(format!("the CPU cannot run {}: {error}", recipe.name))
+            }
+            Failure::Fatal(error) => error,
+        })?;
         Ok(Self {
             recipe,
             history: History::new(),
             route,
             spare: None,
-            times: [Duration::ZERO; 2],
+            engine_time: Duration::ZERO,
+            cpu_time: Duration::ZERO,
             ports: Ports { extras, factors, gauges },
             scaling: lowered.scaling.clone(),
             engine: engine.clone(),
@@ -118,11 +122,14 @@ impl Kernel {
         let results = self.settle(site, operands, results)?;
         let score = self.scaling.largest_score(&self.history[&site.index]);
         if score > LARGEST_PRECISE_SCORE && !self.is_on_cpu() {
-            self.engine.notify_once("scores", || format!(
-                "attention scores in {} reach {score:.0}, where fp16 rounds in steps of 0.25 or more. \
-                 Results and gradients can be off by 10% or more; --device cpu has no such error",
-                site.name
-            ));
+            self.engine.notify_once("scores", || {
+                format!(
+                    "attention scores in {} reach {score:.0}, where fp16 rounds in steps of 0.25 \
+                     or more. Results and gradients can be off by 10% or more; --device cpu has \
+                     no such error",
+                    site.name
+                )
+            });
         }
         Ok(results)
     }
@@ -147,8 +154,8 @@ impl Kernel {
         })?;
         let settled = settled.map_err(|OutOfRange| {
             Error::Numeric(format!(
-                "no scale brings the values of {} into the Neural Engine's fp16 range (program {}); \
-                 lower --lr if the run is diverging, or use --device cpu",
+                "no scale brings the values of {} into the Neural Engine's fp16 range \
+                 (program {}); lower --lr if the run is diverging, or use --device cpu",
                 site.name, recipe.name
             ))
         })?;

@@ -1,8 +1,8 @@
 //! The Neural Engine device.
 //!
-//! Each IR function becomes a `recipe`. That is lowered (`lower`) to an fp16 `graph`, cut into
-//! stages (`form`), printed as MIL (`emit`) and loaded as a `route`. The `self_check` picks the
-//! first form that gives the CPU's numbers, and a `kernel` calls it with the factors that
+//! Each IR function becomes a `recipe`. That is lowered (`lower`) to an fp16 `graph`, cut by a `form`
+//! into the stages of a `layout`, printed as MIL (`emit`) and loaded as a `route`. The `self_check`
+//! picks the first form that gives the CPU's numbers, and a `kernel` calls it with the factors that
 //! `scaling` chooses. `train` and `decode` put kernels in order.
 //!
 //! Internal to anetrain: nothing here is a stable interface.
@@ -17,6 +17,7 @@ mod graph;
 mod host_passes;
 mod inline;
 mod kernel;
+mod layout;
 mod lower;
 mod parameters;
 mod recipe;

@@ -8,13 +8,13 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anetrain_cpu::{optimizer_step, sum_of_squares};
-use anetrain_ir::{Error, Optimizer, Param, Result, Slot, Type, Update};
+use anetrain_ir::{Error, Optimizer, Param, ParamId, Program, Result, Slot, Type, Update, Weights};
 use half::f16;
 use rayon::prelude::*;
 
 use crate::buffer::{Buffer, Stored, add_widened, narrow, peak_of};
 use crate::engine::Engine;
-use crate::graph::{Shape, padded};
+use crate::graph::{MOST_ROWS, Shape, padded};
 use crate::lower::WEIGHT_TARGET;
 use crate::scaling::{Scale, TARGET};
 
@@ -22,6 +22,17 @@ use crate::scaling::{Scale, TARGET};
 const BLOCK: usize = 8192;
 /// A norm's epsilon is scaled with its input, and must stay in range however small that is.
 const HIGHEST_EMBEDDING_EXPONENT: i32 = 14;
+
+/// Whether this is the embedding or the classifier.
+pub fn is_table(program: &Program, id: ParamId) -> bool {
+    id == program.embedding || id == program.classifier
+}
+
+pub fn read_param(program: &Program, id: ParamId, weights: &dyn Weights) -> Result<Vec<f32>> {
+    let mut values = vec![0.0; program.param(id).elements()];
+    weights.read(id, &mut values)?;
+    Ok(values)
+}
 
 /// How a parameter's rows divide among surfaces. Only the vocabulary's tables have several.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +49,10 @@ impl Sharding {
     pub fn new(ty: Type, most_rows: usize) -> Self {
         let (rows, columns) = if let Type::Vector(length) = ty { (length, 1) } else { ty.dims(0) };
         Self { rows, columns, shard_rows: padded(rows.div_ceil(rows.div_ceil(most_rows))) }
+    }
+
+    pub fn of(program: &Program, id: ParamId) -> Self {
+        Self::new(program.param(id).ty, if is_table(program, id) { MOST_ROWS } else { usize::MAX })
     }
 
     pub fn count(self) -> usize {
@@ -67,7 +82,7 @@ impl Sharding {
         (rows * self.columns, rows * padded(self.columns))
     }
 
-    /// Narrows whole rows into a surface, and returns their peak.
+    /// Narrows whole rows into a surface, and returns the bits of their peak, which order as it does.
     fn store(self, values: &[f32], factor: f32, into: &mut [f16]) -> u32 {
         let rows = values.chunks(self.columns).zip(into.chunks_mut(padded(self.columns)));
         rows.for_each(|(row, into)| narrow(row, factor, into));
@@ -76,8 +91,8 @@ impl Sharding {
 }
 
 pub struct Parameter {
-    pub param: Param,
-    pub sharding: Sharding,
+    param: Param,
+    sharding: Sharding,
     pub shards: Vec<Stored>,
     /// Empty for a frozen parameter, which lives only in fp16.
     master: Vec<f32>,
@@ -122,6 +137,20 @@ impl Parameter {
                 shards: vec![Contents::Stale; sharding.count()],
             }),
         })
+    }
+
+    /// A parameter with its first value.
+    pub fn load(
+        engine: &Engine,
+        program: &Program,
+        id: ParamId,
+        weights: &dyn Weights,
+        optimizer: Option<Optimizer>,
+    ) -> Result<Self> {
+        let mut parameter =
+            Self::new(engine, program.param(id), Sharding::of(program, id), optimizer)?;
+        parameter.write(Slot::Weight(id), &read_param(program, id, weights)?)?;
+        Ok(parameter)
     }
 
     pub fn is_trained(&self) -> bool {

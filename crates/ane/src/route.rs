@@ -10,13 +10,13 @@ use anetrain_ane_sys::{DriverError, Element, ErrorKind, Model, Port, Request, Su
 use anetrain_ir::Result;
 use half::f16;
 
-use crate::buffer::{Buffer, bytes_of, rows_of};
+use crate::buffer::{Buffer, rows_of};
 use crate::emit::{input_name, output_name};
 use crate::engine::Engine;
 use crate::form::{Stage, Wire};
 use crate::graph::Shape;
-use crate::lower::{Feed, Span};
-use crate::recipe::Layout;
+use crate::layout::Layout;
+use crate::lower::Span;
 
 /// Why a route did not load or run.
 pub enum Failure {
@@ -35,7 +35,7 @@ impl From<anetrain_ir::Error> for Failure {
 pub struct Route {
     pub layout: Layout,
     programs: Vec<Loaded>,
-    /// Values between stages, and one sequence's part of each port if the layout has rounds.
+    /// See [`Layout::own_buffers`].
     own: HashMap<Wire, Buffer>,
 }
 
@@ -57,69 +57,18 @@ struct Link {
     detour: Option<(Port, Arc<dyn Surface>)>,
 }
 
-impl Layout {
-    /// The buffers that a route needs of its own, but for packed inputs.
-    pub fn own_buffers(&self) -> HashMap<Wire, Shape> {
-        let lowered = &self.lowered;
-        let wires = self.stages.iter().flat_map(|stage| stage.inputs.iter().chain(&stage.outputs));
-        let shape = |&wire: &Wire| match wire {
-            Wire::Inner(id) => Some((wire, lowered.graph.shape(id))),
-            _ if self.rounds == 1 => None,
-            Wire::Input(index) if lowered.inputs[index].span == Span::Whole => None,
-            Wire::Input(index) => Some((wire, lowered.inputs[index].shape)),
-            Wire::Output(index) => Some((wire, lowered.graph.shape(lowered.graph.outputs[index]))),
-        };
-        wires.filter_map(shape).collect()
-    }
-
-    /// The bytes of activations that the host copies in one call.
-    pub fn copied_activation_bytes(&self) -> u64 {
-        let lowered = &self.lowered;
-        let is_activation = |wire: Wire| match wire {
-            Wire::Input(index) => {
-                matches!(lowered.inputs[index].feed, Feed::Operand(_))
-                    && lowered.inputs[index].span != Span::Whole
-            }
-            Wire::Output(index) => {
-                index < lowered.result_count() && lowered.spans[index] != Span::Whole
-            }
-            Wire::Inner(_) => true,
-        };
-        let split =
-            self.own_buffers().into_iter().filter(|(wire, _)| !matches!(wire, Wire::Inner(_)));
-        let copies =
-            |stage: &&Stage| stage.packing.is_some() || stage.on_host && self.form.is_some();
-        let staged = self.stages.iter().filter(copies).flat_map(|stage| {
-            stage.inputs.iter().chain(stage.outputs.iter().filter(|_| stage.on_host))
-        });
-        let staged = staged.map(|&wire| match wire {
-            Wire::Input(index) => (wire, lowered.inputs[index].shape),
-            Wire::Output(index) => (wire, lowered.graph.shape(lowered.graph.outputs[index])),
-            Wire::Inner(id) => (wire, lowered.graph.shape(id)),
-        });
-        let bytes = split
-            .chain(staged)
-            .filter(|&(wire, _)| is_activation(wire))
-            .map(|(_, shape)| bytes_of(shape));
-        bytes.sum::<u64>() * self.rounds as u64
-    }
-}
-
 impl Route {
-    /// On a failure, gives the layout back so that its programs can be saved.
-    pub fn load(engine: &Engine, layout: Layout) -> Result<Self, Box<(Failure, Layout)>> {
-        let mut route = Self { layout, programs: Vec::new(), own: HashMap::new() };
-        let mut prepare = || {
-            route.reload(engine)?;
-            for (wire, shape) in route.layout.own_buffers() {
-                route.own.insert(wire, engine.buffer(shape)?);
-            }
-            Ok(())
-        };
-        match prepare() {
-            Ok(()) => Ok(route),
-            Err(failure) => Err(Box::new((failure, route.layout))),
+    /// A route that cannot run until it is loaded.
+    pub fn new(layout: Layout) -> Self {
+        Self { layout, programs: Vec::new(), own: HashMap::new() }
+    }
+
+    pub fn load(&mut self, engine: &Engine) -> Result<(), Failure> {
+        self.reload(engine)?;
+        for (wire, shape) in self.layout.own_buffers() {
+            self.own.insert(wire, engine.buffer(shape)?);
         }
+        Ok(())
     }
 
     /// Unloads the programs and builds them again.
@@ -143,42 +92,52 @@ impl Route {
                 "the program is no longer loaded",
             )));
         }
+        for round in 0..self.layout.rounds {
+            self.take_parts(inputs, round)?;
+            self.run_stages(inputs, outputs)?;
+            self.return_parts(outputs, round)?;
+        }
+        Ok(())
+    }
+
+    /// Copies one sequence of each input into the route's own buffers.
+    fn take_parts(&self, inputs: &[&Buffer], round: usize) -> Result<()> {
+        for (wire, part) in &self.own {
+            if let Wire::Input(index) = *wire {
+                let from = corner(part, self.layout.lowered.inputs[index].span, round);
+                let size = [part.rows, part.width];
+                part.merge([0, 0], inputs[index], from, size, <[f16]>::copy_from_slice)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn run_stages(&mut self, inputs: &[&Buffer], outputs: &[&Buffer]) -> Result<(), Failure> {
         let find = |wire: &Wire| match (self.own.get(wire), *wire) {
             (Some(own), _) => own,
             (None, Wire::Input(index)) => inputs[index],
             (None, Wire::Output(index)) => outputs[index],
             (None, Wire::Inner(_)) => unreachable!("a route owns its inner buffers"),
         };
-        let lowered = &self.layout.lowered;
-        for round in 0..self.layout.rounds {
-            for (wire, part) in &self.own {
-                if let Wire::Input(index) = *wire {
-                    let from = corner(part, lowered.inputs[index].span, round);
-                    part.merge(
-                        [0, 0],
-                        inputs[index],
-                        from,
-                        [part.rows, part.width],
-                        <[f16]>::copy_from_slice,
-                    )?;
-                }
-            }
-            for (stage, program) in self.layout.stages.iter().zip(&mut self.programs) {
-                program.run(
-                    stage,
-                    stage.inputs.iter().map(find).collect(),
-                    stage.outputs.iter().map(find).collect(),
-                )?;
-            }
-            for (wire, part) in &self.own {
-                if let Wire::Output(index) = *wire {
-                    let (span, size) = (lowered.spans[index], [part.rows, part.width]);
-                    let combine = if span == Span::Whole && round > 0 {
-                        add
-                    } else {
-                        <[f16]>::copy_from_slice
-                    };
-                    outputs[index].merge(corner(part, span, round), part, [0, 0], size, combine)?;
+        for (stage, program) in self.layout.stages.iter().zip(&mut self.programs) {
+            program.run(
+                stage,
+                stage.inputs.iter().map(find).collect(),
+                stage.outputs.iter().map(find).collect(),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Puts one sequence's results in their places, or adds them to a sum over sequences.
+    fn return_parts(&self, outputs: &[&Buffer], round: usize) -> Result<()> {
+        for (wire, part) in &self.own {
+            if let Wire::Output(index) = *wire {
+                let (span, output) = (self.layout.lowered.spans[index], outputs[index]);
+                if span == Span::Whole && round > 0 {
+                    output.merge([0, 0], part, [0, 0], [part.rows, part.width], add)?;
+                } else {
+                    output.paste(corner(part, span, round), part)?;
                 }
             }
         }
@@ -202,21 +161,13 @@ fn add(sums: &mut [f16], terms: &[f16]) {
 impl Loaded {
     fn new(engine: &Engine, stage: &Stage) -> Result<Self, Failure> {
         let model = engine.compile(stage).map_err(Failure::Program)?;
-        let output_shapes: Vec<Shape> =
-            stage.graph.outputs.iter().map(|&id| stage.graph.shape(id)).collect();
-        Ok(Self {
-            requests: HashMap::new(),
-            inputs: links(engine, model.inputs(), &stage.graph.input_shapes(), input_name)
-                .map_err(Failure::Program)?,
-            outputs: links(engine, model.outputs(), &output_shapes, output_name)
-                .map_err(Failure::Program)?,
-            packed: stage
-                .packing
-                .as_ref()
-                .map(|packing| engine.buffer(packing.shape))
-                .transpose()?,
-            model,
-        })
+        let link = |ports: &[Port], shapes: Vec<Shape>, name: fn(usize) -> String| {
+            links(engine, ports, &shapes, name).map_err(Failure::Program)
+        };
+        let inputs = link(model.inputs(), stage.graph.input_shapes(), input_name)?;
+        let outputs = link(model.outputs(), stage.graph.output_shapes(), output_name)?;
+        let packed = stage.packing.as_ref().map(|packing| engine.buffer(packing.shape));
+        Ok(Self { requests: HashMap::new(), model, inputs, outputs, packed: packed.transpose()? })
     }
 
     fn run<'a>(
@@ -227,13 +178,7 @@ impl Loaded {
     ) -> Result<(), Failure> {
         if let (Some(packed), Some(packing)) = (&self.packed, &stage.packing) {
             for (input, &corner) in inputs.iter().zip(&packing.corners) {
-                packed.merge(
-                    corner,
-                    input,
-                    [0, 0],
-                    [input.rows, input.width],
-                    <[f16]>::copy_from_slice,
-                )?;
+                packed.paste(corner, input)?;
             }
             inputs = vec![packed];
         }

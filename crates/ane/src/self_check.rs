@@ -6,15 +6,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anetrain_ane_sys::ErrorKind;
+use anetrain_ane_sys::{DriverError, ErrorKind};
 use anetrain_ir::{Error, Result};
 
-use crate::buffer::{Buffer, Stored, peak_of};
+use crate::buffer::{Buffer, Stored, device_error, peak_of};
 use crate::engine::Engine;
 use crate::form::Form;
 use crate::kernel::{Kernel, Ports, Site};
+use crate::layout::Layout;
 use crate::lower::{Feed, Input, Lowered};
-use crate::recipe::{Layout, Recipe};
+use crate::recipe::Recipe;
 use crate::route::{Failure, Route};
 use crate::tables::Tables;
 
@@ -29,25 +30,20 @@ pub fn checked_kernel(engine: &Arc<Engine>, recipe: Recipe, tables: &mut Tables)
     let probe = Probe::new(engine, &mut kernel, &lowered)?;
     let mut rejections: Vec<(Layout, String)> = Vec::new();
     for form in engine.options.form.ladder() {
-        let (layout, verdict) =
-            match Route::load(engine, kernel.recipe.layout(&lowered, Some(form))) {
-                Err(failed) => (failed.1, failed.0),
-                Ok(mut route) => match probe.compare(engine, &kernel.ports, &mut route) {
-                    Err(failure) => (route.layout, failure),
-                    Ok(time) => {
-                        kernel.times[0] = time;
-                        kernel.spare = Some(route);
-                        kernel.move_to(false);
-                        break;
-                    }
-                },
-            };
+        let mut route = Route::new(Layout::new(&kernel.recipe, &lowered, Some(form)));
+        let verdict =
+            route.load(engine).and_then(|()| probe.compare(engine, &kernel.ports, &mut route));
         let error = match verdict {
-            Failure::Program(error) if error.kind != ErrorKind::Unavailable => error,
-            Failure::Program(error) => return Err(crate::buffer::device_error(error)),
-            Failure::Fatal(error) => return Err(error),
+            Ok(time) => {
+                kernel.engine_time = time;
+                kernel.spare = Some(std::mem::replace(&mut kernel.route, route));
+                break;
+            }
+            Err(Failure::Program(error)) if error.kind != ErrorKind::Unavailable => error,
+            Err(Failure::Program(error)) => return Err(device_error(error)),
+            Err(Failure::Fatal(error)) => return Err(error),
         };
-        rejections.push((layout, error.message));
+        rejections.push((route.layout, error.message));
         // A plainer form is more programs, which helps neither a full engine nor a dead compiler.
         if matches!(error.kind, ErrorKind::OutOfResources | ErrorKind::CompilerCrashed) {
             break;
@@ -106,14 +102,13 @@ impl Probe {
             .zip(1..)
             .map(|(input, seed)| random(engine, input, seed))
             .collect::<Result<Vec<_>>>()?;
-        let shapes = lowered.output_shapes().into_iter().take(lowered.result_count());
-        let results = shapes.map(|shape| engine.buffer(shape)).collect::<Result<Vec<_>>>()?;
+        let results = engine.buffers(&lowered.result_shapes())?;
         let site = Site { index: 0, name: "the self-check's probe" };
         kernel.settle(site, &operands, &results)?;
         if !engine.info.simulated {
             let start = Instant::now();
             kernel.settle(site, &operands, &results)?;
-            kernel.times[1] = start.elapsed();
+            kernel.cpu_time = start.elapsed();
         }
         kernel.history.clear();
         kernel.route.forget_requests();
@@ -142,9 +137,8 @@ impl Probe {
             time = start.elapsed();
         }
         route.forget_requests();
-        let mismatch = |what: String| {
-            Err(Failure::Program(anetrain_ane_sys::DriverError::new(ErrorKind::Failed, what)))
-        };
+        let mismatch =
+            |what: String| Err(Failure::Program(DriverError::new(ErrorKind::Failed, what)));
         for (index, (result, expected)) in self.results.iter().zip(&self.expected).enumerate() {
             let error = relative_error(&result.to_vec()?, expected);
             if error.is_nan() || error > TOLERANCE {

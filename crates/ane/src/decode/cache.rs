@@ -29,11 +29,8 @@ impl Caches {
         length: usize,
     ) -> Result<Self> {
         let cache = |heads: Heads| {
-            let half = || {
-                Ok::<_, Error>(
-                    engine.buffer([1, heads.key_value, padded(heads.size), length])?.unscaled(0.0),
-                )
-            };
+            let shape = [1, heads.key_value, padded(heads.size), length];
+            let half = || engine.buffer(shape).map(|buffer| buffer.unscaled(0.0));
             Ok(Cache { heads, halves: [half()?, half()?] })
         };
         Ok(Self { length, layers: layers.map(cache).collect::<Result<_>>()? })
@@ -43,13 +40,7 @@ impl Caches {
     pub fn grow(&mut self, engine: &Engine, length: usize) -> Result<()> {
         let mut longer = Self::new(engine, self.layers.iter().map(|cache| cache.heads), length)?;
         for (new, old) in longer.halves().zip(self.halves()) {
-            new.buffer.merge(
-                [0, 0],
-                &old.buffer,
-                [0, 0],
-                [old.buffer.rows, old.buffer.width],
-                <[f16]>::copy_from_slice,
-            )?;
+            new.buffer.paste([0, 0], &old.buffer)?;
             new.scale = old.scale;
         }
         *self = longer;

@@ -1,5 +1,7 @@
 //! Cuts a whole model at its attention ops.
 
+use std::ops::Range;
+
 use anetrain_ir::{Function, Heads, Op, ParamId, Program, Value};
 
 use crate::inline::Inlined;
@@ -35,46 +37,40 @@ impl Script {
             lines: Vec::new(),
             head_shapes: Vec::new(),
         };
-        let name = |node: usize| program.calls[inlined.origins[node]].name.clone();
         let mut start = 0;
-        for end in 0..=model.nodes().len() {
-            let attention = match model.nodes().get(end).map(|node| (&node.op, node.results[0])) {
-                Some((&Op::Attention { q, k, v, heads }, output)) => {
-                    Some((heads, [q, k, v], output))
-                }
-                Some(_) => continue,
-                None => None,
-            };
-            if start < end {
-                script.lines.extend(part(
-                    inlined,
-                    start..end,
-                    format!("{} to {}", name(start), name(end - 1)),
-                ));
+        for (index, node) in model.nodes().iter().enumerate() {
+            if let Op::Attention { q, k, v, heads } = node.op {
+                script.lines.extend(part(program, inlined, start..index));
+                let (name, shape) = (origin(program, inlined, index).into(), script.shape(heads));
+                let (operands, output) = ([q, k, v], node.results[0]);
+                script.lines.push(Line::Attend { name, shape, operands, output });
+                start = index + 1;
             }
-            if let Some((heads, operands, output)) = attention {
-                let shape =
-                    script.head_shapes.iter().position(|&other| other == heads).unwrap_or_else(
-                        || {
-                            script.head_shapes.push(heads);
-                            script.head_shapes.len() - 1
-                        },
-                    );
-                script.lines.push(Line::Attend { name: name(end), shape, operands, output });
-            }
-            start = end + 1;
         }
+        script.lines.extend(part(program, inlined, start..model.nodes().len()));
         script
+    }
+
+    fn shape(&mut self, heads: Heads) -> usize {
+        self.head_shapes.iter().position(|&other| other == heads).unwrap_or_else(|| {
+            self.head_shapes.push(heads);
+            self.head_shapes.len() - 1
+        })
     }
 }
 
+/// The name of the call that a node came from.
+fn origin<'a>(program: &'a Program, inlined: &Inlined, node: usize) -> &'a str {
+    &program.calls[inlined.origins[node]].name
+}
+
 /// `None` if the nodes compute only weights, which each part that reads them computes for itself.
-fn part(inlined: &Inlined, nodes: std::ops::Range<usize>, name: String) -> Option<Line> {
+fn part(program: &Program, inlined: &Inlined, nodes: Range<usize>) -> Option<Line> {
     let model = &inlined.function;
     let mut read_later: Vec<Value> =
         model.nodes()[nodes.end..].iter().flat_map(|node| node.op.operands()).collect();
     read_later.extend(model.outputs());
-    let defined = model.nodes()[nodes]
+    let defined = model.nodes()[nodes.clone()]
         .iter()
         .map(|node| node.results[0])
         .filter(|&value| model.ty(value).is_activation());
@@ -95,5 +91,6 @@ fn part(inlined: &Inlined, nodes: std::ops::Range<usize>, name: String) -> Optio
         read.into_iter().partition(|&value| is_earlier(value));
     let function = model.extract("part", &[&inputs[..], &weights].concat(), &outputs);
     let params = weights.iter().map(|weight| inlined.params[weight.index() - 1]).collect();
+    let name = [nodes.start, nodes.end - 1].map(|node| origin(program, inlined, node)).join(" to ");
     Some(Line::Part { name, function, inputs, params, outputs })
 }

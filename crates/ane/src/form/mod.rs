@@ -87,13 +87,12 @@ impl Stage {
         is_cut: impl Fn(Id) -> bool,
         wanted: &mut BTreeSet<Id>,
     ) -> Self {
-        let wire = |id: Id| match (
-            &whole.node(id).kind,
-            whole.outputs.iter().position(|&output| output == id),
-        ) {
-            (Kind::Input(index), _) => Wire::Input(*index),
-            (_, Some(index)) => Wire::Output(index),
-            (_, None) => Wire::Inner(id),
+        let wire = |id: Id| {
+            if let Kind::Input(index) = whole.node(id).kind {
+                return Wire::Input(index);
+            }
+            let output = whole.outputs.iter().position(|&output| output == id);
+            output.map_or(Wire::Inner(id), Wire::Output)
         };
         let mut inputs = Vec::new();
         let graph = whole.copy(outputs, is_cut, |graph, id| {

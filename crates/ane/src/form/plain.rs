@@ -44,8 +44,8 @@ fn levels(graph: &Graph) -> Vec<usize> {
             earliest | 1
         } else {
             // What enters a rescaling is known to be in range, so it is safe to pass on (R37).
-            let rescales = matches!(node.args[..], [_, factor] if matches!(graph.node(factor).kind, Kind::Slice(_)));
-            let next = earliest.next_multiple_of(2).max(current + if rescales && products >= PRODUCTS { 2 } else { 0 });
+            let ends_program = products >= PRODUCTS && is_rescaling(graph, node);
+            let next = earliest.next_multiple_of(2).max(current + if ends_program { 2 } else { 0 });
             if next > current {
                 (current, products) = (next, 0);
             }
@@ -54,6 +54,11 @@ fn levels(graph: &Graph) -> Vec<usize> {
         });
     }
     levels
+}
+
+/// The only slices in a lowered graph are rows of the factors.
+fn is_rescaling(graph: &Graph, node: &Node) -> bool {
+    matches!(node.args[..], [_, factor] if matches!(graph.node(factor).kind, Kind::Slice(_)))
 }
 
 fn is_free(node: &Node) -> bool {

@@ -13,6 +13,7 @@ mod tensor;
 
 use anetrain_ir::{Function, Op, Type, Value};
 
+use crate::graph::{Shape, padded};
 pub use attention::cached_attention;
 pub use classifier::{GRADIENT_SCALE, classifier_backward, classifier_forward};
 pub use ports::{Feed, Geometry, Input, Lowered, Span, Table};
@@ -69,7 +70,7 @@ impl Lowering {
         function: &Function,
         is_final: bool,
     ) -> Vec<Tensor> {
-        let run = |value: Value| function.ty(value).width();
+        let width = |value: Value| function.ty(value).width();
         let first = &operands[0];
         let result = match *op {
             Op::Add(..) | Op::AddBias { .. } => self.add(first, &operands[1]),
@@ -90,18 +91,18 @@ impl Lowering {
                 self.weight_product(first, &operands[1], [transpose_a, transpose_b], is_final)
             }
             Op::RmsNorm { x, gain, epsilon } => {
-                let norm = self.normalize(first, run(x), run(gain), epsilon);
+                let norm = self.normalize(first, width(x), width(gain), epsilon);
                 self.rms_norm(&norm, &operands[1])
             }
             Op::RmsNormInputGrad { x, gain, epsilon, .. } => {
-                let norm = self.normalize(&operands[1], run(x), run(gain), epsilon);
+                let norm = self.normalize(&operands[1], width(x), width(gain), epsilon);
                 self.rms_norm_input_grad(&norm, first, &operands[2])
             }
             Op::RmsNormGainGrad { x, size, epsilon, .. } => {
-                let norm = self.normalize(&operands[1], run(x), size, epsilon);
+                let norm = self.normalize(&operands[1], width(x), size, epsilon);
                 self.rms_norm_gain_grad(&norm, first)
             }
-            Op::Rope { x, ref rotation, inverse } => self.rope(first, run(x), rotation, inverse),
+            Op::Rope { x, ref rotation, inverse } => self.rope(first, width(x), rotation, inverse),
             Op::Attention { heads, .. } => self.attention(first, &operands[1], &operands[2], heads),
             Op::AttentionGrad { heads, .. } => {
                 return self
@@ -114,8 +115,7 @@ impl Lowering {
 }
 
 /// The shape that a value of this type has at a port.
-pub fn port_shape(ty: Type, geometry: Geometry) -> crate::graph::Shape {
-    use crate::graph::padded;
+pub fn port_shape(ty: Type, geometry: Geometry) -> Shape {
     match ty {
         Type::Activation(width) => [1, padded(width), 1, geometry.tokens()],
         Type::Matrix(rows, columns) => [1, 1, padded(rows), padded(columns)],

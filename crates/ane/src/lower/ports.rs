@@ -95,8 +95,12 @@ pub struct Lowered {
 }
 
 impl Lowered {
-    pub fn output_shapes(&self) -> Vec<Shape> {
-        self.graph.outputs.iter().map(|&id| self.graph.shape(id)).collect()
+    pub fn result_shapes(&self) -> Vec<Shape> {
+        self.graph.output_shapes()[..self.result_count()].to_vec()
+    }
+
+    pub fn gauge_shapes(&self) -> Vec<Shape> {
+        self.graph.output_shapes()[self.result_count()..].to_vec()
     }
 
     pub fn result_count(&self) -> usize {

@@ -10,12 +10,13 @@ use std::time::Instant;
 use anetrain_ir::{Activity, Error, GradientSink, Operand, ParamId, Result};
 
 use super::Trainer;
-use super::blueprint::{Blueprint, Buffers};
+use super::blueprint::Blueprint;
+use super::buffers::Buffers;
 use super::forward::{Pass, Tape, weights_of};
 use crate::buffer::{Buffer, Stored};
 use crate::kernel::{Kernel, Site};
 use crate::lower::GRADIENT_SCALE;
-use crate::parameters::Parameter;
+use crate::parameters::{Parameter, is_table};
 use crate::scaling::Scale;
 
 struct Job<'a> {
@@ -130,15 +131,11 @@ impl<'a> Chain<'a, '_> {
             embedding.accumulate_rows(&pass.tokens, &gradient, weight)?;
         }
         let is_late = |id: &ParamId| {
-            self.is_table(*id) || program.calls.iter().all(|call| !call.params.contains(id))
+            is_table(program, *id) || program.calls.iter().all(|call| !call.params.contains(id))
         };
         self.finishing = program.each_param().map(|(id, _)| id).filter(is_late).collect();
         self.finish()?;
         Ok(exponent)
-    }
-
-    fn is_table(&self, id: ParamId) -> bool {
-        id == self.blueprint.program.embedding || id == self.blueprint.program.classifier
     }
 
     fn classifier(&mut self, pass: &Pass, tape: &Tape) -> Result<Stored> {
@@ -160,6 +157,7 @@ impl<'a> Chain<'a, '_> {
             let mut results = pass.with_targets(&buffers.targets, index, |targets| {
                 self.link(kernel, site, &[probabilities, shares, targets, weight.clone(), gradient])
             })?;
+            // What remains is the gradient of the logits, if the side needs it.
             gradient = results.remove(0);
             results.push(hidden.clone());
             let job = blueprint.classifier.side.map(|kernel| Job {
@@ -174,12 +172,10 @@ impl<'a> Chain<'a, '_> {
     }
 
     fn call(&mut self, index: usize, tape: &Tape, gradient: &Stored) -> Result<Stored> {
-        let calls = &self.blueprint.program.calls;
-        let (call, layer) = (&calls[index], &self.blueprint.layers[calls[index].function]);
-        let backward = layer
-            .as_ref()
-            .and_then(|layer| layer.backward.as_ref())
-            .expect("a trained call has a backward pass");
+        let program = &self.blueprint.program;
+        let (calls, call) = (&program.calls, &program.calls[index]);
+        let backward = self.blueprint.layer_of(call).backward.as_ref();
+        let backward = backward.expect("a trained call has a backward pass");
         let inputs: Vec<Stored> = std::iter::once(tape.hidden[index].clone())
             .chain(weights_of(call, self.parameters))
             .collect();
@@ -196,7 +192,8 @@ impl<'a> Chain<'a, '_> {
         let sums =
             backward.derivative.trained.iter().map(|input| (call.params[input - 1], 0)).collect();
         let is_last_use = |id: &ParamId| {
-            !self.is_table(*id) && calls[..index].iter().all(|earlier| !earlier.params.contains(id))
+            !is_table(program, *id)
+                && calls[..index].iter().all(|earlier| !earlier.params.contains(id))
         };
         let mut finishing: Vec<ParamId> = call.params.iter().copied().filter(is_last_use).collect();
         finishing.sort();

@@ -1,15 +1,14 @@
-//! The kernels and buffers of a workload. `plan` counts them and the trainer makes them, so the
-//! two cannot drift apart.
+//! The recipes of a workload. `plan` counts them and the trainer builds them, so the two cannot
+//! drift apart.
 
 use anetrain_ane_sys::Chip;
 use anetrain_ir::{
-    Call, Derivative, Error, Function, Op, ParamId, Placement, Program, Result, Type, Value,
-    Workload,
+    Call, Derivative, Error, Function, Op, Placement, Program, Result, Type, Value, Workload,
 };
 
-use crate::graph::{MOST_ROWS, Shape, padded};
+use crate::graph::{MOST_ROWS, padded};
 use crate::inline::inline;
-use crate::lower::{Geometry, port_shape};
+use crate::lower::Geometry;
 use crate::parameters::Sharding;
 use crate::recipe::{Recipe, Work};
 
@@ -27,7 +26,9 @@ pub struct Blueprint {
     pub vocabulary: Sharding,
     /// If so, the first recipes of `chain` are the calls, with their weights compiled in.
     pub has_constants: bool,
+    /// What runs one after another.
     pub chain: Vec<Recipe>,
+    /// The weight gradients, which run beside the chain.
     pub side: Vec<Recipe>,
     /// By function. One that nothing calls has none.
     pub layers: Vec<Option<Layer>>,
@@ -55,24 +56,10 @@ pub struct Classifier {
     pub side: Option<usize>,
 }
 
-/// Every buffer that passes between kernels.
-pub struct Buffers<B> {
-    pub embedded: B,
-    /// By call: the forward kernel's results.
-    pub forward: Vec<Vec<B>>,
-    /// The hidden state's gradient goes round three: one is written, one is read by the chain,
-    /// and one is still read on the side.
-    pub gradients: Vec<B>,
-    /// By recipe of the chain: its other results, in two sets for the same reason.
-    pub handed: Vec<[Vec<B>; 2]>,
-    /// By recipe of the side: its results.
-    pub weight_gradients: Vec<Vec<B>>,
-    /// By shard of the vocabulary: the classifier's forward results, and its padding rows.
-    pub classified: Vec<Vec<B>>,
-    pub padding: Vec<B>,
-    pub targets: B,
-    pub shares: B,
-    pub zeros: B,
+#[derive(Clone, Copy)]
+enum Lane {
+    Chain,
+    Side,
 }
 
 impl Blueprint {
@@ -81,12 +68,13 @@ impl Blueprint {
         let nodes = || program.functions.iter().flat_map(Function::nodes);
         let has_constants = workload.optimizer.is_none()
             && nodes().any(|node| matches!(node.op, Op::FakeQuant { .. }));
-        let vocabulary = Sharding::new(program.param(program.classifier).ty, MOST_ROWS);
+        let vocabulary = Sharding::of(program, program.classifier);
 
         let (seq, longest) = (padded(workload.seq), anetrain_mil::Limits::of(chip).axis);
         if seq > longest || workload.tokens() == 0 {
             return Err(Error::Unsupported(format!(
-                "this Neural Engine takes rows of 1 to {longest} tokens, not {}; change --seq, or use --device cpu",
+                "this Neural Engine takes rows of 1 to {longest} tokens, not {}; change --seq, \
+                 or use --device cpu",
                 workload.seq
             )));
         }
@@ -112,7 +100,7 @@ impl Blueprint {
         for (index, derivative) in
             blueprint.program.derivatives(workload.recompute).into_iter().enumerate()
         {
-            let layer = blueprint.layer(index, derivative);
+            let layer = blueprint.add_layer(index, derivative);
             blueprint.layers.push(layer);
         }
         blueprint.add_classifier();
@@ -128,30 +116,25 @@ impl Blueprint {
         }
     }
 
-    pub fn sharding(&self, id: ParamId) -> Sharding {
-        let is_table = id == self.program.embedding || id == self.program.classifier;
-        if is_table {
-            self.vocabulary
-        } else {
-            Sharding::new(self.program.param(id).ty, usize::MAX)
-        }
+    pub fn layer_of(&self, call: &Call) -> &Layer {
+        self.layers[call.function].as_ref().expect("a called function has a layer")
     }
 
-    fn layer(&mut self, index: usize, derivative: Derivative) -> Option<Layer> {
+    fn add_layer(&mut self, index: usize, derivative: Derivative) -> Option<Layer> {
         let count = |calls: &[Call]| calls.iter().filter(|call| call.function == index).count();
         let (calls, trained_calls) =
             (count(&self.program.calls), count(&self.program.calls[self.first_trained_call()..]));
         let plain = self.program.functions[index].clone();
         if trained_calls == 0 {
             return (calls > 0).then(|| Layer {
-                forward: self.add_function(plain, calls, false),
+                forward: self.add_function(plain, calls, Lane::Chain),
                 backward: None,
             });
         }
-        let forward = self.add_function(derivative.forward.clone(), calls, false);
+        let forward = self.add_function(derivative.forward.clone(), calls, Lane::Chain);
         let (chain, side) = split(&derivative.backward, &format!("{}_weight_grads", plain.name()));
-        let chain = self.add_function(chain, trained_calls, false);
-        let side = side.map(|side| self.add_function(side, trained_calls, true));
+        let chain = self.add_function(chain, trained_calls, Lane::Chain);
+        let side = side.map(|side| self.add_function(side, trained_calls, Lane::Side));
         Some(Layer { forward, backward: Some(Backward { derivative, chain, side }) })
     }
 
@@ -162,11 +145,18 @@ impl Blueprint {
         let training = self.workload.optimizer.is_some();
         let (trained, flops) =
             (training && table.trainable, 2 * (self.workload.tokens() * table.elements()) as u64);
-        let mut add = |name: &str, work, side| self.add(name, work, shards, flops, side);
-        let forward =
-            add("classifier_forward", Work::ClassifierForward { rows, width, training }, false);
+        let mut add = |name: &str, work, lane| self.add(name, work, shards, flops, lane);
+        let forward = add(
+            "classifier_forward",
+            Work::ClassifierForward { rows, width, training },
+            Lane::Chain,
+        );
         let backward = training.then(|| {
-            add("classifier_backward", Work::ClassifierBackward { rows, width, trained }, false)
+            add(
+                "classifier_backward",
+                Work::ClassifierBackward { rows, width, trained },
+                Lane::Chain,
+            )
         });
         let side = trained.then(|| {
             let mut function =
@@ -178,19 +168,19 @@ impl Blueprint {
             add(
                 function.name(),
                 Work::Function(function.extract("", &inputs, &gradient), Vec::new()),
-                true,
+                Lane::Side,
             )
         });
         self.classifier = Classifier { forward, backward, side };
     }
 
-    fn add_function(&mut self, function: Function, calls: usize, side: bool) -> usize {
+    fn add_function(&mut self, function: Function, calls: usize, lane: Lane) -> usize {
         let flops = calls as u64 * function.flops(self.workload.tokens(), self.workload.seq);
         let name = function.name().to_owned();
-        self.add(&name, Work::Function(function, Vec::new()), calls, flops, side)
+        self.add(&name, Work::Function(function, Vec::new()), calls, flops, lane)
     }
 
-    fn add(&mut self, name: &str, work: Work, calls: usize, flops: u64, side: bool) -> usize {
+    fn add(&mut self, name: &str, work: Work, calls: usize, flops: u64, lane: Lane) -> usize {
         let is_free =
             |name: &String| self.chain.iter().chain(&self.side).all(|recipe| recipe.name != *name);
         let numbered = (2..).map(|number| format!("{name}_{number}"));
@@ -198,15 +188,18 @@ impl Blueprint {
             .chain(numbered)
             .find(is_free)
             .expect("numbers do not run out");
-        let lane = if side { &mut self.side } else { &mut self.chain };
-        lane.push(Recipe {
+        let recipes = match lane {
+            Lane::Chain => &mut self.chain,
+            Lane::Side => &mut self.side,
+        };
+        recipes.push(Recipe {
             name,
             work,
             geometry: self.geometry,
             calls: calls * self.passes,
             flops,
         });
-        lane.len() - 1
+        recipes.len() - 1
     }
 
     /// The work that stays on the host in every form.
@@ -227,60 +220,6 @@ impl Blueprint {
             ));
         }
         parts
-    }
-
-    pub fn buffers<B: Clone>(
-        &self,
-        mut make: impl FnMut(Shape) -> Result<B>,
-    ) -> Result<Buffers<B>> {
-        let mut all =
-            |shapes: &[Shape]| shapes.iter().map(|&shape| make(shape)).collect::<Result<Vec<B>>>();
-        let wide = |width| port_shape(Type::Activation(width), self.geometry);
-        let (hidden, logits, row) = (
-            wide(self.program.width()),
-            wide(self.vocabulary.shard_rows),
-            [1, 1, 1, self.geometry.tokens()],
-        );
-        let is_training = self.workload.optimizer.is_some();
-
-        // Nothing reads the results of an untrained call twice, so calls take turns with two sets.
-        let mut shared = std::collections::HashMap::new();
-        let mut forward = Vec::new();
-        for (index, call) in self.program.calls.iter().enumerate() {
-            let recipe =
-                self.layers[call.function].as_ref().expect("a called function has a layer").forward;
-            let turn = if index + 1 < self.first_trained_call() { index % 2 } else { 2 + index };
-            if let std::collections::hash_map::Entry::Vacant(new) = shared.entry((recipe, turn)) {
-                new.insert(all(&self.chain[recipe].result_shapes())?);
-            }
-            forward.push(shared[&(recipe, turn)].clone());
-        }
-        let backward =
-            self.layers.iter().flatten().filter_map(|layer| Some(layer.backward.as_ref()?.chain));
-        let mut handed = vec![[Vec::new(), Vec::new()]; self.chain.len()];
-        for recipe in backward.chain(self.classifier.backward) {
-            let shapes = &self.chain[recipe].result_shapes()[1..];
-            handed[recipe] = [all(shapes)?, all(shapes)?];
-        }
-        let shards = 0..self.vocabulary.count();
-        Ok(Buffers {
-            forward,
-            handed,
-            gradients: all(&vec![hidden; if is_training { 3 } else { 0 }])?,
-            weight_gradients: self
-                .side
-                .iter()
-                .map(|recipe| all(&recipe.result_shapes()))
-                .collect::<Result<_>>()?,
-            classified: shards
-                .map(|_| all(&self.chain[self.classifier.forward].result_shapes()))
-                .collect::<Result<_>>()?,
-            padding: all(&vec![[1, logits[1], 1, 1]; self.vocabulary.count()])?,
-            embedded: make(hidden)?,
-            zeros: make(hidden)?,
-            targets: make(logits)?,
-            shares: make(row)?,
-        })
     }
 }
 

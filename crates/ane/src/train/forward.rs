@@ -55,6 +55,23 @@ impl Pass {
         mark(f16::ZERO)?;
         result
     }
+
+    /// From each shard's log-sum-exp of each token's logits, finds [`Tape::shares`], and adds that
+    /// of the whole vocabulary to `loss`.
+    fn join_shards(&self, log_sums: &[Vec<f64>], loss: &mut f64) -> Vec<Vec<f32>> {
+        let tokens = self.targets.len();
+        let mut shares = vec![vec![0.0; tokens]; log_sums.len()];
+        for token in (0..tokens).filter(|&token| self.targets[token] != Batch::UNTRAINED) {
+            let parts = || log_sums.iter().map(|shard| shard[token]);
+            let largest = parts().fold(f64::NEG_INFINITY, f64::max);
+            let total = largest + parts().map(|part| (part - largest).exp()).sum::<f64>().ln();
+            for (shard, part) in shares.iter_mut().zip(parts()) {
+                shard[token] = (part - total).exp() as f32;
+            }
+            *loss += total;
+        }
+        shares
+    }
 }
 
 /// What the forward pass leaves for the backward pass.
@@ -95,13 +112,9 @@ impl Trainer {
             if !blueprint.has_constants {
                 operands.extend(weights_of(call, parameters));
             }
-            let layer =
-                blueprint.layers[call.function].as_ref().expect("a called function has a layer");
-            let outputs = chain[layer.forward].run(
-                Site { index, name: &call.name },
-                &operands,
-                &buffers.forward[index],
-            )?;
+            let kernel = &mut chain[blueprint.layer_of(call).forward];
+            let site = Site { index, name: &call.name };
+            let outputs = kernel.run(site, &operands, &buffers.forward[index])?;
             hidden.push(outputs[0].clone());
             results.push(outputs);
         }
@@ -125,6 +138,7 @@ impl Trainer {
             })?;
             let (largest, likeliest, picked) =
                 (results[0].to_vec()?, results[1].to_vec()?, results[2].to_vec()?);
+            // The likeliest token has probability `exp(largest - log_sum)`.
             log_sums.push(
                 largest
                     .iter()
@@ -134,19 +148,7 @@ impl Trainer {
             );
             loss -= picked.into_iter().map(f64::from).sum::<f64>();
         }
-        let mut shares = vec![vec![0.0; pass.targets.len()]; log_sums.len()];
-        for token in
-            (0..pass.targets.len()).filter(|&token| pass.targets[token] != Batch::UNTRAINED)
-        {
-            let parts = || log_sums.iter().map(|shard| shard[token]);
-            let largest = parts().fold(f64::NEG_INFINITY, f64::max);
-            let total = largest + parts().map(|part| (part - largest).exp()).sum::<f64>().ln();
-            shares
-                .iter_mut()
-                .zip(parts())
-                .for_each(|(shard, part)| shard[token] = (part - total).exp() as f32);
-            loss += total;
-        }
+        let shares = pass.join_shards(&log_sums, &mut loss);
         Ok((loss, shares))
     }
 }

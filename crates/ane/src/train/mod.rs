@@ -2,6 +2,7 @@
 
 mod backward;
 mod blueprint;
+mod buffers;
 mod forward;
 mod plan;
 mod state;
@@ -17,13 +18,14 @@ use anetrain_ir::{
 use crate::WeightGrads;
 use crate::buffer::Buffer;
 use crate::engine::Engine;
-use crate::inline::{known_params, read_param};
+use crate::inline::known_params;
 use crate::kernel::Kernel;
 use crate::parameters::Parameter;
-use crate::recipe::Work;
+use crate::recipe::{Recipe, Work};
 use crate::self_check::checked_kernel;
 use crate::tables::Tables;
-use blueprint::{Blueprint, Buffers};
+use blueprint::Blueprint;
+use buffers::Buffers;
 use forward::Pass;
 pub use plan::plan;
 
@@ -47,6 +49,46 @@ pub struct Trainer {
     activity: Vec<Activity>,
 }
 
+fn chain_kernels(
+    engine: &Arc<Engine>,
+    blueprint: &Blueprint,
+    weights: &dyn Weights,
+    tables: &mut Tables,
+) -> Result<Vec<Kernel>> {
+    let (program, mut kernels) = (&blueprint.program, Vec::new());
+    for (index, mut recipe) in blueprint.chain.iter().cloned().enumerate() {
+        if blueprint.has_constants
+            && let Work::Function(_, known) = &mut recipe.work
+        {
+            *known = known_params(program, &program.calls[index].params, weights)?;
+        }
+        let mut kernel = checked_kernel(engine, recipe, tables)?;
+        kernel.shed();
+        kernels.push(kernel);
+    }
+    Ok(kernels)
+}
+
+/// These keep their spare routes, so that a resumed run can move them to where they ran before.
+fn side_kernels(
+    engine: &Arc<Engine>,
+    blueprint: &Blueprint,
+    tables: &mut Tables,
+) -> Result<Vec<Kernel>> {
+    let kernel = |recipe: &Recipe| match engine.options.weight_grads {
+        WeightGrads::Cpu => Kernel::on_cpu(engine, recipe.clone(), &recipe.lower(), tables),
+        WeightGrads::Auto | WeightGrads::Ane => checked_kernel(engine, recipe.clone(), tables),
+    };
+    blueprint.side.iter().map(kernel).collect()
+}
+
+fn side_pool() -> Result<Option<rayon::ThreadPool>> {
+    let build =
+        |_| rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
+    let pool = rayon::current_thread_index().map(build).transpose();
+    pool.map_err(|cause| Error::Device(format!("cannot start threads: {cause}")))
+}
+
 impl Trainer {
     pub fn load(
         engine: Arc<Engine>,
@@ -57,44 +99,15 @@ impl Trainer {
         let blueprint = Blueprint::new(program, workload, engine.info.chip)?;
         let program = &blueprint.program;
         let mut tables = Tables::new(blueprint.geometry);
-        let (mut chain, mut side) = (Vec::new(), Vec::new());
-        for (index, mut recipe) in blueprint.chain.iter().cloned().enumerate() {
-            if let (true, Work::Function(_, known)) = (blueprint.has_constants, &mut recipe.work) {
-                *known = known_params(program, &program.calls[index].params, weights)?;
-            }
-            let mut kernel = checked_kernel(&engine, recipe, &mut tables)?;
-            kernel.shed();
-            chain.push(kernel);
-        }
-        for recipe in blueprint.side.iter().cloned() {
-            side.push(match engine.options.weight_grads {
-                WeightGrads::Cpu => {
-                    let lowered = recipe.lower();
-                    Kernel::on_cpu(&engine, recipe, &lowered, &mut tables)?
-                }
-                WeightGrads::Auto | WeightGrads::Ane => {
-                    checked_kernel(&engine, recipe, &mut tables)?
-                }
-            });
-        }
-        let mut parameters = Vec::new();
-        for (id, param) in program.each_param() {
-            let mut parameter =
-                Parameter::new(&engine, param, blueprint.sharding(id), workload.optimizer)?;
-            parameter.write(Slot::Weight(id), &read_param(program, id, weights)?)?;
-            parameters.push(parameter);
-        }
-        let buffers = blueprint.buffers(|shape| engine.buffer(shape))?;
+        let chain = chain_kernels(&engine, &blueprint, weights, &mut tables)?;
+        let side = side_kernels(&engine, &blueprint, &mut tables)?;
+        let load = |(id, _)| Parameter::load(&engine, program, id, weights, workload.optimizer);
+        let parameters = program.each_param().map(load).collect::<Result<_>>()?;
+        let buffers = Buffers::new(&blueprint, |shape| engine.buffer(shape))?;
         for (shard, padding) in buffers.padding.iter().enumerate() {
             let rows = blueprint.vocabulary.rows_of(shard).len();
             padding.fill(|row, _| f32::from(u8::from(row >= rows)))?;
         }
-        let own_pool =
-            |_| rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
-        let side_pool = rayon::current_thread_index().map(own_pool).transpose();
-        let side_pool =
-            side_pool.map_err(|cause| Error::Device(format!("cannot start threads: {cause}")))?;
-        let activity = Vec::new();
         let mut trainer = Self {
             engine,
             blueprint,
@@ -103,9 +116,9 @@ impl Trainer {
             buffers,
             chain,
             side,
-            side_pool,
+            side_pool: side_pool()?,
             loss_scale: None,
-            activity,
+            activity: Vec::new(),
         };
         trainer.place_weight_grads(trainer.cpu_is_faster());
         Ok(trainer)
@@ -114,11 +127,12 @@ impl Trainer {
     /// By the self-check's times. On the engine, weight gradients add to the chain's time; on the
     /// CPU, they only matter if they take longer than the chain's backward half.
     fn cpu_is_faster(&self) -> bool {
-        let total = |kernels: &[Kernel], unit: usize| -> Duration {
-            kernels.iter().map(|kernel| kernel.times[unit] * kernel.recipe.calls as u32).sum()
+        let total = |kernels: &[Kernel], time: fn(&Kernel) -> Duration| -> Duration {
+            kernels.iter().map(|kernel| time(kernel) * kernel.recipe.calls as u32).sum()
         };
-        let backward = total(&self.chain, 0) / 2;
-        !self.engine.info.simulated && total(&self.side, 1) < backward + total(&self.side, 0)
+        let backward = total(&self.chain, |kernel| kernel.engine_time) / 2;
+        let on_engine = backward + total(&self.side, |kernel| kernel.engine_time);
+        !self.engine.info.simulated && total(&self.side, |kernel| kernel.cpu_time) < on_engine
     }
 
     fn place_weight_grads(&mut self, on_cpu: bool) {

@@ -1,0 +1,153 @@
+//! Builds the kernels of a script.
+
+use std::sync::Arc;
+
+use anetrain_ir::{Function, Heads, ParamId, Program, Result, Type, Weights};
+
+use super::script::{Line, Script};
+use super::{CHUNK, SHORTEST_CACHE};
+use crate::Form;
+use crate::buffer::{Buffer, Stored};
+use crate::engine::Engine;
+use crate::inline::{known_shards, logits_function};
+use crate::kernel::Kernel;
+use crate::lower::{Known, port_shape};
+use crate::parameters::{Parameter, Sharding, read_param};
+use crate::recipe::{Recipe, Work};
+use crate::self_check::checked_kernel;
+use crate::tables::Tables;
+
+/// Reports of the limit range from 112 to 128, and other processes count too (R10).
+const MOST_PROGRAMS: usize = 50;
+
+/// How one line of the script runs.
+pub struct Step {
+    /// An index into the loader's kernels or, for attention, into a bucket's.
+    pub kernel: usize,
+    /// The operands after the activations. There are none if weights are compiled in.
+    pub weights: Vec<Stored>,
+    pub results: Vec<Buffer>,
+}
+
+/// Attention over caches of one length.
+pub struct Bucket {
+    pub length: usize,
+    pub tables: Tables,
+    /// One for each shape of heads in the model.
+    pub kernels: Vec<Kernel>,
+}
+
+/// A bucket for each power of two, up to the first that holds `capacity` tokens.
+pub fn buckets(engine: &Arc<Engine>, shapes: &[Heads], capacity: usize) -> Result<Vec<Bucket>> {
+    let bucket = |length| {
+        let (mut tables, mut kernels) = (Tables::new(CHUNK), Vec::new());
+        for (index, &heads) in shapes.iter().enumerate() {
+            let name = format!("attend_{index}_over_{length}");
+            kernels.push(build(
+                engine,
+                name,
+                Work::CachedAttention { heads, length },
+                &mut tables,
+            )?);
+        }
+        Ok(Bucket { length, tables, kernels })
+    };
+    let double = |&length: &usize| (length < capacity).then_some(2 * length);
+    std::iter::successors(Some(SHORTEST_CACHE), double).map(bucket).collect()
+}
+
+fn build(engine: &Arc<Engine>, name: String, work: Work, tables: &mut Tables) -> Result<Kernel> {
+    let recipe = Recipe { name, work, geometry: CHUNK, calls: 1, flops: 0 };
+    let mut kernel = checked_kernel(engine, recipe, tables)?;
+    kernel.shed();
+    Ok(kernel)
+}
+
+/// Builds the kernels that have weights.
+pub struct Loader<'a> {
+    engine: &'a Arc<Engine>,
+    program: &'a Program,
+    weights: &'a dyn Weights,
+    compiles_in: bool,
+    pub tables: Tables,
+    pub kernels: Vec<Kernel>,
+}
+
+impl<'a> Loader<'a> {
+    /// `programs` is how many there would be in all, if no two parts shared one.
+    pub fn new(
+        engine: &'a Arc<Engine>,
+        program: &'a Program,
+        weights: &'a dyn Weights,
+        programs: usize,
+    ) -> Self {
+        // The later forms take several programs for each part.
+        let compiles_in = programs <= MOST_PROGRAMS && engine.options.form == Form::Auto;
+        Self {
+            engine,
+            program,
+            weights,
+            compiles_in,
+            tables: Tables::new(CHUNK),
+            kernels: Vec::new(),
+        }
+    }
+
+    fn surfaces(&self, id: ParamId) -> Result<Vec<Stored>> {
+        Ok(Parameter::load(self.engine, self.program, id, self.weights, None)?.shards)
+    }
+
+    pub fn step(&mut self, line: &Line, script: &Script) -> Result<Step> {
+        let (function, inputs, params) = match line {
+            Line::Part { function, inputs, params, .. } => (function, inputs, params),
+            Line::Attend { shape, .. } => {
+                let heads = script.head_shapes[*shape];
+                let result = port_shape(Type::Activation(heads.query * heads.size), CHUNK);
+                let results = self.engine.buffers(&[result])?;
+                return Ok(Step { kernel: *shape, weights: Vec::new(), results });
+            }
+        };
+        let (mut known, mut weights) = (vec![None; inputs.len()], Vec::new());
+        for &id in params {
+            if self.compiles_in {
+                known.push(Some(Known::new(read_param(self.program, id, self.weights)?)));
+            } else {
+                weights.extend(self.surfaces(id)?);
+            }
+        }
+        self.share_or_build(format!("decode_part_{}", self.kernels.len()), function, known, weights)
+    }
+
+    pub fn logits(&mut self, embedding: &Parameter) -> Result<Step> {
+        let id = self.program.classifier;
+        let sharding = Sharding::of(self.program, id);
+        let (known, weights) = if self.compiles_in {
+            (known_shards(sharding, &read_param(self.program, id, self.weights)?), Vec::new())
+        } else if id == self.program.embedding {
+            (Vec::new(), embedding.shards.clone())
+        } else {
+            (Vec::new(), self.surfaces(id)?)
+        };
+        self.share_or_build("decode_logits".into(), &logits_function(sharding), known, weights)
+    }
+
+    fn share_or_build(
+        &mut self,
+        name: String,
+        function: &Function,
+        known: Vec<Option<Known>>,
+        weights: Vec<Stored>,
+    ) -> Result<Step> {
+        let is_twin = |kernel: &Kernel| matches!(&kernel.recipe.work, Work::Function(other, _) if other == function);
+        let kernel = match self.kernels.iter().position(is_twin).filter(|_| !self.compiles_in) {
+            Some(twin) => twin,
+            None => {
+                let work = Work::Function(function.clone(), known);
+                self.kernels.push(build(self.engine, name, work, &mut self.tables)?);
+                self.kernels.len() - 1
+            }
+        };
+        let results = self.engine.buffers(&self.kernels[kernel].recipe.result_shapes())?;
+        Ok(Step { kernel, weights, results })
+    }
+}
