@@ -9,14 +9,14 @@ use std::time::Instant;
 
 use anetrain_ir::{Activity, Error, GradientSink, Operand, ParamId, Result};
 
-use super::Trainer;
 use super::blueprint::Blueprint;
 use super::buffers::Buffers;
 use super::forward::{Pass, Tape, weights_of};
+use super::{Parameters, Trainer};
 use crate::buffer::{Buffer, Stored};
 use crate::kernel::{Kernel, Site};
 use crate::lower::GRADIENT_SCALE;
-use crate::parameters::{Parameter, is_table};
+use crate::parameters::is_table;
 use crate::scaling::Scale;
 
 struct Job<'a> {
@@ -30,7 +30,7 @@ struct Job<'a> {
 struct Chain<'a, 's> {
     blueprint: &'a Blueprint,
     buffers: &'a Buffers<Buffer>,
-    parameters: &'a [Parameter],
+    parameters: &'a Parameters,
     kernels: &'a mut [Kernel],
     /// Has no room, so a send returns only when the job before is done. The buffers rely on that.
     jobs: SyncSender<Option<Job<'a>>>,
@@ -50,7 +50,7 @@ impl Trainer {
         sink: Option<&mut dyn GradientSink>,
     ) -> Result<()> {
         let Self { blueprint, parameters, buffers, chain, side, side_pool, .. } = self;
-        let (blueprint, parameters, buffers) = (&*blueprint, &**parameters, &*buffers);
+        let (blueprint, parameters, buffers) = (&*blueprint, &*parameters, &*buffers);
         let (jobs, queue) = sync_channel(0);
         let (exponent, spans) = std::thread::scope(|scope| {
             let run = move || run_jobs(queue, side, buffers, parameters, weight);
@@ -85,7 +85,7 @@ fn run_jobs(
     queue: Receiver<Option<Job<'_>>>,
     kernels: &mut [Kernel],
     buffers: &Buffers<Buffer>,
-    parameters: &[Parameter],
+    parameters: &Parameters,
     weight: f32,
 ) -> Result<Vec<Activity>> {
     let mut spans = Vec::new();
@@ -98,7 +98,7 @@ fn run_jobs(
         )?;
         let computed = Instant::now();
         for ((id, shard), gradient) in job.sums.into_iter().zip(&gradients) {
-            parameters[id.0].accumulate(shard, gradient, weight)?;
+            parameters[&id].accumulate(shard, gradient, weight)?;
         }
         spans.push(Activity {
             phase: "weight gradients",
@@ -126,7 +126,7 @@ impl<'a> Chain<'a, '_> {
             gradient = self.call(index, tape, &gradient)?;
         }
         self.hand_over(None, Vec::new())?;
-        let embedding = &self.parameters[program.embedding.0];
+        let embedding = &self.parameters[&program.embedding];
         if embedding.is_trained() {
             embedding.accumulate_rows(&pass.tokens, &gradient, weight)?;
         }
@@ -147,7 +147,7 @@ impl<'a> Chain<'a, '_> {
         // Zeros can be stored at any exponent, and a high one never holds a sum down.
         let mut gradient =
             Stored { buffer: buffers.zeros.clone(), scale: Scale { exponent: 100, peak: 0.0 } };
-        for (index, weight) in self.parameters[id.0].shards.iter().enumerate() {
+        for (index, weight) in self.parameters[&id].shards.iter().enumerate() {
             let site = Site { index, name: "the classifier" };
             buffers.shares.fill(|_, token| tape.shares[index][token] * GRADIENT_SCALE.factor())?;
             let (probabilities, shares) = (
@@ -223,9 +223,9 @@ impl<'a> Chain<'a, '_> {
 
     fn finish(&mut self) -> Result<()> {
         let Some(sink) = &mut self.sink else { return Ok(()) };
-        let mut trained = self.finishing.drain(..).filter(|id| self.parameters[id.0].is_trained());
+        let mut trained = self.finishing.drain(..).filter(|id| self.parameters[id].is_trained());
         trained.try_for_each(|id| {
-            self.parameters[id.0].with_gradient(|gradient| sink.finished(id, gradient))
+            self.parameters[&id].with_gradient(|gradient| sink.finished(id, gradient))
         })
     }
 }

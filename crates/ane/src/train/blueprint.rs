@@ -3,13 +3,14 @@
 
 use anetrain_ane_sys::Chip;
 use anetrain_ir::{
-    Call, Derivative, Error, Function, Op, Placement, Program, Result, Type, Value, Workload,
+    Call, Derivative, Error, Function, Op, ParamId, Placement, Program, Result, Type, Value,
+    Workload,
 };
 
 use crate::graph::{MOST_ROWS, padded};
 use crate::inline::inline;
 use crate::lower::Geometry;
-use crate::parameters::Sharding;
+use crate::parameters::{Sharding, is_table};
 use crate::recipe::{Recipe, Work};
 
 /// A micro-batch is split so that no tensor of scores or logits has more elements (R16).
@@ -114,6 +115,11 @@ impl Blueprint {
         } else {
             self.program.calls.len()
         }
+    }
+
+    /// Whether a parameter exists only as a constant, with no surface of its own.
+    pub fn is_compiled_in(&self, id: ParamId) -> bool {
+        self.has_constants && !is_table(&self.program, id)
     }
 
     pub fn layer_of(&self, call: &Call) -> &Layer {

@@ -3,11 +3,10 @@
 use anetrain_ir::{Batch, Call, Result};
 use half::f16;
 
-use super::Trainer;
+use super::{Parameters, Trainer};
 use crate::buffer::{Buffer, Stored};
 use crate::kernel::Site;
 use crate::lower::Geometry;
-use crate::parameters::Parameter;
 
 /// One group of a micro-batch's rows, each padded with untrained tokens that see only themselves.
 pub struct Pass {
@@ -88,9 +87,9 @@ pub struct Tape {
 /// The surfaces of a call's parameters.
 pub fn weights_of<'a>(
     call: &'a Call,
-    parameters: &'a [Parameter],
+    parameters: &'a Parameters,
 ) -> impl Iterator<Item = Stored> + 'a {
-    call.params.iter().map(|id| parameters[id.0].shards[0].clone())
+    call.params.iter().map(|id| parameters[id].shards[0].clone())
 }
 
 impl Trainer {
@@ -105,7 +104,7 @@ impl Trainer {
         let Self { blueprint, parameters, buffers, chain, tables, .. } = self;
         tables.set_positions(&pass.positions)?;
         let mut hidden =
-            vec![parameters[blueprint.program.embedding.0].embed(&pass.tokens, &buffers.embedded)?];
+            vec![parameters[&blueprint.program.embedding].embed(&pass.tokens, &buffers.embedded)?];
         let mut results = Vec::new();
         for (index, call) in blueprint.program.calls.iter().enumerate() {
             let mut operands = vec![hidden[index].clone()];
@@ -125,8 +124,7 @@ impl Trainer {
         let Self { blueprint, parameters, buffers, chain, .. } = self;
         let mut log_sums: Vec<Vec<f64>> = Vec::new();
         let mut loss = 0.0;
-        for (index, weight) in parameters[blueprint.program.classifier.0].shards.iter().enumerate()
-        {
+        for (index, weight) in parameters[&blueprint.program.classifier].shards.iter().enumerate() {
             let results = pass.with_targets(&buffers.targets, index, |targets| {
                 let operands =
                     [hidden.clone(), weight.clone(), buffers.padding[index].unscaled(1.0), targets];

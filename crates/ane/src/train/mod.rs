@@ -7,12 +7,13 @@ mod forward;
 mod plan;
 mod state;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anetrain_ir::{
-    Activity, Batch, Error, Executable, GradientSink, Placement, Program, Result, Slot, Update,
-    Weights, Workload,
+    Activity, Batch, Error, Executable, GradientSink, ParamId, Placement, Program, Result, Slot,
+    Update, Weights, Workload,
 };
 
 use crate::WeightGrads;
@@ -32,10 +33,13 @@ pub use plan::plan;
 /// Spans beyond this many are dropped until the caller takes them.
 const MOST_SPANS: usize = 4096;
 
+type Parameters = BTreeMap<ParamId, Parameter>;
+
 pub struct Trainer {
     engine: Arc<Engine>,
     blueprint: Blueprint,
-    parameters: Vec<Parameter>,
+    /// All but those that are compiled in.
+    parameters: Parameters,
     tables: Tables,
     buffers: Buffers<Buffer>,
     /// The kernels that run one after another.
@@ -101,8 +105,11 @@ impl Trainer {
         let mut tables = Tables::new(blueprint.geometry);
         let chain = chain_kernels(&engine, &blueprint, weights, &mut tables)?;
         let side = side_kernels(&engine, &blueprint, &mut tables)?;
-        let load = |(id, _)| Parameter::load(&engine, program, id, weights, workload.optimizer);
-        let parameters = program.each_param().map(load).collect::<Result<_>>()?;
+        let mut parameters = Parameters::new();
+        for (id, _) in program.each_param().filter(|&(id, _)| !blueprint.is_compiled_in(id)) {
+            parameters
+                .insert(id, Parameter::load(&engine, program, id, weights, workload.optimizer)?);
+        }
         let buffers = Buffers::new(&blueprint, |shape| engine.buffer(shape))?;
         for (shard, padding) in buffers.padding.iter().enumerate() {
             let rows = blueprint.vocabulary.rows_of(shard).len();
@@ -159,9 +166,16 @@ impl Trainer {
         Ok((0..*passes).map(|index| Pass::new(batch, workload.seq, *geometry, index)).collect())
     }
 
-    fn parameter(&self, slot: Slot, length: usize) -> Result<usize> {
+    fn check(&self, slot: Slot, length: usize) -> Result<()> {
         slot.check(&self.blueprint.program, &self.blueprint.workload, length)?;
-        Ok(slot.param().0)
+        if self.blueprint.has_constants {
+            return Err(Error::Unsupported(
+                "the weights of an int8 model are compiled in; load it for training to read or \
+                 change them"
+                    .into(),
+            ));
+        }
+        Ok(())
     }
 
     fn optimizer(&self) -> Result<anetrain_ir::Optimizer> {
@@ -174,17 +188,13 @@ impl Trainer {
 
 impl Executable for Trainer {
     fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
-        let index = self.parameter(slot, data.len())?;
-        if self.blueprint.has_constants {
-            return Err(Error::Unsupported(
-                "the weights of an int8 model are compiled in; load it again to change them".into(),
-            ));
-        }
-        self.parameters[index].write(slot, data)
+        self.check(slot, data.len())?;
+        self.parameters.get_mut(&slot.param()).expect("the slot was checked").write(slot, data)
     }
 
     fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
-        self.parameters[self.parameter(slot, into.len())?].read(slot, into)
+        self.check(slot, into.len())?;
+        self.parameters[&slot.param()].read(slot, into)
     }
 
     fn evaluate(&mut self, batch: &Batch) -> Result<f64> {
@@ -219,22 +229,18 @@ impl Executable for Trainer {
 
     fn gradient_norm(&mut self) -> Result<f64> {
         self.optimizer()?;
-        let trained = |trainer: &mut Self| {
-            trainer
-                .parameters
-                .iter()
-                .filter(|parameter| parameter.is_trained())
-                .map(Parameter::gradient_squares)
-                .sum::<f64>()
-        };
-        Ok(self.timed("optimizer", trained).sqrt())
+        let squares: f64 = self.timed("optimizer", |trainer| {
+            let trained = trainer.parameters.values().filter(|parameter| parameter.is_trained());
+            trained.map(Parameter::gradient_squares).sum()
+        });
+        Ok(squares.sqrt())
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {
         let optimizer = self.optimizer()?;
         self.timed("optimizer", |trainer| {
             let mut trained =
-                trainer.parameters.iter_mut().filter(|parameter| parameter.is_trained());
+                trainer.parameters.values_mut().filter(|parameter| parameter.is_trained());
             trained.try_for_each(|parameter| parameter.update(optimizer, update))
         })
     }

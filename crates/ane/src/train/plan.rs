@@ -97,7 +97,8 @@ fn parameter_memory(blueprint: &Blueprint) -> Vec<(&'static str, u64)> {
     let (mut halves, mut trained) = (0, 0);
     for (id, param) in program.each_param() {
         let sharding = Sharding::of(program, id);
-        let copies = if blueprint.has_constants { 2 } else { 1 };
+        // A constant is in its loaded program, and in the graph that can rebuild that.
+        let copies = if blueprint.is_compiled_in(id) { 2 } else { 1 };
         halves += copies * sharding.count() as u64 * bytes_of(sharding.shape(param.ty));
         if param.trainable && optimizer.is_some() {
             trained += 4 * param.elements() as u64;

@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex};
 use anetrain_ane::{Ane, AneOptions, core_ml_module};
 use anetrain_ane_sim::{Fault, Faulty, Simulator};
 use anetrain_ane_sys::{Chip, Driver, Port};
-use anetrain_conformance::{Case, FP16_TOLERANCE, Llama, cases, random_tokens, relative_error};
+use anetrain_conformance::{
+    Case, FP16_TOLERANCE, Llama, cases, random_tokens, read_slot, relative_error,
+};
 use anetrain_cpu::Cpu;
-use anetrain_ir::{Decoder, Device, Error, Op, Reference};
+use anetrain_ir::{Decoder, Device, Error, Op, Param, ParamId, Reference, Slot, Type};
 use anetrain_mil_eval::{read_port, write_port};
 
 /// A device, its simulator, and the text of every program that it has compiled.
@@ -135,6 +137,24 @@ fn int8_evaluation_feeds_each_dequantized_tensor_straight_to_an_int8_convolution
         }
     }
     assert!(direct > 0);
+}
+
+#[test]
+fn weights_that_are_compiled_in_get_no_surface_and_cannot_be_read() {
+    let case = cases().into_iter().find(|case| case.name == "fake_quant_product").unwrap();
+    let mut padded = case.clone();
+    let ty = Type::Matrix(256, 256);
+    padded.program.params.push(Param { name: "unused".into(), ty, trainable: false });
+    padded.weights.push(vec![1.0; 256 * 256]);
+    let [before, after] = [case, padded].map(|case| {
+        let (device, simulator, _) = watched();
+        let executable = device.load(&case.program, &case.workload(None), &case.weights).unwrap();
+        let last = Slot::Weight(ParamId(case.weights.len() - 1));
+        let read = read_slot(&*executable, &case.program, last);
+        assert!(matches!(read, Err(Error::Unsupported(_))));
+        simulator.counters().surface_bytes
+    });
+    assert_eq!(before, after);
 }
 
 /// Exports a case for `seq` tokens, and runs it on other tokens than its sample.
