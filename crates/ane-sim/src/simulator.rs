@@ -58,13 +58,6 @@ impl Simulator {
         Self { applies_rules: false, ..Self::new(chip) }
     }
 
-    /// An engine that follows every product term by term, however large, and is that much slower.
-    pub fn following_every_term(chip: Chip) -> Self {
-        let mut numerics = numerics(chip);
-        numerics.products.small = usize::MAX;
-        Self { evaluator: Evaluator::new(numerics), ..Self::new(chip) }
-    }
-
     /// The counts as they stand.
     pub fn counters(&self) -> Counters {
         self.ledger.update(|counters| *counters)

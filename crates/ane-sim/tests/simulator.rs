@@ -104,13 +104,12 @@ fn a_product_is_infinite_from_32768_while_other_sums_keep_the_full_range() {
 }
 
 #[test]
-fn a_partial_sum_overflows_in_a_small_product_and_on_request_in_a_large_one() {
+fn a_partial_sum_overflows_only_in_a_small_product() {
     let up_then_down = [[16.0; 256], [-16.0; 256]].concat();
     for chip in Chip::ALL {
         assert_eq!(dot(&Simulator::new(chip), 2, &up_then_down, &[16.0]), INF);
     }
     assert_eq!(dot(&Simulator::new(M4), 128, &up_then_down, &[16.0]), 0.0);
-    assert_eq!(dot(&Simulator::following_every_term(M4), 128, &up_then_down, &[16.0]), INF);
 }
 
 #[test]
