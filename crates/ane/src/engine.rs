@@ -86,6 +86,11 @@ impl Engine {
         })
     }
 
+    /// Frees the f32 memory that the self-check's reference runs took.
+    pub fn free_scratch(&self) {
+        self.host.free_scratch();
+    }
+
     pub fn notify(&self, notice: String) {
         self.notices.lock().unwrap_or_else(PoisonError::into_inner).push(notice);
     }

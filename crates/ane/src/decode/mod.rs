@@ -74,6 +74,7 @@ impl Generator {
         let embedding = Parameter::load(&engine, program, program.embedding, weights, None)?;
         let logits = loader.logits(&embedding)?;
         let Loader { tables, kernels, .. } = loader;
+        engine.free_scratch();
         let heads = script.lines.iter().filter_map(|line| match line {
             Line::Attend { shape, .. } => Some(script.head_shapes[*shape]),
             Line::Part { .. } => None,

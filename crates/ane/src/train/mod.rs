@@ -105,6 +105,7 @@ impl Trainer {
         let mut tables = Tables::new(blueprint.geometry);
         let chain = chain_kernels(&engine, &blueprint, weights, &mut tables)?;
         let side = side_kernels(&engine, &blueprint, &mut tables)?;
+        engine.free_scratch();
         let mut parameters = Parameters::new();
         for (id, _) in program.each_param().filter(|&(id, _)| !blueprint.is_compiled_in(id)) {
             parameters
