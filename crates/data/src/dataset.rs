@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use anetrain_disk as disk;
 use anetrain_text::Tokenizer;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -138,7 +139,7 @@ impl Dataset {
         let mut warnings = Vec::new();
         let train = match lay_out(&self.train, 0..kept, seq, shuffle, "", &mut warnings) {
             // The default share must not take the only examples that fit.
-            Err(Error::File { .. }) if layout.held_out.is_none() && kept < all => {
+            Err(Error::File(_)) if layout.held_out.is_none() && kept < all => {
                 let mut whole = self.split(&Layout { held_out: Some(0.0), ..*layout })?;
                 whole.warnings.push("there will be no held-out loss: too few examples fit".into());
                 return Ok(whole);
@@ -149,7 +150,7 @@ impl Dataset {
         if self.valid.is_some() || !held.is_empty() {
             match lay_out(corpus, held, seq, Some(0), "held out: ", &mut warnings) {
                 Ok(part) => valid = Some(Rows { parts: vec![part], seq, shuffle: None }),
-                Err(unusable @ Error::File { .. }) => {
+                Err(unusable @ Error::File(_)) => {
                     warnings.push(format!("there will be no held-out loss: {unusable}"));
                 }
                 Err(other) => return Err(other),
@@ -168,7 +169,7 @@ impl Dataset {
         let mut parts = vec![whole(&self.train)?];
         match self.valid.as_ref().map(whole).transpose() {
             Ok(part) => parts.extend(part),
-            Err(unusable @ Error::File { .. }) => {
+            Err(unusable @ Error::File(_)) => {
                 warnings.push(format!("the valid split is left out: {unusable}"));
             }
             Err(other) => return Err(other),
@@ -348,7 +349,7 @@ fn encode(
     }
     let source: &mut dyn Read = match file.kind {
         Kind::Sample => &mut SAMPLE.as_bytes(),
-        _ => &mut File::open(path).map_err(|cause| Error::file(path, cause))?,
+        _ => &mut File::open(path).map_err(disk::Error::reading(path))?,
     };
     plain_text::read(path, source, tokenizer, options.vocabulary, to, warnings)?;
     // One marker stands between two files: the second's start token, or else an end token.

@@ -8,13 +8,8 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A file or folder cannot be used.
-    #[error("{}: {cause}", path.display())]
-    File {
-        /// The file or folder.
-        path: PathBuf,
-        /// What is wrong with it.
-        cause: String,
-    },
+    #[error(transparent)]
+    File(#[from] anetrain_disk::Error),
     /// One line of a file cannot be used.
     #[error("{}, line {line}: {cause}", path.display())]
     Line {
@@ -38,7 +33,7 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
-        Self::File { path: path.to_owned(), cause: cause.to_string() }
+        anetrain_disk::Error::unfit(path, cause).into()
     }
 
     pub(crate) fn line(path: &Path, line: u64, cause: impl Display) -> Self {

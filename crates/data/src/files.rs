@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use anetrain_disk as disk;
+
 use crate::{Error, Result, token_file};
 
 /// Stops a walk that follows a circle of links.
@@ -51,7 +53,7 @@ pub fn find(path: &Path) -> Result<Files> {
     if path == Path::new("sample") && !path.exists() {
         return Ok(sample());
     }
-    if path.metadata().map_err(|cause| Error::file(path, cause))?.is_dir() {
+    if path.metadata().map_err(disk::Error::reading(path))?.is_dir() {
         return in_folder(path);
     }
     if matches!(&*extension(path), "gz" | "zip" | "zst" | "xz" | "bz2" | "parquet" | "arrow") {
@@ -195,7 +197,7 @@ fn walk(
 fn visible_entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = folder.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
     let mut paths: Vec<_> = entries
-        .map_err(|cause| Error::file(folder, cause))?
+        .map_err(disk::Error::reading(folder))?
         .iter()
         .map(|entry| entry.path())
         .filter(|path| !is_passed_over(path))

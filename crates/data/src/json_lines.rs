@@ -5,12 +5,13 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::OnceLock;
 
+use anetrain_disk::{self as disk, BYTE_ORDER_MARK};
 use anetrain_text::{Chat, Marked, Tokenizer};
 use rayon::prelude::*;
 use serde_json::{Map, Value};
 
 use crate::corpus::{Builder, check_ids};
-use crate::plain_text::{BYTE_ORDER_MARK, NOT_UTF8};
+use crate::plain_text::NOT_UTF8;
 use crate::{Error, ReadOptions, Result};
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -26,11 +27,11 @@ pub fn read(
     options: &ReadOptions,
     to: &mut Builder,
 ) -> Result<usize> {
-    let mut file = BufReader::new(File::open(path).map_err(|cause| Error::file(path, cause))?);
+    let mut file = BufReader::new(File::open(path).map_err(disk::Error::reading(path))?);
     let encoder = Encoder { tokenizer, options, chat: OnceLock::new() };
     let (mut line, mut empty) = (0, 0);
     loop {
-        let lines = read_round(&mut file).map_err(|cause| Error::file(path, cause))?;
+        let lines = read_round(&mut file).map_err(disk::Error::reading(path))?;
         if lines.is_empty() {
             return Ok(empty);
         }

@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
+use anetrain_disk::{self as disk, BYTE_ORDER_MARK};
 use anetrain_text::{Cut, Tokenizer};
 use rayon::prelude::*;
 
@@ -13,7 +14,6 @@ use crate::{Error, Result};
 const CHUNK_BYTES: u64 = 64 << 10;
 /// The longest stretch with no place to cut it.
 const MAX_UNCUT_BYTES: usize = 16 << 20;
-pub const BYTE_ORDER_MARK: char = '\u{FEFF}';
 pub const NOT_UTF8: &str = "this is not UTF-8 text; save the file as UTF-8";
 
 /// Adds the file's text to the open example, with what the tokenizer puts around a text.
@@ -102,7 +102,7 @@ impl<'a> Chunks<'a> {
         let wanted = CHUNK_BYTES.max(self.text.len() as u64);
         let mut bytes = std::mem::take(&mut self.undecided);
         let read = (&mut self.file).take(wanted).read_to_end(&mut bytes);
-        let goes_on = read.map_err(|cause| Error::file(self.path, cause))? as u64 == wanted;
+        let goes_on = read.map_err(disk::Error::reading(self.path))? as u64 == wanted;
         if goes_on {
             let starts_character = |byte: &u8| byte & 0xC0 != 0x80;
             let last = bytes.iter().rposition(starts_character).unwrap_or(bytes.len());

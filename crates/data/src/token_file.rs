@@ -7,11 +7,12 @@
 //! | Header | `ANETOKEN`, u32 version, u32 splits (1, or 2 with `valid`), u64 tokenizer fingerprint (0 if unknown) |
 //! | Each split | u32 id width, u32 kind (0 a stream, 1 examples), u64 tokens, u64 examples; a u64 end for each example; the ids; for examples, a byte for each token, 1 if it trains |
 
-use std::fs::{File, Permissions};
-use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
+
+use anetrain_disk::{self as disk, Output};
 
 use crate::storage::Storage;
 use crate::{Corpus, Error, Result};
@@ -87,32 +88,25 @@ pub fn check_replaceable(path: &Path) -> Result<()> {
 
 /// Replaces `path` only once the new file is whole.
 pub fn write(path: &Path, tokenizer: Option<u64>, splits: &[&Corpus]) -> Result<()> {
-    let failed = |cause: io::Error| Error::file(path, format!("cannot write this file: {cause}"));
-    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty());
-    let folder = folder.unwrap_or(Path::new("."));
-    std::fs::create_dir_all(folder).map_err(failed)?;
-    let mut temporary = tempfile::Builder::new();
-    let temporary = temporary.permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
-    let temporary = temporary.map_err(failed)?;
+    disk::replace_file(path, |output| {
+        output.put(MAGIC)?;
+        output.put(&VERSION.to_le_bytes())?;
+        output.put(&(splits.len() as u32).to_le_bytes())?;
+        output.put(&tokenizer.unwrap_or(0).to_le_bytes())?;
+        splits.iter().try_for_each(|corpus| write_split(corpus, output))
+    })
+}
 
-    let mut output = BufWriter::new(temporary.as_file());
-    let mut put = |bytes: &[u8]| output.write_all(bytes).map_err(failed);
-    put(MAGIC)?;
-    put(&VERSION.to_le_bytes())?;
-    put(&(splits.len() as u32).to_le_bytes())?;
-    put(&tokenizer.unwrap_or(0).to_le_bytes())?;
-    for corpus in splits {
-        put(&(corpus.width as u32).to_le_bytes())?;
-        put(&u32::from(!corpus.is_stream()).to_le_bytes())?;
-        for number in [corpus.tokens(), corpus.ends.len() as u64].iter().chain(&corpus.ends) {
-            put(&number.to_le_bytes())?;
-        }
-        for block in corpus.ids.blocks().chain(corpus.marks.iter().flat_map(Storage::blocks)) {
-            put(&block?)?;
-        }
+fn write_split(corpus: &Corpus, output: &mut Output) -> Result<()> {
+    output.put(&(corpus.width as u32).to_le_bytes())?;
+    output.put(&u32::from(!corpus.is_stream()).to_le_bytes())?;
+    for number in [corpus.tokens(), corpus.ends.len() as u64].iter().chain(&corpus.ends) {
+        output.put(&number.to_le_bytes())?;
     }
-    output.into_inner().map_err(|error| failed(error.into_error()))?.sync_all().map_err(failed)?;
-    temporary.persist(path).map(drop).map_err(|error| failed(error.error))
+    for block in corpus.ids.blocks().chain(corpus.marks.iter().flat_map(Storage::blocks)) {
+        output.put(&block?)?;
+    }
+    Ok(())
 }
 
 struct Reader<'a> {
@@ -124,12 +118,8 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn open(path: &'a Path) -> Result<Self> {
-        let metadata = path.metadata().map_err(|cause| Error::file(path, cause))?;
-        if !metadata.is_file() {
-            return Err(Error::file(path, "token ids must be in a regular file, not a pipe"));
-        }
-        let file = File::open(path).map_err(|cause| Error::file(path, cause))?;
-        Ok(Self { path, file: Arc::new(file), len: metadata.len(), at: 0 })
+        let (file, len) = disk::open_regular(path)?;
+        Ok(Self { path, file: Arc::new(file), len, at: 0 })
     }
 
     /// The next `count` items of `width` bytes, if the file is long enough to hold them.

@@ -3,18 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use anetrain_disk as disk;
 use anetrain_ir::{Param, ParamId, Weights};
 use anetrain_models::{Architecture, CLASSIFIER, Config, EMBEDDING};
 
 use crate::tensors::{CHUNK, Stored, Tensors, check_complete};
-use crate::{Error, Float, Result, json, safetensors};
+use crate::{Error, Float, Result, safetensors};
 
 pub(crate) const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
 pub(crate) fn read_config(path: &Path) -> Result<Config> {
-    Config::from_json(json::read(path)?).map_err(|error| Error::file(path, error))
+    Config::from_json(disk::read_json(path)?).map_err(|error| Error::file(path, error))
 }
 
 pub(crate) fn read(folder: &Path) -> Result<(Config, Tensors)> {
@@ -49,7 +50,7 @@ struct Index {
 
 fn read_shards(folder: &Path) -> Result<Tensors> {
     let index = folder.join(INDEX);
-    let Index { weight_map } = json::read(&index)?;
+    let Index { weight_map } = disk::read_json(&index)?;
     let mut tensors = Tensors::new();
     for shard in weight_map.values().collect::<BTreeSet<_>>() {
         if Path::new(shard).file_name() != Some(shard.as_ref()) {
@@ -120,6 +121,6 @@ pub(crate) fn write(
         Float::F16 => "float16",
         Float::Bf16 => "bfloat16",
     };
-    json::write(&folder.join(CONFIG), &config.to_json(dtype))?;
+    disk::write_json(&folder.join(CONFIG), &config.to_json(dtype))?;
     safetensors::write(&folder.join(WEIGHTS), params, weights, float)
 }

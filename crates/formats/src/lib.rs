@@ -5,11 +5,9 @@
 //!
 //! Internal to anetrain: nothing here is a stable interface.
 
-mod atomic;
 mod error;
 pub mod export;
 mod hugging_face;
-mod json;
 mod llama2c;
 mod maderix;
 mod model;
@@ -20,7 +18,6 @@ mod scales;
 mod side_files;
 mod tensors;
 
-pub use atomic::{replace, replace_folder};
 pub use error::{Error, Result};
 pub use model::{Kind, Model, ModelWeights, Trained};
 pub use open::Resolver;

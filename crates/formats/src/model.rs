@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use anetrain_disk as disk;
 use anetrain_ir::{self as ir, Executable, Param, ParamId, Program, Slot, Weights};
 use anetrain_models::{Architecture, CUSTOM_PREFIX, Config, CustomLayer, Init, Lora, Scales};
 
 use crate::peft::{self, Adapter};
 use crate::tensors::{Stored, Tensors};
-use crate::{Error, Float, Result, SideFiles, hugging_face, replace_folder, scales};
+use crate::{Error, Float, Result, SideFiles, hugging_face, scales};
 
 /// Where a model's base came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -167,7 +168,7 @@ impl Model {
     /// Atomically replaces `folder` with this model at other `weights`, in f32: an adapter if it
     /// has one, else a Hugging Face folder. Opening that gives the same bits back.
     pub fn save(&self, folder: &Path, program: &Program, weights: &dyn Weights) -> Result<()> {
-        replace_folder(folder, |new| self.write(new, folder, program, weights, Float::F32))
+        disk::replace_folder(folder, |new| self.write(new, folder, program, weights, Float::F32))
     }
 
     /// Fills the empty `folder`, which will be moved to `destination`.
@@ -202,14 +203,14 @@ impl Model {
             None => {
                 self.write_base(&folder.join(peft::BASE))?;
                 let base = std::path::absolute(destination.join(peft::BASE));
-                base.map_err(Error::writing(destination))?.to_string_lossy().into_owned()
+                base.map_err(disk::Error::writing(destination))?.to_string_lossy().into_owned()
             }
         };
         peft::write(folder, lora, &base, &trained, weights, float)
     }
 
     fn write_base(&self, folder: &Path) -> Result<()> {
-        std::fs::create_dir(folder).map_err(Error::writing(folder))?;
+        std::fs::create_dir(folder).map_err(disk::Error::writing(folder))?;
         let architecture = Architecture::new(self.config().clone());
         let base = Self { architecture, adapter: None, ..self.clone() };
         let program = base.program()?;

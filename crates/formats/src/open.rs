@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use anetrain_disk as disk;
 use anetrain_models::{PRESETS, preset};
 
 use crate::tensors::Source;
@@ -28,7 +29,7 @@ impl Model {
             open_adapter(&path, seed, resolve)?
         } else if path.is_file() && is_json {
             let mut model = Self::random(hugging_face::read_config(&path)?, seed);
-            let absolute = std::path::absolute(&path).map_err(Error::reading(&path))?;
+            let absolute = std::path::absolute(&path).map_err(disk::Error::reading(&path))?;
             model.take_side_files(absolute.parent().unwrap_or(&absolute))?;
             model
         } else {
@@ -54,8 +55,8 @@ fn is_adapter(path: &Path) -> bool {
 
 /// The file or folder, and a name that finds it again from any working directory.
 fn locate(name: &Path, resolve: Resolver<'_>) -> Result<(PathBuf, String)> {
-    if name.try_exists().map_err(Error::reading(name))? {
-        let absolute = name.canonicalize().map_err(Error::reading(name))?;
+    if name.try_exists().map_err(disk::Error::reading(name))? {
+        let absolute = name.canonicalize().map_err(disk::Error::reading(name))?;
         return Ok((name.into(), absolute.to_string_lossy().into_owned()));
     }
     match name.to_str().filter(|name| is_hub_id(name)) {

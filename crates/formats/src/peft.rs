@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use anetrain_disk as disk;
 use anetrain_ir::{Param, ParamId, Weights};
 use anetrain_models::{Architecture, Config, Linear, Lora};
 use serde_json::{Map, Value, json};
 
 use crate::tensors::{Tensors, check_complete};
-use crate::{Error, Float, Result, json, safetensors};
+use crate::{Error, Float, Result, safetensors};
 
 pub(crate) const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
@@ -50,7 +51,7 @@ pub(crate) struct Adapter {
 impl Settings {
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(CONFIG);
-        let settings: Self = json::read(&path)?;
+        let settings: Self = disk::read_json(&path)?;
         // Other starts, such as PiSSA, also change the base's weights.
         let keeps_base = |init: &str| matches!(init, "gaussian" | "eva" | "orthogonal");
         let text = |key| settings.options.get(key).and_then(Value::as_str);
@@ -173,6 +174,6 @@ pub(crate) fn write(
         "bias": "none",
         "inference_mode": true,
     });
-    json::write(&folder.join(CONFIG), &settings)?;
+    disk::write_json(&folder.join(CONFIG), &settings)?;
     safetensors::write(&folder.join(WEIGHTS), params, weights, float)
 }

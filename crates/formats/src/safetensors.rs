@@ -1,16 +1,16 @@
 //! One safetensors file, read by its header alone and written a tensor at a time.
 
-use std::fs::File;
-use std::io::Write;
+use std::collections::BTreeMap;
 use std::path::Path;
 
+use anetrain_disk::Output;
 use anetrain_ir::{Param, ParamId, Weights};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::json;
 
-use crate::tensors::{CHUNK, Source, Stored, Tensors, shape};
-use crate::{Error, Float, Result};
+use crate::tensors::{Source, Stored, Tensors, shape};
+use crate::{Float, Result};
 
 /// A header takes about 100 bytes a tensor.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
@@ -41,8 +41,8 @@ pub(crate) fn read(path: &Path) -> Result<Tensors> {
         )));
     }
     let mut tensors = Tensors::new();
-    for (name, info) in metadata.tensors().into_iter().collect::<std::collections::BTreeMap<_, _>>()
-    {
+    // Sorted, so that an error always names the same tensor.
+    for (name, info) in BTreeMap::from_iter(metadata.tensors()) {
         let float = match info.dtype {
             Dtype::F32 => Float::F32,
             Dtype::F16 => Float::F16,
@@ -69,27 +69,20 @@ pub(crate) fn write(
     let mut end = 0;
     for (_, param) in params {
         let range = [end, end + param.elements() * float.bytes()];
-        let dtype = format!("{float:?}").to_uppercase();
         header[&param.name] =
-            json!({ "dtype": dtype, "shape": shape(param.ty), "data_offsets": range });
+            json!({ "dtype": float.name(), "shape": shape(param.ty), "data_offsets": range });
         end = range[1];
     }
     let mut header = header.to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
 
-    let mut file = File::create(path).map_err(Error::writing(path))?;
-    let mut put = |bytes: &[u8]| file.write_all(bytes).map_err(Error::writing(path));
-    put(&(header.len() as u64).to_le_bytes())?;
-    put(&header)?;
-    let mut bytes = Vec::new();
+    let mut output = Output::create(path, path)?;
+    output.put(&(header.len() as u64).to_le_bytes())?;
+    output.put(&header)?;
     for &(id, param) in params {
         let mut values = vec![0.0; param.elements()];
         weights.read(id, &mut values)?;
-        for chunk in values.chunks(CHUNK) {
-            bytes.clear();
-            float.encode(&param.name, chunk, &mut bytes)?;
-            put(&bytes)?;
-        }
+        float.write(&param.name, &values, &mut output)?;
     }
-    Ok(())
+    Ok(output.finish()?)
 }

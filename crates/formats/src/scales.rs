@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use anetrain_disk as disk;
 use anetrain_models::{Config, Scales};
 use serde_json::{Value, json};
 
-use crate::{Error, Result, json};
+use crate::{Error, Result};
 
 const FILE: &str = "int8_scales.json";
 const VERSION: u64 = 1;
@@ -16,7 +17,7 @@ pub(crate) fn read(folder: &Path, config: &Config) -> Result<Option<Scales>> {
     if !path.exists() {
         return Ok(None);
     }
-    let mut file: BTreeMap<String, Value> = json::read(&path)?;
+    let mut file: BTreeMap<String, Value> = disk::read_json(&path)?;
     let version = file.remove("version").unwrap_or_default();
     if version != VERSION {
         let problem =
@@ -32,5 +33,6 @@ pub(crate) fn read(folder: &Path, config: &Config) -> Result<Option<Scales>> {
 }
 
 pub(crate) fn write(folder: &Path, scales: &Scales) -> Result<()> {
-    json::write(&folder.join(FILE), &json!({ "version": VERSION, "scales": scales.0 }))
+    let file = json!({ "version": VERSION, "scales": scales.0 });
+    Ok(disk::write_json(&folder.join(FILE), &file)?)
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde_json::Value;
+use anetrain_disk as disk;
 
-use crate::{Error, Result, json};
+use crate::Result;
 
 const NAMES: [&str; 10] = [
     "tokenizer.json",
@@ -30,7 +30,7 @@ impl SideFiles {
     pub fn read(folder: &Path) -> Result<Self> {
         let mut files = Self::default();
         for name in NAMES.into_iter().filter(|name| folder.join(name).exists()) {
-            files.insert(name, json::read_bytes(&folder.join(name))?);
+            files.insert(name, disk::read(&folder.join(name))?);
         }
         Ok(files)
     }
@@ -58,15 +58,7 @@ impl SideFiles {
         self.0.extend(other.0);
     }
 
-    /// A JSON file's value, or `null` if there is no such file.
-    pub fn json(&self, name: &str) -> Result<Value> {
-        self.get(name).map_or(Ok(Value::Null), |bytes| json::parse(name.as_ref(), bytes))
-    }
-
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
-        self.0.iter().try_for_each(|(name, bytes)| {
-            let path = folder.join(name);
-            std::fs::write(&path, bytes).map_err(Error::writing(&path))
-        })
+        Ok(self.0.iter().try_for_each(|(name, bytes)| disk::write(&folder.join(name), bytes))?)
     }
 }

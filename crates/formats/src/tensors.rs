@@ -4,13 +4,16 @@
 //! shrank would end it with a signal. They stay open, so replacing their folder disturbs nothing.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use anetrain_disk::{self as disk, Output};
 use anetrain_ir::{Param, Type};
 use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
 use crate::{Error, Result};
@@ -36,44 +39,47 @@ impl Float {
         if self == Self::F32 { 4 } else { 2 }
     }
 
-    /// Appends `values` to `bytes`, or refuses the tensor `name` if one would not be finite.
-    pub(crate) fn encode(self, name: &str, values: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
+    /// As safetensors spells it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "F32",
+            Self::F16 => "F16",
+            Self::Bf16 => "BF16",
+        }
+    }
+
+    /// Writes `values`, or refuses the tensor `name` if one would not be finite.
+    pub(crate) fn write(self, name: &str, values: &[f32], output: &mut Output) -> Result<()> {
+        for chunk in values.chunks(CHUNK) {
+            self.check_range(name, chunk)?;
+            match self {
+                Self::F32 => output.put(bytemuck::cast_slice(chunk))?,
+                Self::F16 => {
+                    output.put(bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(chunk)))?
+                }
+                Self::Bf16 => {
+                    output.put(bytemuck::cast_slice(&Vec::<bf16>::from_f32_slice(chunk)))?
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_range(self, name: &str, values: &[f32]) -> Result<()> {
         // The least magnitudes that round to infinity.
         let limit = match self {
             Self::F32 => f32::INFINITY,
             Self::F16 => 65_520.0,
             Self::Bf16 => f32::from_bits(0x7f7f_8000),
         };
-        match first_beyond(values, limit) {
-            Some(value) if value.is_finite() => {
-                return Err(Error::Refused(format!(
-                    "{name} holds {value}, which overflows {}; use `--dtype f32`",
-                    format!("{self:?}").to_lowercase()
-                )));
-            }
-            Some(value) => {
-                return Err(Error::Refused(format!(
-                    "{name} holds {value}, so the model was not written; train with a lower `--lr`"
-                )));
-            }
-            None => {}
-        }
-        match self {
-            Self::F32 => bytes.extend_from_slice(bytemuck::cast_slice(values)),
-            Self::F16 => narrow::<f16>(values, bytes),
-            Self::Bf16 => narrow::<bf16>(values, bytes),
-        }
-        Ok(())
+        let Some(value) = first_beyond(values, limit) else { return Ok(()) };
+        Err(Error::Refused(if value.is_finite() {
+            let float = self.name().to_lowercase();
+            format!("{name} holds {value}, which overflows {float}; use `--dtype f32`")
+        } else {
+            format!("{name} holds {value}, so the model was not written; train with a lower `--lr`")
+        }))
     }
-}
-
-fn narrow<H: bytemuck::Pod>(values: &[f32], bytes: &mut Vec<u8>)
-where
-    [H]: HalfFloatSliceExt,
-{
-    let mut halves = vec![H::zeroed(); values.len()];
-    halves.convert_from_f32_slice(values);
-    bytes.extend_from_slice(bytemuck::cast_slice(&halves));
 }
 
 /// The first value that is not a number, or whose magnitude is at least `limit`.
@@ -96,12 +102,7 @@ pub(crate) struct Source {
 
 impl Source {
     pub fn open(path: &Path) -> Result<Arc<Self>> {
-        // Opening a pipe would wait for ever.
-        if !path.metadata().map_err(Error::reading(path))?.is_file() {
-            return Err(Error::file(path, "not a regular file; name the file itself"));
-        }
-        let file = File::open(path).map_err(Error::reading(path))?;
-        let length = file.metadata().map_err(Error::reading(path))?.len();
+        let (file, length) = disk::open_regular(path)?;
         Ok(Arc::new(Self { file, path: path.into(), length }))
     }
 
@@ -123,12 +124,12 @@ impl Source {
         Ok(std::array::from_fn(|i| i32::from_le_bytes(bytes.as_chunks().0[i]).into()))
     }
 
-    pub fn problem(&self, problem: impl ToString) -> Error {
+    pub fn problem(&self, problem: impl Display) -> Error {
         Error::file(&self.path, problem)
     }
 
     fn fill(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(into, offset).map_err(Error::reading(&self.path))
+        Ok(self.file.read_exact_at(into, offset).map_err(disk::Error::reading(&self.path))?)
     }
 }
 

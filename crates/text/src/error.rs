@@ -1,19 +1,14 @@
 //! What can go wrong with a tokenizer or a template.
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 /// A failure, with a message that names its cause and is fit to show to the user.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// A file cannot be read or written, or does not hold what it should.
-    #[error("{}: {cause}", path.display())]
-    File {
-        /// The file.
-        path: PathBuf,
-        /// What is wrong with it.
-        cause: String,
-    },
+    /// A file cannot be read, or does not hold what it should.
+    #[error(transparent)]
+    File(#[from] anetrain_disk::Error),
     /// The tokenizer cannot do this, or cannot do it to this text.
     #[error("{0}")]
     Tokenizer(String),
@@ -24,7 +19,7 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
-        Self::File { path: path.to_owned(), cause: cause.to_string() }
+        anetrain_disk::Error::unfit(path, cause).into()
     }
 }
 

@@ -1,16 +1,14 @@
 //! The files beside a `tokenizer.json`, which name its special tokens and its chat template.
 
-use std::io::Read;
 use std::path::Path;
 
+use anetrain_disk as disk;
 use serde_json::{Map, Value};
 
-use crate::{Error, Result};
+use crate::Result;
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
-/// The largest real `tokenizer.json` has about 35 MB.
-const MAX_FILE_BYTES: u64 = 256 << 20;
 
 #[derive(Default)]
 pub struct Settings {
@@ -75,16 +73,14 @@ impl Settings {
         if !path.is_file() {
             return Ok(None);
         }
-        let text = into_text(&path, read_file(&path)?)?;
+        let text = disk::read_text(&path)?;
         self.files.push((name, text.clone()));
         Ok(Some(text))
     }
 
     fn keep_json(&mut self, folder: &Path, name: &'static str) -> Result<Option<Value>> {
-        let invalid = |cause| Error::file(&folder.join(name), format!("invalid JSON: {cause}"));
-        self.keep(folder, name)?
-            .map(|text| serde_json::from_str(&text).map_err(invalid))
-            .transpose()
+        let Some(text) = self.keep(folder, name)? else { return Ok(None) };
+        Ok(Some(disk::parse_json(&folder.join(name), &text)?))
     }
 
     fn take_tokens(&mut self, config: &Value) {
@@ -116,23 +112,4 @@ fn default_template(value: &Value) -> Option<String> {
         one => one,
     };
     template.as_str().map(String::from)
-}
-
-pub fn read_file(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| Error::file(path, cause))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        let limit = MAX_FILE_BYTES >> 20;
-        return Err(Error::file(path, format!("a tokenizer's file may have at most {limit} MiB")));
-    }
-    Ok(bytes)
-}
-
-/// The text of a file, without a byte-order mark and with Unix line ends.
-pub fn into_text(path: &Path, bytes: Vec<u8>) -> Result<String> {
-    let text = String::from_utf8(bytes)
-        .map_err(|_| Error::file(path, "this is not UTF-8 text; save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n"))
 }

@@ -4,11 +4,12 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use anetrain_disk as disk;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::hugging_face::HuggingFace;
 use crate::llama2c::{self, Llama2c};
-use crate::settings::{Settings, into_text, read_file};
+use crate::settings::Settings;
 use crate::{Error, Result, byte_level};
 
 const JSON_FILE: &str = "tokenizer.json";
@@ -50,11 +51,11 @@ impl Tokenizer {
             let missing = || Error::file(path, "this folder has no tokenizer.json");
             return Self::open(&files.find(|file| file.is_file()).ok_or_else(missing)?);
         }
-        let file = read_file(path)?;
+        let file = disk::read_file_or_pipe(path)?;
         // The second byte of a llama2.c file is 0, since its longest piece is short.
         let is_json = file.starts_with(b"{") && file.get(1) != Some(&0);
         if is_json || path.extension().is_some_and(|extension| extension == "json") {
-            return Self::from_json(path, into_text(path, file)?);
+            return Self::from_json(path, disk::into_text(path, file)?);
         }
         Self::from_llama2c(file).map_err(|cause| Error::file(path, cause))
     }
@@ -79,7 +80,7 @@ impl Tokenizer {
             .filter_map(|entry| Some(entry.ok()?.path()))
             .filter(|path| path.extension().is_some_and(|extension| extension == "bin"))
             .filter(|path| path.metadata().is_ok_and(|file| sizes.contains(&file.len())))
-            .filter_map(|path| Some((Llama2c::parse(read_file(&path).ok()?).ok()?, path)))
+            .filter_map(|path| Some((Llama2c::parse(disk::read(&path).ok()?).ok()?, path)))
             .filter(|(found, _)| found.len() == vocabulary)
             .collect();
         let (chosen, path) = candidates.pop()?;
@@ -90,7 +91,7 @@ impl Tokenizer {
         let folder = folder_of(path);
         let settings = Settings::read(folder)?;
         let saved_llama2c = || {
-            let model = Llama2c::parse(read_file(&folder.join(LLAMA2C_FILE)).ok()?).ok()?;
+            let model = Llama2c::parse(disk::read(&folder.join(LLAMA2C_FILE)).ok()?).ok()?;
             (model.tokenizer_json() == json).then_some(model)
         };
         let model = if json == byte_level::tokenizer_json() {
@@ -126,15 +127,6 @@ impl Tokenizer {
         let beside = self.0.settings.files.iter().map(|(name, text)| (*name, text.as_bytes()));
         let original = self.llama2c_file().map(|file| (LLAMA2C_FILE, file));
         beside.chain([(JSON_FILE, self.json().as_bytes())]).chain(original)
-    }
-
-    /// Writes [`Tokenizer::files`] into a folder that exists.
-    pub fn save(&self, folder: &Path) -> Result<()> {
-        for (name, bytes) in self.files() {
-            let path = folder.join(name);
-            std::fs::write(&path, bytes).map_err(|cause| Error::file(&path, cause))?;
-        }
-        Ok(())
     }
 
     /// The tokenizer as a `tokenizer.json`: the original, if it was read from one.

@@ -68,6 +68,15 @@ fn a_token_file_keeps_large_ids_marks_and_splits_under_any_name() {
 }
 
 #[test]
+fn a_token_file_is_written_through_a_link() {
+    let folder = Folder::new();
+    let (file, link) = (folder.write("large disk/tokens", ""), folder.0.path().join("link"));
+    std::os::unix::fs::symlink(&file, &link).unwrap();
+    counting(5).write(&link).unwrap();
+    assert!(link.is_symlink() && std::fs::read(file).unwrap().starts_with(b"ANETOKEN"));
+}
+
+#[test]
 fn a_token_file_of_another_tokenizer_or_a_newer_version_is_refused() {
     let (_, mut file) = token_file(&with_markers());
     assert_fails(read("a", &file, &Tokenizer::bytes()), &["another tokenizer"]);

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
+use anetrain_disk as disk;
 use serde_json::json;
 
-use crate::{Error, Model, Result, json, replace, replace_folder};
+use crate::{Error, Model, Result};
 
 /// Lists the entries of an exported folder.
 const MANIFEST: &str = ".anetrain-export.json";
@@ -20,7 +21,7 @@ struct Manifest {
 
 /// Atomically makes `out` the folder that `fill` fills with an export of `model`. `key_file` is
 /// the file that every export in this format has, and none in another.
-pub fn export_folder<E: From<Error>>(
+pub fn export_folder<E: From<Error> + From<disk::Error>>(
     model: &Model,
     out: &Path,
     key_file: &str,
@@ -30,10 +31,10 @@ pub fn export_folder<E: From<Error>>(
     if out.exists() {
         check_folder(out, key_file)?;
     }
-    replace_folder(out, |new| {
+    disk::replace_folder(out, |new| {
         fill(new)?;
         let manifest = json!({ "version": VERSION, "entries": entries(new)? });
-        Ok(json::write(&new.join(MANIFEST), &manifest)?)
+        Ok(disk::write_json(&new.join(MANIFEST), &manifest)?)
     })
 }
 
@@ -51,7 +52,7 @@ pub(super) fn export_file(
             "this is a folder, and the format is a single file; give --out a file's name",
         )),
         Ok(found) if !found.is_file() || found.len() > 0 && !is_marked(out) => Err(occupied(out)),
-        _ => replace(out, write),
+        _ => disk::replace(out, write),
     }
 }
 
@@ -75,7 +76,7 @@ fn check_folder(out: &Path, key_file: &str) -> Result<()> {
     if present.is_empty() {
         return Ok(());
     }
-    let manifest: Manifest = json::read(&out.join(MANIFEST)).map_err(|_| occupied(out))?;
+    let manifest: Manifest = disk::read_json(&out.join(MANIFEST)).map_err(|_| occupied(out))?;
     let problem = if manifest.version > VERSION {
         format!("an export of version {}, from a newer anetrain", manifest.version)
     } else if !manifest.entries.contains(key_file) {
@@ -92,7 +93,7 @@ fn entries(folder: &Path) -> Result<BTreeSet<String>> {
     let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
     let listed =
         fs::read_dir(folder).and_then(|entries| entries.map(|entry| entry.map(name)).collect());
-    let mut names: BTreeSet<String> = listed.map_err(Error::reading(folder))?;
+    let mut names: BTreeSet<String> = listed.map_err(disk::Error::reading(folder))?;
     // The Finder leaves its file in any folder that it has shown.
     names.retain(|name| name != MANIFEST && name != ".DS_Store");
     Ok(names)

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use anetrain_disk::Output;
 use anetrain_models::{Config, Features, Linear, RopeScaling};
 use rustix::fs::{XattrFlags, getxattr, setxattr};
 
 use super::destination::export_file;
-use super::{Output, pair_neighbours, refuse_custom_layers};
+use super::{pair_neighbours, refuse_custom_layers};
 use crate::llama2c::{Part, ROPE_TABLES, layout};
 use crate::{Error, Float, Model, Result};
 
@@ -69,18 +70,18 @@ fn write(model: &Model, mut output: Output) -> Result<()> {
                 if matches!(linear, Some(Linear::Query | Linear::Key)) {
                     values = pair_neighbours(&values, shape[0], heads.size);
                 }
-                output.put_floats(&name, &values, Float::F32)?;
+                Float::F32.write(&name, &values, &mut output)?;
             }
             Part::RopeTables => write_rope_tables(model, &mut output)?,
         }
     }
-    output.finish()
+    Ok(output.finish()?)
 }
 
 fn write_rope_tables(model: &Model, output: &mut Output) -> Result<()> {
     // Libraries round sines differently, so a file gets its own tables back.
     if let Some(tables) = model.base.as_ref().and_then(|base| base.get(ROPE_TABLES)) {
-        return output.put(&tables.source.bytes(tables.offset, 4 * tables.elements())?);
+        return Ok(output.put(&tables.source.bytes(tables.offset, 4 * tables.elements())?)?);
     }
     let config = model.config();
     let rotation = config.rope.rotation(config.heads.size);

@@ -4,15 +4,12 @@ mod destination;
 mod gguf;
 mod llama2c;
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub use destination::export_folder;
 pub use gguf::{GgufType, gguf};
 pub use llama2c::llama2c;
 
-use crate::tensors::CHUNK;
 use crate::{Error, Float, Model, Result};
 
 /// Writes a Hugging Face folder.
@@ -48,36 +45,6 @@ fn refuse_custom_layers(model: &Model, format: &str) -> Result<()> {
         return Ok(());
     }
     Err(Error::Refused(format!("{format} cannot hold a custom layer; export to `hf` or `coreml`")))
-}
-
-/// A file that is being written. Its errors name the place where the user expects it.
-struct Output {
-    file: BufWriter<File>,
-    destination: PathBuf,
-}
-
-impl Output {
-    fn create(path: &Path, destination: &Path) -> Result<Self> {
-        let file = File::create(path).map_err(Error::writing(destination))?;
-        Ok(Self { file: BufWriter::new(file), destination: destination.into() })
-    }
-
-    fn put(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(Error::writing(&self.destination))
-    }
-
-    fn put_floats(&mut self, name: &str, values: &[f32], float: Float) -> Result<()> {
-        let mut bytes = Vec::new();
-        values.chunks(CHUNK).try_for_each(|chunk| {
-            bytes.clear();
-            float.encode(name, chunk, &mut bytes)?;
-            self.put(&bytes)
-        })
-    }
-
-    fn finish(mut self) -> Result<()> {
-        self.file.flush().map_err(Error::writing(&self.destination))
-    }
 }
 
 /// Reorders the `rows` rows of a query or key tensor for a program whose RoPE pairs neighbours.

@@ -37,7 +37,9 @@ fn the_json_forms_give_the_same_ids_and_text() {
 fn a_saved_tokenizer_comes_back_the_same() {
     for tokenizer in all() {
         let folder = tempfile::tempdir().unwrap();
-        tokenizer.save(folder.path()).unwrap();
+        for (name, bytes) in tokenizer.files() {
+            std::fs::write(folder.path().join(name), bytes).unwrap();
+        }
         let back = Tokenizer::open(folder.path()).unwrap();
         assert_eq!(back.encode(ODD_TEXT).unwrap(), tokenizer.encode(ODD_TEXT).unwrap());
         assert_eq!(back.stop_tokens(), tokenizer.stop_tokens());

@@ -1,8 +1,8 @@
 //! GGUF version 3: typed keys, a table of tensors, and then their data, each piece aligned.
 
+use anetrain_disk::Output;
 use half::f16;
 
-use crate::export::Output;
 use crate::{Error, Float, Result};
 
 const ALIGNMENT: usize = 32;
@@ -38,13 +38,15 @@ impl GgufType {
 
     pub(super) fn write(self, name: &str, values: &[f32], output: &mut Output) -> Result<()> {
         match self {
-            Self::Float(float) => output.put_floats(name, values, float)?,
+            Self::Float(float) => float.write(name, values, output)?,
             Self::Q8_0 => {
-                values.as_chunks().0.iter().try_for_each(|block| output.put(&q8_0(name, block)?))?
+                for block in values.as_chunks().0 {
+                    output.put(&q8_0(name, block)?)?;
+                }
             }
         }
         let bytes = self.bytes(values.len());
-        output.put(&[0; ALIGNMENT][..bytes.next_multiple_of(ALIGNMENT) - bytes])
+        Ok(output.put(&[0; ALIGNMENT][..bytes.next_multiple_of(ALIGNMENT) - bytes])?)
     }
 }
 

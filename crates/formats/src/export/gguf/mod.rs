@@ -5,6 +5,7 @@ mod vocabulary;
 
 use std::path::Path;
 
+use anetrain_disk::Output;
 use anetrain_ir::Param;
 use anetrain_models::{Config, RopeScaling};
 use anetrain_text::Tokenizer;
@@ -12,7 +13,7 @@ pub use container::GgufType;
 use container::{BLOCK, Header};
 
 use super::destination::export_file;
-use super::{Output, pair_neighbours, refuse_custom_layers};
+use super::{pair_neighbours, refuse_custom_layers};
 use crate::tensors::{Source, shape};
 use crate::{Error, Float, Model, Result};
 
@@ -91,7 +92,7 @@ pub fn gguf(
             type_of(param, ty).write(&param.name, &values, &mut output)?;
         }
         divisors.iter().try_for_each(|divisors| F32.write(ROPE_DIVISORS, divisors, &mut output))?;
-        output.finish()
+        Ok(output.finish()?)
     })?;
     Ok(notices)
 }

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use crate::{Error, Result};
+use crate::{Error, Output, Result};
 
 /// Lets `create` make a file or folder at the path that it is given, then moves that to `target`.
-/// Whatever was at `target` is deleted, so the caller must know that it may be.
+/// One of the same kind at `target` is deleted, so the caller must know that it may be.
 pub fn replace<E: From<Error>>(
     target: &Path,
     create: impl FnOnce(&Path) -> Result<(), E>,
@@ -19,21 +19,29 @@ pub fn replace<E: From<Error>>(
     let resolved = target.canonicalize().or_else(|_| std::path::absolute(target));
     let resolved = resolved.map_err(Error::writing(target))?;
     let (Some(parent), Some(name)) = (resolved.parent(), resolved.file_name()) else {
-        return Err(
-            Error::file(target, "cannot be replaced; name a file or folder inside it").into()
-        );
+        let problem = "cannot be replaced; name a file or folder inside it";
+        return Err(Error::unfit(target, problem).into());
     };
     let mut hidden = OsString::from(".");
     hidden.extend([name, ".partial".as_ref()]);
     let staging = Staging::claim(parent.join(hidden)).map_err(Error::writing(target))?;
     let new = staging.folder.join(name);
     create(&new)?;
-    let publish = || {
-        sync(&new)?;
-        swap(&new, &resolved)?;
-        File::open(parent)?.sync_all()
-    };
-    Ok(publish().map_err(Error::writing(target))?)
+    sync(&new).and_then(|()| swap(&new, &resolved)).map_err(Error::writing(target))?;
+    sync_names(parent);
+    Ok(())
+}
+
+/// Like [`replace`], for a file that `fill` writes a piece at a time.
+pub fn replace_file<E: From<Error>>(
+    target: &Path,
+    fill: impl FnOnce(&mut Output) -> Result<(), E>,
+) -> Result<(), E> {
+    replace(target, |file| {
+        let mut output = Output::create(file, target)?;
+        fill(&mut output)?;
+        Ok(output.finish()?)
+    })
 }
 
 /// Like [`replace`], for a folder. `fill` is given an empty one.
@@ -81,14 +89,21 @@ impl Drop for Staging {
 }
 
 fn sync(path: &Path) -> io::Result<()> {
-    if path.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| sync(&entry?.path()))?;
+    if !path.is_dir() {
+        return File::open(path)?.sync_all();
     }
-    File::open(path)?.sync_all()
+    fs::read_dir(path)?.try_for_each(|entry| sync(&entry?.path()))?;
+    sync_names(path);
+    Ok(())
+}
+
+/// Some file systems cannot sync a folder. A rename is atomic there all the same.
+fn sync_names(folder: &Path) {
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }
 
 fn swap(new: &Path, target: &Path) -> io::Result<()> {
-    if !(target.is_dir() || new.is_dir() && target.exists()) {
+    if !(new.is_dir() && target.is_dir()) {
         return fs::rename(new, target);
     }
     if renameat_with(CWD, new, CWD, target, RenameFlags::EXCHANGE).is_ok() {
