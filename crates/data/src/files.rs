@@ -65,23 +65,17 @@ pub fn find(path: &Path) -> Result<Files> {
 
 /// Fails if a token file at `out` would be read as part of `data` from then on.
 pub fn check_outside(data: &Path, out: &Path) -> Result<()> {
-    let resolve = |path: &Path| {
-        let path = std::path::absolute(path).ok()?;
-        let existing = path.ancestors().find(|above| above.exists())?;
-        let missing = path.strip_prefix(existing).ok()?;
-        Some(existing.canonicalize().ok()?.iter().chain(missing).collect::<PathBuf>())
-    };
     let (Some(folder), Some(file)) = (resolve(data).filter(|_| data.is_dir()), resolve(out)) else {
         return Ok(());
     };
-    let inside = || file.ancestors().take_while(|path| *path != folder);
-    let Some(entry) = inside().last().filter(|_| file.starts_with(&folder)) else { return Ok(()) };
-    let has_train =
-        !split_named("train", data, &visible_entries(data)?, &mut Vec::new())?.is_empty();
+    // The file, and each folder above it up to the data's own entry.
+    let inside: Vec<_> = file.ancestors().take_while(|path| *path != folder).collect();
+    let Some(entry) = inside.last().filter(|_| file.starts_with(&folder)) else { return Ok(()) };
+    let train = split_named("train", data, &visible_entries(data)?, &mut Vec::new())?;
     let is_read = is_split(entry, "train")
         || is_split(entry, "valid")
-        || !has_train && !is_split(entry, "test");
-    if is_read && !inside().any(is_passed_over) {
+        || train.is_empty() && !is_split(entry, "test");
+    if is_read && !inside.iter().any(|path| is_passed_over(path)) {
         let cause = format!(
             "this would be read as part of {} from now on; choose an --out outside that folder",
             data.display()
@@ -89,6 +83,14 @@ pub fn check_outside(data: &Path, out: &Path) -> Result<()> {
         return Err(Error::file(out, cause));
     }
     Ok(())
+}
+
+/// The absolute path with links followed, though its end may not exist yet.
+fn resolve(path: &Path) -> Option<PathBuf> {
+    let path = std::path::absolute(path).ok()?;
+    let existing = path.ancestors().find(|above| above.exists())?;
+    let missing = path.strip_prefix(existing).ok()?;
+    Some(existing.canonicalize().ok()?.iter().chain(missing).collect())
 }
 
 fn in_folder(folder: &Path) -> Result<Files> {

@@ -57,7 +57,7 @@ impl Fitted {
     }
 
     /// A sentence for each kind of example that did not fit as it was.
-    pub fn losses(&self, seq: u32) -> Vec<String> {
+    pub fn misfits(&self, seq: u32) -> Vec<String> {
         let remedy = format!("--seq {} would fit every example", self.longest);
         let kinds = [
             ("skipped", self.untrained, "with no answer or other token to train on".to_owned()),

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// The most that stays in memory.
 const MEMORY_BYTES: usize = 32 << 20;
 /// How much is read at a time in a pass over everything. A multiple of every id width.
-pub const BLOCK_BYTES: u64 = 1 << 20;
+const BLOCK_BYTES: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub enum Storage {

@@ -7,7 +7,8 @@ use anetrain_disk as disk;
 use anetrain_ir::{Param, ParamId, Weights};
 use anetrain_models::{Architecture, CLASSIFIER, Config, EMBEDDING};
 
-use crate::tensors::{CHUNK, Stored, Tensors, check_complete};
+use crate::float::CHUNK;
+use crate::tensors::{Stored, Tensors, check_complete};
 use crate::{Error, Float, Result, safetensors};
 
 pub(crate) const CONFIG: &str = "config.json";

@@ -7,6 +7,7 @@
 
 mod error;
 pub mod export;
+mod float;
 mod hugging_face;
 mod llama2c;
 mod maderix;
@@ -14,12 +15,14 @@ mod model;
 mod open;
 mod peft;
 mod safetensors;
+mod save;
 mod scales;
 mod side_files;
+mod source;
 mod tensors;
 
 pub use error::{Error, Result};
+pub use float::Float;
 pub use model::{Kind, Model, ModelWeights, Trained};
 pub use open::Resolver;
 pub use side_files::SideFiles;
-pub use tensors::Float;

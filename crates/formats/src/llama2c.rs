@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use anetrain_models::{CLASSIFIER, Config, EMBEDDING, FINAL_NORM, Linear};
 
-use crate::tensors::{Source, Stored, Tensors};
+use crate::source::Source;
+use crate::tensors::{Stored, Tensors};
 use crate::{Float, Result};
 
 /// Starts every version but 0.

@@ -10,7 +10,8 @@ use anetrain_models::{Config, EMBEDDING, Linear};
 
 use crate::Result;
 use crate::llama2c::{ATTENTION, FFN, NORMS, Part, locate};
-use crate::tensors::{Source, Tensors};
+use crate::source::Source;
+use crate::tensors::Tensors;
 
 pub(crate) const MAGIC: i64 = 0x424c_5a54;
 const HEADER_BYTES: u64 = 96;

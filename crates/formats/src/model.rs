@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anetrain_disk as disk;
-use anetrain_ir::{self as ir, Executable, Param, ParamId, Program, Slot, Weights};
+use anetrain_ir::{self as ir, Executable, ParamId, Program, Slot, Weights};
 use anetrain_models::{Architecture, CUSTOM_PREFIX, Config, CustomLayer, Init, Lora, Scales};
 
-use crate::peft::{self, Adapter};
+use crate::peft::Adapter;
 use crate::tensors::{Stored, Tensors};
-use crate::{Error, Float, Result, SideFiles, hugging_face, scales};
+use crate::{Error, Result, SideFiles};
 
 /// Where a model's base came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,58 +162,6 @@ impl Model {
         // If the architecture does not build, each read says that its parameter is unknown.
         let inits = self.architecture.build().map(named).unwrap_or_default();
         ModelWeights { model: self, program, inits }
-    }
-
-    /// Atomically replaces `folder` with this model at other `weights`, in f32: an adapter if it
-    /// has one, else a Hugging Face folder. Opening that gives the same bits back.
-    pub fn save(&self, folder: &Path, program: &Program, weights: &dyn Weights) -> Result<()> {
-        disk::replace_folder(folder, |new| self.write(new, folder, program, weights, Float::F32))
-    }
-
-    /// Fills the empty `folder`, which will be moved to `destination`.
-    pub(crate) fn write(
-        &self,
-        folder: &Path,
-        destination: &Path,
-        program: &Program,
-        weights: &dyn Weights,
-        float: Float,
-    ) -> Result<()> {
-        let int8 = self.architecture.int8.as_ref();
-        let is_scale =
-            |param: &Param| int8.is_some_and(|scales| scales.0.contains_key(&param.name));
-        if int8.is_some() {
-            // Training moves the scales, so they are read back like any other parameter.
-            let mut current = Scales::default();
-            for (id, param) in program.each_param().filter(|(_, param)| is_scale(param)) {
-                let mut value = [0.0];
-                weights.read(id, &mut value)?;
-                current.0.insert(param.name.clone(), value[0]);
-            }
-            scales::write(folder, &current)?;
-        }
-        self.files.write(folder)?;
-        let trained: Vec<_> = program.each_param().filter(|(_, param)| param.trainable).collect();
-        let Some(lora) = self.lora() else {
-            return hugging_face::write(folder, self.config(), &trained, weights, float);
-        };
-        let base = match &self.reference {
-            Some(reference) => reference.clone(),
-            None => {
-                self.write_base(&folder.join(peft::BASE))?;
-                let base = std::path::absolute(destination.join(peft::BASE));
-                base.map_err(disk::Error::writing(destination))?.to_string_lossy().into_owned()
-            }
-        };
-        peft::write(folder, lora, &base, &trained, weights, float)
-    }
-
-    fn write_base(&self, folder: &Path) -> Result<()> {
-        std::fs::create_dir(folder).map_err(disk::Error::writing(folder))?;
-        let architecture = Architecture::new(self.config().clone());
-        let base = Self { architecture, adapter: None, ..self.clone() };
-        let program = base.program()?;
-        base.write(folder, folder, &program, &base.weights(&program), Float::F32)
     }
 
     fn stored(&self, name: &str) -> Option<&Stored> {

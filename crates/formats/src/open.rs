@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anetrain_disk as disk;
 use anetrain_models::{PRESETS, preset};
 
-use crate::tensors::Source;
+use crate::source::Source;
 use crate::{Error, Kind, Model, Result, SideFiles, hugging_face, llama2c, maderix, peft, scales};
 
 /// Turns a hub id into a folder that holds the model, or into the reason why it cannot.

@@ -1,5 +1,6 @@
 //! A LoRA adapter in PEFT's layout.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anetrain_disk as disk;
@@ -107,7 +108,7 @@ pub(crate) fn read(folder: &Path, settings: &Settings, config: &Config) -> Resul
         return Err(Error::file(folder, problem));
     }
     let tensors = safetensors::read(&path)?;
-    let mut expected = std::collections::HashSet::new();
+    let mut expected = HashSet::new();
     let mut targets = Vec::new();
     for linear in Linear::ALL {
         for factors in (0..config.layers).map(|layer| Lora::factors(linear, layer)) {
@@ -134,13 +135,8 @@ impl Adapter {
     /// Adds `scaling · B · A` to the base's tensor `name`, if the adapter has factors for it.
     pub fn merge_into(&self, name: &str, weight: &mut [f32]) -> Result<()> {
         let Some(module) = name.strip_suffix(".weight") else { return Ok(()) };
-        let [a, b] = Lora::factors_of(module).map(|name| {
-            self.tensors.get(&name).map(|stored| {
-                let mut values = vec![0.0; stored.elements()];
-                stored.read(&name, &mut values).map(|()| values)
-            })
-        });
-        let (Some(a), Some(b)) = (a.transpose()?, b.transpose()?) else { return Ok(()) };
+        let [a, b] = Lora::factors_of(module);
+        let (Some(a), Some(b)) = (self.factor(&a)?, self.factor(&b)?) else { return Ok(()) };
         let (rank, scaling) = (self.lora.rank, self.lora.scaling());
         let width = a.len() / rank;
         for (row, b_row) in weight.chunks_mut(width).zip(b.chunks(rank)) {
@@ -150,6 +146,13 @@ impl Adapter {
             }
         }
         Ok(())
+    }
+
+    fn factor(&self, name: &str) -> Result<Option<Vec<f32>>> {
+        let Some(stored) = self.tensors.get(name) else { return Ok(None) };
+        let mut values = vec![0.0; stored.elements()];
+        stored.read(name, &mut values)?;
+        Ok(Some(values))
     }
 }
 

@@ -9,7 +9,8 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::json;
 
-use crate::tensors::{Source, Stored, Tensors, shape};
+use crate::source::Source;
+use crate::tensors::{Stored, Tensors, shape};
 use crate::{Float, Result};
 
 /// A header takes about 100 bytes a tensor.

@@ -57,7 +57,7 @@ impl Config {
         let size = |key, limit| required(key, fields.size(key, limit)?);
         let width = size("hidden_size", MAX_WIDTH)?;
         let layers = size("num_hidden_layers", MAX_LAYERS)?;
-        let config = Self {
+        Ok(Self {
             family,
             vocabulary: size("vocab_size", MAX_VOCABULARY)?,
             width,
@@ -71,8 +71,7 @@ impl Config {
             features: (family.features)(fields, layers)?,
             deviation: fields.positive("initializer_range")?.unwrap_or(0.02),
             json,
-        };
-        Ok(config)
+        })
     }
 
     /// The config to write beside weights of type `dtype`, such as `float32`.
@@ -119,7 +118,7 @@ impl Config {
     }
 
     /// Whether a linear adds a bias.
-    pub fn has_bias(&self, linear: Linear) -> bool {
+    pub(crate) fn has_bias(&self, linear: Linear) -> bool {
         match linear {
             Linear::Query | Linear::Key | Linear::Value => self.features.qkv_bias,
             Linear::Output => self.features.output_bias,

@@ -110,12 +110,7 @@ impl Chat {
     }
 
     /// The text that `apply_chat_template` gives.
-    pub fn render(
-        &self,
-        messages: &[Value],
-        tools: Option<&Value>,
-        prompt: bool,
-    ) -> Result<String> {
+    fn render(&self, messages: &[Value], tools: Option<&Value>, prompt: bool) -> Result<String> {
         self.template.render(Variables {
             messages,
             tools,

@@ -12,6 +12,7 @@ mod decode;
 mod error;
 mod hugging_face;
 mod llama2c;
+mod open;
 mod settings;
 mod template;
 mod tokenizer;

@@ -150,7 +150,10 @@ impl Llama2c {
                 "rstrip": false, "normalized": false, "special": true,
             })
         };
-        let replace = |from: &str, to: &str| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
+        let replace = |from: &str, to: &str| {
+            let pattern = json!({ "String": from });
+            json!({ "type": "Replace", "pattern": pattern, "content": to })
+        };
         let start = json!({ "SpecialToken": { "id": START_MARKER, "type_id": 0 } });
         let text = |id: &str| json!({ "Sequence": { "id": id, "type_id": 0 } });
         json!({

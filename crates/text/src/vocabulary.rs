@@ -39,6 +39,13 @@ pub struct Piece {
     pub kind: PieceKind,
 }
 
+impl Piece {
+    /// Holds the place of an id that has no piece.
+    pub fn unused(id: usize) -> Self {
+        Self { text: format!("[PAD{id}]"), score: 0.0, kind: PieceKind::Unused }
+    }
+}
+
 /// The role of a piece, numbered as in SentencePiece and GGUF.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PieceKind {
@@ -79,9 +86,7 @@ impl Tokenizer {
         let ranks: HashMap<_, _> = ranked.map(|(at, m)| (m.replacen(' ', "", 1), at)).collect();
 
         let piece = |(id, text): (u32, Option<String>)| {
-            let Some(text) = text else {
-                return Piece { text: format!("[PAD{id}]"), score: 0.0, kind: PieceKind::Unused };
-            };
+            let Some(text) = text else { return Piece::unused(id as usize) };
             let score = match self.model() {
                 Model::Llama2c(model) => model.scores[id as usize],
                 _ => -(*ranks.get(&text).unwrap_or(&merges.len()) as f32),

@@ -14,9 +14,9 @@ const FAMILIES: [&Family; 4] = [&llama::FAMILY, &mistral::FAMILY, &qwen2::FAMILY
 #[derive(Debug)]
 pub struct Family {
     /// Such as `llama`.
-    pub model_type: &'static str,
+    model_type: &'static str,
     /// Its class in `transformers`.
-    pub class: &'static str,
+    pub(crate) class: &'static str,
     /// Its architecture in llama.cpp.
     pub gguf: &'static str,
     /// The default of `max_position_embeddings`.

@@ -5,6 +5,7 @@ use half::f16;
 
 use crate::{Error, Float, Result};
 
+const VERSION: u32 = 3;
 const ALIGNMENT: usize = 32;
 /// The weights that share one scale in Q8_0.
 pub(super) const BLOCK: usize = 32;
@@ -19,13 +20,23 @@ pub enum GgufType {
 }
 
 impl GgufType {
-    /// Its number as a tensor's type, and as the type of a file that mostly holds it.
-    pub(super) fn codes(self) -> (u32, u32) {
+    /// Its number as a tensor's type.
+    fn tensor_code(self) -> u32 {
         match self {
-            Self::Float(Float::F32) => (0, 0),
-            Self::Float(Float::F16) => (1, 1),
-            Self::Float(Float::Bf16) => (30, 32),
-            Self::Q8_0 => (8, 7),
+            Self::Float(Float::F32) => 0,
+            Self::Float(Float::F16) => 1,
+            Self::Float(Float::Bf16) => 30,
+            Self::Q8_0 => 8,
+        }
+    }
+
+    /// Its number as the type of a file that mostly holds it.
+    pub(super) fn file_code(self) -> u32 {
+        match self {
+            Self::Float(Float::F32) => 0,
+            Self::Float(Float::F16) => 1,
+            Self::Float(Float::Bf16) => 32,
+            Self::Q8_0 => 7,
         }
     }
 
@@ -114,39 +125,50 @@ impl<T: Item> Item for Vec<T> {
 /// All of a file but the tensors' data, which follows in the order of [`Header::tensor`].
 #[derive(Default)]
 pub(super) struct Header {
-    keys: (u64, Vec<u8>),
-    tensors: (u64, Vec<u8>),
+    keys: Entries,
+    tensors: Entries,
     data_bytes: usize,
+}
+
+#[derive(Default)]
+struct Entries {
+    count: u64,
+    bytes: Vec<u8>,
+}
+
+impl Entries {
+    /// Starts an entry, and gives the bytes to append the rest of it to.
+    fn start(&mut self, name: &str) -> &mut Vec<u8> {
+        self.count += 1;
+        name.encode(&mut self.bytes);
+        &mut self.bytes
+    }
 }
 
 impl Header {
     pub fn key<T: Item>(&mut self, key: &str, value: T) {
-        let (count, bytes) = &mut self.keys;
-        *count += 1;
-        key.encode(bytes);
+        let bytes = self.keys.start(key);
         T::TYPE.encode(bytes);
         value.encode(bytes);
     }
 
     /// `shape` is outermost first, the reverse of the file's order.
     pub fn tensor(&mut self, name: &str, shape: &[usize], ty: GgufType) {
-        let (count, bytes) = &mut self.tensors;
-        *count += 1;
-        name.encode(bytes);
+        let bytes = self.tensors.start(name);
         (shape.len() as u32).encode(bytes);
         shape.iter().rev().for_each(|&size| (size as u64).encode(bytes));
-        ty.codes().0.encode(bytes);
+        ty.tensor_code().encode(bytes);
         (self.data_bytes as u64).encode(bytes);
         self.data_bytes += ty.bytes(shape.iter().product()).next_multiple_of(ALIGNMENT);
     }
 
     pub fn into_bytes(self) -> Vec<u8> {
         let mut bytes = b"GGUF".to_vec();
-        3u32.encode(&mut bytes);
-        self.tensors.0.encode(&mut bytes);
-        self.keys.0.encode(&mut bytes);
-        bytes.extend(self.keys.1);
-        bytes.extend(self.tensors.1);
+        VERSION.encode(&mut bytes);
+        self.tensors.count.encode(&mut bytes);
+        self.keys.count.encode(&mut bytes);
+        bytes.extend(self.keys.bytes);
+        bytes.extend(self.tensors.bytes);
         bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
         bytes
     }

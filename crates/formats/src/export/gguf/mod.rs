@@ -14,7 +14,8 @@ use container::{BLOCK, Header};
 
 use super::destination::export_file;
 use super::{pair_neighbours, refuse_custom_layers};
-use crate::tensors::{Source, shape};
+use crate::source::Source;
+use crate::tensors::shape;
 use crate::{Error, Float, Model, Result};
 
 /// The first key of every file that we write.
@@ -58,7 +59,7 @@ pub fn gguf(
     header.key(MARK, 1u32);
     header.key("general.architecture", config.family.gguf);
     header.key("general.name", &*out.file_stem().unwrap_or_default().to_string_lossy());
-    header.key("general.file_type", ty.codes().1);
+    header.key("general.file_type", ty.file_code());
     header.key("general.quantization_version", 2u32);
     notices.extend(describe_model(&mut header, config));
     notices.extend(vocabulary::describe(&mut header, tokenizer, config.vocabulary)?);
@@ -77,7 +78,9 @@ pub fn gguf(
     }
     let stretched = matches!(config.rope.scaling, RopeScaling::Llama3 { .. });
     let divisors = stretched.then(|| config.rope.divisors(config.heads.size));
-    divisors.iter().for_each(|divisors| header.tensor(ROPE_DIVISORS, &[divisors.len()], F32));
+    if let Some(divisors) = &divisors {
+        header.tensor(ROPE_DIVISORS, &[divisors.len()], F32);
+    }
 
     export_file(&model, out, is_marked, |path| {
         let (mut output, weights) = (Output::create(path, out)?, model.weights(&program));
@@ -91,7 +94,9 @@ pub fn gguf(
             }
             type_of(param, ty).write(&param.name, &values, &mut output)?;
         }
-        divisors.iter().try_for_each(|divisors| F32.write(ROPE_DIVISORS, divisors, &mut output))?;
+        if let Some(divisors) = &divisors {
+            F32.write(ROPE_DIVISORS, divisors, &mut output)?;
+        }
         Ok(output.finish()?)
     })?;
     Ok(notices)

@@ -28,8 +28,7 @@ pub(super) fn describe(
     if pieces.len() > size {
         return Err(refuse(format!("it has {} ids, and the model only {size}", pieces.len())));
     }
-    let unused = |id| Piece { text: format!("[PAD{id}]"), score: 0.0, kind: PieceKind::Unused };
-    pieces.extend((pieces.len()..size).map(unused));
+    pieces.extend((pieces.len()..size).map(Piece::unused));
     let json: Value = serde_json::from_str(tokenizer.json()).map_err(refuse)?;
     match style {
         Style::ByteLevel => {

@@ -1,0 +1,81 @@
+//! The types that weights are stored in.
+
+use anetrain_disk::Output;
+use half::vec::HalfFloatVecExt;
+use half::{bf16, f16};
+
+use crate::{Error, Result};
+
+const _: () = assert!(cfg!(target_endian = "little"), "tensors are copied as the files hold them");
+
+/// Elements that are converted at a time, few enough to stay in the cache.
+pub(crate) const CHUNK: usize = 1 << 16;
+
+/// A floating-point type that weights are stored in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Float {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an f32.
+    Bf16,
+}
+
+impl Float {
+    pub(crate) fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// As safetensors spells it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "F32",
+            Self::F16 => "F16",
+            Self::Bf16 => "BF16",
+        }
+    }
+
+    /// Writes `values`, or refuses the tensor `name` if one would not be finite.
+    pub(crate) fn write(self, name: &str, values: &[f32], output: &mut Output) -> Result<()> {
+        for chunk in values.chunks(CHUNK) {
+            self.check_range(name, chunk)?;
+            match self {
+                Self::F32 => output.put(bytemuck::cast_slice(chunk))?,
+                Self::F16 => {
+                    output.put(bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(chunk)))?
+                }
+                Self::Bf16 => {
+                    output.put(bytemuck::cast_slice(&Vec::<bf16>::from_f32_slice(chunk)))?
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_range(self, name: &str, values: &[f32]) -> Result<()> {
+        // The least magnitudes that round to infinity.
+        let limit = match self {
+            Self::F32 => f32::INFINITY,
+            Self::F16 => 65_520.0,
+            Self::Bf16 => f32::from_bits(0x7f7f_8000),
+        };
+        let Some(value) = first_beyond(values, limit) else { return Ok(()) };
+        Err(Error::Refused(if value.is_finite() {
+            let float = self.name().to_lowercase();
+            format!("{name} holds {value}, which overflows {float}; use `--dtype f32`")
+        } else {
+            format!("{name} holds {value}, so the model was not written; train with a lower `--lr`")
+        }))
+    }
+}
+
+/// The first value that is not a number, or whose magnitude is at least `limit`.
+pub(crate) fn first_beyond(values: &[f32], limit: f32) -> Option<f32> {
+    let within = |value: &f32| value.abs() < limit;
+    // With no early exit, the usual case runs as vector code.
+    if values.iter().fold(true, |all, value| all & within(value)) {
+        return None;
+    }
+    values.iter().copied().find(|value| !within(value))
+}
