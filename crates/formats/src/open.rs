@@ -41,7 +41,7 @@ impl Model {
 
     fn take_side_files(&mut self, folder: &Path) -> Result<()> {
         let files = SideFiles::read(folder)?;
-        if self.folder.is_none() || files.get("tokenizer.json").is_some() {
+        if self.folder.is_none() || files.has_tokenizer() {
             self.folder = Some(folder.into());
         }
         self.files.overlay(files);

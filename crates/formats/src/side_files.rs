@@ -1,4 +1,4 @@
-//! The files that travel with a model's weights, byte for byte.
+//! The files that travel with a model's weights.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -26,18 +26,20 @@ const NAMES: [&str; 10] = [
 pub struct SideFiles(BTreeMap<String, Arc<[u8]>>);
 
 impl SideFiles {
-    /// Reads those that a Hugging Face folder has.
-    pub fn read(folder: &Path) -> Result<Self> {
+    /// Reads those that a Hugging Face folder has. Only a byte-order mark is dropped: with one,
+    /// `transformers` refuses JSON, and puts the mark from a template into every prompt.
+    pub(crate) fn read(folder: &Path) -> Result<Self> {
         let mut files = Self::default();
         for name in NAMES.into_iter().filter(|name| folder.join(name).exists()) {
-            files.insert(name, disk::read(&folder.join(name))?);
+            let bytes = disk::read(&folder.join(name))?;
+            let mark = disk::BYTE_ORDER_MARK.as_bytes();
+            files.insert(name, bytes.strip_prefix(mark).unwrap_or(&bytes));
         }
         Ok(files)
     }
 
-    /// The contents of a file.
-    pub fn get(&self, name: &str) -> Option<&[u8]> {
-        self.0.get(name).map(|bytes| &**bytes)
+    pub(crate) fn has_tokenizer(&self) -> bool {
+        self.0.contains_key("tokenizer.json")
     }
 
     /// Adds or replaces a file.
@@ -52,7 +54,7 @@ impl SideFiles {
 
     /// Lays an adapter's files over its base's. A tokenizer is taken whole from one of the two.
     pub(crate) fn overlay(&mut self, other: Self) {
-        if other.get("tokenizer.json").is_some() {
+        if other.has_tokenizer() {
             self.remove_tokenizer();
         }
         self.0.extend(other.0);

@@ -80,3 +80,19 @@ fn an_export_replaces_neither_its_source_nor_another_format() {
     }
     fails(HUGGING_FACE(&adapter, &fixture.path("peft")), &["another format"]);
 }
+
+#[test]
+fn the_files_beside_the_weights_go_along_without_a_byte_order_mark() {
+    let fixture = Fixture::new(true);
+    let files = [
+        ("chat_template.jinja", "{{ messages }}\r\n"),
+        ("generation_config.json", r#"{"temperature": 0.6}"#),
+    ];
+    for (name, text) in files {
+        fs::write(fixture.path("base").join(name), format!("\u{FEFF}{text}")).unwrap();
+    }
+    HUGGING_FACE(&fixture.open("base").unwrap(), &fixture.path("out")).unwrap();
+    for (name, text) in files {
+        assert_eq!(fs::read_to_string(fixture.path("out").join(name)).unwrap(), text);
+    }
+}
