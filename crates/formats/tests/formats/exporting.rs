@@ -4,6 +4,8 @@ use std::path::Path;
 use anetrain_formats::export::{self, GgufType};
 use anetrain_formats::{Float, Model, Result};
 use anetrain_models::EMBEDDING;
+use anetrain_text::Tokenizer;
+use serde_json::json;
 
 use crate::fixture::{Fixture, WEIGHTS, fails, open};
 
@@ -95,4 +97,24 @@ fn the_files_beside_the_weights_go_along_without_a_byte_order_mark() {
     for (name, text) in files {
         assert_eq!(fs::read_to_string(fixture.path("out").join(name)).unwrap(), text);
     }
+}
+
+#[test]
+fn gguf_refuses_a_tokenizer_whose_ids_llama_cpp_would_not_give() {
+    let (fixture, model) = (Fixture::new(true), open("tiny".as_ref()).unwrap());
+    let export_with = |key, value| {
+        fixture.set("tokenizer.json", key, value);
+        let tokenizer = Tokenizer::open(&fixture.path("tokenizer.json")).unwrap();
+        export::gguf(&model, Some(&tokenizer), &fixture.path("out"), GgufType::Q8_0)
+    };
+    let bytes = Tokenizer::bytes();
+    fs::write(fixture.path("tokenizer.json"), bytes.json()).unwrap();
+    fails(export_with("normalizer", json!({ "type": "Lowercase" })), &["`normalizer`"]);
+    export_with("normalizer", json!({ "type": "NFC" })).unwrap();
+
+    let pieces = json!({ "type": "BPE", "byte_fallback": true, "vocab": { "a": 0 }, "merges": [] });
+    fixture.set("tokenizer.json", "model", pieces);
+    fixture.set("tokenizer.json", "decoder", json!({ "type": "ByteFallback" }));
+    fails(export_with("pre_tokenizer", json!({ "type": "Whitespace" })), &["`pre_tokenizer`"]);
+    export_with("pre_tokenizer", json!({ "type": "Metaspace", "replacement": "▁" })).unwrap();
 }

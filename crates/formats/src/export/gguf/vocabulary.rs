@@ -22,7 +22,9 @@ pub(super) fn describe(
 ) -> Result<Option<String>> {
     let Some(tokenizer) = tokenizer else {
         header.key("tokenizer.ggml.model", "no_vocab");
-        return Ok(Some("The model has no tokenizer, so llama.cpp cannot give it text; add one with --tokenizer.".into()));
+        let notice = "The model has no tokenizer, so llama.cpp cannot give it text; add one with \
+                      --tokenizer.";
+        return Ok(Some(notice.into()));
     };
     let Vocabulary { style, mut pieces, merges } = tokenizer.vocabulary().map_err(refuse)?;
     if pieces.len() > size {
@@ -30,42 +32,49 @@ pub(super) fn describe(
     }
     pieces.extend((pieces.len()..size).map(Piece::unused));
     let json: Value = serde_json::from_str(tokenizer.json()).map_err(refuse)?;
-    match style {
-        Style::ByteLevel => {
-            // With no merges, every way of splitting gives the same ids.
-            let splitting = if merges.is_empty() { Some("gpt-2") } else { splitting(&json) };
-            let unknown = || {
-                refuse("its `pre_tokenizer` is not that of GPT-2, SmolLM, Llama 3, Qwen or Tekken")
-            };
-            header.key("tokenizer.ggml.model", "gpt2");
-            header.key("tokenizer.ggml.pre", splitting.ok_or_else(unknown)?);
-            header.key(
-                "tokenizer.ggml.merges",
-                merges.iter().map(String::as_str).collect::<Vec<_>>(),
-            );
-        }
-        Style::SentencePiece => {
-            header.key("tokenizer.ggml.model", "llama");
-            header.key(
-                "tokenizer.ggml.scores",
-                pieces.iter().map(|piece| piece.score).collect::<Vec<_>>(),
-            );
-            header.key("tokenizer.ggml.add_space_prefix", adds_space(&json));
-        }
+    if !is_normalized_alike(&json, style) {
+        return Err(refuse("its `normalizer` changes text, and llama.cpp runs none"));
     }
-    header.key(
-        "tokenizer.ggml.tokens",
-        pieces.iter().map(|piece| piece.text.as_str()).collect::<Vec<_>>(),
-    );
-    header.key(
-        "tokenizer.ggml.token_type",
-        pieces.iter().map(|piece| piece.kind as i32).collect::<Vec<_>>(),
-    );
+    match style {
+        Style::ByteLevel => describe_byte_level(header, &json, &merges)?,
+        Style::SentencePiece => describe_sentence_piece(header, &json, &pieces)?,
+    }
+    let texts: Vec<&str> = pieces.iter().map(|piece| piece.text.as_str()).collect();
+    let kinds: Vec<i32> = pieces.iter().map(|piece| piece.kind as i32).collect();
+    header.key("tokenizer.ggml.tokens", texts);
+    header.key("tokenizer.ggml.token_type", kinds);
     describe_markers(header, tokenizer, &pieces);
     if let Some(template) = tokenizer.chat_template() {
         header.key("tokenizer.chat_template", template);
     }
     Ok(None)
+}
+
+fn describe_byte_level(header: &mut Header, json: &Value, merges: &[String]) -> Result<()> {
+    // With no merges, every way of splitting gives the same ids.
+    let splitting = if merges.is_empty() { Some("gpt-2") } else { splitting(json) };
+    let splitting = splitting.ok_or_else(|| {
+        refuse("its `pre_tokenizer` is not that of GPT-2, SmolLM, Llama 3, Qwen or Tekken")
+    })?;
+    header.key("tokenizer.ggml.model", "gpt2");
+    header.key("tokenizer.ggml.pre", splitting);
+    header.key("tokenizer.ggml.merges", merges.iter().map(String::as_str).collect::<Vec<_>>());
+    Ok(())
+}
+
+fn describe_sentence_piece(header: &mut Header, json: &Value, pieces: &[Piece]) -> Result<()> {
+    // Gemma's splits at spaces after the normalizer has replaced them all.
+    let is_plain = |stage: &Value| {
+        stage["type"] == "Metaspace" || stage["type"] == "Split" && is_about_spaces(stage)
+    };
+    if !pre_tokenizers(json).iter().all(is_plain) {
+        return Err(refuse("its `pre_tokenizer` splits text, and SentencePiece does not"));
+    }
+    let scores: Vec<f32> = pieces.iter().map(|piece| piece.score).collect();
+    header.key("tokenizer.ggml.model", "llama");
+    header.key("tokenizer.ggml.scores", scores);
+    header.key("tokenizer.ggml.add_space_prefix", adds_space(json));
+    Ok(())
 }
 
 fn describe_markers(header: &mut Header, tokenizer: &Tokenizer, pieces: &[Piece]) {
@@ -93,14 +102,41 @@ fn refuse(cause: impl std::fmt::Display) -> Error {
     ))
 }
 
-/// A normalizer or pre-tokenizer as a list, whether or not it is a sequence.
+fn normalizers(json: &Value) -> &[Value] {
+    stages(&json["normalizer"], "normalizers")
+}
+
+fn pre_tokenizers(json: &Value) -> &[Value] {
+    stages(&json["pre_tokenizer"], "pretokenizers")
+}
+
+/// A normalizer or pre-tokenizer as a list, whether it is absent, one stage or a sequence.
 fn stages<'a>(stage: &'a Value, list: &str) -> &'a [Value] {
-    stage[list].as_array().map_or(std::slice::from_ref(stage), Vec::as_slice)
+    match stage[list].as_array() {
+        Some(sequence) => sequence,
+        None if stage.is_null() => &[],
+        None => std::slice::from_ref(stage),
+    }
+}
+
+fn is_about_spaces(stage: &Value) -> bool {
+    stage["pattern"]["String"] == " "
+}
+
+/// Whether the normalizer does no more than llama.cpp does. Qwen's NFC passes, since nearly all
+/// text is in that form already.
+fn is_normalized_alike(json: &Value, style: Style) -> bool {
+    let spells_spaces = |stage: &Value| {
+        stage["prepend"] == "▁" || is_about_spaces(stage) && stage["content"] == "▁"
+    };
+    normalizers(json).iter().all(|stage| {
+        stage["type"] == "NFC" || style == Style::SentencePiece && spells_spaces(stage)
+    })
 }
 
 /// llama.cpp's name for the way that a byte-level tokenizer splits text.
 fn splitting(json: &Value) -> Option<&'static str> {
-    let (last, before) = stages(&json["pre_tokenizer"], "pretokenizers").split_last()?;
+    let (last, before) = pre_tokenizers(json).split_last()?;
     if last["type"] != "ByteLevel" || last["add_prefix_space"] == true {
         return None;
     }
@@ -123,6 +159,5 @@ fn adds_space(json: &Value) -> bool {
             && stage["prepend_scheme"] != "never"
             && stage["add_prefix_space"] != false
     };
-    stages(&json["normalizer"], "normalizers").iter().any(prepends)
-        || stages(&json["pre_tokenizer"], "pretokenizers").iter().any(marks_start)
+    normalizers(json).iter().any(prepends) || pre_tokenizers(json).iter().any(marks_start)
 }
