@@ -106,7 +106,7 @@ impl Encoder<'_> {
             let shape = format!("--text-field expects {{{field:?}: \"...\"}}");
             self.completion("", string(row, field, &shape)?)
         } else if has("messages") {
-            self.chat(&row["messages"], row.get("tools").filter(|tools| !tools.is_null()))
+            self.chat(&row["messages"], optional_list(row, "tools")?)
         } else if has("completion") || has("prompt") && !has("text") {
             self.completion(string(row, "prompt", SHAPES)?, string(row, "completion", SHAPES)?)
         } else if row.contains_key("text") {
@@ -156,7 +156,7 @@ fn plain_message(message: &Value) -> Result<Value, String> {
     if !ROLES.contains(&role) {
         return Err(format!("the role is {role:?}; expected system, user, assistant or tool"));
     }
-    let calls_tools = message.get("tool_calls").is_some_and(Value::is_array);
+    let calls_tools = optional_list(&message, "tool_calls")?.is_some();
     let content = match message.get("content") {
         None | Some(Value::Null) if calls_tools => String::new(),
         Some(Value::Array(parts)) => {
@@ -174,6 +174,20 @@ fn string<'a>(object: &'a Map<String, Value>, key: &str, shape: &str) -> Result<
         Some(Value::String(text)) => Ok(text),
         Some(other) => Err(format!("{key:?} is {}, not a string; {shape}", describe(other))),
         None => Err(format!("{key:?} is missing and {}; {shape}", fields(object))),
+    }
+}
+
+/// A template loops over such a field, and would take a string a character at a time.
+fn optional_list<'a>(
+    object: &'a Map<String, Value>,
+    key: &str,
+) -> Result<Option<&'a Value>, String> {
+    match object.get(key) {
+        None | Some(Value::Null) => Ok(None),
+        // Templates take an empty string for no list.
+        Some(Value::String(text)) if text.is_empty() => Ok(None),
+        Some(list @ Value::Array(_)) => Ok(Some(list)),
+        Some(other) => Err(format!("{key:?} is {}; expected a list, or null", describe(other))),
     }
 }
 

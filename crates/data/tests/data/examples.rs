@@ -56,6 +56,8 @@ fn a_bad_line_is_an_error_with_file_line_and_expected_shape() {
         (r#"{"messages": []}"#, "an empty list"),
         (r#"{"messages": [{"role": "user"}]}"#, "message 1"),
         (r#"{"messages": [{"role": "gpt", "content": "a"}]}"#, "\"gpt\""),
+        (r#"{"messages": [{"role": "user", "content": "a"}], "tools": "[{}]"}"#, "is a string"),
+        (r#"{"messages": [{"role": "assistant", "content": "", "tool_calls": {}}]}"#, "an object"),
         (&r#"{"a":"#.repeat(100_000), "recursion limit"),
     ];
     for (line, cause) in cases {
