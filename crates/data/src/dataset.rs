@@ -7,7 +7,7 @@ use anetrain_text::Tokenizer;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::files::{self, Files, Kind};
-use crate::reading::read_files;
+use crate::reading::Reader;
 use crate::token_file::{self, TokenFile};
 use crate::{Corpus, ReadOptions, Result};
 
@@ -38,12 +38,18 @@ impl Dataset {
     }
 
     fn read(path: &Path, files: Files, options: &ReadOptions) -> Result<Self> {
-        let mut warnings = files.warnings;
-        let TokenFile { tokenizer, train, mut valid } =
-            read_files(path, &files.train, options, &mut warnings)?;
+        let mut reader = Reader::new(options, files.warnings);
+        let TokenFile { tokenizer, train, mut valid } = reader.split(path, &files.train)?;
         if !files.valid.is_empty() {
-            valid = Some(read_files(path, &files.valid, options, &mut warnings)?.train);
+            let named = reader.split(path, &files.valid)?;
+            for hidden in valid.replace(named.train).into_iter().chain(named.valid) {
+                reader.warnings.push(format!(
+                    "the valid split inside {} is not used; give that token file alone to use it",
+                    hidden.path.display()
+                ));
+            }
         }
+        let mut warnings = reader.warnings;
         let has_rows = files.train.iter().any(|file| file.kind == Kind::JsonLines);
         if options.text_field.is_some() && !has_rows {
             warnings.push("--text-field has no effect: the data is not in a .jsonl file".into());

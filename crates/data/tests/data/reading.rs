@@ -85,6 +85,26 @@ fn a_token_file_of_another_tokenizer_or_a_newer_version_is_refused() {
 }
 
 #[test]
+fn token_files_in_one_folder_must_share_a_tokenizer_even_if_none_is_given() {
+    let (bytes, folder) = (Tokenizer::bytes(), Folder::new());
+    for (name, tokenizer) in [("train.tokens", &bytes), ("valid.tokens", &with_markers())] {
+        read("a.txt", "text", tokenizer).unwrap().write(&folder.0.path().join(name)).unwrap();
+    }
+    let options = ReadOptions { tokenizer: None, ..options(&bytes) };
+    assert_fails(Dataset::open(folder.0.path(), &options), &["valid.tokens", "another tokenizer"]);
+}
+
+#[test]
+fn a_valid_split_that_another_hides_is_a_warning() {
+    let (tokenizer, folder) = (with_markers(), Folder::new());
+    folder.write("train.tokens", token_file(&tokenizer).1);
+    folder.write("valid.txt", "other");
+    let data = folder.read(&tokenizer).unwrap();
+    assert_eq!(text_of(&data, &tokenizer).last().unwrap(), "<s>other");
+    assert!(data.warnings().concat().contains("train.tokens is not used"));
+}
+
+#[test]
 fn a_mutated_token_file_is_refused_or_gives_sound_batches() {
     let (file, folder, bytes) = (token_file(&with_markers()).1, Folder::new(), Tokenizer::bytes());
     let options = ReadOptions { tokenizer: None, ..options(&bytes) };
