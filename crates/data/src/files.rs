@@ -115,7 +115,8 @@ fn in_folder(folder: &Path) -> Result<Files> {
         files.warnings.push(format!("{} is not used; {advice}", path.display()));
     }
     if files.train.is_empty() {
-        let cause = "this folder has no .txt, .md, .jsonl, .bin or token file to train on";
+        let cause = "this folder has no .txt, .md, .jsonl, .bin or token file to train on; give \
+                     --data a file, or another folder";
         return Err(Error::file(folder, cause));
     }
     if let Some(first) = others.first() {
@@ -190,7 +191,9 @@ fn walk(
         return Ok(());
     }
     if depth == MAX_DEPTH {
-        return Err(Error::file(&path, format!("folders nest more than {MAX_DEPTH} deep here")));
+        let cause =
+            format!("folders nest more than {MAX_DEPTH} deep here; look for a circle of links");
+        return Err(Error::file(&path, cause));
     }
     visible_entries(&path)?.into_iter().try_for_each(|entry| walk(entry, depth + 1, found, others))
 }

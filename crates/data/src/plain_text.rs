@@ -89,7 +89,10 @@ impl<'a> Chunks<'a> {
             }
             if self.text.len() > MAX_UNCUT_BYTES {
                 let limit = MAX_UNCUT_BYTES >> 20;
-                let cause = format!("the text runs for over {limit} MiB without the end of a word");
+                let cause = format!(
+                    "the text runs for over {limit} MiB without the end of a word; split it into \
+                     smaller files"
+                );
                 return Err(Error::line(self.path, self.line, cause));
             }
         }

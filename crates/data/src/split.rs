@@ -148,7 +148,7 @@ fn lay_out(
         });
     }
     if units.is_empty() {
-        return unusable("at least 1 example is needed, and the data has 0".into());
+        return unusable("at least 1 example is needed, and the data has 0; give more data".into());
     }
     let fitted = Fitted::new(corpus, units, seq)?;
     let misfits = fitted.misfits(seq);

@@ -35,7 +35,7 @@ pub enum Error {
     /// A setting is malformed or out of range.
     #[error("{0}")]
     Invalid(String),
-    /// A setting asks for mathematics that is not built.
+    /// A setting asks for mathematics that anetrain does not support.
     #[error("{0}")]
     Unsupported(String),
     /// A layer breaks a rule of the IR.

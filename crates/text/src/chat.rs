@@ -82,7 +82,9 @@ impl Chat {
     pub fn example(&self, messages: &[Value], tools: Option<&Value>) -> Result<Marked> {
         if messages.len() > MAX_MESSAGES {
             let count = messages.len();
-            let cause = format!("the chat has {count} messages; the limit is {MAX_MESSAGES}");
+            let cause = format!(
+                "the chat has {count} messages; split it into chats of up to {MAX_MESSAGES}"
+            );
             return Err(Error::Template(cause));
         }
         let text = self.render(messages, tools, false)?;

@@ -17,7 +17,8 @@ impl Tokenizer {
     pub fn open(path: &Path) -> Result<Self> {
         if path.is_dir() {
             let mut files = [JSON_FILE, LLAMA2C_FILE].map(|name| path.join(name)).into_iter();
-            let missing = || Error::file(path, "this folder has no tokenizer.json");
+            let missing =
+                || Error::file(path, "this folder has no tokenizer.json; give another --tokenizer");
             return Self::open(&files.find(|file| file.is_file()).ok_or_else(missing)?);
         }
         let file = disk::read_file_or_pipe(path)?;
@@ -33,7 +34,8 @@ impl Tokenizer {
     pub fn from_llama2c(file: Vec<u8>) -> Result<Self> {
         let model = Llama2c::parse(file).map_err(|cause| {
             Error::Tokenizer(format!(
-                "this is neither a tokenizer.json nor a llama2.c tokenizer: {cause}"
+                "this is neither a tokenizer.json nor a llama2.c tokenizer ({cause}); convert it to \
+                 the first with `save_pretrained` in transformers, or fetch it again"
             ))
         })?;
         Ok(Self::assemble(Model::Llama2c(model), Settings::default(), OnceLock::new()))
@@ -68,7 +70,10 @@ impl Tokenizer {
         } else if let Some(model) = saved_llama2c() {
             Model::Llama2c(model)
         } else {
-            let invalid = |cause| Error::file(path, format!("not a valid tokenizer.json: {cause}"));
+            let invalid = |cause| {
+                let remedy = "correct it or fetch it again";
+                Error::file(path, format!("not a valid tokenizer.json ({cause}); {remedy}"))
+            };
             let model = HuggingFace::parse(&json, &settings.markers).map_err(invalid)?;
             Model::HuggingFace(Box::new(model))
         };

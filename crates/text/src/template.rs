@@ -11,6 +11,7 @@ use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use crate::{Error, Result};
 
 const NAME: &str = "chat template";
+const REPLACE: &str = "put another chat_template.jinja beside tokenizer.json";
 /// The longest real templates have about 20 kB.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// Real templates take about 100 instructions a message.
@@ -36,7 +37,8 @@ impl Template {
     pub fn compile(source: &str) -> Result<Self> {
         if source.len() > MAX_SOURCE_BYTES {
             let limit = MAX_SOURCE_BYTES >> 20;
-            return Err(Error::Template(format!("the chat template is longer than {limit} MiB")));
+            let cause = format!("the chat template is longer than {limit} MiB; {REPLACE}");
+            return Err(Error::Template(cause));
         }
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
@@ -64,18 +66,17 @@ impl Template {
 }
 
 fn failure(error: minijinja::Error) -> Error {
-    Error::Template(match error.kind() {
-        ErrorKind::OutOfFuel => {
-            format!("the chat template ran past its limit of {MAX_INSTRUCTIONS} instructions")
-        }
+    let cause = match error.kind() {
+        ErrorKind::OutOfFuel => format!("ran past its limit of {MAX_INSTRUCTIONS} instructions"),
         ErrorKind::WriteFailure => {
-            format!("the chat template wrote more than its limit of {} MiB", MAX_OUTPUT_BYTES >> 20)
+            format!("wrote more than its limit of {} MiB", MAX_OUTPUT_BYTES >> 20)
         }
         kind => {
             let cause = error.detail().map_or_else(|| kind.to_string(), String::from);
-            format!("the chat template failed at its line {}: {cause}", error.line().unwrap_or(1))
+            format!("failed at its line {}: {cause}", error.line().unwrap_or(1))
         }
-    })
+    };
+    Error::Template(format!("the chat template {cause}; change the chat, or {REPLACE}"))
 }
 
 /// `{% generation %}` marks answers for `transformers` and writes nothing, so it becomes a block
@@ -111,10 +112,8 @@ impl Write for Limited {
 fn to_json(value: &Value, options: Kwargs) -> Result<String, minijinja::Error> {
     let indent: Option<u8> = options.get("indent")?;
     if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(minijinja::Error::new(
-            ErrorKind::InvalidOperation,
-            "ensure_ascii is not built",
-        ));
+        let cause = "`tojson` does not support `ensure_ascii`";
+        return Err(minijinja::Error::new(ErrorKind::InvalidOperation, cause));
     }
     options.assert_all_used()?;
     let mut output = Limited(Vec::new());
