@@ -11,9 +11,12 @@ use crate::float::CHUNK;
 use crate::tensors::{Stored, Tensors, check_complete};
 use crate::{Error, Float, Result, safetensors};
 
-pub(crate) const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+/// The file that describes the model.
+pub const CONFIG: &str = "config.json";
+/// The file of weights, unless they are in shards.
+pub const WEIGHTS: &str = "model.safetensors";
+/// The file that says which shard holds each tensor.
+pub const INDEX: &str = "model.safetensors.index.json";
 
 pub(crate) fn read_config(path: &Path) -> Result<Config> {
     Config::from_json(disk::read_json(path)?).map_err(|error| Error::file(path, error))
@@ -47,6 +50,12 @@ pub(crate) fn read(folder: &Path) -> Result<(Config, Tensors)> {
 #[derive(serde::Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, String>,
+}
+
+/// The files that an [`INDEX`] names.
+pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    let Index { weight_map } = disk::read_json(index)?;
+    Ok(weight_map.into_values().collect())
 }
 
 fn read_shards(folder: &Path) -> Result<Tensors> {

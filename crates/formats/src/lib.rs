@@ -8,7 +8,7 @@
 mod error;
 pub mod export;
 mod float;
-mod hugging_face;
+pub mod hugging_face;
 mod llama2c;
 mod maderix;
 mod model;
@@ -24,5 +24,5 @@ mod tensors;
 pub use error::{Error, Result};
 pub use float::Float;
 pub use model::{Kind, Model, ModelWeights, Trained};
-pub use open::Resolver;
+pub use open::{Resolver, is_plain_name};
 pub use side_files::SideFiles;

@@ -71,12 +71,15 @@ fn locate(name: &Path, resolve: Resolver<'_>) -> Result<(PathBuf, String)> {
 }
 
 fn is_hub_id(name: &str) -> bool {
-    let is_word = |word: &str| {
-        word.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
     let is_file = [".bin", ".json", ".safetensors"].iter().any(|ending| name.ends_with(ending));
-    name.split_once('/').is_some_and(|(owner, model)| is_word(owner) && is_word(model)) && !is_file
+    name.split_once('/').is_some_and(|(owner, model)| is_plain_name(owner) && is_plain_name(model))
+        && !is_file
+}
+
+/// Whether a name from or for the hub is safe as one part of a path and of a URL.
+pub fn is_plain_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 /// Opens a model whose weights all lie at `path`.

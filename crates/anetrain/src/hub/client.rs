@@ -4,10 +4,11 @@
 //! crate asks with a ranged `GET`, to which some mirrors give neither.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anetrain_formats::is_plain_name;
 use indicatif::{ProgressBar, ProgressStyle};
 use ureq::{Agent, AgentBuilder, RedirectAuthHeaders, Request, Response};
 
@@ -21,6 +22,9 @@ const MAX_REDIRECTS: u32 = 5;
 pub enum Failure {
     #[error("the server answered with status {0}")]
     Status(u16),
+    /// The cache cannot be written.
+    #[error(transparent)]
+    Cache(#[from] io::Error),
     #[error("{0}")]
     Other(String),
 }
@@ -31,12 +35,6 @@ impl From<ureq::Error> for Failure {
             ureq::Error::Status(status, _) => Self::Status(status),
             ureq::Error::Transport(cause) => Self::Other(cause.to_string()),
         }
-    }
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        Self::Other(error.to_string())
     }
 }
 
@@ -115,9 +113,7 @@ impl Client {
             // Either it is the empty file that was just made, or another process has moved it.
             let _ = fs::remove_file(&partial);
         } else {
-            let first = self.append(name, &mut file);
-            (1..ATTEMPTS)
-                .fold(first, |result, _| result.or_else(|_| self.append(name, &mut file)))?;
+            self.complete(name, &mut file)?;
             file.sync_all()?;
             fs::rename(&partial, &blob)?;
         }
@@ -127,6 +123,16 @@ impl Client {
         }
     }
 
+    /// Goes on from where a broken connection left off, a few times.
+    fn complete(&self, name: &str, file: &mut File) -> Result<(), Failure> {
+        for _ in 1..ATTEMPTS {
+            if self.append(name, file).is_ok() {
+                return Ok(());
+            }
+        }
+        self.append(name, file)
+    }
+
     /// Adds the part of a file that `file` lacks.
     fn append(&self, name: &str, file: &mut File) -> Result<(), Failure> {
         let mut request = self.prepare(self.fetching.get(&self.url(name)));
@@ -134,7 +140,7 @@ impl Client {
             request = request.set("Range", &format!("bytes={have}-"));
         }
         let response = request.call();
-        // The server has sent the whole file, or will not send this range.
+        // Start again if the server sends the whole file, or refuses this range.
         if matches!(&response, Err(ureq::Error::Status(416, _)))
             || response.as_ref().is_ok_and(|response| response.status() != 206)
         {
@@ -146,8 +152,17 @@ impl Client {
         let bar = length.map_or_else(ProgressBar::no_length, ProgressBar::new);
         let bar =
             bar.with_style(style.expect("the template is valid")).with_message(name.to_owned());
-        io::copy(&mut bar.wrap_read(response.into_reader()), file)?;
-        Ok(())
+        let mut body = BufReader::with_capacity(1 << 16, bar.wrap_read(response.into_reader()));
+        // Not `io::copy`, whose error does not tell the connection from the disk.
+        loop {
+            let bytes = body.fill_buf().map_err(|cause| Failure::Other(cause.to_string()))?;
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            file.write_all(bytes)?;
+            let written = bytes.len();
+            body.consume(written);
+        }
     }
 
     /// Follows redirects within the hub, as for a renamed model, but not the one to storage.
@@ -182,7 +197,7 @@ impl Client {
 fn name_in(response: &Response, headers: &[&str]) -> Result<String, Failure> {
     let value = headers.iter().find_map(|header| response.header(header));
     let name = value.map(|value| value.trim_start_matches("W/").trim_matches('"'));
-    name.filter(|name| super::is_plain(name))
+    name.filter(|name| is_plain_name(name))
         .map(String::from)
         .ok_or_else(|| Failure::Other(format!("the answer has no usable {}", headers.join(" or "))))
 }

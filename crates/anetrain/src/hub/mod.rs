@@ -8,12 +8,12 @@ use std::collections::BTreeSet;
 use std::env;
 use std::path::{Path, PathBuf};
 
+use anetrain_formats::hugging_face::{self, CONFIG, INDEX, WEIGHTS};
+use anetrain_formats::is_plain_name;
+
 use crate::{Error, Result};
 use client::{Client, Failure};
 
-const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
 const TOKENIZER: &str = "tokenizer.json";
 
 /// Files that a model may lack. The tokenizer comes last, so that having it implies the rest.
@@ -35,6 +35,7 @@ pub fn fetch(id: &str, weights: bool) -> Result<PathBuf> {
         cached.filter(|folder| folder.join(CONFIG).exists() && (!weights || has_weights(folder)));
     match usable {
         Some(folder) if folder.join(TOKENIZER).exists() || is_offline() => Ok(folder),
+        // Another client may have fetched the weights alone. They serve if the hub is out of reach.
         Some(folder) => download(id, model, weights).or(Ok(folder)),
         None if is_offline() => Err(Error::new(format!(
             "there is no path {id}, and no such model in {}; check the name, or unset \
@@ -82,27 +83,20 @@ fn token() -> Result<Option<String>> {
     Ok(token.filter(|token| !token.is_empty()))
 }
 
-/// Whether a name from the server is safe as one part of a path and of a URL.
-fn is_plain(name: &str) -> bool {
-    name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-}
-
 fn has_weights(folder: &Path) -> bool {
     let all_there = |shards: BTreeSet<String>| shards.iter().all(|name| folder.join(name).exists());
     folder.join(WEIGHTS).exists() || shards(&folder.join(INDEX)).is_some_and(all_there)
 }
 
-/// The files that an index names.
+/// The files that an index names, if it is readable and each is safe to ask for.
 fn shards(index: &Path) -> Option<BTreeSet<String>> {
-    let index: serde_json::Value = serde_json::from_slice(&std::fs::read(index).ok()?).ok()?;
-    let names = index["weight_map"].as_object()?.values();
-    names.map(|name| name.as_str().filter(|name| is_plain(name)).map(String::from)).collect()
+    let names = hugging_face::shard_names(index).ok()?;
+    names.iter().all(|name| is_plain_name(name)).then_some(names)
 }
 
 fn download(id: &str, folder: PathBuf, weights: bool) -> Result<PathBuf> {
-    let failed = |failure| explain(id, &failure);
-    let client = Client::new(id, folder, token()?, CONFIG).map_err(failed)?;
+    let failed = |failure| explain(id, &folder, &failure);
+    let client = Client::new(id, folder.clone(), token()?, CONFIG).map_err(failed)?;
     let is_present = |name| match client.get(name) {
         Err(Failure::Status(404)) => Ok(false),
         result => result.map(|()| true).map_err(failed),
@@ -125,11 +119,16 @@ fn download(id: &str, folder: PathBuf, weights: bool) -> Result<PathBuf> {
     Ok(client.snapshot())
 }
 
-fn explain(id: &str, failure: &Failure) -> Error {
+fn explain(id: &str, folder: &Path, failure: &Failure) -> Error {
     Error::new(match failure {
         Failure::Status(status @ (401 | 403 | 404)) => format!(
             "there is no path {id}, and the hub offers no such model (status {status}); check the \
              name, and for a gated or private model set HF_TOKEN"
+        ),
+        Failure::Cache(cause) => format!(
+            "cannot write {}: {cause}; set HF_HUB_CACHE to a folder that you can write to and \
+             that has room",
+            folder.display()
         ),
         _ => format!(
             "there is no path {id}, and downloading it from the hub failed: {failure}; check the \

@@ -86,6 +86,15 @@ fn a_hub_model_is_downloaded_once_and_then_works_offline() {
 }
 
 #[test]
+fn a_cache_that_cannot_be_written_is_not_blamed_on_the_connection() {
+    let project = Project::new();
+    project.write("cache", "a file where the folder should be");
+    let hub = Hub::serve(project.path(""));
+    let (stderr, _) = hub.run(&project, "plan --model owner/small --device cpu", 1);
+    assert!(stderr.contains("HF_HUB_CACHE") && !stderr.contains("connection"), "{stderr}");
+}
+
+#[test]
 fn a_mistyped_path_makes_no_request() {
     let project = Project::new();
     project.write("runs/note.txt", "");
