@@ -18,13 +18,7 @@ impl Error {
     }
 
     pub(crate) fn writing(path: &Path, cause: io::Error) -> Self {
-        let remedy = match cause.kind() {
-            io::ErrorKind::StorageFull
-            | io::ErrorKind::QuotaExceeded
-            | io::ErrorKind::FileTooLarge => "free some disk space",
-            _ => "give a place that you can write to",
-        };
-        Self(format!("cannot write {}: {cause}; {remedy}", path.display()))
+        anetrain_disk::Error::writing(path)(cause).into()
     }
 }
 
@@ -40,6 +34,7 @@ macro_rules! from_message {
 
 from_message!(
     anetrain_data::Error,
+    anetrain_disk::Error,
     anetrain_formats::Error,
     anetrain_ir::Error,
     anetrain_models::Error,

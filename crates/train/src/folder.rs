@@ -1,9 +1,10 @@
 //! The run folder: who may write in it, and in what order, so that a kill loses no save.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use anetrain_disk as disk;
 use anetrain_events::{Event, FILE_NAME as EVENTS, Writer};
 use anetrain_ir::{Executable, Program};
 
@@ -16,8 +17,6 @@ const ADAPTER: &str = "adapter";
 pub(crate) const BEST: &str = "best";
 const CHECKPOINT: &str = "checkpoint";
 const LOCK: &str = ".lock";
-/// A file is written under this name, and takes its own once it is whole.
-const PARTIAL: &str = ".partial";
 
 /// The latest weights of the run in `folder`, or `None` if it is not a run's folder.
 pub fn latest_weights(folder: &Path) -> Result<Option<PathBuf>> {
@@ -176,22 +175,7 @@ impl Folder {
         name: &str,
         fill: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
-        let (path, partial) = (self.join(name), self.join(PARTIAL));
-        let failed = |cause| Error::writing(&path, cause);
-        let write = || {
-            let mut file = io::BufWriter::new(File::create(&partial).map_err(failed)?);
-            fill(&mut |bytes| file.write_all(bytes).map_err(failed))?;
-            file.flush().and_then(|()| file.get_ref().sync_all()).map_err(failed)?;
-            fs::rename(&partial, &path).map_err(failed)
-        };
-        if let Err(error) = write() {
-            // On a full disk this gives the space back. If it fails, the next write truncates it.
-            let _ = fs::remove_file(&partial);
-            return Err(error);
-        }
-        // Some file systems cannot sync a folder. The rename is atomic all the same.
-        let _ = File::open(&self.path).and_then(|folder| folder.sync_all());
-        Ok(())
+        disk::replace_file(&self.join(name), |output| fill(&mut |bytes| Ok(output.put(bytes)?)))
     }
 }
 

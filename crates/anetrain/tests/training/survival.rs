@@ -65,7 +65,8 @@ fn kills_during_saves_lose_no_checkpoint(device: &str) {
     let project = Project::new();
     let mut command =
         format!("{TRAIN} {FLAT} {ENDLESS} --device {device} --save-every 1 --out run");
-    for partial in ["run/.model.partial", "run/.partial"].map(|name| project.path(name)) {
+    for partial in ["run/.model.partial", "run/.checkpoint.partial"].map(|name| project.path(name))
+    {
         // A kill may come just too late, so go on until one leaves a half-written save behind.
         let has_struck = (0..100).any(|_| {
             let mut run = project.spawn(&command);
@@ -111,7 +112,7 @@ fn a_full_disk_keeps_the_last_checkpoint(device: &str) {
             finish(&mut project.command_under(&["/bin/sh", "-c", &limit, "sh"], RESUME), 1);
         assert!(stderr.contains("too large"), "{stderr}");
         assert!(project.read("run/checkpoint") == checkpoint);
-        assert!(!project.path("run/.partial").exists());
+        assert!(!project.path("run/.checkpoint.partial").exists());
     }
     let mut run = project.spawn(RESUME);
     assert_eq!(run.next("step"), stopped + 1);
