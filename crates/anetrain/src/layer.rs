@@ -1,17 +1,5 @@
 //! Layers of your own, written as a formula. Their backward pass is derived, and every device
 //! compiles them.
-//!
-//! ```
-//! use anetrain::{Init, Model};
-//!
-//! let model = Model::load("tiny")?;
-//! let width = model.width();
-//! let model = model.with_layer("mixer", 2, |layer, x| {
-//!     let weight = layer.matrix("weight", width, width, Init::Constant(0.0));
-//!     x + x.linear(weight)
-//! })?;
-//! # Ok::<(), anetrain::Error>(())
-//! ```
 
 use std::ops::{Add, Mul};
 
@@ -27,6 +15,18 @@ impl Model {
     /// itself if it wants one. Shapes that do not fit are reported here. The layer's parameters
     /// always train, beside an adapter too, and are saved with the model. No file holds the
     /// formula, so add the layer again after loading a model that was trained with it.
+    ///
+    /// ```
+    /// use anetrain::{Init, Model};
+    ///
+    /// let model = Model::load("tiny")?;
+    /// let width = model.width();
+    /// let model = model.with_layer("mixer", 2, |layer, x| {
+    ///     let weight = layer.matrix("weight", width, width, Init::Constant(0.0));
+    ///     x + x.linear(weight)
+    /// })?;
+    /// # Ok::<(), anetrain::Error>(())
+    /// ```
     pub fn with_layer(
         mut self,
         name: &str,

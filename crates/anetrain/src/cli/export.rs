@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anetrain::{Dtype, ExportOptions, Format};
 use serde_json::json;
 
-use super::options::{ModelArgs, UnusedDevice, positive};
+use super::options::{ModelArgs, UnusedBatch, UnusedDevice, positive};
 use super::{Common, Outcome, output};
 
 /// Write a model for transformers, PEFT, llama.cpp, llama2.c or Core ML
@@ -34,8 +34,8 @@ pub struct Args {
     /// The JSON field that holds each example's text
     #[arg(long, value_name = "NAME", requires = "data", help_heading = "Core ML")]
     text_field: Option<String>,
-    #[arg(long = "batch", hide = true, value_name = "B", value_parser = positive)]
-    _batch: Option<usize>,
+    #[command(flatten)]
+    _batch: UnusedBatch,
     #[command(flatten)]
     _device: UnusedDevice,
 }
@@ -45,12 +45,10 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let mut options = ExportOptions::default();
     (options.dtype, options.seq) = (args.dtype, args.seq);
     if args.format != Format::CoreMl && options.seq.take().is_some() {
-        output::note("note: --seq has no effect, because only `coreml` has a fixed length.");
+        output::notice("--seq has no effect, because only `coreml` has a fixed length.");
     }
     (options.data, options.text_field) = (args.data, args.text_field);
-    for notice in model.export(args.format, &args.out, &options)? {
-        output::note(format_args!("note: {notice}"));
-    }
+    model.export(args.format, &args.out, &options)?.iter().for_each(output::notice);
     let path = args.out.display().to_string();
     if common.json {
         output::json(&json!({ "path": path }));

@@ -36,7 +36,7 @@ pub use options::Common;
     name = "anetrain",
     version,
     max_term_width = 100,
-    after_help = "Example:\n  anetrain train --model tiny --data story.txt --steps 200 --out run\n  \
+    after_help = "Example:\n  anetrain train --model tiny --data sample --steps 200 --out run\n  \
                   anetrain generate --model run --prompt \"Once upon a time\""
 )]
 struct Cli {

@@ -39,6 +39,13 @@ impl Common {
 pub struct UnusedShape {
     #[arg(long = "seq", hide = true, value_name = "S", value_parser = positive)]
     _seq: Option<usize>,
+    #[command(flatten)]
+    _batch: UnusedBatch,
+}
+
+/// `--batch` where it has no effect.
+#[derive(Debug, clap::Args)]
+pub struct UnusedBatch {
     #[arg(long = "batch", hide = true, value_name = "B", value_parser = positive)]
     _batch: Option<usize>,
 }
@@ -65,13 +72,13 @@ impl ModelArgs {
         let mut options = LoadOptions::default();
         (options.tokenizer, options.seed) = (self.tokenizer.clone(), common.seed.unwrap_or(0));
         let model = Model::load_with(&self.model, &options)?;
-        model.notices().iter().for_each(|notice| output::note(format_args!("note: {notice}")));
+        model.notices().iter().for_each(output::notice);
         Ok(model)
     }
 }
 
-pub const DATA_HELP: &str = "Text, JSON Lines, a .bin of u16 token ids, a file from `tokenize`, or \
-    a folder, in which train.* and valid.* are the two splits";
+pub const DATA_HELP: &str = "Text, JSON Lines, a .bin of u16 token ids, a file from `tokenize`, a \
+    folder, in which train.* and valid.* are the two splits, or `sample` for some built-in stories";
 
 pub const MODEL_HELP: &str = "A Hugging Face folder or hub id, a run folder, a llama2.c .bin, a \
     maderix/ANE checkpoint, a config.json, or a preset: tiny, stories15m, stories42m, \
@@ -118,7 +125,7 @@ impl DeviceArgs {
 /// Opens a device, and says so if `auto` had to settle for the CPU.
 pub fn open_device(kind: DeviceKind, options: &DeviceOptions) -> Outcome<Device> {
     let device = Device::with_options(kind, options)?;
-    device.notice().into_iter().for_each(output::note);
+    device.notice().into_iter().for_each(output::notice);
     Ok(device)
 }
 

@@ -1,4 +1,4 @@
-//! The only writer of stdout and stderr.
+//! How commands write to stdout and stderr.
 //!
 //! A reader that goes away, as `head` does, is no failure: the command finishes without it. Any
 //! other failure to write is kept for [`finish`].
@@ -43,6 +43,11 @@ pub fn json(value: &impl serde::Serialize) {
 pub fn note(message: impl Display) {
     // With stderr gone there is nowhere left to report to.
     let _ = writeln!(io::stderr().lock(), "{}", sanitize(&message.to_string()));
+}
+
+/// Writes something that the user should know to stderr, in the form that a run's notices have.
+pub fn notice(message: impl Display) {
+    note(format_args!("note: {message}"));
 }
 
 /// Writes a warning to stderr.

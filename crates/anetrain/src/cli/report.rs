@@ -26,11 +26,8 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let out = args.out.display();
     let mut runs = Vec::new();
     for folder in &args.runs {
-        let reader = Reader::open(folder)?;
-        if fs::canonicalize(&args.out).ok() == fs::canonicalize(reader.path()).ok() {
-            return Err(Failure::new(format!("{out} is a run's record; give another --out")));
-        }
-        runs.push(Run { name: folder.display().to_string(), history: reader.into_history() });
+        let history = Reader::open(folder)?.into_history();
+        runs.push(Run { name: folder.display().to_string(), history });
     }
     if !is_replaceable(&args.out) {
         return Err(Failure::new(format!(

@@ -17,10 +17,10 @@ const STAND_ALONE: [&str; 3] = ["resume", "scratch", "ckpt"];
 /// Train a model from random weights, or fine-tune one, whole or with LoRA
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
-  anetrain train --model tiny --data story.txt --steps 200 --out run
+  anetrain train --model tiny --data sample --steps 200 --out run
   anetrain train --model HuggingFaceTB/SmolLM2-135M --data notes.txt --lora-rank 8 --out run
   anetrain train --out run --resume
-  mpirun -n 2 anetrain train --distributed --model tiny --data story.txt --out run")]
+  mpirun -n 2 anetrain train --distributed --model tiny --data sample --out run")]
 pub struct Args {
     #[arg(long, value_name = "M", help = MODEL_HELP, required_unless_present_any = STAND_ALONE)]
     model: Option<PathBuf>,
@@ -85,7 +85,8 @@ fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
     };
     load.tokenizer = args.tokenizer.clone();
     let model = Model::load_with(name, &load)?;
-    if args.scratch && !args.resume && !internal::subject(&model).model.is_random() {
+    let subject = internal::subject(&model);
+    if args.scratch && !args.resume && !subject.model.is_random() {
         return Err(Failure::Usage(format!(
             "--scratch asks for random weights, and {} has trained ones; give a preset or a \
              config.json as --model",
@@ -97,7 +98,7 @@ fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
     device_options.report_dir = Some(out.join("refused"));
     let device = Device::with_options(args.training.device.kind(), &device_options)?;
     let prints = ranks.rank() == 0;
-    device.notice().filter(|_| prints).into_iter().for_each(output::note);
+    device.notice().filter(|_| prints).into_iter().for_each(output::notice);
     let mut options = args.training.options(common);
     (options.resume, options.accept_changes) = (args.resume, args.accept_changes);
 
@@ -117,7 +118,7 @@ fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
     })?;
     drop(observer);
     if !common.json && prints {
-        output::line(summary(&end, out));
+        output::line(summary(&end, out, subject.tokenizer.is_some()));
     }
     if end.outcome == RunOutcome::Interrupted { Err(Failure::Interrupted) } else { Ok(()) }
 }
@@ -147,7 +148,7 @@ impl Args {
     }
 }
 
-fn summary(end: &End, out: &Path) -> String {
+fn summary(end: &End, out: &Path, has_tokenizer: bool) -> String {
     let mut line = match end.outcome {
         RunOutcome::Interrupted => format!("Stopped after step {}", end.step),
         _ => format!("Finished at step {}", end.step),
@@ -159,7 +160,8 @@ fn summary(end: &End, out: &Path) -> String {
     let out = output::shell_word(out);
     let next = match end.outcome {
         RunOutcome::Interrupted => format!("anetrain train --out {out} --resume"),
-        _ => format!("anetrain generate --model {out}"),
+        _ if has_tokenizer => format!("anetrain generate --model {out}"),
+        _ => format!("anetrain generate --model {out} --tokenizer YOUR_TOKENIZER"),
     };
     let saved = end.path.as_deref().unwrap_or_default();
     format!("{line}. The weights are in {saved}.\nNext: {next}")
