@@ -59,6 +59,11 @@ impl History {
         self.steps.last().map_or(0, |step| step.step).max(resumed)
     }
 
+    /// Whether the device is a simulator, whose times are not the hardware's.
+    pub fn is_simulated(&self) -> bool {
+        self.start.as_ref().is_some_and(|start| start.simulated)
+    }
+
     /// The evaluation with the lowest loss.
     pub fn best(&self) -> Option<&Evaluation> {
         let finite = self.evaluations.iter().filter(|evaluation| evaluation.loss.is_finite());

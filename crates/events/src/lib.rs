@@ -8,6 +8,7 @@
 mod event;
 mod history;
 mod log;
+mod size;
 mod terminal;
 
 pub use event::{
@@ -15,5 +16,6 @@ pub use event::{
     Start, Step,
 };
 pub use history::History;
-pub use log::{Error, FILE_NAME, Reader, Writer};
+pub use log::{Error, FILE_NAME, MAX_LINE_BYTES, Reader, Writer};
+pub use size::size;
 pub use terminal::{printable, printable_json};

@@ -13,7 +13,7 @@ use crate::{Event, FORMAT_VERSION, History};
 pub const FILE_NAME: &str = "events.jsonl";
 
 /// The longest line that is read. Real events take a few kilobytes at most.
-const MAX_LINE_BYTES: u64 = 16 << 20;
+pub const MAX_LINE_BYTES: u64 = 16 << 20;
 
 /// Why a file of events cannot be read.
 #[derive(Debug, thiserror::Error)]

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 
+use anetrain_events::End;
 use anetrain_ir::{Executable, ParamId, Program, Slot};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
@@ -36,6 +37,16 @@ pub struct Progress {
     /// The int8 scales of quantisation-aware training, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub int8_scales: BTreeMap<String, f32>,
+}
+
+impl Progress {
+    /// The result of a run that finishes here.
+    pub(crate) fn end(&self) -> End {
+        let mut end = End::default();
+        (end.step, end.loss) = (self.step, self.loss);
+        (end.val_loss, end.best_val_loss) = (self.val_loss, self.best_val_loss);
+        end
+    }
 }
 
 /// All of a checkpoint but its numbers.
@@ -197,7 +208,8 @@ pub(crate) fn restore(
 ) -> Result<()> {
     let mut next = |bytes: &mut [u8]| {
         if let Some(file) = &mut file {
-            let unreadable = |cause| Error(format!("cannot read the checkpoint: {cause}"));
+            let unreadable =
+                |cause| Error(format!("cannot read the checkpoint: {cause}; resume again"));
             file.body.read_exact(bytes).map_err(unreadable)?;
         }
         ranks.broadcast(bytes)

@@ -7,9 +7,7 @@ use anetrain_ir::{Device, Executable, Workload};
 use anetrain_models::Scales;
 
 use crate::settings::{check_shape, default_batch, default_seq};
-use crate::{
-    Alone, Calibration, Error, Quantization, Ranks, Result, Subject, memory, quantized, step,
-};
+use crate::{Alone, Calibration, Quantization, Ranks, Result, Subject, memory, quantized, step};
 
 /// How to score data. Start from `EvalOptions::default()`.
 #[derive(Clone, Debug, Default)]
@@ -58,7 +56,8 @@ pub fn evaluate(
     progress: &mut dyn FnMut(usize, usize),
 ) -> Result<Score> {
     let mut model = subject.model.clone().merged();
-    let dataset = subject.read(data, options.text_field.as_deref(), options.train_on_prompts)?;
+    let read = |data| subject.read(data, options.text_field.as_deref(), options.train_on_prompts);
+    let dataset = read(data)?;
     let seq = options.seq.unwrap_or_else(|| default_seq(&model, Some(&dataset)));
     model.config().check_length(seq)?;
     let (rows, warnings) = dataset.all_rows(seq)?;
@@ -69,22 +68,11 @@ pub fn evaluate(
     // Calibration reads the weights, so the check comes first, with stand-ins for its scales.
     let planned =
         model.clone().with_int8(options.quantize.map(|_| Scales::nominal(model.config())));
-    let (needed, limit) =
-        (memory::needed(device, &planned.program()?, &workload)?, memory::available());
-    if needed > limit {
-        return Err(Error(format!(
-            "scoring needs about {} of memory, and there is {}; lower --batch or --seq, or choose \
-             a smaller --model",
-            memory::show(needed),
-            memory::show(limit)
-        )));
-    }
+    memory::check_scoring(device, &planned, &workload)?;
 
     let mut report = None;
     if options.quantize.is_some() {
-        let other =
-            |data| subject.read(data, options.text_field.as_deref(), options.train_on_prompts);
-        let other = options.calibration.as_deref().map(other).transpose()?;
+        let other = options.calibration.as_deref().map(read).transpose()?;
         model.scales.take_if(|_| other.is_some());
         let (rounded, text) = quantized(model, || match &other {
             Some(dataset) => Calibration::from_rows(&dataset.all_rows(seq)?.0, seq),

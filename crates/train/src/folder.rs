@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anetrain_disk as disk;
-use anetrain_events::{Event, FILE_NAME as EVENTS, Writer};
+use anetrain_events::{End, Event, FILE_NAME as EVENTS, MAX_LINE_BYTES, Outcome, Reader, Writer};
 use anetrain_ir::{Executable, Program};
 
 use crate::checkpoint::{self, Checkpoint, Header};
@@ -63,7 +63,7 @@ impl Folder {
     /// Fails if a new run in `path` would overwrite something. It makes nothing.
     pub fn check_unused(path: &Path) -> Result<()> {
         if path.as_os_str().is_empty() || path.exists() && !path.is_dir() {
-            return Err(Error(format!("--out {:?} is not a folder; give a new folder", path)));
+            return Err(Error(format!("--out {path:?} is not a folder; give a new folder")));
         }
         let is_locked =
             |lock: File| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock));
@@ -143,6 +143,15 @@ impl Folder {
         }
     }
 
+    /// The result in the events of a finished run whose checkpoint has been deleted.
+    pub fn result_without_checkpoint(&self) -> Option<End> {
+        if self.join(CHECKPOINT).exists() {
+            return None;
+        }
+        let end = Reader::open(&self.path).ok()?.into_history().end;
+        end.filter(|end| end.outcome == Outcome::Finished)
+    }
+
     /// Drops the events of the steps after the checkpoint's, or all if there is no checkpoint,
     /// so that the file has each step once. Returns the last event that stays.
     pub fn rewind_events(&self, saved: Option<u64>) -> Result<Option<Event>> {
@@ -150,14 +159,17 @@ impl Folder {
         let (Ok(file), Some(saved)) = (File::open(&path), saved) else {
             return self.replace(EVENTS, |_| Ok(())).map(|()| None);
         };
+        let unreadable = |cause| {
+            Error(format!("cannot read {}: {cause}; restore it, or delete it", path.display()))
+        };
         let mut last = None;
         // A new file, not a truncation, so that a reader who follows it sees the change.
         self.replace(EVENTS, |emit| {
             let (mut file, mut line) = (BufReader::new(file), Vec::new());
             loop {
                 line.clear();
-                let read = file.by_ref().take(16 << 20).read_until(b'\n', &mut line);
-                read.map_err(|cause| Error(format!("cannot read {}: {cause}", path.display())))?;
+                let read = file.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
+                read.map_err(unreadable)?;
                 match serde_json::from_slice(&line) {
                     _ if !line.ends_with(b"\n") => return Ok(()),
                     Ok(Event::Step(step)) if step.step > saved => return Ok(()),

@@ -2,9 +2,9 @@
 
 use anetrain_data::{Dataset, Split};
 use anetrain_ir::Program;
-use anetrain_models::Config;
 
 use crate::record::{Identity, Record};
+use crate::resume::check_unchanged;
 use crate::{Error, Job, Result, Settings};
 
 /// A model learns little in fewer steps than this.
@@ -30,10 +30,10 @@ impl Inputs {
             None => Settings::new(options, &subject.model, None, ranks)?,
         };
         let (dataset, mut identity) = read_data(job, &settings)?;
-        if earlier.is_none() {
-            settings = Settings::new(options, &subject.model, Some(&dataset), ranks)?;
+        match earlier {
+            Some(record) => check_unchanged(job, &record.identity, &identity)?,
+            None => settings = Settings::new(options, &subject.model, Some(&dataset), ranks)?,
         }
-        earlier.map(|record| check_unchanged(job, &record.identity, &identity)).transpose()?;
 
         let model = settings.trainee(&subject.model)?;
         let program = model.program()?;
@@ -83,7 +83,7 @@ fn advice(job: &Job, settings: &Settings, rows: usize) -> impl Iterator<Item = S
 }
 
 /// The data, and as much of the run's identity as is known before the weights load.
-fn read_data(job: &Job, settings: &Settings) -> Result<(Dataset, Identity)> {
+pub(crate) fn read_data(job: &Job, settings: &Settings) -> Result<(Dataset, Identity)> {
     let (field, prompts) = (settings.text_field.as_deref(), settings.train_on_prompts);
     let dataset = job.subject.read(job.data, field, prompts)?;
     let identity = Identity {
@@ -93,37 +93,4 @@ fn read_data(job: &Job, settings: &Settings) -> Result<(Dataset, Identity)> {
         training_rows: 0,
     };
     Ok((dataset, identity))
-}
-
-/// A finished run needs no data, but other data is still a change to report.
-pub(crate) fn check_finished(job: &Job, record: &Record) -> Result<()> {
-    let now = read_data(job, &record.settings);
-    now.map_or(Ok(()), |(_, now)| check_unchanged(job, &record.identity, &now))
-}
-
-fn check_unchanged(job: &Job, then: &Identity, now: &Identity) -> Result<()> {
-    // Both go through this release's reader, which may spell a config differently.
-    let spelt = |config: &serde_json::Value| {
-        Config::from_json(config.clone()).map(|config| config.to_json("float32"))
-    };
-    if spelt(&then.config)? != spelt(&now.config)? {
-        return Err(model_changed(job, "config"));
-    }
-    if then.data != now.data {
-        return Err(Error(format!(
-            "the data has changed since the run started: {} now gives other tokens. Resume with \
-             the same --data and --tokenizer, or give the run's folder as --model to train on the \
-             new data in a new --out",
-            job.data.display()
-        )));
-    }
-    Ok(())
-}
-
-pub(crate) fn model_changed(job: &Job, part: &str) -> Error {
-    Error(format!(
-        "the model has changed since the run started: {} differs in its {part}; resume with the \
-         --model that the run started from",
-        job.subject.name
-    ))
 }

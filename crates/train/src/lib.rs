@@ -1,6 +1,6 @@
 //! The training loop, checkpoints, evaluation and generation. It never names a device.
 //!
-//! [`train`] checks a [`Job`] in `inputs`, loads or resumes it in `start`, and takes its steps in
+//! [`train`] checks a [`Job`] in `inputs` and `resume`, loads it in `start`, and takes its steps in
 //! `run`. All that a user sees of it is a stream of events.
 //!
 //! The options and [`Score`] are public through the `anetrain` crate and are kept for good. The
@@ -18,6 +18,7 @@ pub mod memory;
 mod options;
 mod ranks;
 mod record;
+mod resume;
 mod run;
 mod sample;
 mod schedule;

@@ -9,11 +9,11 @@ use anetrain_formats::{Model, Trained};
 use anetrain_ir::{Activity, Executable, Program};
 use anetrain_power::Meter;
 
-use crate::checkpoint::{Header, Progress};
+use crate::checkpoint::Header;
 use crate::folder::{BEST, Folder};
 use crate::int8::Qat;
 use crate::record::Record;
-use crate::sample::Sampler;
+use crate::sample::SampleMaker;
 use crate::trace::Trace;
 use crate::{Error, Ranks, Result, Settings, evaluate, step};
 
@@ -62,7 +62,7 @@ pub(crate) struct Run<'a> {
     /// The step of the checkpoint on disk.
     pub saved: Option<u64>,
     pub qat: Option<Qat>,
-    pub sampler: Option<Sampler<'a>>,
+    pub sample_maker: Option<SampleMaker<'a>>,
     pub trace: Option<Trace>,
     pub meter: Meter,
     pub stop: &'a AtomicBool,
@@ -213,14 +213,14 @@ impl Run<'_> {
         if self.header.progress.step == 0 && self.model.is_random() {
             return Ok(());
         }
-        let (Some(sampler), Some(output)) = (&self.sampler, &mut self.output) else {
+        let (Some(sample_maker), Some(output)) = (&self.sample_maker, &mut self.output) else {
             return Ok(());
         };
-        match sampler.sample(self.header.progress.step, &self.program, &mut *self.executable) {
+        match sample_maker.sample(self.header.progress.step, &self.program, &mut *self.executable) {
             Ok(sample) => output.emit(Event::Sample(sample)),
             Err(error) => {
                 self.notices.push(format!("There will be no samples: {error}"));
-                self.sampler = None;
+                self.sample_maker = None;
                 Ok(())
             }
         }
@@ -255,16 +255,6 @@ impl Run<'_> {
 
     fn emit(&mut self, event: Event) -> Result<()> {
         self.output.as_mut().map_or(Ok(()), |output| output.emit(event))
-    }
-}
-
-impl Progress {
-    /// The result of a run that finishes here.
-    pub(crate) fn end(&self) -> End {
-        let mut end = End::default();
-        (end.step, end.loss) = (self.step, self.loss);
-        (end.val_loss, end.best_val_loss) = (self.val_loss, self.best_val_loss);
-        end
     }
 }
 

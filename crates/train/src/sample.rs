@@ -1,14 +1,14 @@
 //! The text that a run generates at each evaluation.
 
-use anetrain_events::Sample;
+use anetrain_events::{Sample, size};
 use anetrain_formats::Trained;
 use anetrain_ir::{Decoder, Device, Executable, Program};
 use anetrain_text::Tokenizer;
 
-use crate::{Error, Job, Result, Settings, generate, memory};
+use crate::{Error, Job, Result, Settings, generate};
 
 /// Continues one prompt from one seed, so that samples differ only as the model does.
-pub(crate) struct Sampler<'a> {
+pub(crate) struct SampleMaker<'a> {
     tokenizer: &'a Tokenizer,
     host: &'a dyn Device,
     prompt: Vec<u32>,
@@ -18,7 +18,7 @@ pub(crate) struct Sampler<'a> {
     spare_bytes: u64,
 }
 
-impl<'a> Sampler<'a> {
+impl<'a> SampleMaker<'a> {
     /// `None` if there is no tokenizer, or no sample is wanted.
     pub fn new(
         job: &Job<'a>,
@@ -63,7 +63,7 @@ impl<'a> Sampler<'a> {
         if copy > self.spare_bytes / 2 {
             return Err(Error(format!(
                 "on this device they need a copy of the model ({}), and memory is short",
-                memory::show(copy)
+                size(copy)
             )));
         }
         from(self.host.load_decoder(program, capacity, &Trained(executable))?)

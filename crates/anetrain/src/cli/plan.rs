@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anetrain::{Device, DeviceKind, TrainOptions, internal};
+use anetrain_events::size;
 use anetrain_ir::{Placement, Plan};
 use anetrain_train::{Settings, memory};
 use serde_json::{Map, Value, json};
@@ -67,7 +68,7 @@ fn settings(args: &Args, options: &TrainOptions) -> Outcome<(anetrain_formats::M
 fn device(training: &TrainingArgs) -> Outcome<Device> {
     let (mut kind, options) = (training.device.kind(), training.device_options());
     if matches!(kind, DeviceKind::AUTO | DeviceKind::ANE) && internal::driver(kind).is_err() {
-        output::note("There is no Neural Engine here, so this is the plan for an M4's.");
+        output::notice("There is no Neural Engine here, so this is the plan for an M4's.");
         kind = DeviceKind::SIM;
     }
     Ok(Device::with_options(kind, &options)?)
@@ -104,7 +105,10 @@ fn total_flops(plan: &Plan) -> f64 {
 
 fn as_json(plan: &Plan, device: &str, settings: &Settings) -> Value {
     let (programs, calls, share) = on_ane(plan);
-    let part = |Placement { name, unit, calls, flops }: &Placement| json!({ "name": name, "unit": unit, "calls": calls, "flops": flops });
+    let part = |part: &Placement| {
+        let Placement { name, unit, calls, flops } = part;
+        json!({ "name": name, "unit": unit, "calls": calls, "flops": flops })
+    };
     let memory: Map<_, _> =
         plan.memory.iter().map(|&(purpose, bytes)| (purpose.into(), bytes.into())).collect();
     json!({
@@ -142,6 +146,6 @@ fn print(plan: &Plan, device: &str, settings: &Settings) {
     }
     output::line("\nmemory");
     for (purpose, bytes) in plan.memory.iter().chain([&("total", plan.memory_bytes())]) {
-        output::line(format_args!("{purpose:width$}  {:>10}", memory::show(*bytes)));
+        output::line(format_args!("{purpose:width$}  {:>10}", size(*bytes)));
     }
 }

@@ -257,18 +257,34 @@ fn a_finished_run_resumes_to_nothing() {
         assert_eq!([&again["outcome"], &again["loss"]], [&end["outcome"], &end["loss"]]);
     }
     assert!(project.events("run") == events && project.read("run/checkpoint") == checkpoint);
-
-    // With its checkpoint deleted, it must not be taken for a run that never saved.
-    std::fs::remove_file(project.path("run/checkpoint")).unwrap();
-    project.says(RESUME, 1, &["run/checkpoint", "--model"]);
-    assert!(project.events("run") == events);
     project.says("train --out nowhere --resume", 1, &["no run to resume in nowhere"]);
 }
 
 #[test]
-fn a_finished_run_does_not_need_its_data() {
+fn a_finished_run_needs_its_checkpoint_only_to_train_on() {
     let project = Project::new();
     let end = project.result(&format!("{TRAIN} --steps 2 --out run"));
+    let (events, weights) = (project.events("run"), project.weights("run"));
+    std::fs::remove_file(project.path("run/checkpoint")).unwrap();
+    let again = project.result(RESUME);
+    assert_eq!([&again["outcome"], &again["loss"]], [&end["outcome"], &end["loss"]]);
+    project.says(
+        &format!("{RESUME} --steps 3 --accept-changes"),
+        1,
+        &["run/checkpoint", "--model"],
+    );
+    assert!(project.events("run") == events && project.weights("run") == weights);
+}
+
+#[test]
+fn a_finished_run_does_not_need_its_data_and_says_if_it_has_changed() {
+    let project = Project::new();
+    let end = project.result(&format!("{TRAIN} --steps 2 --out run"));
+    let other = [&project.read("text.txt")[..], b"more"].concat();
+    project.write("other.txt", &other);
+    project.says(&format!("{RESUME} --data other.txt"), 1, &["data has changed"]);
+    project.write("text.txt", other);
+    project.says(RESUME, 0, &["already finished", "data has changed"]);
     std::fs::remove_file(project.path("text.txt")).unwrap();
     assert_eq!(project.result(RESUME)["loss"], end["loss"]);
 }

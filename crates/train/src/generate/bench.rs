@@ -36,17 +36,18 @@ impl Generator<'_> {
         let mut prefill = self.load_prefill(prompt_tokens)?;
 
         let mut rates = Rates::default();
+        let prompt: Vec<_> = (0..prompt_tokens).map(|at| (at % vocabulary) as u32).collect();
         for repeat in 0..=repeats {
-            let prompt: Vec<_> = (0..prompt_tokens).map(|at| (at % vocabulary) as u32).collect();
+            let is_warm_up = repeat == 0;
             sequence.clear();
             let start = Instant::now();
             sequence.read(&mut *decoder, prefill.as_deref_mut(), &prompt)?;
             let (mut next, read) = (likeliest(&sequence.logits)?, start.elapsed());
-            for _ in 0..if repeat == 0 { 1 } else { new_tokens } {
+            for _ in 0..if is_warm_up { 1 } else { new_tokens } {
                 sequence.feed(&mut *decoder, &[next])?;
                 next = likeliest(&sequence.logits)?;
             }
-            if repeat > 0 {
+            if !is_warm_up {
                 rates.decode.push(start.elapsed() - read);
                 rates.prefill.push(read);
             }

@@ -1,7 +1,7 @@
 //! Generating text on any device's [`Decoder`].
 //!
-//! A [`Generator`] loads a model, continues prompts and holds conversations. [`sample`] does the
-//! same on a decoder that the caller already has.
+//! A [`Generator`] loads a model, continues prompts and holds conversations. `sample` continues one
+//! prompt on a decoder that a run already has.
 
 mod bench;
 mod generator;
@@ -21,7 +21,7 @@ use sampler::Sampler;
 use sequence::{Request, Sequence};
 
 /// The text with which `decoder`, which has room for `capacity` tokens, continues `prompt`.
-pub fn sample(
+pub(crate) fn sample(
     decoder: &mut dyn Decoder,
     tokenizer: &Tokenizer,
     vocabulary: usize,

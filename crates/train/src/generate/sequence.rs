@@ -102,8 +102,11 @@ impl Sequence {
                 Some(&last) => self.feed(decoder, &[last])?,
             }
             let id = sampler.draw(&self.logits)?;
-            *if token_ids.is_empty() { &mut time_to_first_token } else { &mut decode_time } +=
-                start.elapsed();
+            if token_ids.is_empty() {
+                time_to_first_token = start.elapsed();
+            } else {
+                decode_time += start.elapsed();
+            }
             token_ids.push(id);
             if !tokenizer.is_special(id) && !request.stop_tokens.contains(&id) {
                 emit(detokenizer.push(id));

@@ -1,69 +1,17 @@
 //! Whether a workload fits in memory, decided before anything is allocated.
 
+mod machine;
+
+use anetrain_events::size;
 use anetrain_formats::Model;
 use anetrain_ir::{Device, Program, Workload};
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+pub use machine::{available, peak_resident};
 
 use crate::{Error, Optimizer, Result, Settings};
 
-/// What the machine has, or the least limit that a cgroup puts on this process.
-pub fn available() -> u64 {
-    let memory = MemoryRefreshKind::nothing().with_ram();
-    let machine = System::new_with_specifics(RefreshKind::nothing().with_memory(memory));
-    let known = Some(machine.total_memory()).filter(|&bytes| bytes > 0);
-    known.into_iter().chain(cgroup_limits()).min().unwrap_or(u64::MAX)
-}
-
-/// The limits of this process's cgroup and of those above it. `sysinfo` reads only the root's,
-/// which misses the limits of systemd and Slurm.
-fn cgroup_limits() -> Vec<u64> {
-    let own = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let mut limits = Vec::new();
-    for line in own.lines() {
-        let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
-            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
-            _ => continue,
-        };
-        for group in std::path::Path::new(group).ancestors() {
-            let limit = std::fs::read_to_string(format!("{root}{}/{file}", group.display()));
-            limits.extend(limit.ok().and_then(|limit| limit.trim().parse::<u64>().ok()));
-        }
-    }
-    limits
-}
-
-/// The most that this process has had resident, in bytes.
-#[cfg(target_os = "linux")]
-pub fn peak_resident() -> Option<u64> {
-    // Not `getrusage`, whose figure starts at that of the parent process.
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
-}
-
-/// The most that this process has had resident, in bytes.
-#[cfg(not(target_os = "linux"))]
-pub fn peak_resident() -> Option<u64> {
-    let mut usage = std::mem::MaybeUninit::<libc::rusage>::uninit();
-    // SAFETY: `usage` has room for the struct, and the call fills it when it returns 0.
-    let usage = unsafe {
-        (libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr()) == 0).then(|| usage.assume_init())
-    };
-    u64::try_from(usage?.ru_maxrss).ok()
-}
-
-/// Such as `612 MiB` or `9.4 GiB`.
-pub fn show(bytes: u64) -> String {
-    match bytes as f64 / f64::from(1 << 20) {
-        mebibytes @ ..10.0 => format!("{mebibytes:.1} MiB"),
-        mebibytes @ ..1024.0 => format!("{mebibytes:.0} MiB"),
-        mebibytes => format!("{:.1} GiB", mebibytes / 1024.0),
-    }
-}
-
 /// The device's plan, and the one tensor that passes through the host in a load or a save.
-pub(crate) fn needed(device: &dyn Device, program: &Program, workload: &Workload) -> Result<u64> {
+fn needed(device: &dyn Device, program: &Program, workload: &Workload) -> Result<u64> {
     let largest = program.params.iter().map(|param| 4 * param.elements() as u64).max();
     Ok(device.plan(program, workload)?.memory_bytes().saturating_add(largest.unwrap_or(0)))
 }
@@ -72,16 +20,23 @@ pub(crate) fn needed(device: &dyn Device, program: &Program, workload: &Workload
 pub fn check_export(model: &Model, kept: u64) -> Result<()> {
     let program = model.program()?;
     let sizes = || program.params.iter().map(|param| param.elements() as u64);
-    let (needed, limit) =
-        (4 * sizes().max().unwrap_or(0) + kept * sizes().sum::<u64>(), available());
-    if needed > limit {
-        return Err(Error(format!(
-            "this export needs at least {} of memory, and there is {}; choose a smaller --model",
-            show(needed),
-            show(limit)
-        )));
+    let needed = 4 * sizes().max().unwrap_or(0) + kept * sizes().sum::<u64>();
+    check("this export", needed, "choose a smaller --model")
+}
+
+/// Fails unless `device` can score micro-batches of `workload` with `model`.
+pub(crate) fn check_scoring(device: &dyn Device, model: &Model, workload: &Workload) -> Result<()> {
+    let needed = needed(device, &model.program()?, workload)?;
+    check("scoring", needed, "lower --batch or --seq, or choose a smaller --model")
+}
+
+fn check(work: &str, needed: u64, remedy: &str) -> Result<()> {
+    let limit = available();
+    if needed <= limit {
+        return Ok(());
     }
-    Ok(())
+    let (needed, limit) = (size(needed), size(limit));
+    Err(Error(format!("{work} needs about {needed} of memory, and there is {limit}; {remedy}")))
 }
 
 /// The bytes that training needs, or an error that gives options which fit in `limit`.
@@ -103,7 +58,7 @@ pub fn check_training(
         let with_bytes = |leaner: Settings| Some((bytes_for(&leaner).ok()?, leaner));
         let mut planned = std::iter::successors(Some(start), leaner).filter_map(with_bytes);
         if let Some((bytes, fitting)) = planned.find(|(bytes, _)| *bytes <= limit) {
-            ways.push(format!("\n  {} ({})", options_between(settings, &fitting), show(bytes)));
+            ways.push(format!("\n  {} ({})", options_between(settings, &fitting), size(bytes)));
         }
     }
     let remedy = match ways.concat() {
@@ -116,9 +71,9 @@ pub fn check_training(
     Err(Error(format!(
         "this run needs about {} of memory on {}, and the limit is {} (see --memory-limit). \
          {remedy}",
-        show(bytes),
+        size(bytes),
         device.name(),
-        show(limit)
+        size(limit)
     )))
 }
 

@@ -1,0 +1,171 @@
+//! What `--resume` finds in a run's folder, and whether its model and data are still the same.
+
+use std::fs::File;
+use std::path::Path;
+
+use anetrain_events::{End, Event, Notice};
+use anetrain_ir::Executable;
+use anetrain_models::Config;
+
+use crate::checkpoint::{self, Checkpoint, Header, Progress};
+use crate::folder::Folder;
+use crate::inputs::{Inputs, read_data};
+use crate::record::{Identity, Record};
+use crate::{Error, Job, Ranks, Result};
+
+/// A run as its folder has it. Rank 0 alone holds the folder and the checkpoint's file.
+pub(crate) struct Earlier {
+    /// With the changes of settings that were accepted.
+    pub record: Record,
+    /// Those changes, in words.
+    changes: Vec<String>,
+    pub folder: Option<Folder>,
+    /// `None` if the run stopped before its first save, or is finished and has no checkpoint.
+    pub header: Option<Header>,
+    checkpoint: Option<Checkpoint<File>>,
+    /// The result, if no step is left to take.
+    pub result: Option<End>,
+}
+
+impl Earlier {
+    /// Takes the run's folder and checks its checkpoint. It changes nothing.
+    pub fn open(job: &Job, ranks: &mut dyn Ranks) -> Result<Self> {
+        let mut record = Record::read_shared(job.out, ranks)?;
+        let rows = record.identity.training_rows;
+        let (settings, changes) = record.settings.resumed(job.options, rows, ranks.size())?;
+        record.settings = settings;
+        let is_last = |end: &End| end.step >= record.settings.steps;
+
+        let folder = ranks.is_first().then(|| Folder::open(job.out)).transpose()?;
+        let recorded = folder.as_ref().and_then(Folder::result_without_checkpoint).filter(is_last);
+        let checkpoint = match &folder {
+            Some(folder) if recorded.is_none() => folder.read_checkpoint()?,
+            _ => None,
+        };
+        let header = ranks.broadcast_value(checkpoint.as_ref().map(|file| file.header.clone()))?;
+        let saved = header.as_ref().map(|header| header.progress.end()).filter(is_last);
+        let result = ranks.broadcast_value(recorded)?.or(saved);
+        Ok(Self { record, changes, folder, header, checkpoint, result })
+    }
+
+    /// Tells the result of a finished run again.
+    pub fn repeat_result(
+        &self,
+        job: &Job,
+        mut end: End,
+        observer: &mut dyn FnMut(&Event),
+    ) -> Result<End> {
+        let change = self.change_since_finish(job)?;
+        let Some(folder) = &self.folder else { return Ok(end) };
+        end.seconds = 0.0;
+        end.path = Some(folder.latest(&self.record.settings).display().to_string());
+        let event = Event::End(end.clone());
+        // A kill may have come between the last save and the last event.
+        if !matches!(folder.rewind_events(Some(end.step))?, Some(Event::End(_))) {
+            let path = folder.join(anetrain_events::FILE_NAME);
+            folder.open_events()?.write(&event).map_err(|cause| Error::writing(&path, cause))?;
+        }
+        let notice = match (change, &self.header) {
+            (Some(change), _) => format!("This run has already finished, and {change}."),
+            (None, Some(_)) => "This run has already finished. To train on, give more --steps and \
+                                --accept-changes."
+                .into(),
+            (None, None) => "This run has already finished. It has no checkpoint, so to train on, \
+                             give its folder as --model with a new --out."
+                .into(),
+        };
+        observer(&Event::Notice(Notice::new(notice)));
+        observer(&event);
+        Ok(end)
+    }
+
+    /// A finished run needs no inputs, so its own may have changed or gone. To name other ones
+    /// that differ is an error, as a changed setting is.
+    fn change_since_finish(&self, job: &Job) -> Result<Option<Error>> {
+        let Ok((_, identity)) = read_data(job, &self.record.settings) else { return Ok(None) };
+        let (then, now) = (&self.record.origin, &job.origin);
+        let same_model = then.model == now.model && then.tokenizer == now.tokenizer;
+        match check_unchanged(job, &self.record.identity, &identity) {
+            Err(change) if then.data == now.data && (same_model || is_own_model(job)) => {
+                Ok(Some(change))
+            }
+            checked => checked.map(|()| None),
+        }
+    }
+
+    /// Puts the checkpoint into `executable`, which has just loaded the model of `inputs`, and
+    /// returns how far the run had come.
+    pub fn restore(
+        self,
+        job: &Job,
+        inputs: &mut Inputs,
+        executable: &mut dyn Executable,
+        ranks: &mut dyn Ranks,
+    ) -> Result<Option<Progress>> {
+        self.check_weights(job, &inputs.identity.weights)?;
+        inputs.identity = self.record.identity;
+        inputs.notices.extend(notice(job, self.header.as_ref()));
+        inputs.notices.extend(self.changes.iter().map(|change| format!("{change}.")));
+        let Some(header) = self.header else { return Ok(None) };
+        checkpoint::restore(&header, self.checkpoint, &inputs.program, executable, ranks)?;
+        Ok(Some(header.progress))
+    }
+
+    /// A checkpoint of full training replaces every weight, so those of the source may have
+    /// changed. Another source is still checked, unless it is the run's own.
+    fn check_weights(&self, job: &Job, hash: &str) -> Result<()> {
+        let record = &self.record;
+        let is_other = job.origin.model != record.origin.model && !is_own_model(job);
+        let matters = record.settings.lora_rank.is_some() || self.header.is_none() || is_other;
+        if matters && record.identity.weights != hash {
+            return Err(model_changed(job, "weights"));
+        }
+        Ok(())
+    }
+}
+
+/// Whether the job's model is one that its run saved.
+fn is_own_model(job: &Job) -> bool {
+    job.out.canonicalize().is_ok_and(|out| Path::new(&job.origin.model).starts_with(out))
+}
+
+fn notice(job: &Job, header: Option<&Header>) -> Option<String> {
+    let Some(Header { device, threads, .. }) = header else {
+        return Some("The run stopped before its first save, so it starts again.".into());
+    };
+    let (now, threads_now) = (job.device.name(), job.threads);
+    (now != *device || threads_now != *threads).then(|| {
+        format!(
+            "The run was saved on {device} with --threads {threads} and continues on {now} with \
+             --threads {threads_now}, so rounding may differ from an unbroken run."
+        )
+    })
+}
+
+/// Compares the config and the tokens. The weights wait until a device has read them.
+pub(crate) fn check_unchanged(job: &Job, then: &Identity, now: &Identity) -> Result<()> {
+    // Both go through this release's reader, which may spell a config differently.
+    let spelt = |config: &serde_json::Value| {
+        Config::from_json(config.clone()).map(|config| config.to_json("float32"))
+    };
+    if spelt(&then.config)? != spelt(&now.config)? {
+        return Err(model_changed(job, "config"));
+    }
+    if then.data != now.data {
+        return Err(Error(format!(
+            "the data has changed since the run started: {} now gives other tokens. Resume with \
+             the same --data and --tokenizer, or give the run's folder as --model to train on the \
+             new data in a new --out",
+            job.data.display()
+        )));
+    }
+    Ok(())
+}
+
+fn model_changed(job: &Job, part: &str) -> Error {
+    Error(format!(
+        "the model has changed since the run started: {} differs in its {part}; resume with the \
+         --model that the run started from",
+        job.subject.name
+    ))
+}
