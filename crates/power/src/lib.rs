@@ -16,6 +16,7 @@ type Sample = [f64; 3];
 const UNITS: [&str; 3] = ["ane", "cpu", "gpu"];
 
 /// Five seconds, because some chips advance their counters in bursts.
+#[cfg(any(test, all(target_os = "macos", target_arch = "aarch64")))]
 const RECENT_SAMPLES: usize = 10;
 
 #[derive(Debug, Default)]
@@ -65,7 +66,7 @@ impl Meter {
     /// The mean of the last few seconds. `None` if it is unavailable, as it is at first.
     pub fn recent(&self, tokens_per_second: f64) -> Option<Power> {
         let samples = lock(&self.samples);
-        let sum = samples.recent.iter().take(RECENT_SAMPLES).fold([0.0; 3], add);
+        let sum = samples.recent.iter().fold([0.0; 3], add);
         self.power(&samples, sum.map(|sum| sum / samples.recent.len() as f64), tokens_per_second)
     }
 
@@ -81,21 +82,13 @@ impl Meter {
         [power.ane_watts, power.cpu_watts, power.gpu_watts] =
             std::array::from_fn(|unit| moved[unit].then_some(watts[unit]));
         // A total that lacks a unit which did the work would flatter us.
-        let counted = |(unit, moved): (&&str, bool)| moved || !["cpu", &self.device].contains(unit);
-        if UNITS.iter().zip(moved).all(counted) && tokens_per_second > 0.0 {
+        let works = |unit: &str| unit == "cpu" || unit == self.device;
+        let is_whole = UNITS.into_iter().zip(moved).all(|(unit, moved)| moved || !works(unit));
+        if is_whole && tokens_per_second > 0.0 {
             power.joules_per_token = Some(watts.iter().sum::<f64>() / tokens_per_second);
         }
         moved.contains(&true).then_some(power)
     }
-}
-
-/// Such as `ANE 2.1 W, CPU 5.0 W, GPU unavailable, 0.0123 J a token`, or `unavailable`.
-pub fn describe(power: Option<Power>) -> String {
-    let Some(power) = power else { return "unavailable".into() };
-    let [ane, cpu, gpu] = [power.ane_watts, power.cpu_watts, power.gpu_watts]
-        .map(|watts| watts.map_or("unavailable".into(), |watts| format!("{watts:.1} W")));
-    let energy = power.joules_per_token.map(|joules| format!(", {joules:.4} J a token"));
-    format!("ANE {ane}, CPU {cpu}, GPU {gpu}{}", energy.unwrap_or_default())
 }
 
 #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
@@ -134,14 +127,17 @@ mod tests {
         meter
     }
 
+    fn figures(power: Option<Power>) -> [Option<f64>; 4] {
+        let power = power.unwrap();
+        [power.ane_watts, power.cpu_watts, power.gpu_watts, power.joules_per_token]
+    }
+
     #[test]
     fn no_samples_and_counters_stuck_at_zero_are_unavailable() {
-        assert_eq!(describe(meter("ane", &[]).recent(100.0)), "unavailable");
-        assert_eq!(describe(meter("ane", &[[0.0; 3]; 4]).mean(100.0)), "unavailable");
-        assert_eq!(
-            describe(meter("cpu", &[[0.0, 0.0, 0.5]]).mean(100.0)),
-            "ANE unavailable, CPU unavailable, GPU 0.5 W"
-        );
+        assert_eq!(meter("ane", &[]).recent(100.0), None);
+        assert_eq!(meter("ane", &[[0.0; 3]; 4]).mean(100.0), None);
+        let gpu_alone = meter("cpu", &[[0.0, 0.0, 0.5]]).mean(100.0);
+        assert_eq!(figures(gpu_alone), [None, None, Some(0.5), None]);
     }
 
     #[test]
@@ -157,10 +153,7 @@ mod tests {
         samples.extend([[f64::NAN, 1.0, 1.0], [2.0, -1.0, 1.0]]);
         samples.extend([[0.0, 3.0, 1.0]; RECENT_SAMPLES]);
         let meter = meter("ane", &samples);
-        assert_eq!(
-            describe(meter.recent(8.0)),
-            "ANE 0.0 W, CPU 3.0 W, GPU 1.0 W, 0.5000 J a token"
-        );
-        assert_eq!(describe(meter.mean(0.0)), "ANE 2.0 W, CPU 2.0 W, GPU 1.0 W");
+        assert_eq!(figures(meter.recent(8.0)), [0.0, 3.0, 1.0, 0.5].map(Some));
+        assert_eq!(figures(meter.mean(0.0)), [Some(2.0), Some(2.0), Some(1.0), None]);
     }
 }

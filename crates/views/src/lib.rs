@@ -12,4 +12,4 @@ mod wording;
 
 pub use progress::Progress;
 pub use tensorboard::TensorBoard;
-pub use wording::state;
+pub use wording::{power, state};

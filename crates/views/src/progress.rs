@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use anetrain_events::{Evaluation, Event, Sample, Start, Step, printable};
+use anetrain_events::{Evaluation, Event, Sample, Start, Step, printable, size};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::figures::{Pace, RECENT_STEPS};
@@ -37,7 +37,7 @@ impl Progress {
             Event::Evaluation(evaluation) => self.print(&evaluation_line(evaluation)),
             Event::Sample(sample) => self.print(&sample_lines(sample)),
             Event::Notice(notice) => self.print(&format!("note: {}", notice.message)),
-            Event::End(_) => self.bar = None,
+            Event::End(_) => self.end(),
             _ => {}
         }
     }
@@ -75,14 +75,26 @@ impl Progress {
         }
     }
 
+    /// The bar leaves nothing behind, so its speed gets a line, with what else the steps cost.
+    fn end(&mut self) {
+        self.bar = None;
+        let (Some(pace), Some(step)) = (Pace::of(&self.recent), self.recent.last()) else { return };
+        let memory = step.memory_bytes.map_or("unavailable".into(), size);
+        let power = wording::power(step.power);
+        self.print(&format!("{}  peak memory {memory}  power {power}", self.speed(pace)));
+    }
+
+    fn speed(&self, pace: Pace) -> String {
+        let label = if self.simulated { " (simulated)" } else { "" };
+        format!("{} tokens/s{label}", wording::count(pace.tokens_per_s))
+    }
+
     fn step_line(&self, step: &Step) -> String {
         let loss = wording::loss(step.loss);
         let mut line = format!("step {}/{}  loss {loss}", step.step, self.total_steps);
         if let Some(pace) = Pace::of(&self.recent) {
-            let speed = wording::count(pace.tokens_per_s);
-            let label = if self.simulated { " (simulated)" } else { "" };
             let left = wording::duration(pace.seconds_left(step.step, self.total_steps));
-            line += &format!("  {speed} tokens/s{label}  {left} left");
+            line += &format!("  {}  {left} left", self.speed(pace));
         }
         line
     }

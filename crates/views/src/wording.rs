@@ -1,6 +1,6 @@
 //! Numbers and states as every view spells them.
 
-use anetrain_events::{History, Outcome, Start, printable};
+use anetrain_events::{History, Outcome, Power, Start, printable};
 
 /// Stands beside the times of a simulated device.
 pub const SIMULATED: &str = "simulated: times are not the hardware's";
@@ -65,10 +65,13 @@ pub fn count(value: f64) -> String {
     }
 }
 
-/// In MiB or GiB.
-pub fn bytes(value: u64) -> String {
-    let mib = value as f64 / f64::from(1 << 20);
-    if mib < 1024.0 { format!("{mib:.0} MiB") } else { format!("{:.2} GiB", mib / 1024.0) }
+/// Such as `ANE 2.1 W, CPU 5.0 W, GPU unavailable, 0.012 J a token`, or `unavailable`.
+pub fn power(power: Option<Power>) -> String {
+    let Some(power) = power else { return "unavailable".into() };
+    let [ane, cpu, gpu] = [power.ane_watts, power.cpu_watts, power.gpu_watts]
+        .map(|watts| watts.map_or("unavailable".into(), |watts| format!("{watts:.1} W")));
+    let energy = power.joules_per_token.map(|joules| format!(", {} J a token", number(joules)));
+    format!("ANE {ane}, CPU {cpu}, GPU {gpu}{}", energy.unwrap_or_default())
 }
 
 /// The time of a step or a phase.
@@ -97,5 +100,14 @@ mod tests {
         assert_eq!([950.0, 12_345.0, 134_515_008.0].map(count), ["950", "12.3k", "135M"]);
         let times = [59.4, 59.6, 3725.0, 90_000.0].map(duration);
         assert_eq!(times, ["59s", "1m 00s", "1h 02m", "1d 01h"]);
+    }
+
+    #[test]
+    fn a_missing_counter_is_named_and_a_small_energy_keeps_its_digits() {
+        let mut reading = Power::default();
+        (reading.ane_watts, reading.cpu_watts) = (Some(2.0), Some(1.25));
+        reading.joules_per_token = Some(3.25e-5);
+        let expected = "ANE 2.0 W, CPU 1.2 W, GPU unavailable, 3.25e-5 J a token";
+        assert_eq!([power(Some(reading)), power(None)], [expected, "unavailable"]);
     }
 }

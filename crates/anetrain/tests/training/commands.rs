@@ -135,6 +135,7 @@ fn common_options_are_accepted_where_they_have_no_effect() {
         "tokenize --data text.txt",
         "export --format hf --out out",
         "generate --prompt a --max-tokens 1",
+        "bench generate --max-tokens 1 --repeats 1",
     ] {
         project.json(&format!("{command} {common}"));
     }

@@ -8,7 +8,7 @@ use ratatui::symbols::Marker;
 use ratatui::text::Line;
 use ratatui::widgets::{Axis, Chart, Dataset, GraphType, Widget};
 
-use super::panels::{frame, is_simulated};
+use super::panels::frame;
 use crate::metric::{self, Metric, Point, bounds};
 use crate::wording;
 
@@ -31,7 +31,7 @@ pub fn loss(history: &History, area: Rect, buffer: &mut Buffer) {
 
 /// One metric, with only its range for a scale.
 pub fn small(metric: &Metric, history: &History, area: Rect, buffer: &mut Buffer) {
-    let label = if metric.timed && is_simulated(history) { ", simulated" } else { "" };
+    let label = if metric.timed && history.is_simulated() { ", simulated" } else { "" };
     let inside = frame(format!("{}{label}", metric.title), area, buffer);
     let points = metric.curve(&history.steps, inside.width.into());
     let range = bounds(points.iter().map(|point| point.1).chain([0.0]));

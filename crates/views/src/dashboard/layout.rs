@@ -12,6 +12,9 @@ use ratatui::widgets::{Paragraph, Widget};
 use super::{charts, panels};
 use crate::metric;
 
+/// The columns that a figure and its name take. A frame adds four.
+const FIGURES_WIDTH: u16 = 26;
+
 /// One picture of a run. Colour only adds to it: shapes and words tell everything apart.
 #[derive(Clone, Copy, Debug)]
 pub struct Picture<'a> {
@@ -23,7 +26,7 @@ pub struct Picture<'a> {
     pub keys: &'a str,
 }
 
-impl Picture<'_> {
+impl<'a> Picture<'a> {
     /// The picture as lines of plain text.
     pub fn to_text(self, width: u16, height: u16) -> String {
         let mut buffer = Buffer::empty(Rect::new(0, 0, width, height));
@@ -42,6 +45,10 @@ impl Picture<'_> {
         text
     }
 
+    fn error(self) -> Option<&'a str> {
+        self.history.end.as_ref()?.error.as_deref()
+    }
+
     fn render_panels(self, area: Rect, buffer: &mut Buffer) {
         let history = self.history;
         let [main, small, work, sample] = match area.height {
@@ -51,7 +58,7 @@ impl Picture<'_> {
         };
         let [main, small, work, sample] = Layout::vertical([main, small, work, sample]).areas(area);
 
-        let [loss, figures] = Layout::horizontal([Fill(1), Length(30)]).areas(main);
+        let [loss, figures] = Layout::horizontal([Fill(1), Length(FIGURES_WIDTH + 4)]).areas(main);
         charts::loss(history, loss, buffer);
         let inside = panels::frame("Now", figures, buffer);
         Paragraph::new(panels::figures(history, inside.width)).render(inside, buffer);
@@ -62,10 +69,26 @@ impl Picture<'_> {
             charts::small(metric, history, area, buffer);
         }
 
+        if let Some(error) = self.error() {
+            return panels::error(error, work.union(sample), buffer);
+        }
         let [time, placement] = Layout::horizontal([Fill(1); 2]).areas(work);
         panels::step_time(history, time, buffer);
         panels::placement(history, placement, buffer);
         panels::sample(history, sample, buffer);
+    }
+
+    /// The figures, and beside them the loss if there is room.
+    fn render_compact(self, area: Rect, buffer: &mut Buffer) {
+        let mut figures = area;
+        if area.width >= 60 && area.height >= 6 {
+            let loss;
+            [loss, figures] =
+                Layout::horizontal([Fill(1), Length(FIGURES_WIDTH)]).spacing(1).areas(area);
+            charts::loss(self.history, loss, buffer);
+        }
+        let lines = panels::figures(self.history, figures.width.min(FIGURES_WIDTH));
+        Paragraph::new(lines).render(figures, buffer);
     }
 }
 
@@ -78,15 +101,10 @@ impl Widget for Picture<'_> {
         panels::gauge(self.history, gauge, buffer);
         if body.width >= 60 && body.height >= 20 {
             self.render_panels(body, buffer);
+        } else if let Some(error) = self.error() {
+            panels::error(error, body, buffer);
         } else {
-            let lines = panels::figures(self.history, body.width.min(26));
-            let [loss, figures] = match body.width {
-                60.. if body.height >= 6 => [Fill(1), Length(26)],
-                _ => [Length(0), Fill(1)],
-            };
-            let [loss, figures] = Layout::horizontal([loss, figures]).areas(body);
-            charts::loss(self.history, loss, buffer);
-            Paragraph::new(lines).render(figures, buffer);
+            self.render_compact(body, buffer);
         }
         panels::footer(self.history, self.keys, footer, buffer);
     }

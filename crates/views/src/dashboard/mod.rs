@@ -18,7 +18,7 @@ pub use layout::Picture;
 pub use screen::Exit;
 use screen::{Screen, Stream};
 
-use crate::Progress;
+use crate::{Progress, figures};
 
 /// How soon a key, a signal or a new size is answered.
 const TICK: Duration = Duration::from_millis(50);
@@ -117,14 +117,19 @@ fn follow(events: &mpsc::Receiver<Event>, stop: &Arc<AtomicBool>) {
         };
         // The screen is gone, so what should stay in the scrollback is said again.
         progress.show(&event);
-        let notices = history.notices.into_iter().chain(parting.map(Notice::new));
-        (history.steps.pop().map(Event::Step).into_iter())
-            .chain(history.evaluations.pop().map(Event::Evaluation))
-            .chain(history.samples.pop().map(Event::Sample))
-            .chain(notices.map(Event::Notice))
-            .chain(history.end.map(Event::End))
-            .for_each(|event| progress.show(&event));
+        history.notices.extend(parting.map(Notice::new));
+        latest_events(history).for_each(|event| progress.show(&event));
     }
+}
+
+/// The steps that give the present speed, the last evaluation and sample, every notice, and the end.
+fn latest_events(mut history: History) -> impl Iterator<Item = Event> {
+    let steps = figures::recent(&history.steps).to_vec();
+    (steps.into_iter().map(Event::Step))
+        .chain(history.evaluations.pop().map(Event::Evaluation))
+        .chain(history.samples.pop().map(Event::Sample))
+        .chain(history.notices.into_iter().map(Event::Notice))
+        .chain(history.end.map(Event::End))
 }
 
 /// Holds the terminal until the user leaves, or until the run ends, which gives `None`.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anetrain_events::{History, Outcome, Power, printable};
+use anetrain_events::{History, Outcome, Power, printable, size};
 use ratatui::buffer::Buffer;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -12,10 +12,6 @@ use ratatui::widgets::{Block, BorderType, Padding, Paragraph, Widget, Wrap};
 
 use crate::figures::{self, Pace, recent};
 use crate::wording::{self, SIMULATED, one_line};
-
-pub fn is_simulated(history: &History) -> bool {
-    history.start.as_ref().is_some_and(|start| start.simulated)
-}
 
 /// Draws a titled box, and returns the room inside it.
 pub fn frame<'a>(title: impl Into<Line<'a>>, area: Rect, buffer: &mut Buffer) -> Rect {
@@ -65,7 +61,7 @@ fn status(history: &History, silence: Duration) -> Span<'static> {
 pub fn gauge(history: &History, area: Rect, buffer: &mut Buffer) {
     let Some(start) = &history.start else { return };
     let (step, total) = (history.step(), start.total_steps);
-    let done = step as f64 / total.max(step).max(1) as f64;
+    let whole = total.max(step).max(1);
     let time = match (&history.end, Pace::of(recent(&history.steps))) {
         (Some(end), _) => format!(" · ran {}", wording::duration(end.seconds)),
         (None, Some(pace)) => {
@@ -74,9 +70,9 @@ pub fn gauge(history: &History, area: Rect, buffer: &mut Buffer) {
         (None, None) => String::new(),
     };
     let left = format!("step {step}/{total} ");
-    let right = format!(" {:.0}%{time}", (done * 100.0).floor());
+    let right = format!(" {}%{time}", u128::from(step) * 100 / u128::from(whole));
     let room = usize::from(area.width).saturating_sub(left.len() + right.chars().count());
-    let [filled, empty] = bar(done, room);
+    let [filled, empty] = bar(step as f64 / whole as f64, room);
     Line::from(vec![left.into(), filled.cyan(), empty, right.into()]).render(area, buffer);
 }
 
@@ -84,7 +80,7 @@ pub fn gauge(history: &History, area: Rect, buffer: &mut Buffer) {
 pub fn figures(history: &History, width: u16) -> Vec<Line<'static>> {
     let step = history.steps.last();
     let power = recent(&history.steps).iter().rev().find_map(|step| step.power);
-    let speed = if is_simulated(history) { "simulated tok/s" } else { "tokens/s" };
+    let speed = if history.is_simulated() { "simulated tok/s" } else { "tokens/s" };
     let pace = Pace::of(recent(&history.steps));
     let row = |name: &'static str, value: Option<String>, absent: &'static str| {
         let value = value.map_or(absent.dim(), Span::from);
@@ -99,7 +95,7 @@ pub fn figures(history: &History, width: u16) -> Vec<Line<'static>> {
         row("learning rate", step.map(|step| wording::number(step.lr)), "–"),
         row("gradient norm", step.map(|step| wording::number(step.grad_norm)), "–"),
         row("loss scale", step.and_then(|step| step.loss_scale).map(wording::number), "none"),
-        row("peak memory", step.and_then(|step| step.memory_bytes).map(wording::bytes), "–"),
+        row("peak memory", step.and_then(|step| step.memory_bytes).map(size), "–"),
     ];
     match power.filter(|power| *power != Power::default()) {
         None => rows.push(row("power", None, "unavailable")),
@@ -121,7 +117,7 @@ pub fn figures(history: &History, width: u16) -> Vec<Line<'static>> {
 /// Where a step's time goes.
 pub fn step_time(history: &History, area: Rect, buffer: &mut Buffer) {
     let steps = recent(&history.steps);
-    let what = if is_simulated(history) { "A simulated step" } else { "A step" };
+    let what = if history.is_simulated() { "A simulated step" } else { "A step" };
     let time = Pace::of(steps).map(|pace| format!(": {}", wording::milliseconds(pace.step_ms)));
     let inside = frame(format!("{what}{}", time.unwrap_or_default()), area, buffer);
     let phases = figures::phases(steps, inside.height.into());
@@ -144,7 +140,7 @@ pub fn placement(history: &History, area: Rect, buffer: &mut Buffer) {
         let height = usize::from(room.height).div_ceil(units.len() - index) as u16;
         let [row, rest] = Layout::vertical([Length(height), Fill(1)]).areas(room);
         let [head, parts] = Layout::horizontal([Length(9), Fill(1)]).areas(row);
-        let name = if unit.name == "ane" && is_simulated(history) { "sim" } else { unit.name };
+        let name = if unit.name == "ane" && history.is_simulated() { "sim" } else { unit.name };
         format!("{:3.3} {:3.0}%", one_line(name), unit.share * 100.0).bold().render(head, buffer);
         Paragraph::new(list(&unit.parts, parts)).render(parts, buffer);
         room = rest;
@@ -177,7 +173,11 @@ fn list(names: &[&str], area: Rect) -> Vec<Line<'static>> {
 pub fn sample(history: &History, area: Rect, buffer: &mut Buffer) {
     let Some(sample) = history.samples.last() else {
         let inside = frame("Sample", area, buffer);
-        return "none yet: each evaluation brings one".dim().render(inside, buffer);
+        let hint = match history.end {
+            None => "none yet: each evaluation brings one",
+            Some(_) => "none: samples need held-out data and a tokenizer",
+        };
+        return hint.dim().render(inside, buffer);
     };
     let inside = frame(format!("Sample at step {}", sample.step), area, buffer);
     // Rows are too few to spend on line breaks.
@@ -188,24 +188,30 @@ pub fn sample(history: &History, area: Rect, buffer: &mut Buffer) {
         .render(inside, buffer);
 }
 
-/// The keys, beside what most needs saying.
+/// Why the run failed. It is wrapped, because the remedy comes last.
+pub fn error(message: &str, area: Rect, buffer: &mut Buffer) {
+    let inside = frame("Error".red(), area, buffer);
+    Paragraph::new(one_line(message)).wrap(Wrap { trim: false }).render(inside, buffer);
+}
+
+/// The keys, beside the latest notice.
 pub fn footer(history: &History, keys: &str, area: Rect, buffer: &mut Buffer) {
     let mut words = Vec::new();
-    if let Some(error) = history.end.as_ref().and_then(|end| end.error.as_ref()) {
-        return one_line(error).red().render(area, buffer);
-    }
-    if is_simulated(history) {
+    if history.is_simulated() {
         words.push(format!("{SIMULATED}  ").yellow());
     }
     words.extend(history.notices.last().map(|notice| one_line(&notice.message).into()));
     side_by_side(words.into(), keys.dim(), area, buffer);
 }
 
-/// Where the two do not both fit, `left` is cut.
+/// Where the two do not both fit, `left` is cut and ends in an ellipsis.
 fn side_by_side(left: Line<'_>, right: Span<'_>, area: Rect, buffer: &mut Buffer) {
     let widths = [Fill(1), Length(right.width() as u16)];
     let [left_area, right_area] = Layout::horizontal(widths).spacing(1).areas(area);
+    let cut = Length(u16::from(left.width() > left_area.width.into()));
+    let [left_area, ellipsis] = Layout::horizontal([Fill(1), cut]).areas(left_area);
     left.render(left_area, buffer);
+    "…".dim().render(ellipsis, buffer);
     right.render(right_area, buffer);
 }
 

@@ -10,7 +10,7 @@ use minijinja::Environment;
 use minijinja::value::Serde;
 use serde::Serialize;
 
-use crate::figures;
+use crate::figures::{self, Phase, Unit};
 use crate::metric::{self, Metric};
 use crate::wording::{self, SIMULATED, one_line};
 use plot::{Curve, Kind, Plot};
@@ -22,6 +22,8 @@ const MAX_POINTS: usize = 500;
 /// The most samples of one run on the page. They are spread over the run and include its last.
 const MAX_SAMPLES: usize = 20;
 
+const MAX_PHASES: usize = 12;
+
 /// A run to report on.
 #[derive(Debug)]
 pub struct Run {
@@ -29,12 +31,6 @@ pub struct Run {
     pub name: String,
     /// What it did.
     pub history: History,
-}
-
-impl Run {
-    fn is_simulated(&self) -> bool {
-        self.history.start.as_ref().is_some_and(|start| start.simulated)
-    }
 }
 
 /// The whole page.
@@ -80,7 +76,17 @@ struct Section {
 struct Share {
     name: String,
     percent: String,
-    detail: String,
+    /// A phase's.
+    time: Option<String>,
+    /// A unit's.
+    parts: Option<String>,
+}
+
+impl Share {
+    fn new(name: &str, share: f64) -> Self {
+        let percent = format!("{:.1}", share * 100.0);
+        Self { name: one_line(name), percent, time: None, parts: None }
+    }
 }
 
 #[derive(Serialize)]
@@ -94,23 +100,22 @@ impl Section {
     fn of(run: &Run) -> Self {
         let history = &run.history;
         let text = |text: &String| printable(text).into_owned();
-        let share = |name: &str, share: f64, detail: String| Share {
-            name: one_line(name),
-            percent: format!("{:.1}", share * 100.0),
-            detail,
+        let phase = |phase: Phase<'_>| Share {
+            time: Some(wording::milliseconds(phase.ms)),
+            ..Share::new(phase.name, phase.share)
+        };
+        let unit = |unit: Unit<'_>| Share {
+            parts: Some(one_line(&unit.parts.join(", "))),
+            ..Share::new(unit.name, unit.share)
         };
         let stride = history.samples.len().div_ceil(MAX_SAMPLES).max(1);
         Self {
             name: one_line(&run.name),
-            simulated: run.is_simulated().then_some(SIMULATED),
+            simulated: history.is_simulated().then_some(SIMULATED),
             error: history.end.as_ref().and_then(|end| end.error.as_ref()).map(text),
             notices: history.notices.iter().map(|notice| text(&notice.message)).collect(),
-            phases: (figures::phases(&history.steps, 12).iter())
-                .map(|phase| share(phase.name, phase.share, wording::milliseconds(phase.ms)))
-                .collect(),
-            units: (figures::units(&history.placement).iter())
-                .map(|unit| share(unit.name, unit.share, one_line(&unit.parts.join(", "))))
-                .collect(),
+            phases: figures::phases(&history.steps, MAX_PHASES).into_iter().map(phase).collect(),
+            units: figures::units(&history.placement).into_iter().map(unit).collect(),
             samples: (history.samples.iter().rev().step_by(stride))
                 .map(|it| Sample { step: it.step, prompt: text(&it.prompt), text: text(&it.text) })
                 .collect(),
@@ -138,7 +143,7 @@ fn small_plot(metric: &Metric, runs: &[Run]) -> Option<Plot> {
         held_out: false,
         points: metric.curve(&history.steps, MAX_POINTS / 2),
     });
-    let caveat = (metric.timed && runs.iter().any(Run::is_simulated))
+    let caveat = (metric.timed && runs.iter().any(|run| run.history.is_simulated()))
         .then_some("a simulated run's figures are not the hardware's");
     Plot::new(metric.title, caveat, Kind::Small, curves.collect())
 }

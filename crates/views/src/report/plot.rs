@@ -17,7 +17,7 @@ pub struct Curve {
 pub enum Kind {
     /// The page's width, over just the range of its values.
     Wide,
-    /// A third of that, and from zero, so that noise looks as small as it is.
+    /// A quarter of that, and from zero, so that noise looks as small as it is.
     Small,
 }
 
@@ -56,12 +56,12 @@ impl Plot {
     ) -> Option<Self> {
         let (size @ [width, height], floor) = match kind {
             Kind::Wide => ([1040.0, 340.0], None),
-            Kind::Small => ([330.0, 190.0], Some(0.0)),
+            Kind::Small => ([236.0, 160.0], Some(0.0)),
         };
         curves.retain(|curve| !curve.points.is_empty());
         let points = || curves.iter().flat_map(|curve| &curve.points);
         let last = points().map(|point| point.0).reduce(f64::max)?.ceil().max(1.0);
-        let x = Axis::new([0.0, last], last.min(width / 90.0), [54.0, width - 16.0]);
+        let x = Axis::new([0.0, last], last.min(width / 90.0), [46.0, width - 14.0]);
         let values = bounds(points().map(|point| point.1).chain(floor));
         let y = Axis::new(padded(values), height / 50.0, [height - 24.0, 6.0]);
 

@@ -1,6 +1,6 @@
 //! The report's tables, which have a column for each run.
 
-use anetrain_events::History;
+use anetrain_events::{History, size};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -32,7 +32,7 @@ pub fn results(runs: &[Run]) -> Vec<Row> {
     let row =
         |name, cell: fn(&History) -> Option<String>| Row::of(name, runs, |run| cell(&run.history));
     let timed = |name, cell: fn(&History) -> Option<String>| {
-        let label = |run: &Run| if run.is_simulated() { " (simulated)" } else { "" };
+        let label = |run: &Run| if run.history.is_simulated() { " (simulated)" } else { "" };
         Row::of(name, runs, |run| Some(cell(&run.history)? + label(run)))
     };
     let rows = [
@@ -62,7 +62,7 @@ pub fn results(runs: &[Run]) -> Vec<Row> {
             Some(wording::duration(run.steps.iter().map(|step| step.ms / 1e3).sum()))
         }),
         row("Peak memory", |run| {
-            run.steps.iter().filter_map(|step| step.memory_bytes).max().map(wording::bytes)
+            run.steps.iter().filter_map(|step| step.memory_bytes).max().map(size)
         }),
         row("Joules a token", |run| {
             let joules: Vec<_> =

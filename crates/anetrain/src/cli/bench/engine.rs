@@ -128,7 +128,7 @@ fn print_row(Row { case, timing, error, .. }: &Row) {
     let Case { name, channels, tokens, depth, .. } = case;
     let result = match timing {
         Some(Timing { ms, best_ms, gflops, relative_error, power, .. }) => {
-            let power = anetrain_power::describe(*power);
+            let power = anetrain_views::power(*power);
             format!("{ms:>9.3} {best_ms:>9.3} {gflops:>9.1} {relative_error:>8.1e}  {power}")
         }
         None => error.clone().unwrap_or_default(),

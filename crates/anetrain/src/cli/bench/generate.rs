@@ -8,7 +8,8 @@ use anetrain_cpu::Cpu;
 use anetrain_train::generate::Generator;
 use serde::Serialize;
 
-use crate::cli::options::{DeviceArgs, MODEL_HELP, open_device, positive};
+use super::{SIMULATED, median};
+use crate::cli::options::{DeviceArgs, MODEL_HELP, UnusedBatch, open_device, positive};
 use crate::cli::{Common, Outcome, output};
 
 /// Time prefill and decode on made-up tokens, and compare decode with the memory's bandwidth
@@ -34,6 +35,8 @@ pub struct Args {
     tokenizer: Option<PathBuf>,
     #[command(flatten)]
     device: DeviceArgs,
+    #[command(flatten)]
+    _batch: UnusedBatch,
 }
 
 /// The result, as `--json` prints it. Times are medians.
@@ -72,8 +75,9 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let rates = generator.bench(prompt_tokens, new_tokens, args.repeats)?;
     rates.notices.iter().for_each(output::warn);
 
-    let (prefill_s, threads) = (median(rates.prefill), rayon::current_num_threads());
-    let tokens_per_s = new_tokens as f64 / median(rates.decode);
+    let seconds = |times: &[Duration]| median(times.iter().map(Duration::as_secs_f64));
+    let (prefill_s, threads) = (seconds(&rates.prefill), rayon::current_num_threads());
+    let tokens_per_s = new_tokens as f64 / seconds(&rates.decode);
     let on_cpu = device.kind() == DeviceKind::CPU;
     let memory = on_cpu.then(|| Cpu::new(threads).measure_memory_bandwidth()).transpose()?;
     let weights = (rates.weights_per_token * size_of::<f32>() as u64) as f64 * tokens_per_s;
@@ -99,16 +103,10 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     Ok(())
 }
 
-/// In seconds.
-fn median(mut times: Vec<Duration>) -> f64 {
-    times.sort_unstable();
-    (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0
-}
-
 fn print(report: &Report) {
     let Report { device, prefill_device, prompt_tokens, new_tokens, tokens_per_s, .. } = report;
     if report.simulated {
-        output::line("These are the simulator's times, not the hardware's.");
+        output::line(SIMULATED);
     }
     output::line(format_args!(
         "prefill  {prompt_tokens} tokens on {prefill_device}: {:.1} tokens/s, {:.1} ms to first token",

@@ -8,6 +8,8 @@ use anetrain_probes::bench::Suite;
 
 use super::{Common, Outcome};
 
+const SIMULATED: &str = "These are the simulator's times, not the hardware's.";
+
 /// Measure this machine
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  anetrain bench train --model stories110m --batch 1 --seq 256")]
@@ -43,4 +45,11 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         Benchmark::Sram(args) => engine::run(Suite::Sram, args, common),
         Benchmark::Int8(args) => engine::run(Suite::Int8, args, common),
     }
+}
+
+/// Of at least one value.
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }

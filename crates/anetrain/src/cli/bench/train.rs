@@ -10,6 +10,7 @@ use anetrain_power::Meter;
 use anetrain_train::{Bench, Settings, memory};
 use serde::Serialize;
 
+use super::{SIMULATED, median};
 use crate::cli::options::{MODEL_HELP, open_device, positive};
 use crate::cli::training_options::TrainingArgs;
 use crate::cli::{Common, Failure, Outcome, output};
@@ -91,7 +92,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let steps = steps?;
 
     let step_ms: Vec<f64> = steps.iter().map(|step| step.ms).collect();
-    let ms_per_step = median(step_ms.clone());
+    let ms_per_step = median(step_ms.iter().copied());
     let tokens_per_s = (batch * seq * accum) as f64 * 1e3 / ms_per_step;
     let gflops = bench.flops_per_step() / ms_per_step / 1e6;
     let power = meter.mean(tokens_per_s);
@@ -144,16 +145,11 @@ fn peak_gflops(device: &Device) -> Option<f64> {
     })
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
-}
-
 fn median_phases(steps: &[Step]) -> BTreeMap<String, f64> {
-    let in_each = |phase: &String| {
-        steps.iter().map(|step| step.phase_ms.get(phase).copied().unwrap_or(0.0)).collect()
+    let of = |phase: &String| {
+        median(steps.iter().map(|step| step.phase_ms.get(phase).copied().unwrap_or(0.0)))
     };
-    steps[0].phase_ms.keys().map(|phase| (phase.clone(), median(in_each(phase)))).collect()
+    steps[0].phase_ms.keys().map(|phase| (phase.clone(), of(phase))).collect()
 }
 
 fn print(report: &Report) {
@@ -164,7 +160,7 @@ fn print(report: &Report) {
         report.step_ms.len()
     ));
     if report.simulated {
-        output::line("These are the simulator's times, not the hardware's.");
+        output::line(SIMULATED);
     }
     row("median step", format!("{ms_per_step:.1} ms"));
     let mut phases: Vec<_> = report.phase_ms.iter().collect();
@@ -181,5 +177,5 @@ fn print(report: &Report) {
         "peak memory",
         report.peak_rss_mib.map_or("unavailable".into(), |mib| format!("{mib:.0} MiB")),
     );
-    row("power", anetrain_power::describe(report.power));
+    row("power", anetrain_views::power(report.power));
 }
