@@ -1,5 +1,6 @@
 //! Writing a model for the program that will run it.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -174,8 +175,13 @@ fn core_ml(
     export::export_folder(&model, out, "Manifest.json", |folder| {
         let module = anetrain_ane::core_ml_module(&program, &model.weights(&program), &sample)?;
         let metadata = [("anetrain", env!("CARGO_PKG_VERSION"))];
-        anetrain_mil::coreml::write_package(folder, &module, &metadata).map_err(|cause| {
-            anetrain_train::Error(format!("cannot write {}: {cause}", out.display()))
+        anetrain_mil::coreml::write_package(folder, &module, &metadata).map_err(|cause| match cause
+            .kind()
+        {
+            io::ErrorKind::InvalidInput => {
+                anetrain_train::Error(format!("{cause}; choose another --format"))
+            }
+            _ => anetrain_disk::Error::writing(out)(cause).into(),
         })
     })?;
     if out.extension().is_none_or(|extension| extension != "mlpackage") {

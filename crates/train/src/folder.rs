@@ -156,12 +156,11 @@ impl Folder {
     /// so that the file has each step once. Returns the last event that stays.
     pub fn rewind_events(&self, saved: Option<u64>) -> Result<Option<Event>> {
         let path = self.join(EVENTS);
-        let (Ok(file), Some(saved)) = (File::open(&path), saved) else {
+        let unreadable = disk::Error::reading(&path);
+        let (Some(saved), true) = (saved, path.try_exists().map_err(&unreadable)?) else {
             return self.replace(EVENTS, |_| Ok(())).map(|()| None);
         };
-        let unreadable = |cause| {
-            Error(format!("cannot read {}: {cause}; restore it, or delete it", path.display()))
-        };
+        let file = File::open(&path).map_err(&unreadable)?;
         let mut last = None;
         // A new file, not a truncation, so that a reader who follows it sees the change.
         self.replace(EVENTS, |emit| {
@@ -169,7 +168,7 @@ impl Folder {
             loop {
                 line.clear();
                 let read = file.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
-                read.map_err(unreadable)?;
+                read.map_err(&unreadable)?;
                 match serde_json::from_slice(&line) {
                     _ if !line.ends_with(b"\n") => return Ok(()),
                     Ok(Event::Step(step)) if step.step > saved => return Ok(()),

@@ -1,9 +1,10 @@
 //! `run.json`: what a run was started with, so that a resume can repeat it or report a change.
 
 use std::cell::RefCell;
-use std::io;
+use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::Path;
 
+use anetrain_disk as disk;
 use anetrain_ir::{Param, ParamId, Program, Weights};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -59,12 +60,15 @@ impl Record {
     /// Reads the record of the run in `folder`.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE_NAME);
-        let text = std::fs::read(&path).map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Error(format!(
-                "there is no run to resume in {}; check --out, or leave out --resume to start one",
-                folder.display()
-            )),
-            _ => Error(format!("cannot read {}: {cause}; check its permissions", path.display())),
+        let text = disk::read_text(&path).map_err(|error| match &error {
+            disk::Error::Io { cause, .. } if matches!(cause.kind(), NotFound | NotADirectory) => {
+                Error(format!(
+                    "there is no run to resume in {}; check --out, or leave out --resume to start \
+                     one",
+                    folder.display()
+                ))
+            }
+            _ => error.into(),
         })?;
         let damaged = |cause| {
             Error(format!(
@@ -73,8 +77,7 @@ impl Record {
                 path.display()
             ))
         };
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
-        let json: serde_json::Value = serde_json::from_slice(text).map_err(damaged)?;
+        let json: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
         if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
             return Err(Error(format!(
                 "{} has format version {version}, and this release reads {VERSION}; update anetrain",

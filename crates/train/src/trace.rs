@@ -66,7 +66,6 @@ impl Trace {
 
     fn save(&self) -> Result<()> {
         let trace = json!({ "displayTimeUnit": "ms", "traceEvents": self.events });
-        std::fs::write(&self.path, trace.to_string())
-            .map_err(|cause| Error::writing(&self.path, cause))
+        Ok(anetrain_disk::write(&self.path, trace.to_string())?)
     }
 }

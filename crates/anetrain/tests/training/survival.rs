@@ -303,6 +303,17 @@ fn a_run_that_has_lost_its_checkpoint_is_not_started_again() {
 }
 
 #[test]
+fn events_that_cannot_be_read_are_not_replaced() {
+    let (project, _) = interrupted("");
+    // Root can read any file, but nobody can open a link to itself.
+    let events = project.path("run/events.jsonl");
+    std::fs::remove_file(&events).unwrap();
+    std::os::unix::fs::symlink(&events, &events).unwrap();
+    project.says(&format!("{RESUME} --steps 1 --accept-changes"), 1, &["read run/events.jsonl"]);
+    assert!(events.is_symlink());
+}
+
+#[test]
 fn a_run_grows_longer_only_when_the_change_is_accepted() {
     let project = Project::new();
     project.json(&format!("{TRAIN} {FLAT} --steps 3 --out run"));
