@@ -46,7 +46,8 @@ pub fn watch(mut reader: Reader, stop: &Arc<AtomicBool>) -> Result<Exit, Error> 
         if refreshed.is_none_or(|at| at.elapsed() >= REFRESH) || screen.was_resized() {
             refreshed = Some(Instant::now());
             reader.refresh()?;
-            let keys = "q quits, and leaves the run alone";
+            let is_live = reader.history().end.is_none();
+            let keys = if is_live { "q quits; the run goes on" } else { "q quits" };
             screen.draw(Picture { keys, ..Picture::of_file(&reader) })?;
         }
         if let Some(exit) = screen.wait(TICK) {

@@ -36,6 +36,9 @@ pub fn title(history: &History, silence: Duration, area: Rect, buffer: &mut Buff
         let model = last_characters(&one_line(&start.model), usize::from(area.width / 2));
         left.push_span(model.bold());
         left.push_span(format!(" on {}", wording::device(start)));
+        if start.simulated {
+            left.push_span(format!(" · {SIMULATED}").yellow());
+        }
         left.push_span(format!(" · {}", wording::parameters(start)).dim());
     }
     side_by_side(left, status(history, silence).bold(), area, buffer);
@@ -196,12 +199,8 @@ pub fn error(message: &str, area: Rect, buffer: &mut Buffer) {
 
 /// The keys, beside the latest notice.
 pub fn footer(history: &History, keys: &str, area: Rect, buffer: &mut Buffer) {
-    let mut words = Vec::new();
-    if history.is_simulated() {
-        words.push(format!("{SIMULATED}  ").yellow());
-    }
-    words.extend(history.notices.last().map(|notice| one_line(&notice.message).into()));
-    side_by_side(words.into(), keys.dim(), area, buffer);
+    let notice = history.notices.last().map(|notice| one_line(&notice.message));
+    side_by_side(notice.unwrap_or_default().into(), keys.dim(), area, buffer);
 }
 
 /// Where the two do not both fit, `left` is cut and ends in an ellipsis.
