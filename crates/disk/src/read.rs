@@ -46,7 +46,7 @@ fn read_all(path: &Path, file: File) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The text of a file, without a byte-order mark and with Unix line ends.
+/// The text of a file, without a byte-order mark and with LF in place of CRLF.
 pub fn read_text(path: &Path) -> Result<String> {
     into_text(path, read(path)?)
 }

@@ -48,7 +48,8 @@ struct Variables<'a> {
 impl Chat {
     /// Compiles the tokenizer's template.
     pub fn new(tokenizer: &Tokenizer) -> Result<Self> {
-        let source = tokenizer.chat_template().ok_or_else(|| {
+        let source = tokenizer.chat_template().filter(|source| !source.trim().is_empty());
+        let source = source.ok_or_else(|| {
             Error::Template(
                 "the tokenizer has no chat template; use an instruct model, give its tokenizer \
                  with --tokenizer, or put a chat_template.jinja beside tokenizer.json"

@@ -53,7 +53,9 @@ impl Template {
         environment.add_function("strftime_now", |format: String| {
             TODAY.iter().fold(format, |text, (field, value)| text.replace(field, value))
         });
-        environment.add_template_owned(NAME, without_generation_tags(source)).map_err(failure)?;
+        // Python's Jinja reads every line end as a line feed, and `minijinja` does not.
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
+        environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(failure)?;
         Ok(Self(environment))
     }
 

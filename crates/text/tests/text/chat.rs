@@ -64,6 +64,17 @@ fn a_template_works_beside_a_saved_bytes_tokenizer() {
 }
 
 #[test]
+fn a_templates_line_ends_do_not_change_the_tokens() {
+    let prompt = |tokenizer| Chat::new(&tokenizer).unwrap().prompt(&turns(&["a"])).unwrap();
+    let json = byte_level_json().to_string();
+    let expected = prompt(with_template(&json, PLAIN));
+    assert_eq!(prompt(with_template(&json, &PLAIN.replace('\n', "\r"))), expected);
+    let config = json!({ "chat_template": PLAIN.replace('\n', "\r\n") }).to_string();
+    let files = [("tokenizer.json", &*json), ("tokenizer_config.json", &config)];
+    assert_eq!(prompt(open(&files).unwrap()), expected);
+}
+
+#[test]
 fn a_template_that_fails_or_never_ends_gives_an_error() {
     let error = |template: &str| {
         chat(template).and_then(|chat| chat.prompt(&turns(&["a"]))).unwrap_err().to_string()
@@ -79,5 +90,6 @@ fn a_template_that_fails_or_never_ends_gives_an_error() {
         error("{{ raise_exception('roles must alternate') }}").contains("roles must alternate")
     );
     assert!(error("\n{% if %}").contains("line 2"));
+    assert!(error("\n").contains("no chat template"));
     assert!(Chat::new(&byte_level()).err().unwrap().to_string().contains("no chat template"));
 }
