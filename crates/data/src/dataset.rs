@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anetrain_text::Tokenizer;
+use anetrain_text::{Detokenizer, Tokenizer};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::files::{self, Files, Kind};
@@ -11,7 +11,7 @@ use crate::reading::Reader;
 use crate::token_file::{self, TokenFile};
 use crate::{Corpus, ReadOptions, Result};
 
-/// How much of a text, and at most how much of a question, a sample starts from.
+/// About how much of a text, and at most how much of a question, a sample starts from.
 const SAMPLE_TEXT_TOKENS: usize = 8;
 const SAMPLE_PROMPT_TOKENS: u64 = 512;
 
@@ -89,10 +89,18 @@ impl Dataset {
         let mut ids = corpus.ids(head.clone()).unwrap_or_default();
         let trained = corpus.trained(head).unwrap_or_default();
         let question = trained.iter().position(|&trains| trains).filter(|&tokens| tokens > 1);
-        ids.truncate(question.unwrap_or(SAMPLE_TEXT_TOKENS.min(ids.len().div_ceil(2))));
+        ids.truncate(question.unwrap_or_else(|| first_words(&ids, tokenizer)));
         while ids.len() > 1 && tokenizer.decode(&ids).ends_with(char::REPLACEMENT_CHARACTER) {
             ids.pop();
         }
         ids
     }
+}
+
+/// How many of a text's `ids` to start from: a few, and on to the end of the word if that is near.
+fn first_words(ids: &[u32], tokenizer: &Tokenizer) -> usize {
+    let few = SAMPLE_TEXT_TOKENS.min(ids.len().div_ceil(2));
+    let mut detokenizer = Detokenizer::new(tokenizer);
+    let pieces: Vec<_> = ids.iter().take(2 * few).map(|&id| detokenizer.push(id)).collect();
+    (few..pieces.len()).find(|&next| pieces[next].starts_with(char::is_whitespace)).unwrap_or(few)
 }

@@ -160,7 +160,7 @@ fn the_fingerprint_follows_the_tokens_and_not_the_file() {
 fn the_sample_needs_no_file() {
     let bytes = Tokenizer::bytes();
     let data = Dataset::open("sample".as_ref(), &options(&bytes)).unwrap();
-    assert_eq!(bytes.decode(&data.sample_prompt(&bytes)), "Once upo");
+    assert_eq!(bytes.decode(&data.sample_prompt(&bytes)), "Once upon");
 }
 
 #[test]
