@@ -9,8 +9,9 @@ import pytest
 import torch
 from checkpoints import FAMILIES, SEQ, loss_on, random_model, relative_error, write_tokens
 from mil_oracle import infer_package
+from mil_replay import replay
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 TEXT = "First Citizen: we're 12345 strong,\n\n  and don't FEAR the café's naïve 東京 king!\tGo."
 QWEN_SPLIT = (
@@ -174,7 +175,22 @@ def test_llama_cpp_continues_a_fine_tuned_smollm2_as_we_do(
     assert their_greedy_text(out, "First Citizen:", 24) == our_greedy_text(
         run, "First Citizen:", 24
     )
-    assert AutoTokenizer.from_pretrained(run / "adapter").chat_template.encode() in out.read_bytes()
+    template = gguf.GGUFReader(out).fields["tokenizer.chat_template"].contents()
+    assert template == AutoTokenizer.from_pretrained(name).chat_template
+
+
+def test_transformers_gets_the_template_and_generation_settings(export, tmp_path):
+    start = tmp_path / "start"
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.save_pretrained(start)
+    random_model("llama3", vocab_size=len(tokenizer)).save_pretrained(start)
+    GenerationConfig(do_sample=True, temperature=0.3, eos_token_id=[2, 7]).save_pretrained(start)
+
+    out, chat = export(start, "hf", "out"), [{"role": "user", "content": TEXT}]
+    rendered = AutoTokenizer.from_pretrained(out).apply_chat_template(chat)
+    assert rendered == tokenizer.apply_chat_template(chat)
+    settings = AutoModelForCausalLM.from_pretrained(out).generation_config
+    assert (settings.do_sample, settings.temperature, settings.eos_token_id) == (True, 0.3, [2, 7])
 
 
 def test_a_llama2c_model_comes_back_byte_for_byte(export, shared):
@@ -202,10 +218,14 @@ def test_a_llama2c_model_tells_its_story_in_transformers_and_llama_cpp(export, o
         assert len(text) > 80 and story.startswith(text.strip()), text
 
 
-@pytest.mark.parametrize("dtype", ["f16", "int8"])
-def test_coremltools_infers_the_types_of_a_package(export, tmp_path, dtype):
-    random_model("qwen3", num_hidden_layers=1).save_pretrained(tmp_path / "start")
-    write_tokens(tmp_path / "ids.bin", 101)
+# The reference does not round, and int8 itself moves these logits by about 4%.
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f16", 5e-3), ("int8", 0.05)])
+def test_a_package_as_coremltools_reads_it_has_our_types_and_logits(
+    anetrain, export, tmp_path, dtype, tolerance
+):
+    model = random_model("qwen3", num_hidden_layers=1)
+    model.save_pretrained(tmp_path / "start")
+    windows = write_tokens(tmp_path / "ids.bin", 101)
     options = ("--dtype", dtype, "--seq", SEQ, "--data", tmp_path / "ids.bin")
     spec, main = infer_package(export(tmp_path / "start", "coreml", "out.mlpackage", *options))
 
@@ -215,3 +235,8 @@ def test_coremltools_infers_the_types_of_a_package(export, tmp_path, dtype):
     ops = [op.op_type for op in main.operations]
     counts = ops.count("quantize"), ops.count("constexpr_affine_dequantize")
     assert counts == ((4, 7) if dtype == "int8" else (0, 0))
+
+    ids = windows[:1, :SEQ]
+    inputs = {main.inputs["token_ids"]: ids.numpy().astype(np.int32)}
+    [logits] = replay(anetrain, tmp_path, main.operations, main.outputs, inputs)
+    assert relative_error(logits, model(ids).logits) < tolerance

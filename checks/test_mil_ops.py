@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Function, types
-from coremltools.libmilstoragepython import _BlobStorageWriter
-from mil_oracle import numpy_type, spell, type_of
-from safetensors.numpy import load_file, save_file
+from mil_oracle import numpy_type
+from mil_replay import replay
 
 RANDOM = np.random.default_rng(0)
 
@@ -131,46 +130,6 @@ CASES = [
 ]
 
 
-class Text:
-    """MIL text for coremltools' variables, with their tensors in a file that it writes."""
-
-    def __init__(self, folder):
-        self.lines = []
-        self.weights = _BlobStorageWriter(str(folder / "w.bin"))
-
-    def literal(self, variable):
-        (dtype, shape), value = type_of(variable), np.array(variable.val)
-        if shape and dtype not in ("bool", "int32"):
-            flat = value.flatten().view(np.uint16) if dtype == "fp16" else value.flatten()
-            offset = getattr(self.weights, f"write_{dtype}_data")(flat)
-            text = f'BLOBFILE(path = string("@model_path/w.bin"), offset = uint64({offset}))'
-        else:
-            text = str(value.tolist()).lower() if dtype != "string" else f'"{value}"'
-        return f"{spell(variable)}({text})"
-
-    def argument(self, given):
-        if isinstance(given, list | tuple):
-            return f"({', '.join(map(self.argument, given))})"
-        name = f"c{len(self.lines)}"
-        self.lines.append(f"{spell(given)} {name} = const()[val = {self.literal(given)}];")
-        return name
-
-    def program(self, op):
-        given = {key: value for key, value in op.inputs.items() if value is not None}
-        results = ", ".join(f"{spell(one)} r{at}" for at, one in enumerate(op.outputs))
-        if op.op_type == "constexpr_affine_dequantize":
-            call = f"()[{', '.join(f'{key} = {self.literal(one)}' for key, one in given.items())}]"
-        else:
-            call = f"({', '.join(f'{key} = {self.argument(one)}' for key, one in given.items())})"
-        self.lines.append(f"{results} = {op.op_type}{call};")
-        for at, one in enumerate(op.outputs):
-            cast = f'cast(x = r{at}, dtype = string("fp32"))'
-            self.lines.append(f"tensor<fp32, {list(one.shape)}> out{at} = {cast};")
-        del self.weights
-        outputs = ", ".join(f"out{at}" for at in range(len(op.outputs)))
-        return f"program(1.3) {{ func main<ios18>() {{ {' '.join(self.lines)} }} -> ({outputs}); }}"
-
-
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
 def test_an_op_has_the_type_and_values_that_others_give_it(anetrain, tmp_path, case):
     name, arguments, *expected = case
@@ -181,13 +140,8 @@ def test_an_op_has_the_type_and_values_that_others_give_it(anetrain, tmp_path, c
         expected = [op.materialized_val_inference()]
     expected = expected or [one.val for one in op.outputs]
 
-    file, inputs, outputs = (tmp_path / part for part in ("op.mil", "in", "out"))
-    file.write_text(Text(tmp_path).program(op))
-    save_file({}, inputs)
-    anetrain("mil", "run", file, "--inputs", inputs, "--outputs", outputs, "--device", "cpu")
-    found = load_file(outputs)
-    assert len(found) == len(expected)
-    for at, values in enumerate(expected):
+    found = replay(anetrain, tmp_path, [op], op.outputs, inputs={})
+    for ours, values in zip(found, expected, strict=True):
         # coremltools rounds a few steps to fp16, each by 2⁻¹¹ of a number up to about 4.
         values = np.asarray(values, np.float32)
-        np.testing.assert_allclose(found[f"out{at}"], values, rtol=2e-3, atol=2e-3, strict=True)
+        np.testing.assert_allclose(ours, values, rtol=2e-3, atol=2e-3, strict=True)
