@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -218,6 +219,21 @@ def test_ranks_do_not_outlive_their_launcher(here):
             os.kill(survivors[0], signal.SIGKILL)
             pytest.fail("a rank is still running")
         time.sleep(0.1)
+
+
+def test_an_accepted_change_is_told_once(here):
+    Job(*here.ranks(2, *TEXT, "--steps", 1)).end()
+    job = Job(*here.ranks(2, "--resume", "--steps", 2, "--accept-changes")).end()
+    assert job.errors.count("--steps was 1") == 1
+
+
+def test_the_advice_on_memory_keeps_the_step_of_each_rank(here):
+    options = ["--model", "tiny", "--data", "data.txt", "--seq", 64, "--steps", 1]
+    options += ["--device", "cpu", "--threads", 1, "--memory-limit", 0.05]
+    advice = Job(*here.ranks(2, *options, "--batch", 64)).end(1).errors
+    batch, accum = map(int, re.search(r"\n  --batch (\d+) --accum (\d+) \(", advice).groups())
+    assert batch * accum == 64
+    Job(*here.ranks(2, *options, "--batch", batch, "--accum", accum)).end()
 
 
 def test_a_resume_with_another_total_of_micro_batches_is_refused(here):

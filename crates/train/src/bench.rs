@@ -31,7 +31,7 @@ impl Bench {
         memory_limit: Option<u64>,
     ) -> Result<Self> {
         let limit = memory_limit.unwrap_or_else(memory::available);
-        memory::check_training(device, model, &settings, limit)?;
+        memory::check_training(device, model, &settings, 1, limit)?;
         let model = settings.trainee(model)?;
         let program = model.program()?;
         let executable = device.load(&program, &settings.workload(), &model.weights(&program))?;

@@ -115,10 +115,8 @@ fn load<'a>(
 /// Fails unless the run fits, and returns the bytes that it leaves free.
 fn check_memory(job: &Job, inputs: &Inputs, ranks: usize) -> Result<u64> {
     let limit = job.options.memory_limit.unwrap_or_else(memory::available);
-    // Summing across ranks keeps one more copy of the gradients.
-    let summed = inputs.program.params.iter().filter(|param| param.trainable && ranks > 1);
-    let limit = limit.saturating_sub(summed.map(|param| 4 * param.elements() as u64).sum());
-    Ok(limit - memory::check_training(job.device, &job.subject.model, &inputs.settings, limit)?)
+    let model = &job.subject.model;
+    Ok(limit - memory::check_training(job.device, model, &inputs.settings, ranks, limit)?)
 }
 
 /// With `--qat`, replaces the model's stand-in scales with calibrated or saved ones.

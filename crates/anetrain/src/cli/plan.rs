@@ -42,7 +42,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         emit(&plan, folder)?;
     }
     let limit = options.memory_limit.unwrap_or_else(memory::available);
-    if let Err(advice) = memory::check_training(device, &model, &settings, limit) {
+    if let Err(advice) = memory::check_training(device, &model, &settings, 1, limit) {
         output::warn(advice);
     }
     if common.json {

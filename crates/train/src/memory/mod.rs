@@ -39,15 +39,20 @@ fn check(work: &str, needed: u64, remedy: &str) -> Result<()> {
     Err(Error(format!("{work} needs about {needed} of memory, and there is {limit}; {remedy}")))
 }
 
-/// The bytes that training needs, or an error that gives options which fit in `limit`.
+/// The bytes that training needs on each of `ranks`, or an error that gives options which fit in `limit`.
 pub fn check_training(
     device: &dyn Device,
     model: &Model,
     settings: &Settings,
+    ranks: usize,
     limit: u64,
 ) -> Result<u64> {
-    let bytes_for = |settings: &Settings| {
-        needed(device, &settings.trainee(model)?.program()?, &settings.workload())
+    let bytes_for = |settings: &Settings| -> Result<u64> {
+        let program = settings.trainee(model)?.program()?;
+        // Summing across ranks keeps one more copy of the gradients.
+        let summed = program.params.iter().filter(|param| param.trainable && ranks > 1);
+        let summed: u64 = summed.map(|param| 4 * param.elements() as u64).sum();
+        Ok(needed(device, &program, &settings.workload())?.saturating_add(summed))
     };
     let bytes = bytes_for(settings)?;
     if bytes <= limit {
@@ -58,7 +63,8 @@ pub fn check_training(
         let with_bytes = |leaner: Settings| Some((bytes_for(&leaner).ok()?, leaner));
         let mut planned = std::iter::successors(Some(start), leaner).filter_map(with_bytes);
         if let Some((bytes, fitting)) = planned.find(|(bytes, _)| *bytes <= limit) {
-            ways.push(format!("\n  {} ({})", options_between(settings, &fitting), size(bytes)));
+            let options = options_between(settings, &fitting, ranks);
+            ways.push(format!("\n  {options} ({})", size(bytes)));
         }
     }
     let remedy = match ways.concat() {
@@ -104,11 +110,13 @@ fn leaner(settings: &Settings) -> Option<Settings> {
     Some(next)
 }
 
-fn options_between(old: &Settings, new: &Settings) -> String {
+fn options_between(old: &Settings, new: &Settings, ranks: usize) -> String {
+    // Settings count the micro-batches of all ranks, and `--accum` those of one.
+    let accum = new.accum.div_ceil(ranks);
     let options = [
         (new.lora_rank != old.lora_rank).then(|| "--lora-rank 8".into()),
         (new.optimizer != old.optimizer).then(|| "--optimizer sgd".into()),
-        (new.batch != old.batch).then(|| format!("--batch {} --accum {}", new.batch, new.accum)),
+        (new.batch != old.batch).then(|| format!("--batch {} --accum {accum}", new.batch)),
         (new.recompute != old.recompute).then(|| "--recompute".into()),
         (new.seq != old.seq).then(|| format!("--seq {}", new.seq)),
     ];
