@@ -133,5 +133,6 @@ fn the_benchmark_fits_itself_to_the_context() {
     let report = project.result("bench generate --model config.json --device sim --repeats 1");
     assert_eq!((&report["prompt_tokens"], &report["new_tokens"]), (&json!(20), &json!(20)));
     assert!(report["tokens_per_s"].as_f64().unwrap() > 0.0 && report["simulated"] == true);
+    assert!(report.get("power").is_some(), "it is null where there are no counters");
     project.says("bench generate --model config.json --prompt-tokens 40", 1, &["context of 40"]);
 }

@@ -2,6 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use anetrain_events::Power;
+use anetrain_power::Meter;
+
 use super::Generator;
 use super::generator::Loaded;
 use super::sampler::likeliest;
@@ -14,6 +17,8 @@ pub struct Rates {
     pub prefill: Vec<Duration>,
     /// For all of the tokens that follow.
     pub decode: Vec<Duration>,
+    /// The mean of all repetitions. Its energy is for a decoded token, with its share of the prompt.
+    pub power: Option<Power>,
     /// How many weights one decoded token reads: all but an embedding that is only looked up.
     pub weights_per_token: u64,
     /// What the devices want the user to know.
@@ -35,23 +40,26 @@ impl Generator<'_> {
         let Loaded { mut decoder, mut sequence, .. } = self.load(tokens)?;
         let mut prefill = self.load_prefill(prompt_tokens)?;
 
-        let mut rates = Rates::default();
         let prompt: Vec<_> = (0..prompt_tokens).map(|at| (at % vocabulary) as u32).collect();
-        for repeat in 0..=repeats {
-            let is_warm_up = repeat == 0;
+        let mut time = |new_tokens| -> Result<(Duration, Duration)> {
             sequence.clear();
             let start = Instant::now();
             sequence.read(&mut *decoder, prefill.as_deref_mut(), &prompt)?;
             let (mut next, read) = (likeliest(&sequence.logits)?, start.elapsed());
-            for _ in 0..if is_warm_up { 1 } else { new_tokens } {
+            for _ in 0..new_tokens {
                 sequence.feed(&mut *decoder, &[next])?;
                 next = likeliest(&sequence.logits)?;
             }
-            if !is_warm_up {
-                rates.decode.push(start.elapsed() - read);
-                rates.prefill.push(read);
-            }
-        }
+            Ok((read, start.elapsed() - read))
+        };
+        time(1)?;
+
+        let (meter, start) = (Meter::start(&self.device.name()), Instant::now());
+        let mut rates = Rates::default();
+        (rates.prefill, rates.decode) =
+            (0..repeats).map(|_| time(new_tokens)).collect::<Result<_>>()?;
+        rates.power =
+            meter.mean(repeats as f64 * new_tokens as f64 / start.elapsed().as_secs_f64());
         let is_read = |&(id, _): &(_, _)| id != program.embedding || id == program.classifier;
         let read = program.each_param().filter(is_read);
         rates.weights_per_token = read.map(|(_, param)| param.elements() as u64).sum();

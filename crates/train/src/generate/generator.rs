@@ -19,7 +19,7 @@ pub struct Generator<'a> {
     model: Model,
     pub(super) program: Program,
     tokenizer: Option<Tokenizer>,
-    device: &'a dyn Device,
+    pub(super) device: &'a dyn Device,
     prefill_device: Option<&'a dyn Device>,
     options: GenerateOptions,
     sampler: Sampler,

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anetrain::events::Power;
 use anetrain::{DeviceKind, GenerateOptions, internal};
 use anetrain_cpu::Cpu;
 use anetrain_train::generate::Generator;
@@ -57,6 +58,7 @@ struct Report {
     /// If so, no time here is the hardware's.
     simulated: bool,
     threads: usize,
+    power: Option<Power>,
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
@@ -94,6 +96,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         prefill_device: prefill_device.kind().to_string(),
         simulated: device.is_simulated() || prefill_device.is_simulated(),
         threads,
+        power: rates.power,
     };
     if common.json {
         output::json(&report)
@@ -124,4 +127,5 @@ fn print(report: &Report) {
             report.threads
         ));
     }
+    output::line(format_args!("power    {}", anetrain_views::power(report.power)));
 }
