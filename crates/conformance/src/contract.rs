@@ -226,8 +226,10 @@ fn bad_batches(case: &Case) -> Vec<(&'static str, Batch)> {
 struct Recorder(Vec<(ParamId, Vec<f32>)>);
 
 impl GradientSink for Recorder {
-    fn finished(&mut self, param: ParamId, gradient: &[f32]) -> Result<()> {
-        self.0.push((param, gradient.to_vec()));
+    fn finished(&mut self, param: ParamId, length: usize, copy: &dyn Fn(&mut [f32])) -> Result<()> {
+        let mut gradient = vec![f32::NAN; length];
+        copy(&mut gradient);
+        self.0.push((param, gradient));
         Ok(())
     }
 }
@@ -250,7 +252,7 @@ impl Weights for Broken {
 }
 
 impl GradientSink for Broken {
-    fn finished(&mut self, _: ParamId, _: &[f32]) -> Result<()> {
+    fn finished(&mut self, _: ParamId, _: usize, _: &dyn Fn(&mut [f32])) -> Result<()> {
         Err(Error::Device(Self::MESSAGE.into()))
     }
 }

@@ -35,8 +35,6 @@ pub(crate) struct Trainer {
     tokens: Tokens,
     /// The tokens that have a target, and those targets.
     trained: (Vec<u32>, Vec<u32>),
-    /// Room for the largest gradient in row-major order, untouched unless there is a sink.
-    outbox: Memory,
     spans: Spans,
 }
 
@@ -61,7 +59,6 @@ struct Training<'a, 's> {
     state: &'a mut State,
     weight: f32,
     sink: Option<&'s mut dyn GradientSink>,
-    outbox: &'a Memory,
 }
 
 impl Trainer {
@@ -77,12 +74,9 @@ impl Trainer {
         let state = workload
             .optimizer
             .map(|optimizer| State::new(&layout, program.params.len(), optimizer));
-        let trained = program.params.iter().filter(|param| param.trainable && state.is_some());
-        let largest = trained.map(|param| param.elements()).max().unwrap_or(0);
         let tokens = blueprint.sizes.tokens;
         Ok(Self {
             state: state.transpose()?,
-            outbox: Memory::new(largest, "a gradient")?,
             model: Rc::new(Model::load(cpu, program, weights)?),
             workload: *workload,
             blueprint,
@@ -120,10 +114,7 @@ impl Trainer {
             None => (None, &self.blueprint.evaluation),
             Some(weight) => {
                 let state = self.state.as_mut().ok_or_else(only_evaluates)?;
-                (
-                    Some(Training { state, weight, sink, outbox: &self.outbox }),
-                    &self.blueprint.training,
-                )
+                (Some(Training { state, weight, sink }), &self.blueprint.training)
             }
         };
         let (model, sizes) = (&*self.model, self.blueprint.sizes);
@@ -228,12 +219,10 @@ impl Training<'_, '_> {
     unsafe fn hand_over(&mut self, model: &Model, param: ParamId) -> Result<()> {
         let Some(sink) = &mut self.sink else { return Ok(()) };
         self.state.settle(model, param);
-        let plain = std::slice::from_raw_parts_mut(
-            self.outbox.at(0),
-            model.program.param(param).elements(),
-        );
-        model.read(self.state.gradient(model, param).0, plain);
-        sink.finished(param, plain)
+        let (gradient, _) = self.state.gradient(model, param);
+        let length = model.program.param(param).elements();
+        // The slice is cut so that a sink which offers too little panics, and nothing overruns.
+        sink.finished(param, length, &|into| model.read(gradient, &mut into[..length]))
     }
 }
 

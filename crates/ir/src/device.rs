@@ -140,8 +140,9 @@ impl Slot {
 /// Receives gradients as the backward pass finishes them, to sum them across machines.
 pub trait GradientSink {
     /// Called once for each trained parameter, when nothing more will be added to its gradient.
-    /// The order depends only on the program.
-    fn finished(&mut self, param: ParamId, gradient: &[f32]) -> Result<()>;
+    /// The order depends only on the program. `copy` fills the sink's own `length` values, which
+    /// spares a device with another layout a second copy.
+    fn finished(&mut self, param: ParamId, length: usize, copy: &dyn Fn(&mut [f32])) -> Result<()>;
 }
 
 /// A loaded program with its weights, gradients and optimizer state.

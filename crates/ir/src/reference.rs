@@ -223,7 +223,7 @@ impl Executable for Trainer {
         if let Some(sink) = sink {
             for id in self.trained() {
                 let gradient: Vec<f32> = self.gradients[id.0].iter().map(|&x| x as f32).collect();
-                sink.finished(id, &gradient)?;
+                sink.finished(id, gradient.len(), &|into| into.copy_from_slice(&gradient))?;
             }
         }
         Ok(loss)

@@ -15,8 +15,15 @@ const FULL: usize = 1 << 20;
 
 #[derive(Debug, Default)]
 struct Bucket {
+    /// It keeps its length from step to step, so that nothing is zeroed twice.
     values: Vec<f32>,
     params: Vec<(ParamId, Range<usize>)>,
+}
+
+impl Bucket {
+    fn used(&self) -> usize {
+        self.params.last().map_or(0, |(_, range)| range.end)
+    }
 }
 
 /// Copies gradients into buckets, which a thread of its own sums one after another.
@@ -40,7 +47,8 @@ impl Buckets {
         // Nothing joins this thread: after a failure it may wait for a rank that never comes.
         thread::spawn(move || {
             for mut bucket in waiting {
-                let result = sum(&mut bucket.values).map(|()| bucket);
+                let used = bucket.used();
+                let result = sum(&mut bucket.values[..used]).map(|()| bucket);
                 let failed = result.is_err();
                 if summed.send(result).is_err() || failed {
                     break;
@@ -60,7 +68,6 @@ impl Buckets {
             for (param, range) in bucket.params.drain(..) {
                 write(param, &bucket.values[range])?;
             }
-            bucket.values.clear();
             self.spare.insert(0, bucket);
         }
         Ok(())
@@ -74,14 +81,18 @@ impl Buckets {
 }
 
 impl GradientSink for Buckets {
-    fn finished(&mut self, param: ParamId, gradient: &[f32]) -> Result<()> {
+    fn finished(&mut self, param: ParamId, length: usize, copy: &dyn Fn(&mut [f32])) -> Result<()> {
         if self.filling.params.is_empty() {
             self.filling = self.spare.pop().unwrap_or_default();
         }
-        let Bucket { values, params } = &mut self.filling;
-        params.push((param, values.len()..values.len() + gradient.len()));
-        values.extend_from_slice(gradient);
-        if values.len() >= FULL {
+        let start = self.filling.used();
+        let (Bucket { values, params }, end) = (&mut self.filling, start + length);
+        if values.len() < end {
+            values.resize(end, 0.0);
+        }
+        copy(&mut values[start..end]);
+        params.push((param, start..end));
+        if end >= FULL {
             self.send();
         }
         Ok(())
@@ -109,7 +120,9 @@ mod tests {
         let gradients = [(2, 5), (0, FULL), (3, 1), (1, 7)];
         for step in [0.0, 0.5] {
             for (param, length) in gradients {
-                buckets.finished(ParamId(param), &vec![param as f32 + step; length]).unwrap();
+                buckets
+                    .finished(ParamId(param), length, &|into| into.fill(param as f32 + step))
+                    .unwrap();
             }
             assert_eq!(sizes.recv_timeout(Duration::from_secs(60)), Ok(FULL + 5));
 
@@ -130,7 +143,7 @@ mod tests {
         let mut buckets =
             Buckets::new(|_| Err(crate::Error::Call { call: "sum", cause: "no route".into() }));
         for param in 0..3 {
-            buckets.finished(ParamId(param), &vec![1.0; FULL]).unwrap();
+            buckets.finished(ParamId(param), FULL, &|into| into.fill(1.0)).unwrap();
         }
         let error = buckets.finish(|_, _| panic!("nothing was summed")).unwrap_err();
         assert!(error.to_string().contains("no route"));

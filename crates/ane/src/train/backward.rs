@@ -225,7 +225,9 @@ impl<'a> Chain<'a, '_> {
         let Some(sink) = &mut self.sink else { return Ok(()) };
         let mut trained = self.finishing.drain(..).filter(|id| self.parameters[id].is_trained());
         trained.try_for_each(|id| {
-            self.parameters[&id].with_gradient(|gradient| sink.finished(id, gradient))
+            self.parameters[&id].with_gradient(|gradient| {
+                sink.finished(id, gradient.len(), &|into| into.copy_from_slice(gradient))
+            })
         })
     }
 }
