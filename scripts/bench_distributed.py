@@ -3,8 +3,8 @@
 A control runs two processes side by side that exchange nothing, and takes the slower of the two in
 each step. That is the most which this machine would allow if summing gradients cost nothing.
 
-The three take turns, so that a change in the machine's speed falls on all. A figure is the median
-over all whole steps but each run's first.
+The three take turns, so that a change in the machine's speed falls on all. Every whole step counts
+but each run's first. Where other tenants slow the cores, the fastest step is the least disturbed.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import random
 import struct
 import sys
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 from tempfile import TemporaryDirectory
 
 from benchmarking import print_header, print_row
@@ -64,11 +64,12 @@ def main() -> None:
     for _ in range(args.rounds):
         for name, job in JOBS.items():
             measured[name] += speeds(args, *job)
-    print_header("Job", "Tokens/s", "Middle half of the steps", "Ratio")
+    print_header("Job", "Median step, tokens/s", "Ratio", "Fastest step, tokens/s", "Ratio")
     for name, figures in measured.items():
-        low, middle, high = quantiles(figures, n=4)
-        ratio = middle / median(measured["One rank"])
-        print_row([name, f"{middle:,.0f}", f"{low:,.0f} to {high:,.0f}", f"{ratio:.2f}"])
+        cells = [name]
+        for pick in (median, max):
+            cells += [f"{pick(figures):,.0f}", f"{pick(figures) / pick(measured['One rank']):.2f}"]
+        print_row(cells)
 
 
 if __name__ == "__main__":
