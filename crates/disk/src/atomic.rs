@@ -16,8 +16,16 @@ pub fn replace<E: From<Error>>(
     create: impl FnOnce(&Path) -> Result<(), E>,
 ) -> Result<(), E> {
     // Following a link keeps the user's arrangement of disks.
-    let resolved = target.canonicalize().or_else(|_| std::path::absolute(target));
-    let resolved = resolved.map_err(Error::writing(target))?;
+    replace_at(target.canonicalize().as_deref().unwrap_or(target), target, create)
+}
+
+/// Replaces whatever is at `place`, even a link. Errors name `target`.
+fn replace_at<E: From<Error>>(
+    place: &Path,
+    target: &Path,
+    create: impl FnOnce(&Path) -> Result<(), E>,
+) -> Result<(), E> {
+    let resolved = std::path::absolute(place).map_err(Error::writing(target))?;
     let (Some(parent), Some(name)) = (resolved.parent(), resolved.file_name()) else {
         let problem = "cannot be replaced; name a file or folder inside it";
         return Err(Error::unfit(target, problem).into());
@@ -37,11 +45,25 @@ pub fn replace_file<E: From<Error>>(
     target: &Path,
     fill: impl FnOnce(&mut Output) -> Result<(), E>,
 ) -> Result<(), E> {
-    replace(target, |file| {
-        let mut output = Output::create(file, target)?;
-        fill(&mut output)?;
-        Ok(output.finish()?)
-    })
+    replace(target, |file| write_in_pieces(file, target, fill))
+}
+
+/// Like [`replace_file`], but a link at `target` is itself replaced, and its file left alone.
+pub fn replace_file_or_link<E: From<Error>>(
+    target: &Path,
+    fill: impl FnOnce(&mut Output) -> Result<(), E>,
+) -> Result<(), E> {
+    replace_at(target, target, |file| write_in_pieces(file, target, fill))
+}
+
+fn write_in_pieces<E: From<Error>>(
+    file: &Path,
+    target: &Path,
+    fill: impl FnOnce(&mut Output) -> Result<(), E>,
+) -> Result<(), E> {
+    let mut output = Output::create(file, target)?;
+    fill(&mut output)?;
+    Ok(output.finish()?)
 }
 
 /// Like [`replace`], for a folder. `fill` is given an empty one.

@@ -9,7 +9,7 @@ mod error;
 mod read;
 mod write;
 
-pub use atomic::{replace, replace_file, replace_folder};
+pub use atomic::{replace, replace_file, replace_file_or_link, replace_folder};
 pub use error::{Error, Result};
 pub use read::{
     BYTE_ORDER_MARK, into_text, open_regular, parse_json, read, read_file_or_pipe, read_json,

@@ -17,6 +17,8 @@ const ADAPTER: &str = "adapter";
 pub(crate) const BEST: &str = "best";
 const CHECKPOINT: &str = "checkpoint";
 const LOCK: &str = ".lock";
+/// What a killed save of an earlier release may have left, as large as a checkpoint.
+const EARLIER_STAGING: &str = ".partial";
 
 /// The latest weights of the run in `folder`, or `None` if it is not a run's folder.
 pub fn latest_weights(folder: &Path) -> Result<Option<PathBuf>> {
@@ -120,6 +122,7 @@ impl Folder {
         program: &Program,
         executable: &dyn Executable,
     ) -> Result<()> {
+        let _ = fs::remove_file(self.join(EARLIER_STAGING));
         self.replace(CHECKPOINT, |emit| checkpoint::write(header, program, executable, emit))
     }
 
@@ -186,7 +189,10 @@ impl Folder {
         name: &str,
         fill: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
-        disk::replace_file(&self.join(name), |output| fill(&mut |bytes| Ok(output.put(bytes)?)))
+        // A link may lead into another run, whose lock we do not hold.
+        disk::replace_file_or_link(&self.join(name), |output| {
+            fill(&mut |bytes| Ok(output.put(bytes)?))
+        })
     }
 }
 

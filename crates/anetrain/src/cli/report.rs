@@ -26,8 +26,12 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let out = args.out.display();
     let mut runs = Vec::new();
     for folder in &args.runs {
-        let history = Reader::open(folder)?.into_history();
-        runs.push(Run { name: folder.display().to_string(), history });
+        let reader = Reader::open(folder)?;
+        // A run that has just begun has an empty record, which would pass the check below.
+        if fs::canonicalize(&args.out).ok() == fs::canonicalize(reader.path()).ok() {
+            return Err(Failure::new(format!("{out} is a run's record; give another --out")));
+        }
+        runs.push(Run { name: folder.display().to_string(), history: reader.into_history() });
     }
     if !is_replaceable(&args.out) {
         return Err(Failure::new(format!(

@@ -399,3 +399,21 @@ fn a_run_inside_its_data_folder_is_not_part_of_the_data() {
         assert_eq!(score("."), score("text.txt"));
     }
 }
+
+#[test]
+fn resuming_a_copy_made_of_links_leaves_the_original_run_alone() {
+    let project = Project::new();
+    project.json(&format!("{TRAIN} {FLAT} --device cpu --steps 1 --out original"));
+    project.write("run/.partial", "left by a kill");
+    let files = ["checkpoint", "run.json", "events.jsonl"];
+    let originals = || files.map(|name| project.read(&format!("original/{name}")));
+    for name in files {
+        let link = project.path("run").join(name);
+        std::os::unix::fs::symlink(project.path("original").join(name), link).unwrap();
+    }
+    let before = originals();
+
+    assert_eq!(project.result(&format!("{RESUME} --steps 2 --accept-changes"))["step"], 2);
+    assert!(originals() == before);
+    assert!(!project.path("run/.partial").exists());
+}
