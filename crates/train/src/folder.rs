@@ -58,7 +58,18 @@ pub(crate) fn has_saved(folder: &Path) -> bool {
 #[derive(Debug)]
 pub(crate) struct Folder {
     path: PathBuf,
-    _lock: File,
+    _lock: Lock,
+}
+
+/// A lock file that is unlocked when dropped. Closing it is not enough: a process that another
+/// thread is starting holds a copy of it for a moment.
+#[derive(Debug)]
+struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
 }
 
 impl Folder {
@@ -68,7 +79,7 @@ impl Folder {
             return Err(Error(format!("--out {path:?} is not a folder; give a new folder")));
         }
         let is_locked =
-            |lock: File| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock));
+            |lock: File| matches!(Lock(lock).0.try_lock_shared(), Err(TryLockError::WouldBlock));
         match check_nothing_to_overwrite(path) {
             Err(_) if File::open(path.join(LOCK)).is_ok_and(is_locked) => Err(in_use(path)),
             result => result,
@@ -89,7 +100,7 @@ impl Folder {
         let lock = File::options().append(true).create(true).open(&name);
         let lock = lock.map_err(|cause| Error::writing(path, cause))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.into(), _lock: lock }),
+            Ok(()) => Ok(Self { path: path.into(), _lock: Lock(lock) }),
             Err(TryLockError::WouldBlock) => Err(in_use(path)),
             Err(TryLockError::Error(cause)) => Err(Error(format!(
                 "cannot lock {}: {cause}; give an --out on a local disk",
@@ -212,4 +223,19 @@ fn check_nothing_to_overwrite(path: &Path) -> Result<()> {
         Some(name) => format!("`{name}`, which a run would overwrite;"),
     };
     Err(Error(format!("{} already holds {what} give another --out", path.display())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_is_free_when_its_run_ends_even_if_a_child_process_has_the_lock_file() {
+        let path = tempfile::tempdir().unwrap();
+        let folder = Folder::open(path.path()).unwrap();
+        let _inherited = folder._lock.0.try_clone().unwrap();
+        assert!(Folder::open(path.path()).is_err());
+        drop(folder);
+        Folder::open(path.path()).unwrap();
+    }
 }
