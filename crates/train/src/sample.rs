@@ -5,6 +5,7 @@ use anetrain_formats::Trained;
 use anetrain_ir::{Decoder, Device, Executable, Program};
 use anetrain_text::Tokenizer;
 
+use crate::memory::f32_bytes;
 use crate::{Error, Job, Result, Settings, generate};
 
 /// Continues one prompt from one seed, so that samples differ only as the model does.
@@ -59,7 +60,7 @@ impl<'a> SampleMaker<'a> {
             return from(decoder);
         }
         // The copy lives only as long as the sample takes, and must leave room to spare.
-        let copy: u64 = program.params.iter().map(|param| 4 * param.elements() as u64).sum();
+        let copy: u64 = program.params.iter().map(f32_bytes).sum();
         if copy > self.spare_bytes / 2 {
             return Err(Error(format!(
                 "on this device they need a copy of the model ({}), and memory is short",

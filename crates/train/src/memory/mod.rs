@@ -4,23 +4,31 @@ mod machine;
 
 use anetrain_events::size;
 use anetrain_formats::Model;
-use anetrain_ir::{Device, Program, Workload};
+use anetrain_ir::{Device, Param, Program, Workload};
 
 pub use machine::{available, peak_resident};
 
 use crate::{Error, Optimizer, Result, Settings};
 
+/// The size of a parameter, or of its gradient, in f32.
+pub(crate) fn f32_bytes(param: &Param) -> u64 {
+    4 * param.elements() as u64
+}
+
+fn largest_tensor(program: &Program) -> u64 {
+    program.params.iter().map(f32_bytes).max().unwrap_or(0)
+}
+
 /// The device's plan, and the one tensor that passes through the host in a load or a save.
 fn needed(device: &dyn Device, program: &Program, workload: &Workload) -> Result<u64> {
-    let largest = program.params.iter().map(|param| 4 * param.elements() as u64).max();
-    Ok(device.plan(program, workload)?.memory_bytes().saturating_add(largest.unwrap_or(0)))
+    Ok(device.plan(program, workload)?.memory_bytes().saturating_add(largest_tensor(program)))
 }
 
 /// Fails unless an export fits: one tensor at a time in f32, beside `kept` bytes for every weight.
 pub fn check_export(model: &Model, kept: u64) -> Result<()> {
     let program = model.program()?;
-    let sizes = || program.params.iter().map(|param| param.elements() as u64);
-    let needed = 4 * sizes().max().unwrap_or(0) + kept * sizes().sum::<u64>();
+    let weights: u64 = program.params.iter().map(|param| param.elements() as u64).sum();
+    let needed = largest_tensor(&program) + kept * weights;
     check("this export", needed, "choose a smaller --model")
 }
 
@@ -39,7 +47,7 @@ fn check(work: &str, needed: u64, remedy: &str) -> Result<()> {
     Err(Error(format!("{work} needs about {needed} of memory, and there is {limit}; {remedy}")))
 }
 
-/// The bytes that training needs on each of `ranks`, or an error that gives options which fit in `limit`.
+/// The bytes that each of `ranks` needs to train, or an error with options that fit in `limit`.
 pub fn check_training(
     device: &dyn Device,
     model: &Model,
@@ -51,7 +59,7 @@ pub fn check_training(
         let program = settings.trainee(model)?.program()?;
         // Summing across ranks keeps one more copy of the gradients.
         let summed = program.params.iter().filter(|param| param.trainable && ranks > 1);
-        let summed: u64 = summed.map(|param| 4 * param.elements() as u64).sum();
+        let summed: u64 = summed.map(f32_bytes).sum();
         Ok(needed(device, &program, &settings.workload())?.saturating_add(summed))
     };
     let bytes = bytes_for(settings)?;
