@@ -114,7 +114,7 @@ class Job:
         (2, ["--model", "config.json", "--data", "data.jsonl", *SMALL, "--epochs", 2]),
         (3, ["--model", "config.json", "--data", "data.jsonl", *SMALL, "--epochs", 2]),
         (2, [*TEXT, "--steps", 8, "--lora-rank", 2]),
-        # Large enough to fill several buckets.
+        # Large enough to fill several buckets, and to divide matrices between them.
         (2, ["--model", "wide.json", "--data", "data.txt", *SMALL, "--steps", 2]),
     ],
     ids=["text", "examples", "three ranks", "lora", "buckets"],
@@ -134,12 +134,14 @@ def test_ranks_give_the_run_of_one_process_that_accumulates(here, count, options
     assert job.errors.count("training ") == 1
 
 
-def test_simulated_ranks_agree_with_one_process_within_the_simulators_tolerance(here):
+@pytest.mark.parametrize("devices", [("sim", "sim"), ("cpu", "sim"), ("sim", "cpu")], ids="+".join)
+def test_simulated_ranks_agree_with_one_process_within_the_simulators_tolerance(here, devices):
     here.alone(*TEXT, "--steps", 1, out="base")
     options = ["--model", "base", "--data", "data.jsonl", *SMALL, "--steps", 4]
     options += ["--optimizer", "sgd", "--lr", 0.1]
     alone = here.alone(*options, "--accum", 2, "--device", "cpu")
-    job = Job(*here.ranks(2, *options, "--device", "sim", "--strict")).end()
+    first, second = (here.ranks(1, *options, "--device", it, "--strict") for it in devices)
+    job = Job(*first, ":", *second).end()
 
     assert column(job.events, "step", "loss") == pytest.approx(column(alone, "step", "loss"), 0.01)
     base, expected, actual = map(here.weights, ("base", "alone", "run"))

@@ -8,7 +8,9 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anetrain_cpu::{optimizer_step, sum_of_squares};
-use anetrain_ir::{Error, Optimizer, Param, ParamId, Program, Result, Slot, Type, Update, Weights};
+use anetrain_ir::{
+    Error, Loan, Optimizer, Param, ParamId, Program, Result, Slot, Type, Update, Weights,
+};
 use half::f16;
 use rayon::prelude::*;
 
@@ -184,7 +186,7 @@ impl Parameter {
     pub fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
         match slot {
             Slot::Weight(_) => return self.read_rows(0..self.sharding.rows, into),
-            Slot::Gradient(_) => self.with_gradient(|gradient| into.copy_from_slice(gradient)),
+            Slot::Gradient(_) => into.copy_from_slice(&self.current_gradient().values),
             Slot::FirstMoment(_) => into.copy_from_slice(&self.moments[0]),
             Slot::SecondMoment(_) => into.copy_from_slice(&self.moments[1]),
         }
@@ -265,8 +267,8 @@ impl Parameter {
         Ok(())
     }
 
-    pub fn with_gradient<R>(&self, view: impl FnOnce(&[f32]) -> R) -> R {
-        view(&self.current_gradient().values)
+    pub fn lend_gradient(&self) -> Box<dyn Loan + '_> {
+        Box::new(LentGradient(self))
     }
 
     pub fn gradient_squares(&self) -> f64 {
@@ -339,6 +341,21 @@ impl Parameter {
             }
         }
         gradient
+    }
+}
+
+struct LentGradient<'a>(&'a Parameter);
+
+impl Loan for LentGradient<'_> {
+    fn read(&self, row: usize, into: &mut [f32]) {
+        let (gradient, start) = (self.0.current_gradient(), row * self.0.sharding.columns);
+        into.copy_from_slice(&gradient.values[start..][..into.len()]);
+    }
+
+    fn write(&mut self, row: usize, from: &[f32]) {
+        let (mut gradient, start) = (self.0.current_gradient(), row * self.0.sharding.columns);
+        gradient.values[start..][..from.len()].copy_from_slice(from);
+        gradient.shards.fill(Contents::Current(None));
     }
 }
 

@@ -1,7 +1,7 @@
 //! The promises of the seam that are not about arithmetic.
 
 use anetrain_ir::{
-    Batch, Error, Executable, GradientSink, Optimizer, ParamId, Result, Slot, Weights,
+    Batch, Error, Executable, GradientSum, Lend, Optimizer, ParamId, Program, Result, Slot, Weights,
 };
 
 use crate::cases::shared_layers;
@@ -23,14 +23,15 @@ impl Suite<'_> {
         );
     }
 
-    /// The gradient sink, bad batches and slots in training, and repeatable bits.
+    /// The gradient sum, bad batches and slots in training, and repeatable bits.
     pub fn training_contract(&self) {
         self.each_check(
             "training contract",
             &[
-                ("sink_shared", |suite| suite.feeds_the_sink(&shared_layers())),
-                ("sink_adapted", |suite| suite.feeds_the_sink(&adapted())),
-                ("failing_sink", Self::passes_on_a_failing_sink),
+                ("sum_tied", |suite| suite.lends_its_gradients(&model())),
+                ("sum_shared", |suite| suite.lends_its_gradients(&shared_layers())),
+                ("sum_adapted", |suite| suite.lends_its_gradients(&adapted())),
+                ("failing_sum", Self::passes_on_a_failing_sum),
                 ("bad_batches", Self::refuses_to_train_on_bad_batches),
                 ("no_targets", Self::learns_nothing_without_targets),
                 ("missing_slots", Self::refuses_missing_slots),
@@ -44,7 +45,11 @@ impl Suite<'_> {
         self.each_check("resumption", &[("exact_resume", Self::resumes_bit_for_bit)]);
     }
 
-    fn load(&self, case: &Case, optimizer: Option<Optimizer>) -> Result<Box<dyn Executable>> {
+    pub(crate) fn load(
+        &self,
+        case: &Case,
+        optimizer: Option<Optimizer>,
+    ) -> Result<Box<dyn Executable>> {
         self.device.load(&case.program, &case.workload(optimizer), &case.weights)
     }
 
@@ -88,32 +93,11 @@ impl Suite<'_> {
         self.losses_agree(&mut both, &case.batch(3))
     }
 
-    fn feeds_the_sink(&self, case: &Case) -> Outcome {
-        let mut device = self.load(case, Some(Optimizer::Sgd))?;
-        let mut orders = Vec::new();
-        // A machine whose batch has no targets must still take part in every sum.
-        for batch in [case.batch(3), case.batch(4), without_targets(case)] {
-            let mut sink = Recorder::default();
-            device.accumulate(&batch, 0.05, Some(&mut sink))?;
-            for (id, gradient) in &sink.0 {
-                let is_final =
-                    *gradient == read_slot(&*device, &case.program, Slot::Gradient(*id))?;
-                let name = &case.program.param(*id).name;
-                ensure(is_final, &format!("the sink did not get the final gradient of {name}"))?;
-            }
-            orders.push(sink.0.iter().map(|(id, _)| *id).collect::<Vec<_>>());
-        }
-        ensure(orders.iter().all(|order| *order == orders[0]), "the order depends on the batch")?;
-        orders[0].sort();
-        let once_each = orders[0].iter().copied().eq(trained(&case.program));
-        ensure(once_each, "the sink is not called once for each trained parameter")
-    }
-
-    fn passes_on_a_failing_sink(&self) -> Outcome {
+    fn passes_on_a_failing_sum(&self) -> Outcome {
         let case = model();
         let mut device = self.load(&case, Some(Optimizer::Sgd))?;
         let error = device.accumulate(&case.batch(3), 0.05, Some(&mut Broken)).err();
-        ensure(error.is_some_and(Broken::caused), "an error from the sink is not passed on")?;
+        ensure(error.is_some_and(Broken::caused), "an error from the sum is not passed on")?;
         let weights = read_trained(&*device, &case.program, Slot::Weight)?;
         ensure(weights == case.weights, "a failed pass changed the weights")
     }
@@ -201,7 +185,7 @@ fn refuses_slot(device: &mut dyn Executable, slot: Slot, length: usize) -> Outco
     ensure(refused, &format!("{slot:?} of {length} elements is not refused"))
 }
 
-fn without_targets(case: &Case) -> Batch {
+pub(crate) fn without_targets(case: &Case) -> Batch {
     Batch { targets: vec![Batch::UNTRAINED; case.rows * case.seq], ..case.batch(3) }
 }
 
@@ -222,19 +206,7 @@ fn bad_batches(case: &Case) -> Vec<(&'static str, Batch)> {
     ]
 }
 
-#[derive(Default)]
-struct Recorder(Vec<(ParamId, Vec<f32>)>);
-
-impl GradientSink for Recorder {
-    fn finished(&mut self, param: ParamId, length: usize, copy: &dyn Fn(&mut [f32])) -> Result<()> {
-        let mut gradient = vec![f32::NAN; length];
-        copy(&mut gradient);
-        self.0.push((param, gradient));
-        Ok(())
-    }
-}
-
-/// A source of weights, and a sink, that always fails.
+/// A source of weights, and a sum, that always fails.
 struct Broken;
 
 impl Broken {
@@ -251,8 +223,17 @@ impl Weights for Broken {
     }
 }
 
-impl GradientSink for Broken {
-    fn finished(&mut self, _: ParamId, _: usize, _: &dyn Fn(&mut [f32])) -> Result<()> {
+impl GradientSum for Broken {
+    fn during<'device>(
+        &mut self,
+        _: &Program,
+        pass: &mut dyn FnMut(Lend<'_, 'device>) -> Result<()>,
+    ) -> Result<()> {
+        pass(&mut |_, _| ())?;
         Err(Error::Device(Self::MESSAGE.into()))
+    }
+
+    fn norm(&self) -> f64 {
+        f64::NAN
     }
 }

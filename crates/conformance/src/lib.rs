@@ -11,6 +11,7 @@ mod compare;
 mod contract;
 mod decoding;
 mod layers;
+mod lending;
 mod llama;
 mod optimizer;
 mod passes;

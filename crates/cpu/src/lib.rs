@@ -15,6 +15,7 @@ mod decoder;
 mod device;
 mod gemm;
 mod kernels;
+mod loan;
 mod memory;
 mod model;
 mod pass;

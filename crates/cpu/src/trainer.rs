@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use anetrain_ir::{
-    Activity, Batch, Decoder, Error, Executable, GradientSink, ParamId, Placement, Program, Result,
-    Slot, Update, Weights, Workload,
+    Activity, Batch, Decoder, Error, Executable, GradientSum, Lend, ParamId, Placement, Program,
+    Result, Slot, Update, Weights, Workload,
 };
 
 use crate::Cpu;
@@ -15,6 +15,7 @@ use crate::kernels::classifier::{Backward, classify};
 use crate::kernels::elementwise::{Map, map};
 use crate::kernels::tile::Product;
 use crate::kernels::{Panels, embedding, product};
+use crate::loan::LentGradient;
 use crate::memory::Memory;
 use crate::model::{Layout, Model};
 use crate::pass::{Pass, Tokens};
@@ -58,7 +59,8 @@ impl Spans {
 struct Training<'a, 's> {
     state: &'a mut State,
     weight: f32,
-    sink: Option<&'s mut dyn GradientSink>,
+    /// `None` if the gradients stay here.
+    lend: Option<Lend<'s, 'static>>,
 }
 
 impl Trainer {
@@ -107,14 +109,14 @@ impl Trainer {
         &mut self,
         batch: &Batch,
         weight: Option<f32>,
-        sink: Option<&mut dyn GradientSink>,
+        lend: Option<Lend<'_, 'static>>,
     ) -> Result<f64> {
         self.take_batch(batch)?;
         let (mut training, schedule) = match weight {
             None => (None, &self.blueprint.evaluation),
             Some(weight) => {
                 let state = self.state.as_mut().ok_or_else(only_evaluates)?;
-                (Some(Training { state, weight, sink }), &self.blueprint.training)
+                (Some(Training { state, weight, lend }), &self.blueprint.training)
             }
         };
         let (model, sizes) = (&*self.model, self.blueprint.sizes);
@@ -130,7 +132,7 @@ impl Trainer {
         });
         let loss = losses.sum();
         self.spans.switch(None);
-        loss
+        Ok(loss)
     }
 
     fn slot(&self, slot: Slot, length: usize) -> Result<Panels> {
@@ -152,7 +154,7 @@ unsafe fn run_step<S: Simd>(
     step: &Step,
     trained: (&[u32], &[u32]),
     training: Option<&mut Training<'_, '_>>,
-) -> Result<f64> {
+) -> f64 {
     let (model, table) = (pass.model, pass.model.program.classifier);
     match (&step.action, training) {
         (Action::Compute(kernel), _) => pass.compute::<S>(kernel, step),
@@ -170,17 +172,17 @@ unsafe fn run_step<S: Simd>(
             if let (Some(training), Some(squares)) = (training, squares) {
                 training.state.contents[table.0] = Contents::Measured(squares);
             }
-            return Ok(loss);
+            return loss;
         }
-        (_, Some(training)) => training.run_step::<S>(pass, step)?,
+        (_, Some(training)) => training.run_step::<S>(pass, step),
         (_, None) => {}
     }
-    Ok(0.0)
+    0.0
 }
 
 impl Training<'_, '_> {
     /// Runs a step that concerns a parameter's gradient.
-    unsafe fn run_step<S: Simd>(&mut self, pass: &Pass<'_>, step: &Step) -> Result<()> {
+    unsafe fn run_step<S: Simd>(&mut self, pass: &Pass<'_>, step: &Step) {
         let (model, pool, state) = (pass.model, &pass.model.pool, &mut *self.state);
         match step.action {
             Action::Accumulate(param) => {
@@ -210,19 +212,17 @@ impl Training<'_, '_> {
                     _ => Contents::Unmeasured,
                 };
             }
-            Action::Finished(param) => return self.hand_over(model, param),
+            Action::Finished(param) => self.hand_over(model, param),
             Action::Compute(_) | Action::Classify | Action::Phase(_) => {}
         }
-        Ok(())
     }
 
-    unsafe fn hand_over(&mut self, model: &Model, param: ParamId) -> Result<()> {
-        let Some(sink) = &mut self.sink else { return Ok(()) };
+    unsafe fn hand_over(&mut self, model: &Model, param: ParamId) {
+        let Some(lend) = &mut self.lend else { return };
         self.state.settle(model, param);
-        let (gradient, _) = self.state.gradient(model, param);
-        let length = model.program.param(param).elements();
-        // The slice is cut so that a sink which offers too little panics, and nothing overruns.
-        sink.finished(param, length, &|into| model.read(gradient, &mut into[..length]))
+        self.state.contents[param.0] = Contents::Unmeasured;
+        // No later step uses this gradient, and the loan ends before `accumulate` returns.
+        lend(param, Box::new(LentGradient::new(self.state.gradient(model, param).0, model.isa)));
     }
 }
 
@@ -256,9 +256,15 @@ impl Executable for Trainer {
         &mut self,
         batch: &Batch,
         weight: f32,
-        sink: Option<&mut dyn GradientSink>,
+        sum: Option<&mut dyn GradientSum>,
     ) -> Result<f64> {
-        self.run(batch, Some(weight), sink)
+        let Some(sum) = sum else { return self.run(batch, Some(weight), None) };
+        let (model, mut loss) = (self.model.clone(), 0.0);
+        sum.during(&model.program, &mut |lend| {
+            loss = self.run(batch, Some(weight), Some(lend))?;
+            Ok(())
+        })?;
+        Ok(loss)
     }
 
     fn gradient_norm(&mut self) -> Result<f64> {

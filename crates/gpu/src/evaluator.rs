@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anetrain_ir::{
-    Batch, Error, Executable, GradientSink, ParamId, Placement, Result, Slot, Update, Weights,
+    Batch, Error, Executable, GradientSum, ParamId, Placement, Result, Slot, Update, Weights,
     Workload,
 };
 
@@ -125,7 +125,7 @@ impl Executable for Evaluator {
         })
     }
 
-    fn accumulate(&mut self, _: &Batch, _: f32, _: Option<&mut dyn GradientSink>) -> Result<f64> {
+    fn accumulate(&mut self, _: &Batch, _: f32, _: Option<&mut dyn GradientSum>) -> Result<f64> {
         Err(cannot_train())
     }
 

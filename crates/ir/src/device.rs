@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Batch, Decoder, Error, ParamId, Placement, Plan, Program, Result};
+use crate::{Batch, Decoder, Error, GradientSum, ParamId, Placement, Plan, Program, Result};
 
 /// Something that can run programs.
 pub trait Device {
@@ -137,14 +137,6 @@ impl Slot {
     }
 }
 
-/// Receives gradients as the backward pass finishes them, to sum them across machines.
-pub trait GradientSink {
-    /// Called once for each trained parameter, when nothing more will be added to its gradient.
-    /// The order depends only on the program. `copy` fills the sink's own `length` values, which
-    /// spares a device with another layout a second copy.
-    fn finished(&mut self, param: ParamId, length: usize, copy: &dyn Fn(&mut [f32])) -> Result<()>;
-}
-
 /// A loaded program with its weights, gradients and optimizer state.
 ///
 /// The same calls on the same device and thread count give the same bits.
@@ -158,7 +150,8 @@ pub trait Executable {
     /// The sum of the losses of the trained tokens. It changes nothing that training depends on.
     fn evaluate(&mut self, batch: &Batch) -> Result<f64>;
 
-    /// Returns the same sum, and adds its gradients times `weight` to the gradient slots.
+    /// Returns the same loss, and adds its gradients times `weight` to the gradient slots. With a
+    /// `sum`, the slots then hold the totals of all machines.
     ///
     /// A device that meets an overflow redoes the work at another scale, so what it adds is
     /// always sound. After an error the gradients are undefined and the weights are untouched.
@@ -166,7 +159,7 @@ pub trait Executable {
         &mut self,
         batch: &Batch,
         weight: f32,
-        sink: Option<&mut dyn GradientSink>,
+        sum: Option<&mut dyn GradientSum>,
     ) -> Result<f64>;
 
     /// The Euclidean norm of all gradients together.

@@ -19,18 +19,18 @@ mod op;
 mod plan;
 mod program;
 mod reference;
+mod sum;
 mod text;
 
 pub use autodiff::{Derivative, Operand, differentiate};
 pub use batch::Batch;
 pub use builder::{Builder, Tensor};
 pub use decoder::{Decoder, KvCache, check_caches, check_capacity, check_feed};
-pub use device::{
-    Activity, Device, Executable, GradientSink, Optimizer, Slot, Update, Weights, Workload,
-};
+pub use device::{Activity, Device, Executable, Optimizer, Slot, Update, Weights, Workload};
 pub use error::{Error, Result};
 pub use function::{Function, Node, Type, Value};
 pub use op::{Heads, Op, Rotation};
 pub use plan::{Placement, Plan};
 pub use program::{Call, Param, ParamId, Program};
 pub use reference::Reference;
+pub use sum::{GradientSum, Lend, Loan, PART_ROWS, Stage, Unfinished};

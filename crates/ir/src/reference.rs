@@ -2,8 +2,9 @@
 
 use crate::interpret::{self, Rows, add_scaled, log_sum_exp, product, softmax};
 use crate::{
-    Batch, Call, Decoder, Derivative, Device, Executable, GradientSink, Operand, Optimizer,
-    ParamId, Placement, Plan, Program, Result, Slot, Type, Update, Weights, Workload,
+    Batch, Call, Decoder, Derivative, Device, Executable, GradientSum, Loan, Operand, Optimizer,
+    ParamId, Placement, Plan, Program, Result, Slot, Stage, Type, Unfinished, Update, Weights,
+    Workload,
 };
 
 /// Runs programs in f64 with no cache, no fusion and no threads.
@@ -172,6 +173,23 @@ impl Trainer {
     }
 }
 
+struct LentGradient<'a> {
+    values: &'a mut [f64],
+    columns: usize,
+}
+
+impl Loan for LentGradient<'_> {
+    fn read(&self, row: usize, into: &mut [f32]) {
+        let values = &self.values[row * self.columns..];
+        into.iter_mut().zip(values).for_each(|(out, &x)| *out = x as f32);
+    }
+
+    fn write(&mut self, row: usize, from: &[f32]) {
+        let values = &mut self.values[row * self.columns..];
+        values.iter_mut().zip(from).for_each(|(out, &x)| *out = x.into());
+    }
+}
+
 impl Executable for Trainer {
     fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
         slot.check(&self.model.program, &self.workload, data.len())?;
@@ -206,7 +224,7 @@ impl Executable for Trainer {
         &mut self,
         batch: &Batch,
         weight: f32,
-        sink: Option<&mut dyn GradientSink>,
+        sum: Option<&mut dyn GradientSum>,
     ) -> Result<f64> {
         batch.check(&self.workload, self.model.program.vocabulary())?;
         let mut hidden = self.model.embed(&batch.tokens);
@@ -220,11 +238,19 @@ impl Executable for Trainer {
         }
         let (loss, gradient) = self.classify(&hidden, &batch.targets, weight.into());
         self.backward(batch, tape, gradient);
-        if let Some(sink) = sink {
-            for id in self.trained() {
-                let gradient: Vec<f32> = self.gradients[id.0].iter().map(|&x| x as f32).collect();
-                sink.finished(id, gradient.len(), &|into| into.copy_from_slice(&gradient))?;
-            }
+        if let Some(sum) = sum {
+            let program = &self.model.program;
+            let mut gradients: Vec<_> = self.gradients.iter_mut().map(Vec::as_mut_slice).collect();
+            sum.during(program, &mut |lend| {
+                for id in Unfinished::new(program).finish(Stage::Embedding) {
+                    let values = std::mem::take(&mut gradients[id.0]);
+                    lend(
+                        id,
+                        Box::new(LentGradient { values, columns: program.param(id).ty.width() }),
+                    );
+                }
+                Ok(())
+            })?;
         }
         Ok(loss)
     }

@@ -40,7 +40,6 @@ fn rank(chip: Chip, case: &Case, batches: &[Batch; 2], mut sum: Buckets) -> (Vec
     let needed: usize = planned.map(|part| part.calls).sum();
     let repeated = engine.counters().evaluations - before - needed;
 
-    sum.finish(|param, values| model.write(Slot::Gradient(param), values)).unwrap();
     let gradient = |(id, _)| read_slot(&*model, &case.program, Slot::Gradient(id)).unwrap();
     (case.program.each_param().map(gradient).collect(), repeated)
 }

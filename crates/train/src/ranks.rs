@@ -2,7 +2,7 @@
 //!
 //! Every rank makes the same calls in the same order. Only rank 0 touches the run folder.
 
-use anetrain_ir::{Executable, GradientSink};
+use anetrain_ir::GradientSum;
 
 use crate::Result;
 
@@ -26,11 +26,8 @@ pub trait Ranks {
     /// Fails on every rank, naming the first fact that is not the same on all.
     fn agree(&mut self, facts: &[(String, String)]) -> Result<()>;
 
-    /// Takes the gradients of this rank's last micro-batch of a step, as they finish.
-    fn gradient_sink(&mut self) -> Option<&mut dyn GradientSink>;
-
-    /// Waits for the sums of what the sink took, and writes them to the gradient slots.
-    fn finish_gradients(&mut self, executable: &mut dyn Executable) -> Result<()>;
+    /// Sums the gradients during a step's last micro-batch. `None` if there is one rank.
+    fn gradient_sum(&mut self) -> Option<&mut dyn GradientSum>;
 }
 
 impl dyn Ranks + '_ {
@@ -91,11 +88,7 @@ impl Ranks for Alone {
         Ok(())
     }
 
-    fn gradient_sink(&mut self) -> Option<&mut dyn GradientSink> {
+    fn gradient_sum(&mut self) -> Option<&mut dyn GradientSum> {
         None
-    }
-
-    fn finish_gradients(&mut self, _executable: &mut dyn Executable) -> Result<()> {
-        Ok(())
     }
 }

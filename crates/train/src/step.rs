@@ -23,7 +23,10 @@ pub(crate) fn take(
     executable.take_activity(activity);
     let start = Instant::now();
     let (loss, tokens) = gradients(settings, micro_batch, executable, ranks)?;
-    let grad_norm = executable.gradient_norm()?;
+    let grad_norm = match ranks.gradient_sum() {
+        Some(sum) => sum.norm(),
+        None => executable.gradient_norm()?,
+    };
     for (what, value) in [("loss", loss), ("gradient norm", grad_norm)] {
         if !value.is_finite() {
             return Err(not_finite(what, value, number > 1));
@@ -82,8 +85,7 @@ fn gradients(
     }
     // A rank with nothing to train on still has to take part in the sum.
     let last = last.map_or_else(|| Ok(padding(settings.batch * settings.seq)), micro_batch)?;
-    loss[0] += executable.accumulate(&last, weight, ranks.gradient_sink())?;
-    ranks.finish_gradients(executable)?;
+    loss[0] += executable.accumulate(&last, weight, ranks.gradient_sum())?;
     ranks.sum(&mut loss)?;
     Ok((loss[0] / tokens[0], tokens[0] as u64))
 }

@@ -7,7 +7,9 @@
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Instant;
 
-use anetrain_ir::{Activity, Error, GradientSink, Operand, ParamId, Result};
+use anetrain_ir::{
+    Activity, Error, GradientSum, Lend, Operand, ParamId, Result, Stage, Unfinished,
+};
 
 use super::blueprint::Blueprint;
 use super::buffers::Buffers;
@@ -16,7 +18,6 @@ use super::{Parameters, Trainer};
 use crate::buffer::{Buffer, Stored};
 use crate::kernel::{Kernel, Site};
 use crate::lower::GRADIENT_SCALE;
-use crate::parameters::is_table;
 use crate::scaling::Scale;
 
 struct Job<'a> {
@@ -31,12 +32,13 @@ struct Chain<'a, 's> {
     blueprint: &'a Blueprint,
     buffers: &'a Buffers<Buffer>,
     parameters: &'a Parameters,
-    kernels: &'a mut [Kernel],
+    kernels: &'s mut [Kernel],
     /// Has no room, so a send returns only when the job before is done. The buffers rely on that.
     jobs: SyncSender<Option<Job<'a>>>,
     /// The links run so far.
     turn: usize,
-    sink: Option<&'s mut dyn GradientSink>,
+    lend: Lend<'s, 'a>,
+    unfinished: Unfinished,
     /// The parameters to which the job that was sent last makes the final addition.
     finishing: Vec<ParamId>,
 }
@@ -47,32 +49,42 @@ impl Trainer {
         pass: &Pass,
         tape: &Tape,
         weight: f32,
-        sink: Option<&mut dyn GradientSink>,
+        sum: Option<&mut dyn GradientSum>,
     ) -> Result<()> {
         let Self { blueprint, parameters, buffers, chain, side, side_pool, .. } = self;
         let (blueprint, parameters, buffers) = (&*blueprint, &*parameters, &*buffers);
-        let (jobs, queue) = sync_channel(0);
-        let (exponent, spans) = std::thread::scope(|scope| {
-            let run = move || run_jobs(queue, side, buffers, parameters, weight);
-            let lane = scope.spawn(move || match side_pool {
-                Some(pool) => pool.install(run),
-                None => run(),
-            });
-            let chain = Chain {
-                blueprint,
-                buffers,
-                parameters,
-                kernels: chain,
-                jobs,
-                turn: 0,
-                sink,
-                finishing: Vec::new(),
-            };
-            let exponent = chain.run(pass, tape, weight);
-            // If the side failed, the chain only saw it hang up, so the side's error comes first.
-            let spans = lane.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            Ok::<_, Error>((exponent?, spans))
-        })?;
+        let (side_pool, mut exponent, mut spans) = (side_pool.as_ref(), 0, Vec::new());
+        let mut both_lanes = |lend: &mut dyn FnMut(ParamId, _)| {
+            let (start, (jobs, queue), side) = (Instant::now(), sync_channel(0), &mut *side);
+            (exponent, spans) = std::thread::scope(|scope| {
+                let run = move || run_jobs(queue, side, buffers, parameters, weight);
+                let lane = scope.spawn(move || match side_pool {
+                    Some(pool) => pool.install(run),
+                    None => run(),
+                });
+                let chain = Chain {
+                    blueprint,
+                    buffers,
+                    parameters,
+                    kernels: chain,
+                    jobs,
+                    turn: 0,
+                    lend,
+                    unfinished: Unfinished::new(&blueprint.program),
+                    finishing: Vec::new(),
+                };
+                let exponent = chain.run(pass, tape, weight);
+                // If the side failed, the chain only saw it hang up, so the side's error is first.
+                let spans = lane.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                Ok::<_, Error>((exponent?, spans))
+            })?;
+            spans.push(Activity { phase: "backward", lane: 0, start, duration: start.elapsed() });
+            Ok(())
+        };
+        match sum {
+            Some(sum) => sum.during(&blueprint.program, &mut both_lanes)?,
+            None => both_lanes(&mut |_, _| ())?,
+        }
         if tape.shares.iter().flatten().any(|&share| share > 0.0) && weight > 0.0 {
             self.loss_scale = Some(2f64.powi(exponent) / f64::from(weight));
         }
@@ -121,6 +133,7 @@ impl<'a> Chain<'a, '_> {
     fn run(mut self, pass: &Pass, tape: &Tape, weight: f32) -> Result<i32> {
         let program = &self.blueprint.program;
         let mut gradient = self.classifier(pass, tape)?;
+        self.finishing = self.unfinished.finish(Stage::Classifier);
         let exponent = gradient.scale.exponent;
         for index in (self.blueprint.first_trained_call()..program.calls.len()).rev() {
             gradient = self.call(index, tape, &gradient)?;
@@ -130,11 +143,8 @@ impl<'a> Chain<'a, '_> {
         if embedding.is_trained() {
             embedding.accumulate_rows(&pass.tokens, &gradient, weight)?;
         }
-        let is_late = |id: &ParamId| {
-            is_table(program, *id) || program.calls.iter().all(|call| !call.params.contains(id))
-        };
-        self.finishing = program.each_param().map(|(id, _)| id).filter(is_late).collect();
-        self.finish()?;
+        self.finishing = self.unfinished.finish(Stage::Embedding);
+        self.finish();
         Ok(exponent)
     }
 
@@ -172,8 +182,7 @@ impl<'a> Chain<'a, '_> {
     }
 
     fn call(&mut self, index: usize, tape: &Tape, gradient: &Stored) -> Result<Stored> {
-        let program = &self.blueprint.program;
-        let (calls, call) = (&program.calls, &program.calls[index]);
+        let call = &self.blueprint.program.calls[index];
         let backward = self.blueprint.layer_of(call).backward.as_ref();
         let backward = backward.expect("a trained call has a backward pass");
         let inputs: Vec<Stored> = std::iter::once(tape.hidden[index].clone())
@@ -191,13 +200,7 @@ impl<'a> Chain<'a, '_> {
 
         let sums =
             backward.derivative.trained.iter().map(|input| (call.params[input - 1], 0)).collect();
-        let is_last_use = |id: &ParamId| {
-            !is_table(program, *id)
-                && calls[..index].iter().all(|earlier| !earlier.params.contains(id))
-        };
-        let mut finishing: Vec<ParamId> = call.params.iter().copied().filter(is_last_use).collect();
-        finishing.sort();
-        finishing.dedup();
+        let finishing = self.unfinished.finish(Stage::Call(index));
         self.hand_over(
             backward.side.map(|kernel| Job { kernel, site, operands, sums }),
             finishing,
@@ -216,18 +219,14 @@ impl<'a> Chain<'a, '_> {
     /// Waits for the job before, and starts this one.
     fn hand_over(&mut self, job: Option<Job<'a>>, finishing: Vec<ParamId>) -> Result<()> {
         self.jobs.send(job).map_err(|_| Error::Device("the weight gradients failed".into()))?;
-        self.finish()?;
+        self.finish();
         self.finishing = finishing;
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<()> {
-        let Some(sink) = &mut self.sink else { return Ok(()) };
-        let mut trained = self.finishing.drain(..).filter(|id| self.parameters[id].is_trained());
-        trained.try_for_each(|id| {
-            self.parameters[&id].with_gradient(|gradient| {
-                sink.finished(id, gradient.len(), &|into| into.copy_from_slice(gradient))
-            })
-        })
+    fn finish(&mut self) {
+        for id in self.finishing.drain(..) {
+            (self.lend)(id, self.parameters[&id].lend_gradient());
+        }
     }
 }

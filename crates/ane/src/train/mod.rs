@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anetrain_ir::{
-    Activity, Batch, Error, Executable, GradientSink, ParamId, Placement, Program, Result, Slot,
+    Activity, Batch, Error, Executable, GradientSum, ParamId, Placement, Program, Result, Slot,
     Update, Weights, Workload,
 };
 
@@ -215,14 +215,13 @@ impl Executable for Trainer {
         &mut self,
         batch: &Batch,
         weight: f32,
-        mut sink: Option<&mut dyn GradientSink>,
+        mut sum: Option<&mut dyn GradientSum>,
     ) -> Result<f64> {
         self.optimizer()?;
         let (passes, mut loss) = (self.passes(batch)?, 0.0);
         for (index, pass) in passes.iter().enumerate() {
             let tape = self.forward(pass)?;
-            let sink = sink.take_if(|_| index + 1 == passes.len());
-            self.timed("backward", |trainer| trainer.backward(pass, &tape, weight, sink))?;
+            self.backward(pass, &tape, weight, sum.take_if(|_| index + 1 == passes.len()))?;
             loss += tape.loss;
         }
         Ok(loss)

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use anetrain_ir::{Executable, GradientSink, Slot};
+use anetrain_ir::GradientSum;
 use anetrain_mpi::{Buckets, World};
 use anetrain_train::{Error, Ranks, Result};
 
@@ -18,9 +18,10 @@ pub fn run(
     if world.rank() == 0 && common.threads.is_none() {
         warn_of_idle_cores();
     }
-    // These two decide which calls follow, so they cannot wait for the trainer's own comparison.
+    // These decide which calls follow, so they cannot wait for the trainer's own comparison.
     let first_facts = [
         ("the version of anetrain".into(), env!("CARGO_PKG_VERSION").into()),
+        ("the format of the gradients".into(), Buckets::REVISION.to_string()),
         ("--resume".into(), resume.to_string()),
     ];
     let agreed = world.agree(&first_facts).map_err(Failure::from);
@@ -86,12 +87,7 @@ impl Ranks for Job {
         self.world.agree(facts).map_err(Error::new)
     }
 
-    fn gradient_sink(&mut self) -> Option<&mut dyn GradientSink> {
+    fn gradient_sum(&mut self) -> Option<&mut dyn GradientSum> {
         self.buckets.as_mut().map(|buckets| buckets as _)
-    }
-
-    fn finish_gradients(&mut self, executable: &mut dyn Executable) -> Result<()> {
-        let Some(buckets) = &mut self.buckets else { return Ok(()) };
-        Ok(buckets.finish(|param, sum| executable.write(Slot::Gradient(param), sum))?)
     }
 }

@@ -1,6 +1,6 @@
 //! Unrolls a program's calls into steps.
 
-use anetrain_ir::{Call, Function, Op, Operand, ParamId, Program, Rotation, Type};
+use anetrain_ir::{Call, Function, Op, Operand, Program, Rotation, Stage, Type, Unfinished};
 
 use super::{Action, Home, Id, Kernel, Orientation, Schedule, Step, Tensor};
 use crate::kernels::elementwise::Map;
@@ -29,7 +29,12 @@ pub(super) fn forward_and_backward(program: &Program, recompute: bool) -> Schedu
 
     lowering.push(Action::Phase("backward"), vec![], &[]);
     let mut unfinished = Unfinished::new(program);
-    unfinished.finish(&mut lowering, program.calls.len() + 1);
+    let mut finish = |lowering: &mut Lowering, stage| {
+        for param in unfinished.finish(stage) {
+            lowering.push(Action::Finished(param), vec![], &[]);
+        }
+    };
+    finish(&mut lowering, Stage::Classifier);
     let trained = program.calls.iter().zip(tape).enumerate().skip(program.first_trained_call());
     for (index, (call, (inputs, outputs))) in trained.rev() {
         let derivative = &derivatives[call.function];
@@ -44,41 +49,17 @@ pub(super) fn forward_and_backward(program: &Program, recompute: bool) -> Schedu
         for (input, &result) in derivative.trained.iter().zip(&results[1..]) {
             lowering.push(Action::Accumulate(call.params[input - 1]), vec![result], &[]);
         }
-        unfinished.finish(&mut lowering, index + 1);
+        finish(&mut lowering, Stage::Call(index));
     }
     if program.param(program.embedding).trainable {
         lowering.push(Action::AccumulateRows(program.embedding), vec![gradient], &[]);
     }
-    unfinished.finish(&mut lowering, 0);
+    finish(&mut lowering, Stage::Embedding);
     lowering.schedule
 }
 
 fn inputs(call: &Call, hidden: Id) -> Vec<Id> {
     std::iter::once(hidden).chain(call.params.iter().map(|param| param.0)).collect()
-}
-
-/// The trained parameters, sorted by the stage that first reads them: the embedding is stage 0,
-/// and the calls follow. The backward pass finishes a gradient when it is through with that stage.
-struct Unfinished(Vec<(usize, ParamId)>);
-
-impl Unfinished {
-    fn new(program: &Program) -> Self {
-        let mut stages = vec![program.calls.len() + 1; program.params.len()];
-        for (index, call) in program.calls.iter().enumerate().rev() {
-            call.params.iter().for_each(|param| stages[param.0] = index + 1);
-        }
-        stages[program.embedding.0] = 0;
-        let trained = program.each_param().filter(|(_, param)| param.trainable);
-        let mut params: Vec<_> = trained.map(|(id, _)| (stages[id.0], id)).collect();
-        params.sort();
-        Self(params)
-    }
-
-    fn finish(&mut self, lowering: &mut Lowering, stage: usize) {
-        while let Some((_, param)) = self.0.pop_if(|(first, _)| *first >= stage) {
-            lowering.push(Action::Finished(param), vec![], &[]);
-        }
-    }
 }
 
 /// The first tensors are the parameters, so that a parameter's id is also its tensor's.
