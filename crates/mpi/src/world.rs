@@ -10,6 +10,9 @@ use crate::{Error, Result, launcher};
 /// The sleep between looks at a barrier.
 const POLL: Duration = Duration::from_micros(200);
 
+/// Ranks that are in step meet within this time, which is too short to sleep through.
+const SPIN: Duration = Duration::from_micros(500);
+
 /// How long a rank that has failed waits to learn whether the others have too.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -106,7 +109,9 @@ impl World {
             if limit.is_some_and(|limit| start.elapsed() > limit) {
                 return Ok(false);
             }
-            thread::sleep(POLL);
+            if start.elapsed() > SPIN {
+                thread::sleep(POLL);
+            }
         }
         Ok(true)
     }
