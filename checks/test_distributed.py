@@ -249,6 +249,7 @@ def test_a_resume_with_another_total_of_micro_batches_is_refused(here):
         (("data.txt", "Other words. " * 99), [], "the data"),
         (("config.json", json.dumps(CONFIG | {"rope_theta": 500})), [], "the model's config"),
         (None, ["--clip", 2], "--clip"),
+        (None, ["--qat", "int8"], "--qat"),
         (None, ["--resume"], "--resume"),
     ],
 )
@@ -259,6 +260,13 @@ def test_ranks_that_differ_stop_before_the_first_step(here, there, file, options
     job = Job(*here.ranks(1, *common), ":", *there.ranks(1, *common, *options))
     assert f"the ranks differ in {named}" in job.only_error()
     assert not column(job.events, "step", "step")
+
+
+def test_ranks_that_differ_on_whether_a_run_is_finished_stop(here):
+    Job(*here.ranks(2, *TEXT, "--steps", 1)).end()
+    longer = here.ranks(1, "--resume", "--steps", 2, "--accept-changes")
+    job = Job(*longer, ":", *here.ranks(1, "--resume"))
+    assert "the ranks differ in --steps" in job.only_error()
 
 
 def test_ranks_with_other_weights_stop_before_the_first_step(here, there):

@@ -4,7 +4,7 @@
 
 use anetrain_ir::GradientSum;
 
-use crate::Result;
+use crate::{Result, Settings};
 
 /// The processes of one run.
 pub trait Ranks {
@@ -38,6 +38,14 @@ impl dyn Ranks + '_ {
     /// This rank's part of `count` pieces of work.
     pub(crate) fn share(&self, count: usize) -> impl ExactSizeIterator<Item = usize> + use<> {
         (self.rank()..count).step_by(self.size())
+    }
+
+    /// Settings decide which calls a rank makes, so this comes before anything acts on them.
+    pub(crate) fn agree_on_settings(&mut self, settings: &Settings) -> Result<()> {
+        let facts = settings.by_name().into_iter();
+        let facts =
+            facts.map(|(name, value)| (format!("--{}", name.replace('_', "-")), value.to_string()));
+        self.agree(&facts.collect::<Vec<_>>())
     }
 
     /// Gives every rank what rank 0 holds, of whatever length.

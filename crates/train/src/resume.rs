@@ -33,6 +33,7 @@ impl Earlier {
         let mut record = Record::read_shared(job.out, ranks)?;
         let rows = record.identity.training_rows;
         let (settings, changes) = record.settings.resumed(job.options, rows, ranks.size())?;
+        ranks.agree_on_settings(&settings)?;
         record.settings = settings;
         let is_last = |end: &End| end.step >= record.settings.steps;
 

@@ -12,7 +12,7 @@ use crate::checkpoint::Header;
 use crate::folder::Folder;
 use crate::inputs::Inputs;
 use crate::int8::{Calibration, Qat};
-use crate::record::{HashedWeights, Identity, Record};
+use crate::record::{HashedWeights, Record};
 use crate::resume::Earlier;
 use crate::run::{Output, Run, placement};
 use crate::sample::SampleMaker;
@@ -56,6 +56,7 @@ pub fn train<'a>(
         _ => {}
     }
     let inputs = Inputs::read(job, earlier.as_ref().map(|earlier| &earlier.record), ranks.size())?;
+    agree_on_inputs(&inputs, ranks)?;
     load(job, inputs, earlier, ranks, observer)?.train()
 }
 
@@ -82,7 +83,7 @@ fn load<'a>(
         None => None,
     };
     let Inputs { settings, model, program, split, prompt, identity, notices } = inputs;
-    ranks.agree(&facts(&settings, &identity))?;
+    ranks.agree(&[("the model's weights".into(), identity.weights.clone())])?;
 
     let record = Record::new(job.origin.clone(), settings.clone(), identity);
     let saved = progress.as_ref().map(|progress| progress.step);
@@ -164,20 +165,15 @@ fn first_notices(
     })
 }
 
-/// What all ranks must have in common.
-fn facts(settings: &Settings, identity: &Identity) -> Vec<(String, String)> {
-    let config = xxhash_rust::xxh3::xxh3_64(identity.config.to_string().as_bytes());
-    let mut facts = vec![
-        ("the version of anetrain".to_owned(), env!("CARGO_PKG_VERSION").to_owned()),
+/// Compares all but the weights, which wait until a device has read them. The config and the data
+/// come first, as they decide some settings.
+fn agree_on_inputs(inputs: &Inputs, ranks: &mut dyn Ranks) -> Result<()> {
+    let config = xxhash_rust::xxh3::xxh3_64(inputs.identity.config.to_string().as_bytes());
+    ranks.agree(&[
         ("the model's config".into(), format!("{config:016x}")),
-        ("the model's weights".into(), identity.weights.clone()),
-        ("the data".into(), identity.data.clone()),
-    ];
-    let settings = serde_json::json!(settings);
-    for (name, value) in settings.as_object().into_iter().flatten() {
-        facts.push((format!("--{}", name.replace('_', "-")), value.to_string()));
-    }
-    facts
+        ("the data".into(), inputs.identity.data.clone()),
+    ])?;
+    ranks.agree_on_settings(&inputs.settings)
 }
 
 fn start_event(job: &Job, settings: &Settings, program: &Program, ranks: usize) -> Start {
