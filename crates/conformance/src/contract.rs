@@ -1,7 +1,8 @@
 //! The promises of the seam that are not about arithmetic.
 
 use anetrain_ir::{
-    Batch, Error, Executable, GradientSum, Lend, Optimizer, ParamId, Program, Result, Slot, Weights,
+    BackwardPass, Batch, Error, Executable, GradientSum, Optimizer, ParamId, Program, Result, Slot,
+    Weights,
 };
 
 use crate::cases::shared_layers;
@@ -224,11 +225,7 @@ impl Weights for Broken {
 }
 
 impl GradientSum for Broken {
-    fn during<'device>(
-        &mut self,
-        _: &Program,
-        pass: &mut dyn FnMut(Lend<'_, 'device>) -> Result<()>,
-    ) -> Result<()> {
+    fn during(&mut self, _: &Program, pass: BackwardPass<'_, '_>) -> Result<()> {
         pass(&mut |_, _| ())?;
         Err(Error::Device(Self::MESSAGE.into()))
     }

@@ -1,11 +1,13 @@
 //! What a device promises to the sum of gradients across machines.
 
 use anetrain_ir::{
-    GradientSum, Lend, Optimizer, PART_ROWS, ParamId, Program, Result, Slot, Stage, Unfinished,
+    BackwardPass, GradientSum, Optimizer, PART_ROWS, ParamId, Program, Result, Slot, Stage,
+    Unfinished, Update,
 };
 
 use crate::compare::{Outcome, ensure, trained};
 use crate::contract::without_targets;
+use crate::optimizer::update;
 use crate::{Case, Suite, read_slot};
 
 /// Stands for a second machine with the same gradients. It works at once, in the smallest parts,
@@ -17,11 +19,7 @@ struct Doubler {
 }
 
 impl GradientSum for Doubler {
-    fn during<'device>(
-        &mut self,
-        program: &Program,
-        pass: &mut dyn FnMut(Lend<'_, 'device>) -> Result<()>,
-    ) -> Result<()> {
+    fn during(&mut self, program: &Program, pass: BackwardPass<'_, '_>) -> Result<()> {
         pass(&mut |id, mut loan| {
             self.order.push(id);
             let (rows, columns) = program.param(id).ty.dims(0);
@@ -43,12 +41,15 @@ impl GradientSum for Doubler {
 impl Suite<'_> {
     pub(crate) fn lends_its_gradients(&self, case: &Case) -> Outcome {
         let program = &case.program;
-        // A machine whose batch has no targets must still take part in the sum.
-        for batch in [case.batch(3), without_targets(case)] {
-            let load = || self.load(case, Some(Optimizer::Sgd));
-            let (mut alone, mut summed, mut sum) = (load()?, load()?, Doubler::default());
-            alone.accumulate(&batch, 0.05, None)?;
-            summed.accumulate(&batch, 0.05, Some(&mut sum))?;
+        let load = || self.load(case, Some(Optimizer::Sgd));
+        let (mut alone, mut summed) = (load()?, load()?);
+        // A machine with no targets must take part too, whatever the last step left in its memory.
+        for batches in [&[case.batch(3), case.batch(4)][..], &[without_targets(case)]] {
+            let mut sum = Doubler::default();
+            for (index, batch) in batches.iter().enumerate() {
+                alone.accumulate(batch, 0.05, None)?;
+                summed.accumulate(batch, 0.05, (index + 1 == batches.len()).then_some(&mut sum))?;
+            }
 
             let order = Unfinished::new(program).finish(Stage::Embedding);
             ensure(sum.order == order, "the gradients are not lent in the order of every device")?;
@@ -60,6 +61,9 @@ impl Suite<'_> {
             }
             let error = (summed.gradient_norm()? - sum.norm()).abs();
             ensure(error <= 1e-5 * sum.norm(), "the norm is not that of the sums")?;
+            let standstill = Update { learning_rate: 0.0, ..update(1) };
+            alone.update(&standstill)?;
+            summed.update(&standstill)?;
         }
         Ok(())
     }

@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use anetrain_ir::{
-    Activity, Batch, Decoder, Error, Executable, GradientSum, Lend, ParamId, Placement, Program,
-    Result, Slot, Update, Weights, Workload,
+    Activity, BackwardPass, Batch, Decoder, Error, Executable, GradientSum, Lend, ParamId,
+    Placement, Program, Result, Slot, Update, Weights, Workload,
 };
 
 use crate::Cpu;
@@ -260,10 +260,11 @@ impl Executable for Trainer {
     ) -> Result<f64> {
         let Some(sum) = sum else { return self.run(batch, Some(weight), None) };
         let (model, mut loss) = (self.model.clone(), 0.0);
-        sum.during(&model.program, &mut |lend| {
+        let pass: BackwardPass<'_, '_> = Box::new(|lend| {
             loss = self.run(batch, Some(weight), Some(lend))?;
             Ok(())
-        })?;
+        });
+        sum.during(&model.program, pass)?;
         Ok(loss)
     }
 

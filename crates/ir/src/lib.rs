@@ -33,4 +33,4 @@ pub use op::{Heads, Op, Rotation};
 pub use plan::{Placement, Plan};
 pub use program::{Call, Param, ParamId, Program};
 pub use reference::Reference;
-pub use sum::{GradientSum, Lend, Loan, PART_ROWS, Stage, Unfinished};
+pub use sum::{BackwardPass, GradientSum, Lend, Loan, PART_ROWS, Stage, Unfinished};

@@ -2,9 +2,9 @@
 
 use crate::interpret::{self, Rows, add_scaled, log_sum_exp, product, softmax};
 use crate::{
-    Batch, Call, Decoder, Derivative, Device, Executable, GradientSum, Loan, Operand, Optimizer,
-    ParamId, Placement, Plan, Program, Result, Slot, Stage, Type, Unfinished, Update, Weights,
-    Workload,
+    BackwardPass, Batch, Call, Decoder, Derivative, Device, Executable, GradientSum, Loan, Operand,
+    Optimizer, ParamId, Placement, Plan, Program, Result, Slot, Stage, Type, Unfinished, Update,
+    Weights, Workload,
 };
 
 /// Runs programs in f64 with no cache, no fusion and no threads.
@@ -241,7 +241,7 @@ impl Executable for Trainer {
         if let Some(sum) = sum {
             let program = &self.model.program;
             let mut gradients: Vec<_> = self.gradients.iter_mut().map(Vec::as_mut_slice).collect();
-            sum.during(program, &mut |lend| {
+            let pass: BackwardPass<'_, '_> = Box::new(|lend| {
                 for id in Unfinished::new(program).finish(Stage::Embedding) {
                     let values = std::mem::take(&mut gradients[id.0]);
                     lend(
@@ -250,7 +250,8 @@ impl Executable for Trainer {
                     );
                 }
                 Ok(())
-            })?;
+            });
+            sum.during(program, pass)?;
         }
         Ok(loss)
     }

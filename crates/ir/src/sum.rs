@@ -23,14 +23,13 @@ pub trait Loan: Send {
 /// gradients by it alone.
 pub type Lend<'pass, 'device> = &'pass mut dyn FnMut(ParamId, Box<dyn Loan + 'device>);
 
+/// A device's work that ends with all of its gradients lent.
+pub type BackwardPass<'pass, 'device> = Box<dyn FnOnce(Lend<'_, 'device>) -> Result<()> + 'pass>;
+
 /// Replaces gradients with their sums over all machines.
 pub trait GradientSum {
     /// Runs `pass`, and sums what it lends. No loan outlives the call.
-    fn during<'device>(
-        &mut self,
-        program: &Program,
-        pass: &mut dyn FnMut(Lend<'_, 'device>) -> Result<()>,
-    ) -> Result<()>;
+    fn during(&mut self, program: &Program, pass: BackwardPass<'_, '_>) -> Result<()>;
 
     /// The Euclidean norm of the last pass's sums.
     fn norm(&self) -> f64;

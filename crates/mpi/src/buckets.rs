@@ -9,7 +9,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use anetrain_cpu::sum_of_squares;
-use anetrain_ir::{Error, GradientSum, Lend, Loan, PART_ROWS, Program, Result, Type};
+use anetrain_ir::{BackwardPass, Error, GradientSum, Loan, PART_ROWS, Program, Result, Type};
 
 /// A bucket is summed once it has this many values. 4 MiB take even 10 gigabit Ethernet some
 /// milliseconds, so a call's latency does not count, and they stay in cache between the copies.
@@ -39,11 +39,7 @@ impl Buckets {
 }
 
 impl GradientSum for Buckets {
-    fn during<'device>(
-        &mut self,
-        program: &Program,
-        pass: &mut dyn FnMut(Lend<'_, 'device>) -> Result<()>,
-    ) -> Result<()> {
+    fn during(&mut self, program: &Program, pass: BackwardPass<'_, '_>) -> Result<()> {
         self.squares = 0.0;
         let mut filling = Filling { buckets: self, loans: Vec::new(), parts: Vec::new() };
         thread::scope(|scope| {
@@ -155,13 +151,13 @@ mod tests {
     ) -> Result<()> {
         let params = TYPES.map(|ty| Param { name: String::new(), ty, trainable: true });
         let program = Program { params: params.into(), ..Llama::ODD.program() };
-        let mut gradients = gradients.iter_mut().enumerate();
-        buckets.during(&program, &mut |lend| {
-            for (index, values) in &mut gradients {
+        let pass: BackwardPass<'_, '_> = Box::new(|lend| {
+            for (index, values) in gradients.iter_mut().enumerate() {
                 lend(ParamId(index), Box::new(Plain { values, columns: TYPES[index].width() }));
             }
             end()
-        })
+        });
+        buckets.during(&program, pass)
     }
 
     /// Buckets that add 10 to each value, and the size of each that they sum.

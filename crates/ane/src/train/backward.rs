@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Instant;
 
 use anetrain_ir::{
-    Activity, Error, GradientSum, Lend, Operand, ParamId, Result, Stage, Unfinished,
+    Activity, BackwardPass, Error, GradientSum, Lend, Operand, ParamId, Result, Stage, Unfinished,
 };
 
 use super::blueprint::Blueprint;
@@ -54,8 +54,8 @@ impl Trainer {
         let Self { blueprint, parameters, buffers, chain, side, side_pool, .. } = self;
         let (blueprint, parameters, buffers) = (&*blueprint, &*parameters, &*buffers);
         let (side_pool, mut exponent, mut spans) = (side_pool.as_ref(), 0, Vec::new());
-        let mut both_lanes = |lend: &mut dyn FnMut(ParamId, _)| {
-            let (start, (jobs, queue), side) = (Instant::now(), sync_channel(0), &mut *side);
+        let both_lanes: BackwardPass<'_, '_> = Box::new(|lend| {
+            let (start, (jobs, queue)) = (Instant::now(), sync_channel(0));
             (exponent, spans) = std::thread::scope(|scope| {
                 let run = move || run_jobs(queue, side, buffers, parameters, weight);
                 let lane = scope.spawn(move || match side_pool {
@@ -80,9 +80,9 @@ impl Trainer {
             })?;
             spans.push(Activity { phase: "backward", lane: 0, start, duration: start.elapsed() });
             Ok(())
-        };
+        });
         match sum {
-            Some(sum) => sum.during(&blueprint.program, &mut both_lanes)?,
+            Some(sum) => sum.during(&blueprint.program, both_lanes)?,
             None => both_lanes(&mut |_, _| ())?,
         }
         if tape.shares.iter().flatten().any(|&share| share > 0.0) && weight > 0.0 {
