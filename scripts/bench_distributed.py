@@ -4,7 +4,7 @@ A control runs two processes side by side that exchange nothing, and takes the s
 each step. That is the most which this machine would allow if summing gradients cost nothing.
 
 The three take turns, so that a change in the machine's speed falls on all. Every whole step counts
-but each run's first. Where other tenants slow the cores, the fastest step is the least disturbed.
+but each run's first. Beside the median step stand all tokens over all time, slow steps included.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import random
 import struct
 import sys
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean, median
 from tempfile import TemporaryDirectory
 
 from benchmarking import print_header, print_row
@@ -64,10 +64,10 @@ def main() -> None:
     for _ in range(args.rounds):
         for name, job in JOBS.items():
             measured[name] += speeds(args, *job)
-    print_header("Job", "Median step, tokens/s", "Ratio", "Fastest step, tokens/s", "Ratio")
+    print_header("Job", "Median step, tokens/s", "Ratio", "All steps, tokens/s", "Ratio")
     for name, figures in measured.items():
         cells = [name]
-        for pick in (median, max):
+        for pick in (median, harmonic_mean):
             cells += [f"{pick(figures):,.0f}", f"{pick(figures) / pick(measured['One rank']):.2f}"]
         print_row(cells)
 
