@@ -8,7 +8,7 @@ use anetrain_ir::{
 use crate::cases::shared_layers;
 use crate::compare::{Outcome, ensure, read_trained, trained};
 use crate::optimizer::{adapted, model, update};
-use crate::{ADAMW, Case, Suite, read_slot};
+use crate::{ADAMW, Case, Llama, Suite, read_slot};
 
 impl Suite<'_> {
     /// Bad programs, weights, batches and slots get errors, and evaluation repeats bit for bit.
@@ -30,6 +30,7 @@ impl Suite<'_> {
             "training contract",
             &[
                 ("sum_tied", |suite| suite.lends_its_gradients(&model())),
+                ("sum_untied", |suite| suite.lends_its_gradients(&untied())),
                 ("sum_shared", |suite| suite.lends_its_gradients(&shared_layers())),
                 ("sum_adapted", |suite| suite.lends_its_gradients(&adapted())),
                 ("failing_sum", Self::passes_on_a_failing_sum),
@@ -174,6 +175,10 @@ impl Suite<'_> {
         let weights = |device| read_trained(device, &case.program, Slot::Weight);
         ensure(weights(&*original)? == weights(&*resumed)?, "a resumed run ends with other weights")
     }
+}
+
+fn untied() -> Case {
+    Case::new("untied", Llama::ODD.program())
 }
 
 fn is_refusal<T>(result: Result<T>) -> bool {
