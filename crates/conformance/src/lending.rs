@@ -53,6 +53,9 @@ impl Suite<'_> {
 
             let order = Unfinished::new(program).finish(Stage::Embedding);
             ensure(sum.order == order, "the gradients are not lent in the order of every device")?;
+            sum.order.sort();
+            let once_each = sum.order.iter().copied().eq(trained(program));
+            ensure(once_each, "the gradient of each trained parameter is not lent once")?;
             for id in trained(program) {
                 let once = read_slot(&*alone, program, Slot::Gradient(id))?;
                 let twice = read_slot(&*summed, program, Slot::Gradient(id))?;
