@@ -57,7 +57,7 @@ pub fn check_training(
 ) -> Result<u64> {
     let bytes_for = |settings: &Settings| -> Result<u64> {
         let program = settings.trainee(model)?.program()?;
-        // Summing across ranks keeps one more copy of the gradients.
+        // A generous margin for summing across ranks, which takes one bucket and MPI's own memory.
         let summed = program.params.iter().filter(|param| param.trainable && ranks > 1);
         let summed: u64 = summed.map(f32_bytes).sum();
         Ok(needed(device, &program, &settings.workload())?.saturating_add(summed))
