@@ -11,8 +11,8 @@ use crate::{Device, DeviceKind, Error, Result};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct LoadOptions {
-    /// A `tokenizer.json` or its folder, a llama2.c tokenizer, or `bytes`, in place of the
-    /// model's own.
+    /// A `tokenizer.json` or its folder, a hub id, a llama2.c tokenizer, or `bytes`, in place of
+    /// the model's own.
     pub tokenizer: Option<PathBuf>,
     /// Seeds the weights that no file holds.
     pub seed: u64,
@@ -136,14 +136,39 @@ pub fn open(name: &Path, seed: u64, weights: bool) -> Result<Subject> {
 
 /// Adds the tokenizer that is named, or else the model's own.
 pub fn with_tokenizer(subject: Subject, name: Option<&Path>) -> Result<Subject> {
-    match name {
-        Some(name) => subject.with_named_tokenizer(name).map_err(Error::new),
-        None => subject.with_own_tokenizer().map_err(Error::new),
+    let named = name.map(tokenizer_folder).transpose()?;
+    let folder = named.as_deref().or(subject.model.folder.as_deref());
+    let notice = folder.and_then(cache_notice);
+    let subject = match named {
+        Some(named) => subject.with_named_tokenizer(&named),
+        None => subject.with_own_tokenizer(),
+    };
+    let mut subject = subject.map_err(Error::new)?;
+    subject.model.notices.extend(notice);
+    Ok(subject)
+}
+
+/// The folder with a hub model's tokenizer and chat templates, and no weights. Any name that is
+/// not a hub id comes back as it is.
+pub fn tokenizer_folder(name: &Path) -> Result<PathBuf> {
+    match name.to_str().filter(|id| !name.exists() && anetrain_formats::is_hub_id(id)) {
+        Some(id) => fetch_tokenizer(id),
+        None => Ok(name.into()),
     }
 }
 
 #[cfg(feature = "hub")]
-use crate::hub::fetch;
+use crate::hub::{cache_notice, fetch, fetch_tokenizer};
+
+#[cfg(not(feature = "hub"))]
+fn cache_notice(_folder: &Path) -> Option<String> {
+    None
+}
+
+#[cfg(not(feature = "hub"))]
+fn fetch_tokenizer(id: &str) -> Result<PathBuf> {
+    fetch(id, false)
+}
 
 #[cfg(not(feature = "hub"))]
 fn fetch(id: &str, _weights: bool) -> Result<PathBuf> {

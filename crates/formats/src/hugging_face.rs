@@ -18,7 +18,8 @@ pub const WEIGHTS: &str = "model.safetensors";
 /// The file that says which shard holds each tensor.
 pub const INDEX: &str = "model.safetensors.index.json";
 
-pub(crate) fn read_config(path: &Path) -> Result<Config> {
+/// Reads a [`CONFIG`], and refuses a model that anetrain cannot run.
+pub fn read_config(path: &Path) -> Result<Config> {
     Config::from_json(disk::read_json(path)?).map_err(|error| Error::file(path, error))
 }
 

@@ -24,5 +24,5 @@ mod tensors;
 pub use error::{Error, Result};
 pub use float::Float;
 pub use model::{Kind, Model, ModelWeights, Trained};
-pub use open::{Resolver, is_plain_name};
+pub use open::{Resolver, is_hub_id, is_plain_name};
 pub use side_files::SideFiles;

@@ -70,7 +70,9 @@ fn locate(name: &Path, resolve: Resolver<'_>) -> Result<(PathBuf, String)> {
     }
 }
 
-fn is_hub_id(name: &str) -> bool {
+/// Whether a name has the form `owner/name` or `owner/name@revision`, and is not that of a file.
+pub fn is_hub_id(name: &str) -> bool {
+    let name = name.split_once('@').map_or(name, |(id, _revision)| id);
     let is_file = [".bin", ".json", ".safetensors"].iter().any(|ending| name.ends_with(ending));
     name.split_once('/').is_some_and(|(owner, model)| is_plain_name(owner) && is_plain_name(model))
         && !is_file

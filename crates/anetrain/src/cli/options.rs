@@ -85,7 +85,7 @@ pub const MODEL_HELP: &str = "A Hugging Face folder or hub id, a run folder, a l
     stories110m, smollm2-135m, qwen3-0.6b";
 
 pub const TOKENIZER_HELP: &str =
-    "A tokenizer.json, a llama2.c tokenizer, or `bytes` [default: the model's own]";
+    "A tokenizer.json, a hub id, a llama2.c tokenizer, or `bytes` [default: the model's own]";
 
 /// `--device`, and how the Neural Engine is used.
 #[derive(Debug, clap::Args)]

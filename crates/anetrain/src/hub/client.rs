@@ -1,203 +1,159 @@
-//! Downloads files of one model into the hub's cache layout.
+//! Asks the hub about one repository, and keeps the answers in the cache.
 //!
-//! It asks for a file's revision and hash with `HEAD`, as the Python client does. The `hf-hub`
-//! crate asks with a ranged `GET`, to which some mirrors give neither.
-
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+//! It asks for a file's commit and hash with `HEAD`, as `huggingface_hub` does, so a model needs
+//! no more of a mirror than its files.
 
 use anetrain_formats::is_plain_name;
-use indicatif::{ProgressBar, ProgressStyle};
-use ureq::{Agent, AgentBuilder, RedirectAuthHeaders, Request, Response};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use url::Url;
 
-use super::setting;
+use super::cache::Snapshot;
+use super::download::Remote;
+use super::failure::Failure;
+use super::http::{Http, Response, header};
+use super::repository::{Kind, Repository, is_safe_path};
+use crate::Error;
 
-const ATTEMPTS: usize = 3;
-const MAX_REDIRECTS: u32 = 5;
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
+/// The hub lists 1,000 entries a page, and advises repositories to stay under 100,000 files.
+const MAX_PAGES: usize = 1000;
 
-/// Why a file did not arrive.
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error("the server answered with status {0}")]
-    Status(u16),
-    /// The cache cannot be written.
-    #[error(transparent)]
-    Cache(#[from] io::Error),
-    #[error("{0}")]
-    Other(String),
+pub struct Client<'a> {
+    repository: Repository<'a>,
+    http: Http,
 }
 
-impl From<ureq::Error> for Failure {
-    fn from(error: ureq::Error) -> Self {
-        match error {
-            ureq::Error::Status(status, _) => Self::Status(status),
-            ureq::Error::Transport(cause) => Self::Other(cause.to_string()),
-        }
-    }
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
 }
 
-/// One revision of one model.
-pub struct Client {
-    /// The model's folder in the cache.
-    folder: PathBuf,
-    endpoint: String,
-    id: String,
-    revision: String,
-    token: Option<String>,
-    asking: Agent,
-    fetching: Agent,
+#[derive(Deserialize)]
+struct Entry {
+    #[serde(rename = "type")]
+    kind: String,
+    path: String,
 }
 
-impl Client {
-    /// Finds the newest revision by the file `probe`, so that all files come from that one.
-    pub fn new(
-        id: &str,
-        folder: PathBuf,
-        token: Option<String>,
-        probe: &str,
-    ) -> Result<Self, Failure> {
-        let patience = setting("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
-        let agent = |redirects| {
-            AgentBuilder::new()
-                .user_agent(concat!("anetrain/", env!("CARGO_PKG_VERSION")))
-                .try_proxy_from_env(true)
-                .timeout_connect(Duration::from_secs(10))
-                .timeout_read(Duration::from_secs(patience.unwrap_or(60)))
-                .redirects(redirects)
-                .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-                .build()
-        };
-        let endpoint = setting("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let mut client = Self {
-            folder,
-            endpoint: endpoint.trim_end_matches('/').into(),
-            id: id.into(),
-            revision: "main".into(),
-            token,
-            asking: agent(0),
-            fetching: agent(MAX_REDIRECTS),
-        };
-        client.revision = name_in(&client.head(probe)?, &["x-repo-commit"])?;
-        Ok(client)
+impl<'a> Client<'a> {
+    pub fn new(repository: Repository<'a>) -> Result<Self, Failure> {
+        Ok(Self { repository, http: Http::new()? })
     }
 
-    /// The folder of links to this revision's files.
-    pub fn snapshot(&self) -> PathBuf {
-        self.folder.join("snapshots").join(&self.revision)
+    /// The commit that `revision` stands for now, found by a file that it has.
+    pub fn commit_with(&self, revision: &str, path: &str) -> Result<String, Failure> {
+        name_in(&self.http.head(&self.file_url(revision, path))?, &["x-repo-commit"])
     }
 
-    /// Makes this the revision that the cache gives by default.
-    pub fn make_current(&self) -> io::Result<()> {
-        fs::create_dir_all(self.folder.join("refs"))?;
-        fs::write(self.folder.join("refs/main"), &self.revision)
+    /// The commit that the repository's revision stands for now, whatever files it has.
+    pub fn commit(&self) -> Result<String, Failure> {
+        let url = self.api_url(["revision", self.repository.revision]);
+        let Revision { sha } = read_json(self.http.get(&url, 0)?)?;
+        let unusable = || Failure::Connection("the answer has no usable commit".into());
+        Some(sha).filter(|sha| is_plain_name(sha)).ok_or_else(unusable)
     }
 
     /// Puts a file into the snapshot, unless it is there.
-    pub fn get(&self, name: &str) -> Result<(), Failure> {
-        let link = self.snapshot().join(name);
-        if link.exists() {
+    pub fn get(&self, snapshot: &Snapshot, path: &str) -> Result<(), Failure> {
+        if snapshot.has(path) {
             return Ok(());
         }
-        let hash = name_in(&self.head(name)?, &["x-linked-etag", "etag"])?;
-        let blob = self.folder.join("blobs").join(&hash);
-        fs::create_dir_all(self.folder.join("blobs"))?;
-        fs::create_dir_all(self.snapshot())?;
+        let url = self.file_url(&snapshot.commit, path);
+        let response = self.http.head(&url)?;
+        let hash = name_in(&response, &["x-linked-etag", "etag"])?;
+        // A redirect's length is that of its own text.
+        let length = header(&response, "content-length").filter(|_| response.status() == 200);
+        let size = header(&response, "x-linked-size").or(length).and_then(|n| n.parse().ok());
+        // Some mirrors say 0 for any `HEAD`. The hash still tells an empty file from another.
+        let remote = Remote { path, url, hash, size: size.filter(|&size| size > 0) };
 
-        // Several ranks on one machine wait for one download, and an interrupted one goes on.
-        let partial = blob.with_added_extension("partial");
-        let mut file = File::options().append(true).create(true).open(&partial)?;
-        file.lock()?;
-        if blob.exists() {
-            // Either it is the empty file that was just made, or another process has moved it.
-            let _ = fs::remove_file(&partial);
-        } else {
-            self.complete(name, &mut file)?;
-            file.sync_all()?;
-            fs::rename(&partial, &blob)?;
-        }
-        match std::os::unix::fs::symlink(Path::new("../../blobs").join(hash), link) {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error.into()),
-            _ => Ok(()),
-        }
+        let (blob, _lock) = snapshot.cache.lock_blob(&remote.hash)?;
+        remote.save(&self.http, &blob)?;
+        Ok(snapshot.link(path, &remote.hash)?)
     }
 
-    /// Goes on from where a broken connection left off, a few times.
-    fn complete(&self, name: &str, file: &mut File) -> Result<(), Failure> {
-        for _ in 1..ATTEMPTS {
-            if self.append(name, file).is_ok() {
-                return Ok(());
+    /// Like [`Client::get`], for a file that the commit may lack. Says whether it has it.
+    pub fn get_if_any(&self, snapshot: &Snapshot, path: &str) -> Result<bool, Failure> {
+        if !snapshot.is_settled(path) {
+            match self.get(snapshot, path) {
+                Err(failure) if failure.is_absence() => snapshot.record_absence(path)?,
+                result => result?,
             }
         }
-        self.append(name, file)
+        Ok(snapshot.has(path))
     }
 
-    /// Adds the part of a file that `file` lacks.
-    fn append(&self, name: &str, file: &mut File) -> Result<(), Failure> {
-        let mut request = self.prepare(self.fetching.get(&self.url(name)));
-        if let have @ 1.. = file.metadata()?.len() {
-            request = request.set("Range", &format!("bytes={have}-"));
+    /// The sorted paths of all files in `folder` and below it. The root is `""`.
+    pub fn list(&self, commit: &str, folder: &str) -> Result<Vec<String>, Failure> {
+        let mut url =
+            self.api_url(["tree", commit].into_iter().chain(folder.split_terminator('/')));
+        url.set_query(Some("recursive=true&expand=false"));
+        let mut paths = Vec::new();
+        for _ in 0..MAX_PAGES {
+            let response = self.http.get(&url, 0)?;
+            let next = next_page(&response, &url)?;
+            let entries: Vec<Entry> = read_json(response)?;
+            paths.extend(entries.into_iter().filter(|e| e.kind == "file").map(|e| e.path));
+            let Some(next) = next else {
+                paths.sort();
+                return self.check_paths(paths);
+            };
+            url = next;
         }
-        let response = request.call();
-        // Start again if the server sends the whole file, or refuses this range.
-        if matches!(&response, Err(ureq::Error::Status(416, _)))
-            || response.as_ref().is_ok_and(|response| response.status() != 206)
-        {
-            file.set_len(0)?;
-        }
-        let response = response?;
-        let length = response.header("content-length").and_then(|length| length.parse().ok());
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
-        let bar = length.map_or_else(ProgressBar::no_length, ProgressBar::new);
-        let bar =
-            bar.with_style(style.expect("the template is valid")).with_message(name.to_owned());
-        let mut body = BufReader::with_capacity(1 << 16, bar.wrap_read(response.into_reader()));
-        // Not `io::copy`, whose error does not tell the connection from the disk.
-        loop {
-            let bytes = body.fill_buf().map_err(|cause| Failure::Other(cause.to_string()))?;
-            if bytes.is_empty() {
-                return Ok(());
-            }
-            file.write_all(bytes)?;
-            let written = bytes.len();
-            body.consume(written);
+        Err(self.unfit(format!("its list of files has more than the limit of {MAX_PAGES} pages")))
+    }
+
+    fn check_paths(&self, paths: Vec<String>) -> Result<Vec<String>, Failure> {
+        match paths.iter().find(|path| !is_safe_path(path)) {
+            Some(path) => Err(self.unfit(format!("it has a file with the unsafe path {path:?}"))),
+            None => Ok(paths),
         }
     }
 
-    /// Follows redirects within the hub, as for a renamed model, but not the one to storage.
-    fn head(&self, name: &str) -> Result<Response, Failure> {
-        let mut url = self.url(name);
-        for _ in 0..MAX_REDIRECTS {
-            let request = self.prepare(self.asking.head(&url));
-            let origin = request.request_url()?.as_url().origin().ascii_serialization();
-            let response = request.call()?;
-            match response.header("location") {
-                Some(path) if path.starts_with('/') => url = origin + path,
-                _ => return Ok(response),
-            }
-        }
-        Err(Failure::Other("the server redirects without end".into()))
+    fn unfit(&self, problem: String) -> Failure {
+        let repository = self.repository;
+        let advice = "download the files that you need yourself, and give their path";
+        Error::new(format!("{repository} cannot be downloaded, as {problem}; {advice}")).into()
     }
 
-    fn url(&self, name: &str) -> String {
-        format!("{}/{}/resolve/{}/{name}", self.endpoint, self.id, self.revision)
+    fn file_url(&self, revision: &str, path: &str) -> Url {
+        let Repository { kind, owner, name, .. } = self.repository;
+        let prefix = (kind != Kind::Model).then_some(kind.plural());
+        let parts = [owner, name, "resolve", revision].into_iter().chain(path.split('/'));
+        self.http.url(prefix.into_iter().chain(parts))
     }
 
-    fn prepare(&self, request: Request) -> Request {
-        let request = request.set("Accept-Encoding", "identity");
-        match &self.token {
-            Some(token) => request.set("Authorization", &format!("Bearer {token}")),
-            None => request,
-        }
+    fn api_url<'b>(&'b self, rest: impl IntoIterator<Item = &'b str>) -> Url {
+        let Repository { kind, owner, name, .. } = self.repository;
+        self.http.url(["api", kind.plural(), owner, name].into_iter().chain(rest))
     }
 }
 
 /// The first of these headers that the response has. It becomes a file's name, so it must be plain.
 fn name_in(response: &Response, headers: &[&str]) -> Result<String, Failure> {
-    let value = headers.iter().find_map(|header| response.header(header));
+    let value = headers.iter().find_map(|name| header(response, name));
     let name = value.map(|value| value.trim_start_matches("W/").trim_matches('"'));
-    name.filter(|name| is_plain_name(name))
-        .map(String::from)
-        .ok_or_else(|| Failure::Other(format!("the answer has no usable {}", headers.join(" or "))))
+    name.filter(|name| is_plain_name(name)).map(String::from).ok_or_else(|| {
+        let headers = headers.join(" or ");
+        Failure::Connection(format!("the answer has no usable {headers}, so it may be a proxy's"))
+    })
+}
+
+fn read_json<T: DeserializeOwned>(response: Response) -> Result<T, Failure> {
+    let body = response.into_body().into_with_config().limit(MAX_ANSWER_BYTES).read_to_vec();
+    let body = body.map_err(|cause| Failure::Connection(cause.to_string()))?;
+    serde_json::from_slice(&body)
+        .map_err(|cause| Failure::Connection(format!("the answer is not the hub's JSON ({cause})")))
+}
+
+/// The address in a header such as `Link: <https://...>; rel="next"`.
+fn next_page(response: &Response, page: &Url) -> Result<Option<Url>, Failure> {
+    let headers = response.headers().get_all("link").into_iter();
+    let links = headers.filter_map(|value| value.to_str().ok()).flat_map(|value| value.split('<'));
+    let mut links = links.filter_map(|link| link.split_once('>'));
+    let next = links.find(|(_, parameters)| parameters.replace('"', "").contains("rel=next"));
+    next.map(|(address, _)| page.join(address)).transpose().map_err(|cause| {
+        Failure::Connection(format!("the list of files has a bad link to its next page ({cause})"))
+    })
 }

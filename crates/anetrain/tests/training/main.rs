@@ -8,6 +8,8 @@ mod generation;
 #[cfg(feature = "hub")]
 mod hub;
 mod library;
+#[cfg(feature = "hub")]
+mod mock_hub;
 mod project;
 mod survival;
 mod updates;
