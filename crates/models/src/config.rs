@@ -89,7 +89,8 @@ impl Config {
             ("torch_dtype", json!(dtype)),
             ("dtype", json!(dtype)),
         ];
-        json.extend(explicit.map(|(key, value)| (key.to_owned(), value)));
+        let rope = self.rope.to_json(Fields(&self.json));
+        json.extend(explicit.into_iter().chain(rope).map(|(key, value)| (key.to_owned(), value)));
         Value::Object(json)
     }
 

@@ -3,7 +3,7 @@
 use std::f32::consts::TAU;
 
 use anetrain_ir::Rotation;
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
 use crate::config::MAX_CONTEXT;
 use crate::fields::{Fields, required};
@@ -39,12 +39,9 @@ pub enum RopeScaling {
 }
 
 impl Rope {
-    /// Version 4 of `transformers` writes `rope_theta` and `rope_scaling`. Version 5 puts both
-    /// under `rope_parameters`, and prefers `rope_scaling` if a config has the two.
     pub(crate) fn from_config(config: Fields<'_>) -> Result<Self> {
         let empty = Map::new();
-        let old = config.object("rope_scaling")?.filter(|fields| !fields.0.is_empty());
-        let rope = old.or(config.object("rope_parameters")?).unwrap_or(Fields(&empty));
+        let rope = settings(config)?.unwrap_or(Fields(&empty));
         rope.refuse_unless("partial_rotary_factor", &json!(1))?;
         let number = |key| required(key, rope.positive(key)?);
         let scaling = match rope.text("rope_type")?.or(rope.text("type")?).unwrap_or("default") {
@@ -71,6 +68,34 @@ impl Rope {
         };
         let base = rope.positive("rope_theta")?.or(config.positive("rope_theta")?);
         Ok(Self { base: base.unwrap_or(10_000.0), scaling })
+    }
+
+    /// The keys for both layouts, given the `config` that this came from. A program that finds only
+    /// the other version's layout takes a base of 10,000 and no scaling, without a word.
+    pub(crate) fn to_json(self, config: Fields<'_>) -> [(&'static str, Value); 3] {
+        // The config's own numbers are kept, as they have more digits than an f32.
+        let mut scaling =
+            settings(config).ok().flatten().map_or_else(Map::new, |rope| rope.0.clone());
+        let base = scaling.shift_remove("rope_theta").filter(|base| !base.is_null());
+        let base = base.as_ref().or(config.get("rope_theta")).and_then(Value::as_f64);
+        let base = json!(base.unwrap_or(self.base.into()));
+        let kind = match self.scaling {
+            RopeScaling::None => "default",
+            RopeScaling::Linear(_) => "linear",
+            RopeScaling::Llama3 { context, .. } => {
+                scaling.insert("original_max_position_embeddings".into(), context.into());
+                "llama3"
+            }
+        };
+        scaling.insert("rope_type".into(), kind.into());
+        // Readers from before `rope_type` know linear scaling by this key.
+        if kind == "linear" || scaling.contains_key("type") {
+            scaling.insert("type".into(), kind.into());
+        }
+        let mut parameters = scaling.clone();
+        parameters.insert("rope_theta".into(), base.clone());
+        let scaling = if kind == "default" { Value::Null } else { scaling.into() };
+        [("rope_theta", base), ("rope_scaling", scaling), ("rope_parameters", parameters.into())]
     }
 
     /// The frequencies of a head, in f32 as `transformers` computes them.
@@ -106,4 +131,11 @@ impl Rope {
             }
         }
     }
+}
+
+/// Version 4 of `transformers` writes `rope_theta` and `rope_scaling`. Version 5 puts both under
+/// `rope_parameters`, and prefers `rope_scaling` if a config has the two.
+fn settings(config: Fields<'_>) -> Result<Option<Fields<'_>>> {
+    let old = config.object("rope_scaling")?.filter(|fields| !fields.0.is_empty());
+    Ok(old.or(config.object("rope_parameters")?))
 }

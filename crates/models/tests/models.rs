@@ -113,3 +113,37 @@ fn random_values_depend_on_the_name_and_seed_and_have_their_deviation() {
     let moment = |power| values.iter().map(|value| value.powi(power)).sum::<f32>() / 20_001.0;
     assert!(moment(1).abs() < 0.015 && (moment(2).sqrt() - 0.5).abs() < 0.01);
 }
+
+#[test]
+fn rope_is_written_so_that_either_layout_alone_gives_the_same() {
+    let llama3 = json!({
+        "rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    });
+    let mut whole = llama3.clone();
+    whole["rope_theta"] = json!(500_000.1);
+    let cases = [
+        (json!({}), 1e4),
+        (json!({ "rope_theta": 100_000, "rope_scaling": null }), 1e5),
+        (json!({ "rope_parameters": { "rope_type": "default", "rope_theta": 1e6 } }), 1e6),
+        (json!({ "rope_theta": 7.0, "rope_parameters": { "rope_theta": 1e6 } }), 1e6),
+        (
+            json!({ "rope_theta": 300.0, "rope_scaling": { "type": "linear", "factor": 2.0 } }),
+            300.0,
+        ),
+        (json!({ "rope_theta": 5e5, "rope_scaling": llama3, "max_position_embeddings": 64 }), 5e5),
+        (json!({ "rope_parameters": whole, "max_position_embeddings": 64 }), 500_000.1),
+    ];
+    for (changes, base) in cases {
+        let original = config(changes).unwrap();
+        let written = original.to_json("float32");
+        assert_eq!([&written["rope_theta"], &written["rope_parameters"]["rope_theta"]], [base; 2]);
+        assert!(written["rope_scaling"]["rope_theta"].is_null());
+        for unknown in [&["rope_parameters"][..], &["rope_theta", "rope_scaling"]] {
+            let mut seen = written.clone();
+            seen.as_object_mut().unwrap().retain(|key, _| !unknown.contains(&key.as_str()));
+            assert_eq!(Config::from_json(seen).unwrap().rope, original.rope, "{written}");
+        }
+        // A resumed run compares its config with the one that it stored.
+        assert_eq!(Config::from_json(written.clone()).unwrap().to_json("float32"), written);
+    }
+}
