@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use anetrain_ir::{Program, Result, Weights};
+use anetrain_ir::{Error, Program, Result, Weights};
 use anetrain_mil::{Builder, DType, Module, Type, Value};
 use anetrain_mil_eval::HostDriver;
 use half::f16;
@@ -22,6 +22,11 @@ use crate::parameters::{Sharding, read_param};
 use crate::recipe::{Recipe, Work};
 use crate::scaling::{Aim, Scale, TARGET};
 use crate::{AneOptions, tables};
+
+/// From here on, the engine's arithmetic gives infinity (R35).
+const LOGIT_LIMIT: f32 = 32_768.0;
+/// The largest power of two, up or down, that is a normal number in fp16.
+const MAX_SHIFT: i32 = 14;
 
 /// A program from `token_ids`, int32 `[1, S]`, to `logits`, fp16 `[1, S, vocabulary]`, where `S` is
 /// the length of `sample`. The sample's activations set the scales.
@@ -47,10 +52,16 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
     let shards =
         add(Work::Function(logits_function(sharding), classifier), &hidden, "the classifier")?;
 
-    let unscale = |(logits, stored): (Value, Stored)| {
-        let factor = builder.scalar(stored.scale.factor().recip());
-        if stored.scale.exponent == 0 { logits } else { builder.mul(logits, factor) }
-    };
+    let largest = shards.iter().map(|(_, stored)| stored.scale.peak).fold(0.0, f32::max);
+    if largest >= LOGIT_LIMIT {
+        return Err(Error::Numeric(format!(
+            "the model's logits reach {largest:.0}, and a Core ML package gives them in fp16, \
+             which the Neural Engine keeps under {LOGIT_LIMIT}; export it with `--format hf` or \
+             `gguf`, or check that its training did not diverge"
+        )));
+    }
+    let unscale =
+        |(logits, stored): (Value, Stored)| at_true_size(&mut builder, logits, stored.scale);
     let shards: Vec<Value> = shards.into_iter().map(unscale).collect();
     let logits = builder.concat(&shards, 1);
     let logits =
@@ -59,6 +70,18 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
     let logits = builder.transpose(logits, &[0, 2, 1]);
     builder.output("logits", logits);
     Ok(builder.finish())
+}
+
+/// Undoes a scale, in several steps if fp16 cannot hold its factor.
+fn at_true_size(builder: &mut Builder, mut value: Value, scale: Scale) -> Value {
+    let mut exponent = scale.exponent;
+    while exponent != 0 {
+        let shift = exponent.clamp(-MAX_SHIFT, MAX_SHIFT);
+        let factor = builder.scalar(2f32.powi(-shift));
+        value = builder.mul(value, factor);
+        exponent -= shift;
+    }
+    value
 }
 
 /// Adds the program's input and its lookup. Also returns what that gives for `sample`.
@@ -114,7 +137,14 @@ fn add_calibrated(
     let mut kernel = Kernel::on_cpu(engine, recipe, &lowered, &mut tables)?;
     // The first run backs off from what it has not measured yet. The second knows it all.
     let mut run = || kernel.run(Site { index: 0, name }, std::slice::from_ref(stored), &buffers);
-    let results = run().and_then(|_| run())?;
+    let results = run().and_then(|_| run()).map_err(|error| match error {
+        // The kernel's own advice is for a run in training.
+        Error::Numeric(_) => Error::Numeric(format!(
+            "no scale brings the values of {name} into the fp16 range of a Core ML package; if \
+             this is `--dtype int8`, try `f16`, and otherwise export with `--format hf` or `gguf`"
+        )),
+        other => other,
+    })?;
     let factors = kernel.ports.factors.as_ref().map_or(Ok(Vec::new()), |buffer| buffer.to_vec())?;
 
     let graph = with_fixed_factors(&lowered, |row| factors[row * geometry.seq]);

@@ -189,3 +189,40 @@ fn the_core_ml_program_gives_the_interpreters_logits_for_other_tokens_than_its_s
 fn a_core_ml_program_can_take_a_single_token() {
     assert_core_ml_gives_the_right_logits(&Case::new("odd", Llama::ODD.program()), 1);
 }
+
+/// The aligned model, with each parameter whose name has one of these parts times its factor.
+fn magnified(factors: &[(&str, f32)]) -> Case {
+    let mut case = Case::new("magnified", Llama::ALIGNED.program());
+    for &(part, factor) in factors {
+        let chosen: Vec<_> =
+            case.program.each_param().filter(|(_, param)| param.name.contains(part)).collect();
+        assert!(!chosen.is_empty(), "{part}");
+        for (id, _) in chosen {
+            case.weights[id.0].iter_mut().for_each(|x| *x *= factor);
+        }
+    }
+    case
+}
+
+#[test]
+fn a_core_ml_program_holds_a_residual_stream_of_millions() {
+    let from_the_start = [("embedding", 2e6), ("attention.o", 2e6), ("mlp.down", 2e6)];
+    for factors in [&from_the_start[..], &[("layers.0.mlp.down", 2e6)]] {
+        assert_core_ml_gives_the_right_logits(&magnified(factors), 9);
+    }
+}
+
+#[test]
+fn what_a_core_ml_program_cannot_hold_is_refused_by_cause() {
+    let cases = [
+        ("classifier", 1e5, "logits reach"),
+        ("classifier", 1e12, "logits reach"),
+        ("layers.1.attention.q", 1e6, "layers.1.attention"),
+    ];
+    for (part, factor, cause) in cases {
+        let case = magnified(&[(part, factor)]);
+        let error =
+            core_ml_module(&case.program, &case.weights, &[1, 2, 3]).unwrap_err().to_string();
+        assert!(error.contains(cause) && error.contains("Core ML"), "{error}");
+    }
+}
