@@ -10,6 +10,7 @@ import torch
 from checkpoints import FAMILIES, SEQ, loss_on, random_model, relative_error, write_tokens
 from mil_oracle import infer_package
 from mil_replay import replay
+from safetensors.torch import load_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -18,6 +19,7 @@ QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+TORCH_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # llama.cpp's own kernels round keys and values to f16 unless told otherwise.
 EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "-c", 256, "--no-warmup")
 
@@ -79,13 +81,12 @@ def our_greedy_text(anetrain):
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
 @pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3"])
 def test_transformers_gets_our_loss(anetrain, export, tmp_path, family, dtype):
-    source = random_model(family, kept_by_anetrain=[1, "two"])
+    # Weights that the type can hold must come through unchanged.
+    source = random_model(family, kept_by_anetrain=[1, "two"]).to(TORCH_TYPES[dtype]).float()
     source.save_pretrained(tmp_path / "start")
     out = export(tmp_path / "start", "hf", "out", "--dtype", dtype)
     model = AutoModelForCausalLM.from_pretrained(out, dtype="auto")
-    assert (
-        model.dtype == {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[dtype]
-    )
+    assert model.dtype == TORCH_TYPES[dtype]
     assert model.config.kept_by_anetrain == [1, "two"]
     for name, value in source.state_dict().items():
         assert torch.equal(model.state_dict()[name], value.to(model.dtype)), name
@@ -93,6 +94,59 @@ def test_transformers_gets_our_loss(anetrain, export, tmp_path, family, dtype):
     windows = write_tokens(tmp_path / "ids.bin", 101)
     ours = anetrain.json("eval", "--model", out, "--data", tmp_path / "ids.bin", "--seq", SEQ)[-1]
     assert ours["loss"] == pytest.approx(loss_on(model.float(), windows).item(), rel=1e-5)
+
+
+def exported_weights(out):
+    """Every weight in a folder or a GGUF file, by name."""
+    if out.is_dir():
+        return {name: w.double() for name, w in load_file(out / "model.safetensors").items()}
+    tensors = gguf.GGUFReader(out).tensors
+    return {t.name: torch.tensor(gguf.dequantize(t.data, t.tensor_type)).double() for t in tensors}
+
+
+@pytest.mark.parametrize("is_adapter", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("hf", "bf16"), ("hf", "f16"), ("gguf", "bf16"), ("gguf", "f16"), ("gguf", "int8")],
+)
+def test_a_light_tuning_survives_rounding(anetrain, export, tmp_path, kind, dtype, is_adapter):
+    # The base lies on the grid of the type, as a published model does.
+    base = random_model("qwen3", hidden_size=256, intermediate_size=512, head_dim=16)
+    base.to(TORCH_TYPES.get(dtype, torch.bfloat16)).save_pretrained(tmp_path / "base")
+    write_tokens(tmp_path / "ids.bin", 101)
+    # Adam moves each weight by the rate, here about a tenth of the step between typical weights.
+    rate = (3e-6 if dtype == "f16" else 2e-5) * (4 if is_adapter else 1)
+    anetrain(
+        *("train", "--model", tmp_path / "base", "--data", tmp_path / "ids.bin", "--seq", SEQ),
+        *("--steps", 1, "--warmup", 0, "--lr", rate, "--weight-decay", 0, "--val-fraction", 0),
+        *("--out", tmp_path / "run", "--device", "cpu", *["--lora-rank", 4] * is_adapter),
+    )
+
+    def change(dtype):
+        before, after = (
+            exported_weights(export(tmp_path / name, kind, f"{name}-{dtype}", "--dtype", dtype))
+            for name in ["base", "run"]
+        )
+        return torch.cat([(after[name] - before[name]).flatten() for name in before])
+
+    exact, rounded = change("f32"), change(dtype)
+    share_left = float(rounded @ exact / (exact @ exact))
+    # In Q8_0 a few of the base's weights lie halfway between two codes. Any change tips those over.
+    assert 0.95 < share_left < (1.1 if dtype == "int8" else 1.05)
+
+
+@pytest.mark.parametrize("family", ["llama3", "linear", "qwen3"])
+def test_either_layout_of_rope_alone_gives_transformers_the_same_logits(export, tmp_path, family):
+    source, ids = random_model(family), torch.arange(60)[None]
+    source.save_pretrained(tmp_path / "start")
+    out = export(tmp_path / "start", "hf", "out")
+    config = json.loads((out / "config.json").read_text())
+    for unknown in [[], ["rope_parameters"], ["rope_theta", "rope_scaling"]]:
+        seen = {key: value for key, value in config.items() if key not in unknown}
+        (out / "config.json").write_text(json.dumps(seen))
+        assert torch.equal(
+            AutoModelForCausalLM.from_pretrained(out)(ids).logits, source(ids).logits
+        )
 
 
 def test_a_model_of_bytes_takes_its_tokenizer_along(export):

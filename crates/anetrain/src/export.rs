@@ -7,6 +7,7 @@ use std::str::FromStr;
 use anetrain_data::{Dataset, ReadOptions};
 use anetrain_formats::Float;
 use anetrain_formats::export::{self, GgufType};
+use anetrain_ir::Weights;
 use anetrain_train::{Calibration, Subject, memory};
 
 use crate::{Error, Model, Result};
@@ -173,7 +174,11 @@ fn core_ml(
     let program = model.program()?;
     let sample: Vec<u32> = calibration.tokens.iter().copied().cycle().take(seq).collect();
     export::export_folder(&model, out, "Manifest.json", |folder| {
-        let module = anetrain_ane::core_ml_module(&program, &model.weights(&program), &sample)?;
+        let exact = model.weights(&program);
+        // Int8 must round the very weights that `eval --quantize int8` rounds.
+        let weights: &dyn Weights =
+            if dtype == Dtype::Int8 { &exact } else { &export::HalfPrecision(&exact) };
+        let module = anetrain_ane::core_ml_module(&program, weights, &sample)?;
         let metadata = [("anetrain", env!("CARGO_PKG_VERSION"))];
         anetrain_mil::coreml::write_package(folder, &module, &metadata).map_err(|cause| match cause
             .kind()

@@ -1,10 +1,8 @@
 //! The types that weights are stored in.
 
 use anetrain_disk::Output;
-use half::vec::HalfFloatVecExt;
-use half::{bf16, f16};
 
-use crate::{Error, Result};
+use crate::{Error, Result, rounding};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensors are copied as the files hold them");
 
@@ -36,18 +34,14 @@ impl Float {
         }
     }
 
-    /// Writes `values`, or refuses the tensor `name` if one would not be finite.
+    /// Writes `values`, with [`rounding`] if need be, or refuses the tensor `name` if one overflows.
     pub(crate) fn write(self, name: &str, values: &[f32], output: &mut Output) -> Result<()> {
         for chunk in values.chunks(CHUNK) {
             self.check_range(name, chunk)?;
             match self {
                 Self::F32 => output.put(bytemuck::cast_slice(chunk))?,
-                Self::F16 => {
-                    output.put(bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(chunk)))?
-                }
-                Self::Bf16 => {
-                    output.put(bytemuck::cast_slice(&Vec::<bf16>::from_f32_slice(chunk)))?
-                }
+                Self::F16 => output.put(bytemuck::cast_slice(&rounding::to_f16(chunk)))?,
+                Self::Bf16 => output.put(bytemuck::cast_slice(&rounding::to_bf16(chunk)))?,
             }
         }
         Ok(())

@@ -14,6 +14,7 @@ mod maderix;
 mod model;
 mod open;
 mod peft;
+mod rounding;
 mod safetensors;
 mod save;
 mod scales;

@@ -6,11 +6,13 @@ mod llama2c;
 
 use std::path::Path;
 
+use anetrain_ir::{ParamId, Weights};
 pub use destination::export_folder;
 pub use gguf::{GgufType, gguf};
 pub use llama2c::llama2c;
 
-use crate::{Error, Float, Model, Result};
+use crate::float::CHUNK;
+use crate::{Error, Float, Model, Result, rounding};
 
 /// Writes a Hugging Face folder.
 pub fn hugging_face(model: &Model, out: &Path, float: Float) -> Result<()> {
@@ -37,6 +39,17 @@ fn write_folder(model: &Model, out: &Path, float: Float) -> Result<()> {
     export_folder(&model, out, key_file, |new| {
         model.write(new, out, &program, &model.weights(&program), float)
     })
+}
+
+/// Weights at f16's precision, rounded as in every other export.
+pub struct HalfPrecision<'a>(pub &'a dyn Weights);
+
+impl Weights for HalfPrecision<'_> {
+    fn read(&self, param: ParamId, into: &mut [f32]) -> anetrain_ir::Result<()> {
+        self.0.read(param, into)?;
+        into.chunks_mut(CHUNK).for_each(rounding::to_f16_precision);
+        Ok(())
+    }
 }
 
 /// A format that holds one standard model has no room for a researcher's layers.

@@ -3,11 +3,12 @@ use std::path::Path;
 
 use anetrain_formats::export::{self, GgufType};
 use anetrain_formats::{Float, Model, Result};
+use anetrain_ir::{ParamId, Weights};
 use anetrain_models::EMBEDDING;
 use anetrain_text::Tokenizer;
 use serde_json::json;
 
-use crate::fixture::{Fixture, WEIGHTS, fails, open};
+use crate::fixture::{Fixture, WEIGHTS, fails, open, values};
 
 type Exporter = fn(&Model, &Path) -> Result<()>;
 
@@ -117,4 +118,38 @@ fn gguf_refuses_a_tokenizer_whose_ids_llama_cpp_would_not_give() {
     fixture.set("tokenizer.json", "decoder", json!({ "type": "ByteFallback" }));
     fails(export_with("pre_tokenizer", json!({ "type": "Whitespace" })), &["`pre_tokenizer`"]);
     export_with("pre_tokenizer", json!({ "type": "Metaspace", "replacement": "▁" })).unwrap();
+}
+
+#[test]
+fn a_tuning_of_less_than_half_a_step_survives_in_16_bits() {
+    // Each type's step above 1.
+    for (float, step) in [(Float::Bf16, 2f32.powi(-7)), (Float::F16, 2f32.powi(-10))] {
+        let fixture = Fixture::new(true);
+        fixture.edit_tensors(WEIGHTS, |all| {
+            all.values_mut().for_each(|(_, values)| values.fill(1.0 + step / 4.0));
+        });
+        let [first, second] = ["first", "second"].map(|out| {
+            export::hugging_face(&fixture.open("base").unwrap(), &fixture.path(out), float)
+                .unwrap();
+            values(&fixture.open(out).unwrap()).unwrap()
+        });
+        assert_eq!(first, second);
+        let moves: Vec<f32> = first.values().flatten().map(|value| (value - 1.0) / step).collect();
+        // Equal tensors round alike, so about 500 values are independent: a deviation of 0.02.
+        let mean = moves.iter().sum::<f32>() / moves.len() as f32;
+        assert!((mean - 0.25).abs() < 0.08, "{mean}");
+    }
+}
+
+#[test]
+fn weights_for_core_ml_keep_their_mean_at_sizes_beyond_f16() {
+    let step = 2f32.powi(-10);
+    for size in [2f32.powi(-40), -1.0, 2f32.powi(40)] {
+        let (weights, mut rounded) = (vec![vec![size * (1.0 + step / 4.0); 4000]], [0.0; 4000]);
+        export::HalfPrecision(&weights).read(ParamId(0), &mut rounded).unwrap();
+        assert!(rounded.iter().all(|value| [size, size * (1.0 + step)].contains(value)));
+        // A quarter go up, with a deviation of 27.
+        let raised = rounded.iter().filter(|&&value| value != size).count();
+        assert!(raised.abs_diff(1000) < 140, "{raised}");
+    }
 }
