@@ -37,19 +37,7 @@ impl Device for Cpu {
     }
 
     fn plan(&self, program: &Program, workload: &Workload) -> Result<Plan> {
-        let blueprint = Blueprint::new(self, program, workload)?;
-        let layout = Layout::new(program, self.isa.lanes());
-        let [gradients, moments] =
-            workload.optimizer.map_or([0; 2], |optimizer| State::floats(&layout, optimizer));
-        let floats = [
-            ("weights", layout.all),
-            ("gradients", gradients),
-            ("optimizer", moments),
-            ("activations", blueprint.arena_floats()),
-        ];
-        let used = floats.into_iter().filter(|&(_, floats)| floats > 0);
-        let memory = used.map(|(purpose, floats)| (purpose, 4 * floats as u64)).collect();
-        Ok(Plan { placement: placement(program, workload), memory, ..Plan::default() })
+        plan(self.threads, self.isa.lanes(), program, workload)
     }
 
     fn load(
@@ -72,6 +60,28 @@ impl Device for Cpu {
     }
 }
 
+/// The cost of a workload with vectors of `lanes` floats, which this processor need not have.
+pub(crate) fn plan(
+    threads: usize,
+    lanes: usize,
+    program: &Program,
+    workload: &Workload,
+) -> Result<Plan> {
+    let blueprint = Blueprint::new(threads, lanes, program, workload)?;
+    let layout = Layout::new(program, lanes);
+    let [gradients, moments] =
+        workload.optimizer.map_or([0; 2], |optimizer| State::floats(&layout, optimizer));
+    let floats = [
+        ("weights", layout.all),
+        ("gradients", gradients),
+        ("optimizer", moments),
+        ("activations", blueprint.arena_floats()),
+    ];
+    let used = floats.into_iter().filter(|&(_, floats)| floats > 0);
+    let memory = used.map(|(purpose, floats)| (purpose, 4 * floats as u64)).collect();
+    Ok(Plan { placement: placement(program, workload), memory, ..Plan::default() })
+}
+
 /// The schedules of a workload, which share one arena.
 pub(crate) struct Blueprint {
     pub(crate) sizes: Sizes,
@@ -81,10 +91,14 @@ pub(crate) struct Blueprint {
 }
 
 impl Blueprint {
-    pub(crate) fn new(cpu: &Cpu, program: &Program, workload: &Workload) -> Result<Self> {
+    pub(crate) fn new(
+        threads: usize,
+        lanes: usize,
+        program: &Program,
+        workload: &Workload,
+    ) -> Result<Self> {
         program.verify()?;
         check_token_count(workload.batch.checked_mul(workload.seq))?;
-        let (threads, lanes) = (cpu.threads, cpu.isa.lanes());
         let sizes = Sizes {
             tokens: workload.tokens().next_multiple_of(lanes),
             span: workload.seq,

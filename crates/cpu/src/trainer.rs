@@ -70,7 +70,7 @@ impl Trainer {
         workload: &Workload,
         weights: &dyn Weights,
     ) -> Result<Self> {
-        let blueprint = Blueprint::new(cpu, program, workload)?;
+        let blueprint = Blueprint::new(cpu.threads, cpu.isa.lanes(), program, workload)?;
         let arena = Memory::new(blueprint.arena_floats(), "the activations")?;
         let layout = Layout::new(program, blueprint.sizes.lanes);
         let state = workload

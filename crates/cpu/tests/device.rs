@@ -1,4 +1,4 @@
-//! What the CPU promises beyond its results: its memory, its bits and its refusals.
+//! What the CPU promises beyond its results: its allocations, its bits and its refusals.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,7 +7,7 @@ use anetrain_conformance::{
     ADAMW, Llama, packed_batch, random_tokens, random_weights, relative_error, whole_batch,
 };
 use anetrain_cpu::Cpu;
-use anetrain_ir::{Batch, Device, Error, KvCache, Program, Update, Workload};
+use anetrain_ir::{Batch, Device, Error, KvCache, Update, Workload};
 
 const UPDATE: Update =
     Update { step: 1, learning_rate: 0.01, weight_decay: 0.1, gradient_scale: 0.5 };
@@ -26,11 +26,6 @@ const WIDE: Llama = Llama {
 
 fn training(batch: usize, seq: usize) -> Workload {
     Workload { batch, seq, optimizer: Some(ADAMW), recompute: false }
-}
-
-fn bytes(program: &Program, workload: &Workload, purpose: &str) -> u64 {
-    let plan = Cpu::new(2).plan(program, workload).unwrap();
-    plan.memory.iter().find(|(name, _)| *name == purpose).map_or(0, |&(_, bytes)| bytes)
 }
 
 struct CountingAllocator;
@@ -159,30 +154,6 @@ fn racing_threads_give_the_same_bits_every_time() {
     };
     let runs = [0; 4].map(train);
     assert_eq!(runs, [runs[0]; 4]);
-}
-
-#[test]
-fn activations_grow_linearly_with_the_sequence_and_never_hold_all_logits() {
-    let program = Llama { vocabulary: 30_000, ..Llama::ALIGNED }.program();
-    let [short, long] = [4096, 16_384].map(|seq| bytes(&program, &training(1, seq), "activations"));
-    assert!(long <= 4 * short, "{short} bytes became {long}");
-    assert!(short < 4096 * 30_000 * 4 / 8, "{short} bytes");
-}
-
-#[test]
-fn recomputing_evaluating_and_freezing_each_save_their_memory() {
-    let deep = Llama { layers: 24, ..Llama::ALIGNED };
-    let (program, workload) = (deep.program(), training(8, 128));
-    let activations = |workload| bytes(&program, &workload, "activations");
-    assert!(2 * activations(Workload { recompute: true, ..workload }) < activations(workload));
-    let evaluation = Workload { optimizer: None, ..workload };
-    assert!(10 * activations(evaluation) < activations(workload));
-    assert_eq!(
-        bytes(&program, &evaluation, "gradients") + bytes(&program, &evaluation, "optimizer"),
-        0
-    );
-    let adapted = Llama { lora: Some(1), ..deep }.program();
-    assert!(4 * bytes(&adapted, &workload, "optimizer") < bytes(&program, &workload, "optimizer"));
 }
 
 #[test]

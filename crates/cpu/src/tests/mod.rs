@@ -1,6 +1,8 @@
 //! Every instruction set against the interpreter. These are unit tests so that they also run under
 //! emulation, and with the portable stand-in for AVX-512.
 
+mod memory;
+
 use anetrain_conformance::{
     ADAMW, F32_TOLERANCE, Llama, Suite, packed_batch, random_tokens, random_weights, read_slot,
     relative_error, whole_batch,

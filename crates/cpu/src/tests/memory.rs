@@ -1,0 +1,83 @@
+//! The memory that a plan asks for. Matrices are padded to whole panels, so it depends on the
+//! width of a vector, and each test plans for every width whatever this processor has.
+
+use anetrain_conformance::{ADAMW, Llama};
+use anetrain_ir::{Param, Program, Type, Workload};
+
+use crate::device::plan;
+use crate::simd::Isa;
+
+/// The lanes of NEON, AVX2 and AVX-512.
+const WIDTHS: [usize; 3] = [4, 8, 16];
+
+const DEEP: Llama = Llama { layers: 24, ..Llama::ALIGNED };
+
+fn training(batch: usize, seq: usize) -> Workload {
+    Workload { batch, seq, optimizer: Some(ADAMW), recompute: false }
+}
+
+fn bytes(lanes: usize, program: &Program, workload: &Workload, purpose: &str) -> u64 {
+    let plan = plan(2, lanes, program, workload).unwrap();
+    plan.memory.iter().find(|(name, _)| *name == purpose).map_or(0, |&(_, bytes)| bytes)
+}
+
+#[test]
+fn the_widths_include_those_of_this_processor() {
+    assert!(Isa::available().all(|isa| WIDTHS.contains(&isa.lanes())));
+}
+
+#[test]
+fn activations_grow_linearly_with_the_sequence_and_never_hold_all_logits() {
+    let program = Llama { vocabulary: 30_000, ..Llama::ALIGNED }.program();
+    for lanes in WIDTHS {
+        let [short, long] =
+            [4096, 16_384].map(|seq| bytes(lanes, &program, &training(1, seq), "activations"));
+        assert!(long <= 4 * short, "{short} bytes became {long} at {lanes} lanes");
+        assert!(short < 4096 * 30_000 * 4 / 8, "{short} bytes at {lanes} lanes");
+    }
+}
+
+#[test]
+fn recomputing_and_evaluating_each_save_their_memory() {
+    let (program, workload) = (DEEP.program(), training(8, 128));
+    let recomputing = Workload { recompute: true, ..workload };
+    let evaluating = Workload { optimizer: None, ..workload };
+    for lanes in WIDTHS {
+        let bytes = |workload, purpose| bytes(lanes, &program, workload, purpose);
+        let activations = bytes(&workload, "activations");
+        assert!(2 * bytes(&recomputing, "activations") < activations, "at {lanes} lanes");
+        assert!(10 * bytes(&evaluating, "activations") < activations, "at {lanes} lanes");
+        assert_eq!(bytes(&evaluating, "gradients") + bytes(&evaluating, "optimizer"), 0);
+    }
+}
+
+/// An A of rank 1 still takes a whole panel: at 16 lanes, a quarter of a 64-row weight. So the
+/// state is held to the size of the padded adapter, and not to a share of the model.
+#[test]
+fn a_frozen_parameter_has_no_gradient_and_no_moments() {
+    let (program, workload) = (Llama { lora: Some(1), ..DEEP }.program(), training(8, 128));
+    for lanes in WIDTHS {
+        let padded_bytes = |param: &Param| match param.ty {
+            Type::Matrix(rows, columns) => 4 * (rows.next_multiple_of(lanes) * columns) as u64,
+            Type::Vector(_) | Type::Activation(_) => panic!("an adapter has only matrices"),
+        };
+        let trained = program.params.iter().filter(|param| param.trainable);
+        let adapter: u64 = trained.map(padded_bytes).sum();
+        // A panel of 64 columns or more is spaced from the next by at most an eighth of its size.
+        let allowed = adapter..adapter + adapter / 8;
+        let gradients = bytes(lanes, &program, &workload, "gradients");
+        assert!(allowed.contains(&gradients), "{gradients} for {adapter} at {lanes} lanes");
+        assert_eq!(bytes(lanes, &program, &workload, "optimizer"), 2 * gradients);
+    }
+}
+
+#[test]
+fn an_adapter_needs_a_tenth_of_the_optimizer_at_the_width_of_a_real_model() {
+    let whole = Llama { width: 576, hidden: 1536, ..DEEP };
+    let programs = [whole, Llama { lora: Some(1), ..whole }].map(|llama| llama.program());
+    for lanes in WIDTHS {
+        let [whole, adapted] =
+            programs.each_ref().map(|it| bytes(lanes, it, &training(8, 128), "optimizer"));
+        assert!(10 * adapted < whole, "{adapted} of {whole} bytes at {lanes} lanes");
+    }
+}
