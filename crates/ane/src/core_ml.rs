@@ -32,6 +32,7 @@ const MAX_SHIFT: i32 = 14;
 /// the length of `sample`. The sample's activations set the scales.
 pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) -> Result<Module> {
     program.verify()?;
+    let weights = &anetrain_ir::WithTokenRows(program, weights);
     anetrain_ir::Batch::check_ids(sample, program.vocabulary())?;
     let geometry = Geometry { sequences: 1, seq: sample.len() };
     let engine = Engine::new(Arc::new(HostDriver::new()), AneOptions::default());

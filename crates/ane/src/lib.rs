@@ -31,7 +31,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anetrain_ane_sys::Driver;
-use anetrain_ir::{Decoder, Device, Executable, Plan, Program, Result, Weights, Workload};
+use anetrain_ir::{
+    Decoder, Device, Executable, Plan, Program, Result, Weights, WithTokenRows, Workload,
+};
 
 pub use core_ml::core_ml_module;
 use engine::Engine;
@@ -106,6 +108,7 @@ impl Device for Ane {
         capacity: usize,
         weights: &dyn Weights,
     ) -> Result<Box<dyn Decoder>> {
-        Ok(Box::new(decode::Generator::load(self.engine(), program, capacity, weights)?))
+        let weights = WithTokenRows(program, weights);
+        Ok(Box::new(decode::Generator::load(self.engine(), program, capacity, &weights)?))
     }
 }

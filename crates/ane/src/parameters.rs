@@ -253,18 +253,32 @@ impl Parameter {
         Ok(Stored { buffer: into.clone(), scale })
     }
 
-    /// The gradient of [`Parameter::embed`]: adds each column, times `weight`, to its token's row.
-    pub fn accumulate_rows(&self, tokens: &[u32], addend: &Stored, weight: f32) -> Result<()> {
+    /// The gradient of [`Parameter::embed`]: adds each column, times `weight`, to its token's row, if
+    /// `rows` gives it one.
+    pub fn accumulate_rows(
+        &self,
+        rows: &[Option<usize>],
+        addend: &Stored,
+        weight: f32,
+    ) -> Result<()> {
         let (columns, width) = (addend.to_vec()?, self.sharding.columns);
         let mut gradient = self.current_gradient();
-        for (index, &token) in tokens.iter().enumerate() {
-            let row = &mut gradient.values[token as usize * width..][..width];
-            row.iter_mut()
-                .zip(columns[index..].iter().step_by(tokens.len()))
+        for (token, &row) in rows.iter().enumerate() {
+            let Some(row) = row else { continue };
+            gradient.values[row * width..][..width]
+                .iter_mut()
+                .zip(columns[token..].iter().step_by(rows.len()))
                 .for_each(|(sum, x)| *sum += weight * x);
-            gradient.shards[token as usize / self.sharding.shard_rows] = Contents::Current(None);
+            gradient.shards[row / self.sharding.shard_rows] = Contents::Current(None);
         }
         Ok(())
+    }
+
+    /// Adds `weight` times a gradient that the host computed.
+    pub fn accumulate_from_host(&self, addend: &[f32], weight: f32) {
+        let mut gradient = self.current_gradient();
+        gradient.values.iter_mut().zip(addend).for_each(|(sum, x)| *sum += weight * x);
+        gradient.shards.fill(Contents::Current(None));
     }
 
     pub fn lend_gradient(&self) -> Box<dyn Loan + '_> {
@@ -359,7 +373,7 @@ impl Loan for LentGradient<'_> {
     }
 }
 
-fn weight_scale(param: &Param, peak: f32) -> Result<Scale> {
+pub fn weight_scale(param: &Param, peak: f32) -> Result<Scale> {
     if !peak.is_finite() {
         return Err(Error::Numeric(format!("{} is no longer finite; lower --lr", param.name)));
     }

@@ -8,7 +8,9 @@
 mod forward;
 mod search;
 
-use anetrain_ir::{Call, Error, Function, Op, ParamId, Program, Result, Value, Weights};
+use anetrain_ir::{
+    Call, Error, Function, Op, ParamId, Program, Result, Value, Weights, WithTokenRows,
+};
 
 use crate::search::Reader;
 
@@ -29,6 +31,7 @@ pub fn calibrate(
     tokens: &[u32],
     positions: &[u32],
 ) -> Result<Vec<Finding>> {
+    let weights = WithTokenRows(program, weights);
     let read = |id: ParamId| {
         let mut values = vec![0.0; program.param(id).elements()];
         weights.read(id, &mut values).map(|()| values)

@@ -2,7 +2,9 @@
 //!
 //! A layer adds its input back only where that is the point, so that nothing dilutes an error.
 
-use anetrain_ir::{Batch, Function, Heads, Op, Optimizer, Program, Tensor, Type, Workload};
+use anetrain_ir::{
+    Batch, Function, Heads, Op, Optimizer, ParamId, Program, Tensor, TokenRows, Type, Workload,
+};
 
 use crate::layers::{Layer, Params, assemble, param, rotation};
 use crate::random::{generator, uniform};
@@ -49,6 +51,10 @@ impl Case {
     pub fn batch(&self, seed: u64) -> Batch {
         let draw = if self.packed { packed_batch } else { whole_batch };
         draw(self.rows, self.seq, self.program.vocabulary(), seed)
+    }
+
+    fn named(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
     }
 
     fn unpacked(self) -> Self {
@@ -229,7 +235,33 @@ fn models() -> Vec<Case> {
         llama("llama_only_classifier_trains", odd).frozen(|name| name != "classifier"),
         llama("llama_only_embedding_trains", odd).frozen(|name| name != "embedding"),
         shared_layers(),
+        token_rows(true),
+        token_rows(false),
+        token_rows(true).named("token_rows_alone").frozen(|name| !name.ends_with("rows")),
     ]
+}
+
+/// An adapter, and rows of the frozen tables that train beside it. There are more of them than a
+/// vector has lanes, and a batch has tokens and targets both among them and not.
+pub(crate) fn token_rows(tied: bool) -> Case {
+    let llama = Llama { lora: Some(2), layers: 1, tied, ..Llama::ODD };
+    let ids = (0..llama.vocabulary as u32).filter(|id| id % 3 == 1).collect();
+    let name = if tied { "token_rows_tied" } else { "token_rows_untied" };
+    Case::new(name, with_token_rows(llama.program(), ids))
+}
+
+/// Makes these rows of a program's frozen tables train.
+pub fn with_token_rows(mut program: Program, ids: Vec<u32>) -> Program {
+    let (ty, is_tied) =
+        (Type::Matrix(ids.len(), program.width()), program.embedding == program.classifier);
+    let mut declare = |name| {
+        program.params.push(param(name, ty));
+        ParamId(program.params.len() - 1)
+    };
+    let embedding = declare("embedding_rows");
+    let classifier = if is_tied { embedding } else { declare("classifier_rows") };
+    let token_rows = Some(TokenRows { ids, embedding, classifier, adam_rate_factor: 1.5 });
+    Program { token_rows, ..program }
 }
 
 /// One layer's parameters serve two calls, so their gradients are sums.

@@ -5,7 +5,7 @@ use anetrain_ir::{
     Weights,
 };
 
-use crate::cases::shared_layers;
+use crate::cases::{shared_layers, token_rows};
 use crate::compare::{Outcome, ensure, read_trained, trained};
 use crate::optimizer::{adapted, model, update};
 use crate::{ADAMW, Case, Llama, Suite, read_slot};
@@ -20,6 +20,7 @@ impl Suite<'_> {
                 ("failing_weights", Self::passes_on_failing_weights),
                 ("bad_batches", Self::refuses_bad_batches),
                 ("weight_slots", Self::has_only_weight_slots),
+                ("written_token_rows", Self::uses_written_token_rows),
             ],
         );
     }
@@ -33,6 +34,8 @@ impl Suite<'_> {
                 ("sum_untied", |suite| suite.lends_its_gradients(&untied())),
                 ("sum_shared", |suite| suite.lends_its_gradients(&shared_layers())),
                 ("sum_adapted", |suite| suite.lends_its_gradients(&adapted())),
+                ("sum_token_rows_tied", |suite| suite.lends_its_gradients(&token_rows(true))),
+                ("sum_token_rows_untied", |suite| suite.lends_its_gradients(&token_rows(false))),
                 ("failing_sum", Self::passes_on_a_failing_sum),
                 ("bad_batches", Self::refuses_to_train_on_bad_batches),
                 ("no_targets", Self::learns_nothing_without_targets),
@@ -44,7 +47,13 @@ impl Suite<'_> {
 
     /// A run that is rebuilt from its slots and saved state continues bit for bit.
     pub fn resumption(&self) {
-        self.each_check("resumption", &[("exact_resume", Self::resumes_bit_for_bit)]);
+        self.each_check(
+            "resumption",
+            &[
+                ("exact_resume", |suite| suite.resumes_bit_for_bit(&model())),
+                ("token_rows", |suite| suite.resumes_bit_for_bit(&token_rows(true))),
+            ],
+        );
     }
 
     pub(crate) fn load(
@@ -93,6 +102,21 @@ impl Suite<'_> {
             ensure(error <= self.tolerance, &format!("{slot:?} does not read back"))?;
         }
         self.losses_agree(&mut both, &case.batch(3))
+    }
+
+    /// The rows grow far past the rest of their table, which is then written too.
+    fn uses_written_token_rows(&self) -> Outcome {
+        let case = token_rows(false);
+        let mut both = self.load_both(&case, &case.workload(None))?;
+        let other = crate::random_weights(&case.program, 9);
+        for (table, rows) in case.program.tables_with_rows() {
+            let grown = other[rows.0].iter().map(|value| 5.0 * value).collect();
+            for (id, values) in [(rows, &grown), (table, &other[table.0])] {
+                both.iter_mut().try_for_each(|it| it.write(Slot::Weight(id), values))?;
+                self.losses_agree(&mut both, &case.batch(3))?;
+            }
+        }
+        Ok(())
     }
 
     fn passes_on_a_failing_sum(&self) -> Outcome {
@@ -152,17 +176,16 @@ impl Suite<'_> {
         ensure(first == run(true)?, "evaluating changes what training does")
     }
 
-    fn resumes_bit_for_bit(&self) -> Outcome {
-        let case = model();
+    fn resumes_bit_for_bit(&self, case: &Case) -> Outcome {
         let train = |device: &mut dyn Executable, steps: [u64; 2]| {
             steps.into_iter().try_for_each(|step| {
                 device.accumulate(&case.batch(step), 0.05, None)?;
                 device.update(&update(step))
             })
         };
-        let mut original = self.load(&case, Some(ADAMW))?;
+        let mut original = self.load(case, Some(ADAMW))?;
         train(&mut *original, [1, 2])?;
-        let mut resumed = self.load(&case, Some(ADAMW))?;
+        let mut resumed = self.load(case, Some(ADAMW))?;
         resumed.restore_state(b"the state of some other device")?;
         for id in trained(&case.program) {
             for slot in [Slot::Weight(id), Slot::FirstMoment(id), Slot::SecondMoment(id)] {

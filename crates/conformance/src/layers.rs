@@ -81,7 +81,7 @@ pub(crate) fn assemble(
         params.push(param("classifier", table));
     }
     let functions = layers.into_iter().map(|layer| layer.function).collect();
-    Program { params, functions, embedding: ParamId(0), calls, classifier }
+    Program { params, functions, embedding: ParamId(0), calls, classifier, token_rows: None }
 }
 
 /// RoPE with a small base, so that every pair turns visibly within a few positions.

@@ -19,7 +19,7 @@ mod random;
 mod shapes;
 mod suite;
 
-pub use cases::{Case, cases};
+pub use cases::{Case, cases, with_token_rows};
 pub use compare::{read_slot, relative_error};
 pub use llama::Llama;
 pub use random::{packed_batch, random_tokens, random_weights, whole_batch};

@@ -2,6 +2,7 @@
 
 use anetrain_ir::{Executable, Optimizer, ParamId, Slot, Update};
 
+use crate::cases::token_rows;
 use crate::compare::{
     Outcome, ensure, on_both, read_trained, scalars_agree, slots_agree, trained, trained_agree,
     within,
@@ -33,6 +34,8 @@ impl Suite<'_> {
                 ("sgd_training", |suite| suite.trains(&model(), Optimizer::Sgd)),
                 ("adamw_training", |suite| suite.trains(&model(), ADAMW)),
                 ("adapter_training", |suite| suite.trains(&adapted(), ADAMW)),
+                ("token_rows_tied", |suite| suite.trains(&token_rows(true), ADAMW)),
+                ("token_rows_untied", |suite| suite.trains(&token_rows(false), Optimizer::Sgd)),
                 ("slots_round_trip", Self::slots_round_trip),
                 ("written_weights_are_used", Self::written_weights_are_used),
                 ("written_gradients_are_added_to", Self::written_gradients_are_added_to),
@@ -76,10 +79,16 @@ impl Suite<'_> {
         }
         changes_agree(case, &both, self.tolerance)?;
         for (id, param) in case.program.each_param().filter(|(_, param)| !param.trainable) {
-            let weight = read_slot(&*both[0], &case.program, Slot::Weight(id))?;
+            let mut weight = read_slot(&*both[0], &case.program, Slot::Weight(id))?;
+            let mut first = case.weights[id.0].clone();
+            for (_, rows) in case.program.tables_with_rows().filter(|&(table, _)| table == id) {
+                // Only the other rows of a table are frozen.
+                case.program.place_token_rows(&case.weights[rows.0], &mut weight);
+                case.program.place_token_rows(&case.weights[rows.0], &mut first);
+            }
             // Rounding to fp16 moves a value by 2⁻¹¹ at most; decay would have moved it by 2%.
             let what = format!("frozen {}", param.name);
-            within(&what, relative_error(&weight, &case.weights[id.0]), self.tolerance.min(5e-4))?;
+            within(&what, relative_error(&weight, &first), self.tolerance.min(5e-4))?;
         }
         self.losses_agree(&mut both, &case.batch(3))
     }
@@ -109,7 +118,7 @@ impl Suite<'_> {
 
     /// Both passes must see a write, of a trained or a frozen weight, through any packed copy.
     fn written_weights_are_used(&self) -> Outcome {
-        for case in [model(), adapted()] {
+        for case in [model(), adapted(), token_rows(true), token_rows(false)] {
             let mut both = self.load_both(&case, &case.workload(Some(Optimizer::Sgd)))?;
             let batch = case.batch(3);
             on_both(&mut both, |it| it.accumulate(&batch, 0.05, None))?;

@@ -5,19 +5,20 @@ use std::ops::Range;
 use anetrain_ir::{Param, ParamId, Program, Result, Type, Weights};
 
 use crate::Cpu;
-use crate::kernels::Panels;
 use crate::kernels::panels::{Strided, pack, unpack};
+use crate::kernels::{Panels, embedding};
 use crate::memory::Memory;
 use crate::pool::Pool;
 use crate::schedule::{floats, view};
 use crate::simd::{Isa, Simd, with_isa};
 
-/// Where each parameter lies. Trained matrices come first and trained vectors next, so that
-/// gradients and moments can share the offsets, and the optimizer sees two flat ranges.
+/// Where each parameter lies. Trained matrices come first, then trained vectors and token rows, so
+/// that gradients and moments can share the offsets, and the optimizer sees three flat ranges.
 pub(crate) struct Layout {
     spans: Vec<Range<usize>>,
-    /// Where each of the three groups ends, in floats.
+    /// Where each of the four groups ends, in floats.
     pub(crate) trained_matrices: usize,
+    pub(crate) trained_vectors: usize,
     pub(crate) trained: usize,
     pub(crate) all: usize,
 }
@@ -26,17 +27,20 @@ impl Layout {
     pub(crate) fn new(program: &Program, lanes: usize) -> Self {
         let mut spans = vec![0..0; program.params.len()];
         let mut end = 0;
-        let mut place = |belongs: fn(&Param) -> bool| {
-            for (id, param) in program.each_param().filter(|(_, param)| belongs(param)) {
+        let mut place = |belongs: &dyn Fn(ParamId, &Param) -> bool| {
+            for (id, param) in program.each_param().filter(|&(id, param)| belongs(id, param)) {
                 spans[id.0] = end..end + floats(param.ty, 0, lanes);
                 end = spans[id.0].end;
             }
             end
         };
-        let trained_matrices = place(|it| it.trainable && matches!(it.ty, Type::Matrix(..)));
-        let trained = place(|it| it.trainable && matches!(it.ty, Type::Vector(_)));
-        let all = place(|it| !it.trainable);
-        Self { spans, trained_matrices, trained, all }
+        let is_rows = |id| program.table_of_rows(id).is_some();
+        let trained_matrices =
+            place(&|id, it| it.trainable && matches!(it.ty, Type::Matrix(..)) && !is_rows(id));
+        let trained_vectors = place(&|_, it| it.trainable && matches!(it.ty, Type::Vector(_)));
+        let trained = place(&|id, _| is_rows(id));
+        let all = place(&|_, it| !it.trainable);
+        Self { spans, trained_matrices, trained_vectors, trained, all }
     }
 
     pub(crate) fn span(&self, param: ParamId) -> Range<usize> {
@@ -71,7 +75,18 @@ impl Model {
                 with_isa!(model.isa, S => pack_in_place::<S>(weight));
             }
         }
+        model.place_token_rows();
         Ok(model)
+    }
+
+    /// Copies any token rows into their tables, which are all that a forward pass reads.
+    pub(crate) fn place_token_rows(&self) {
+        for (table, rows) in self.program.tables_with_rows() {
+            let (table, rows) = (self.weight(table), self.weight(rows));
+            let ids = self.program.token_row_ids();
+            // SAFETY: a verified program has a row for each id in both, and no pass is running.
+            with_isa!(self.isa, S => unsafe { embedding::scatter::<S>(rows, ids, table) });
+        }
     }
 
     pub(crate) fn weight(&self, param: ParamId) -> Panels {

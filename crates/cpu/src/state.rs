@@ -106,10 +106,17 @@ impl State {
         for (id, _) in model.program.each_param().filter(|(_, param)| param.trainable) {
             self.settle(model, id);
         }
-        let (Layout { trained_matrices, trained, .. }, optimizer) = (&model.layout, self.optimizer);
+        let Layout { trained_matrices, trained_vectors, trained, .. } = model.layout;
+        let (optimizer, token_rows) = (self.optimizer, model.program.token_rows.as_ref());
         let buffers = [model.weights.at(0), self.buffer(0), self.buffer(1), self.buffer(2)];
-        let buffers = buffers.map(|data| Panels::new(data, *trained, 1, model.isa.lanes()));
-        for (span, decays) in [(0..*trained_matrices, true), (*trained_matrices..*trained, false)] {
+        let buffers = buffers.map(|data| Panels::new(data, trained, 1, model.isa.lanes()));
+        let of_rows = token_rows.map_or(*update, |rows| rows.update(optimizer, update));
+        let groups = [
+            (0..trained_matrices, update, true),
+            (trained_matrices..trained_vectors, update, false),
+            (trained_vectors..trained, &of_rows, true),
+        ];
+        for (span, update, decays) in groups {
             model.pool.run(span.len().div_ceil(RUN), |task, _| {
                 let start = span.start + task * RUN;
                 let run = |index: usize| match (optimizer, index) {
@@ -125,6 +132,7 @@ impl State {
                 optimizer_step(optimizer, update, decays, run(0), run(1), [run(2), run(3)]);
             });
         }
+        model.place_token_rows();
         self.contents.fill(Contents::Stale);
     }
 }

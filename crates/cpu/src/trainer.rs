@@ -155,21 +155,21 @@ unsafe fn run_step<S: Simd>(
     trained: (&[u32], &[u32]),
     training: Option<&mut Training<'_, '_>>,
 ) -> f64 {
-    let (model, table) = (pass.model, pass.model.program.classifier);
+    let (model, table) = (pass.model, pass.model.program.trained_classifier());
     match (&step.action, training) {
         (Action::Compute(kernel), _) => pass.compute::<S>(kernel, step),
         (Action::Classify, training) => {
             let backward = training.as_ref().map(|training| {
-                let (gradient, sums) = training.state.gradient(model, table);
-                let d_table =
-                    model.program.param(table).trainable.then_some((gradient, sums.is_some()));
+                let gradient = table.map(|table| training.state.gradient(model, table));
+                let d_table = gradient.map(|(gradient, sums)| (gradient, sums.is_some()));
                 let d_hidden = step.results.first().map(|&id| pass.tensor(id));
-                Backward { weight: training.weight, d_hidden, d_table }
+                let token_rows = model.program.token_row_ids();
+                Backward { weight: training.weight, d_hidden, d_table, token_rows }
             });
             let (operands, workspace) = (pass.tensors(&step.operands), pass.workspace(step).data);
             let (loss, squares) =
                 classify::<S>(&model.pool, operands, trained, backward, workspace);
-            if let (Some(training), Some(squares)) = (training, squares) {
+            if let (Some(training), Some(table), Some(squares)) = (training, table, squares) {
                 training.state.contents[table.0] = Contents::Measured(squares);
             }
             return loss;
@@ -203,7 +203,9 @@ impl Training<'_, '_> {
                 state.settle(model, param);
                 let (rows, (gradient, _)) =
                     (pass.tensor(step.operands[0]), state.gradient(model, param));
-                let growth = embedding::scatter_add::<S>(pool, rows, &pass.tokens.ids, gradient);
+                let program = &model.program;
+                let places = pass.tokens.ids.iter().map(|&id| program.trained_row(id));
+                let growth = embedding::scatter_add::<S>(pool, rows, places, gradient);
                 state.contents[param.0] = match state.contents[param.0] {
                     // A sum that mostly cancels has lost its precision.
                     Contents::Measured(squares) if growth > -0.9 * squares => {
@@ -230,6 +232,9 @@ impl Executable for Trainer {
     fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
         // SAFETY: `slot` checks that the slot exists and has this length.
         unsafe { self.model.write(data, self.slot(slot, data.len())?) };
+        if let Slot::Weight(_) = slot {
+            self.model.place_token_rows();
+        }
         if let (Slot::Gradient(param), Some(state)) = (slot, &mut self.state) {
             state.contents[param.0] = Contents::Unmeasured;
         }

@@ -4,10 +4,11 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anetrain_conformance::{
-    ADAMW, Llama, packed_batch, random_tokens, random_weights, relative_error, whole_batch,
+    ADAMW, Llama, packed_batch, random_tokens, random_weights, read_slot, relative_error,
+    whole_batch, with_token_rows,
 };
 use anetrain_cpu::Cpu;
-use anetrain_ir::{Batch, Device, Error, KvCache, Update, Workload};
+use anetrain_ir::{Batch, Device, Error, KvCache, ParamId, Reference, Slot, Update, Workload};
 
 const UPDATE: Update =
     Update { step: 1, learning_rate: 0.01, weight_decay: 0.1, gradient_scale: 0.5 };
@@ -86,6 +87,32 @@ fn steps_and_decoding_allocate_nothing() {
     decoder.feed(&prompt, &mut logits).unwrap();
     decoder.feed(&[5], &mut logits).unwrap();
     assert_eq!(ALLOCATIONS.load(Ordering::Relaxed), before);
+}
+
+#[test]
+fn the_decoder_of_a_run_sees_trained_token_rows_and_no_other_row_moves() {
+    let adapted = Llama { lora: Some(2), ..Llama::ODD }.program();
+    let program = with_token_rows(adapted, vec![3, 17]);
+    let mut weights = random_weights(&program, 1);
+    let mut executable = Cpu::new(2).load(&program, &training(2, 40), &weights).unwrap();
+    executable.accumulate(&whole_batch(2, 40, program.vocabulary(), 2), 1.0, None).unwrap();
+    executable.update(&UPDATE).unwrap();
+    let read = |id: ParamId| read_slot(&*executable, &program, Slot::Weight(id)).unwrap();
+    for (id, _) in program.each_param().filter(|(_, param)| param.trainable) {
+        assert_ne!(weights[id.0], read(id));
+        weights[id.0] = read(id);
+    }
+    for (table, rows) in program.tables_with_rows() {
+        let mut expected = weights[table.0].clone();
+        program.place_token_rows(&read(rows), &mut expected);
+        assert_eq!(read(table), expected);
+    }
+
+    let [mut actual, mut expected] = [0; 2].map(|_| vec![0.0; program.vocabulary()]);
+    executable.decoder(3).unwrap().unwrap().feed(&[3, 4, 17], &mut actual).unwrap();
+    let mut reference = Reference.load_decoder(&program, 3, &weights).unwrap();
+    reference.feed(&[3, 4, 17], &mut expected).unwrap();
+    assert!(relative_error(&actual, &expected) < anetrain_conformance::F32_TOLERANCE);
 }
 
 #[test]

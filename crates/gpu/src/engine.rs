@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anetrain_ir::{Error, Program, Result, Weights};
+use anetrain_ir::{Error, Program, Result, Weights, WithTokenRows};
 use wgpu::{Buffer, CommandEncoder};
 
 use crate::context::Context;
@@ -50,7 +50,8 @@ impl Engine {
         let (layers, hidden) = binder.layers();
         let head = Head::new(context, program, &mut binder, &hidden, layout.picks, output);
         let Binder { tokens, tensors, caches, .. } = binder;
-        tensors.iter().try_for_each(|tensor| tensor.upload(context, program, weights))?;
+        let weights = WithTokenRows(program, weights);
+        tensors.iter().try_for_each(|tensor| tensor.upload(context, program, &weights))?;
         let (context, program) = (context.clone(), program.clone());
         Ok(Self { context, program, layout, tensors, caches, tokens, layers, head })
     }

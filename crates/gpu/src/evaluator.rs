@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anetrain_ir::{
     Batch, Error, Executable, GradientSum, ParamId, Placement, Result, Slot, Update, Weights,
-    Workload,
+    WithTokenRows, Workload,
 };
 
 use crate::engine::Engine;
@@ -89,8 +89,10 @@ impl Executable for Evaluator {
         slot.check(program, &self.workload, data.len())?;
         let id = slot.param();
         let weights = Rewritten { evaluator: self, id, values: data };
+        let weights = WithTokenRows(program, &weights);
+        let changed = program.table_of_rows(id).unwrap_or(id);
         for tensor in tensors {
-            if tensor.sources.iter().any(|source| source.params(program).contains(&id)) {
+            if tensor.sources.iter().any(|source| source.params(program).contains(&changed)) {
                 context.guarded(|| tensor.upload(context, program, &weights))?;
             }
         }

@@ -160,6 +160,7 @@ fn an_embedding_larger_than_a_binding_is_looked_up_and_classified() {
         embedding: ParamId(0),
         calls: Vec::new(),
         classifier: ParamId(0),
+        token_rows: None,
     };
     let options = GpuOptions { max_buffer_bytes: Some(128 << 20), ..GpuOptions::default() };
     let mut decoder =
@@ -218,6 +219,7 @@ fn int8_rounding_is_exact_at_ties_and_past_the_ends() {
         embedding: ParamId(0),
         calls: vec![Call { name: "round".into(), function: 0, params: vec![ParamId(2)] }],
         classifier: ParamId(1),
+        token_rows: None,
     };
     let identity: Vec<f32> = (0..WIDTH * WIDTH).map(|i| f32::from(i % (WIDTH + 1) == 0)).collect();
     for scale in [1e-3, 31.75, 3.7, 6e4].map(int8::scale_for) {

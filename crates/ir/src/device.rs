@@ -87,7 +87,7 @@ pub struct Update {
     pub step: u64,
     /// The learning rate.
     pub learning_rate: f32,
-    /// Applies to matrices only.
+    /// Applies to matrices only, and not to token rows.
     pub weight_decay: f32,
     /// Multiplies every gradient first. This is how the norm is clipped.
     pub gradient_scale: f32,

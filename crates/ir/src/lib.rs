@@ -21,6 +21,7 @@ mod program;
 mod reference;
 mod sum;
 mod text;
+mod token_rows;
 
 pub use autodiff::{Derivative, Operand, differentiate};
 pub use batch::Batch;
@@ -34,3 +35,4 @@ pub use plan::{Placement, Plan};
 pub use program::{Call, Param, ParamId, Program};
 pub use reference::Reference;
 pub use sum::{BackwardPass, GradientSum, Lend, Loan, PART_ROWS, Stage, Unfinished};
+pub use token_rows::{TokenRows, WithTokenRows};

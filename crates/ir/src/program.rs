@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Derivative, Error, Function, Op, Result, Type, differentiate};
+use crate::{Derivative, Error, Function, Op, Result, TokenRows, Type, differentiate};
 
 /// An index into [`Program::params`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -13,7 +13,7 @@ pub struct ParamId(pub usize);
 pub struct Param {
     /// Its name in the model's files.
     pub name: String,
-    /// A matrix or a vector. Weight decay applies to matrices only.
+    /// A matrix or a vector. Weight decay applies to matrices only, and not to token rows.
     pub ty: Type,
     /// A frozen parameter has no gradient and no optimizer state.
     pub trainable: bool,
@@ -53,6 +53,8 @@ pub struct Program {
     pub calls: Vec<Call>,
     /// `[vocabulary, width]`.
     pub classifier: ParamId,
+    /// Rows of those two tables that train while the tables are frozen.
+    pub token_rows: Option<TokenRows>,
 }
 
 impl Program {
@@ -78,7 +80,7 @@ impl Program {
 
     /// The first call that the backward pass must reach: nothing before it trains.
     pub fn first_trained_call(&self) -> usize {
-        if self.param(self.embedding).trainable {
+        if self.trained_embedding().is_some() {
             return 0;
         }
         let trains = |call: &Call| call.params.iter().any(|&id| self.param(id).trainable);
@@ -128,8 +130,31 @@ impl Program {
         require(tables, || {
             "the embedding and the classifier must be matrices of one shape".into()
         })?;
+        self.token_rows.iter().try_for_each(|rows| self.verify_token_rows(rows))?;
         self.functions.iter().try_for_each(|function| self.verify_layer(function))?;
         self.calls.iter().try_for_each(|call| self.verify_call(call))
+    }
+
+    fn verify_token_rows(&self, rows: &TokenRows) -> Result<()> {
+        let within = rows.ids.last().is_some_and(|&last| (last as usize) < self.vocabulary());
+        require(within && rows.ids.is_sorted_by(|a, b| a < b), || {
+            "the ids of token rows must ascend, and lie within the vocabulary".into()
+        })?;
+        let is_tied = self.embedding == self.classifier;
+        require(is_tied == (rows.embedding == rows.classifier), || {
+            "token rows must be tied exactly if their tables are".into()
+        })?;
+        let ty = Type::Matrix(rows.ids.len(), self.width());
+        self.tables_with_rows().try_for_each(|(table, id)| {
+            let fits = self.params.get(id.0).is_some_and(|rows| rows.trainable && rows.ty == ty);
+            require(fits && !self.param(table).trainable, || {
+                format!("token rows must train and have shape {ty}, and their table must be frozen")
+            })?;
+            // A layer would see the copy of the rows in the table, and send them no gradient.
+            require(!self.calls.iter().any(|call| call.params.contains(&table)), || {
+                "no layer can read a table that has token rows".into()
+            })
+        })
     }
 
     fn verify_layer(&self, function: &Function) -> Result<()> {

@@ -66,10 +66,17 @@ impl Model {
             source.read(id, &mut weight)?;
             Ok(weight.into_iter().map(f64::from).collect())
         };
-        Ok(Self {
-            program: program.clone(),
-            weights: program.each_param().map(read).collect::<Result<_>>()?,
-        })
+        let weights = program.each_param().map(read).collect::<Result<_>>()?;
+        let mut model = Self { program: program.clone(), weights };
+        model.place_token_rows();
+        Ok(model)
+    }
+
+    fn place_token_rows(&mut self) {
+        for (table, rows) in self.program.tables_with_rows() {
+            let rows = self.weights[rows.0].clone();
+            self.program.place_token_rows(&rows, &mut self.weights[table.0]);
+        }
     }
 
     fn embed(&self, tokens: &[u32]) -> Vec<f64> {
@@ -145,7 +152,9 @@ impl Trainer {
         }
         let d_logits = Rows::new(&d_logits, Type::Activation(vocabulary));
         let d_classifier = product(d_logits, true, model.wide(hidden), false);
-        add_scaled(&mut self.gradients[model.program.classifier.0], 1.0, &d_classifier);
+        if let Some(id) = model.program.trained_classifier() {
+            add_rows(&model.program, 0.., &d_classifier, &mut self.gradients[id.0]);
+        }
         (model.loss(&logits, targets), product(d_logits, false, model.classifier(), false))
     }
 
@@ -166,9 +175,17 @@ impl Trainer {
                 add_scaled(&mut self.gradients[call.params[input - 1].0], 1.0, &result);
             }
         }
-        let table = &mut self.gradients[program.embedding.0];
-        for (&token, row) in batch.tokens.iter().zip(gradient.chunks(program.width())) {
-            add_scaled(&mut table[token as usize * row.len()..], 1.0, row);
+        if let Some(id) = program.trained_embedding() {
+            add_rows(program, batch.tokens.iter().copied(), &gradient, &mut self.gradients[id.0]);
+        }
+    }
+}
+
+/// Adds a row of `rows` for each of `tokens` to the gradient of that token's row, if it trains.
+fn add_rows(program: &Program, tokens: impl Iterator<Item = u32>, rows: &[f64], sums: &mut [f64]) {
+    for (row, token) in rows.chunks(program.width()).zip(tokens) {
+        if let Some(index) = program.trained_row(token) {
+            add_scaled(&mut sums[index * row.len()..], 1.0, row);
         }
     }
 }
@@ -200,6 +217,7 @@ impl Executable for Trainer {
             Slot::SecondMoment(_) => &mut self.moments[1],
         };
         table[slot.param().0] = data.iter().copied().map(f64::from).collect();
+        self.model.place_token_rows();
         Ok(())
     }
 
@@ -262,16 +280,18 @@ impl Executable for Trainer {
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {
-        let rate = f64::from(update.learning_rate);
+        let optimizer = self.workload.optimizer.unwrap_or(Optimizer::Sgd);
         for id in self.trained() {
+            let update = self.model.program.update_of(id, optimizer, update);
+            let rate = f64::from(update.learning_rate);
             let decays = matches!(self.model.program.param(id).ty, Type::Matrix(..));
             let decay = if decays { f64::from(update.weight_decay) } else { 0.0 };
             for (index, weight) in self.model.weights[id.0].iter_mut().enumerate() {
                 let gradient = std::mem::take(&mut self.gradients[id.0][index])
                     * f64::from(update.gradient_scale);
-                let direction = match self.workload.optimizer {
-                    None | Some(Optimizer::Sgd) => gradient,
-                    Some(Optimizer::AdamW { betas, epsilon }) => {
+                let direction = match optimizer {
+                    Optimizer::Sgd => gradient,
+                    Optimizer::AdamW { betas, epsilon } => {
                         let mut average = |which: usize, sample: f64| {
                             let beta = f64::from(betas[which]);
                             let moment = &mut self.moments[which][id.0][index];
@@ -286,6 +306,7 @@ impl Executable for Trainer {
                 *weight -= rate * (direction + decay * *weight);
             }
         }
+        self.model.place_token_rows();
         Ok(())
     }
 

@@ -60,7 +60,9 @@ impl Unfinished {
         for (index, call) in program.calls.iter().enumerate().rev() {
             call.params.iter().for_each(|param| stages[param.0] = Stage::Call(index));
         }
-        stages[program.embedding.0] = Stage::Embedding;
+        if let Some(embedding) = program.trained_embedding() {
+            stages[embedding.0] = Stage::Embedding;
+        }
         let trained = program.each_param().filter(|(_, param)| param.trainable);
         let mut params: Vec<_> = trained.map(|(id, _)| (stages[id.0], id)).collect();
         params.sort();

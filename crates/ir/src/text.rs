@@ -79,6 +79,10 @@ impl Display for Program {
         for function in &self.functions {
             writeln!(f, "{function}")?;
         }
+        for (table, rows) in self.tables_with_rows() {
+            let (table, rows) = (&self.param(table).name, &self.param(rows).name);
+            writeln!(f, "{table}[{}] = {rows}", list(self.token_row_ids()))?;
+        }
         writeln!(f, "x = embed {}", self.param(self.embedding).name)?;
         for call in &self.calls {
             let params = list(call.params.iter().map(|&id| &self.param(id).name));

@@ -1,6 +1,6 @@
 //! Chains a model's layers into a program.
 
-use anetrain_ir::{Call, Function, Param, ParamId, Program, Type};
+use anetrain_ir::{Call, Function, Param, ParamId, Program, TokenRows, Type};
 
 use crate::custom::Layer;
 use crate::layers::Block;
@@ -20,6 +20,8 @@ pub struct Architecture {
     pub config: Config,
     /// An adapter, which freezes the base.
     pub lora: Option<Lora>,
+    /// Multiplies AdamW's learning rate for the adapter's token rows.
+    pub token_rate_factor: f32,
     /// Rounds the inputs and weights of linears to int8.
     pub int8: Option<Scales>,
     /// A researcher's layers. Those at one position run in this order.
@@ -29,7 +31,7 @@ pub struct Architecture {
 impl Architecture {
     /// The base model alone.
     pub fn new(config: Config) -> Self {
-        Self { config, lora: None, int8: None, custom: Vec::new() }
+        Self { config, lora: None, token_rate_factor: 1.0, int8: None, custom: Vec::new() }
     }
 
     /// The program, and how each of its parameters starts where no file holds it.
@@ -54,6 +56,7 @@ impl Architecture {
         };
         let mut chain = Chain::default();
         let embedding = chain.declare(table(EMBEDDING));
+        let token_rows = self.declare_token_rows(&mut chain)?;
         for position in 0..=config.layers {
             let here = self.custom.iter().filter(|custom| custom.position == position);
             here.for_each(|custom| chain.call(custom.layer.clone()));
@@ -61,9 +64,30 @@ impl Architecture {
         }
         let classifier = if config.tied { embedding } else { chain.declare(table(CLASSIFIER)) };
         let Chain { params, inits, functions, calls, .. } = chain;
-        let program = Program { params, functions, embedding, calls, classifier };
+        let program = Program { params, functions, embedding, calls, classifier, token_rows };
         program.verify()?;
         Ok((program, inits))
+    }
+
+    /// The rows that train beside the adapter, if any do. They start as those of their tables,
+    /// which is up to whoever reads the weights.
+    fn declare_token_rows(&self, chain: &mut Chain) -> Result<Option<TokenRows>> {
+        let Config { vocabulary, width, tied, .. } = self.config;
+        let ids = self.lora.as_ref().map(|lora| lora.tokens.clone()).unwrap_or_default();
+        let Some(&last) = ids.last() else { return Ok(None) };
+        if last as usize >= vocabulary {
+            return Err(Error::Invalid(format!(
+                "the adapter would train token id {last}, which is outside the vocabulary of \
+                 {vocabulary}; use the tokenizer that it was trained with"
+            )));
+        }
+        let mut declare = |table| {
+            let (name, ty) = (Lora::token_rows_of(table), Type::Matrix(ids.len(), width));
+            chain.declare((Param { name, ty, trainable: true }, Init::Constant(0.0)))
+        };
+        let embedding = declare(EMBEDDING);
+        let classifier = if tied { embedding } else { declare(CLASSIFIER) };
+        Ok(Some(TokenRows { ids, embedding, classifier, adam_rate_factor: self.token_rate_factor }))
     }
 
     /// The halves of layer `index`, or the final norm after the last.

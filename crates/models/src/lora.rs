@@ -13,6 +13,8 @@ pub struct Lora {
     pub alpha: f32,
     /// Sorted, with no repeats.
     pub targets: Vec<Linear>,
+    /// The ids whose rows of the embedding and the classifier train too. Sorted, with no repeats.
+    pub tokens: Vec<u32>,
 }
 
 impl Lora {
@@ -33,7 +35,16 @@ impl Lora {
             linears.extend(targets_named(name.trim())?);
         }
         let wanted = |linear: &Linear| targets.is_empty() || linears.contains(linear);
-        Ok(Self { rank, alpha, targets: Linear::ALL.into_iter().filter(wanted).collect() })
+        let targets = Linear::ALL.into_iter().filter(wanted).collect();
+        Ok(Self { rank, alpha, targets, tokens: Vec::new() })
+    }
+
+    /// Makes the rows of these ids train as well, in any order and besides any that already do.
+    pub fn with_tokens(mut self, ids: &[u32]) -> Self {
+        self.tokens.extend(ids);
+        self.tokens.sort_unstable();
+        self.tokens.dedup();
+        self
     }
 
     /// The factor on `B · A`.
@@ -54,6 +65,12 @@ impl Lora {
     /// The same, for the linear whose module has this path.
     pub fn factors_of(module: &str) -> [String; 2] {
         ["A", "B"].map(|factor| format!("base_model.model.{module}.lora_{factor}.weight"))
+    }
+
+    /// The name of the trained rows of the embedding or the classifier, as in PEFT's files.
+    pub fn token_rows_of(table: &str) -> String {
+        let module = table.trim_end_matches(".weight");
+        format!("base_model.model.{module}.token_adapter.trainable_tokens_delta")
     }
 }
 

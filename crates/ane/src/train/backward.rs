@@ -14,7 +14,7 @@ use anetrain_ir::{
 use super::blueprint::Blueprint;
 use super::buffers::Buffers;
 use super::forward::{Pass, Tape, weights_of};
-use super::{Parameters, Trainer};
+use super::{Parameters, Trainer, token_rows};
 use crate::buffer::{Buffer, Stored};
 use crate::kernel::{Kernel, Site};
 use crate::lower::GRADIENT_SCALE;
@@ -133,15 +133,21 @@ impl<'a> Chain<'a, '_> {
     fn run(mut self, pass: &Pass, tape: &Tape, weight: f32) -> Result<i32> {
         let program = &self.blueprint.program;
         let mut gradient = self.classifier(pass, tape)?;
+        if let Some(rows) = &program.token_rows {
+            let probabilities = self.buffers.classified.iter().map(|results| &results[3]);
+            let addend =
+                token_rows::classifier_gradient(self.blueprint, pass, tape, probabilities)?;
+            self.parameters[&rows.classifier].accumulate_from_host(&addend, weight);
+        }
         self.finishing = self.unfinished.finish(Stage::Classifier);
         let exponent = gradient.scale.exponent;
         for index in (self.blueprint.first_trained_call()..program.calls.len()).rev() {
             gradient = self.call(index, tape, &gradient)?;
         }
         self.hand_over(None, Vec::new())?;
-        let embedding = &self.parameters[&program.embedding];
-        if embedding.is_trained() {
-            embedding.accumulate_rows(&pass.tokens, &gradient, weight)?;
+        if let Some(embedding) = program.trained_embedding() {
+            let rows: Vec<_> = pass.tokens.iter().map(|&id| program.trained_row(id)).collect();
+            self.parameters[&embedding].accumulate_rows(&rows, &gradient, weight)?;
         }
         self.finishing = self.unfinished.finish(Stage::Embedding);
         self.finish();

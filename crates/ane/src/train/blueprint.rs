@@ -119,7 +119,8 @@ impl Blueprint {
 
     /// Whether a parameter exists only as a constant, with no surface of its own.
     pub fn is_compiled_in(&self, id: ParamId) -> bool {
-        self.has_constants && !is_table(&self.program, id)
+        let is_token_rows = self.program.table_of_rows(id).is_some();
+        self.has_constants && !is_table(&self.program, id) && !is_token_rows
     }
 
     pub fn layer_of(&self, call: &Call) -> &Layer {

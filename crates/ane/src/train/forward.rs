@@ -11,7 +11,7 @@ use crate::lower::Geometry;
 /// One group of a micro-batch's rows, each padded with untrained tokens that see only themselves.
 pub struct Pass {
     pub tokens: Vec<u32>,
-    targets: Vec<u32>,
+    pub targets: Vec<u32>,
     positions: Vec<u32>,
 }
 

@@ -6,6 +6,7 @@ mod buffers;
 mod forward;
 mod plan;
 mod state;
+mod token_rows;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,6 +30,7 @@ use blueprint::Blueprint;
 use buffers::Buffers;
 use forward::Pass;
 pub use plan::plan;
+use token_rows::RowsInTable;
 
 /// Spans beyond this many are dropped until the caller takes them.
 const MOST_SPANS: usize = 4096;
@@ -40,6 +42,7 @@ pub struct Trainer {
     blueprint: Blueprint,
     /// All but those that are compiled in.
     parameters: Parameters,
+    token_rows: Vec<RowsInTable>,
     tables: Tables,
     buffers: Buffers<Buffer>,
     /// The kernels that run one after another.
@@ -111,6 +114,8 @@ impl Trainer {
             parameters
                 .insert(id, Parameter::load(&engine, program, id, weights, workload.optimizer)?);
         }
+        let in_table = |(table, rows)| RowsInTable::new(table, rows, &parameters);
+        let token_rows = program.tables_with_rows().map(in_table).collect();
         let buffers = Buffers::new(&blueprint, |shape| engine.buffer(shape))?;
         for (shard, padding) in buffers.padding.iter().enumerate() {
             let rows = blueprint.vocabulary.rows_of(shard).len();
@@ -120,6 +125,7 @@ impl Trainer {
             engine,
             blueprint,
             parameters,
+            token_rows,
             tables,
             buffers,
             chain,
@@ -129,7 +135,13 @@ impl Trainer {
             activity: Vec::new(),
         };
         trainer.place_weight_grads(trainer.cpu_is_faster());
+        trainer.place_token_rows()?;
         Ok(trainer)
+    }
+
+    fn place_token_rows(&mut self) -> Result<()> {
+        let Self { blueprint, parameters, token_rows, .. } = self;
+        token_rows.iter_mut().try_for_each(|rows| rows.refresh(&blueprint.program, parameters))
     }
 
     /// By the self-check's times. On the engine, weight gradients add to the chain's time; on the
@@ -190,7 +202,16 @@ impl Trainer {
 impl Executable for Trainer {
     fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
         self.check(slot, data.len())?;
-        self.parameters.get_mut(&slot.param()).expect("the slot was checked").write(slot, data)
+        self.parameters.get_mut(&slot.param()).expect("the slot was checked").write(slot, data)?;
+        for rows in &mut self.token_rows {
+            if slot == Slot::Weight(rows.table) {
+                *rows = RowsInTable::new(rows.table, rows.rows, &self.parameters);
+            } else if slot != Slot::Weight(rows.rows) {
+                continue;
+            }
+            rows.refresh(&self.blueprint.program, &mut self.parameters)?;
+        }
+        Ok(())
     }
 
     fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
@@ -239,9 +260,11 @@ impl Executable for Trainer {
     fn update(&mut self, update: &Update) -> Result<()> {
         let optimizer = self.optimizer()?;
         self.timed("optimizer", |trainer| {
-            let mut trained =
-                trainer.parameters.values_mut().filter(|parameter| parameter.is_trained());
-            trained.try_for_each(|parameter| parameter.update(optimizer, update))
+            let Self { blueprint, parameters, .. } = trainer;
+            for (&id, parameter) in parameters.iter_mut().filter(|(_, it)| it.is_trained()) {
+                parameter.update(optimizer, &blueprint.program.update_of(id, optimizer, update))?;
+            }
+            trainer.place_token_rows()
         })
     }
 

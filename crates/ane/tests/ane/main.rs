@@ -6,6 +6,7 @@ mod faults;
 mod planning;
 mod range;
 mod strides;
+mod token_rows;
 
 use std::sync::Arc;
 

@@ -19,24 +19,32 @@ const CHUNK: usize = 192;
 const BLOCK: usize = if cfg!(target_os = "macos") { crate::gemm::BLOCK } else { 192 };
 
 /// The widths of the matrices of a [`Chunk`].
-fn widths(width: usize, vocabulary: usize) -> [usize; 5] {
-    [width, vocabulary, vocabulary.div_ceil(BLOCK), vocabulary.div_ceil(BLOCK), 1]
+fn widths((vocabulary, width): (usize, usize), token_rows: usize) -> [usize; 6] {
+    [width, vocabulary, vocabulary.div_ceil(BLOCK), vocabulary.div_ceil(BLOCK), 1, token_rows]
 }
 
-pub(crate) fn workspace(tokens: usize, width: usize, vocabulary: usize, lanes: usize) -> usize {
-    widths(width, vocabulary)
+/// The floats that [`classify`] needs for a table of this shape, with so many token rows.
+pub(crate) fn workspace(
+    tokens: usize,
+    table: (usize, usize),
+    token_rows: usize,
+    lanes: usize,
+) -> usize {
+    widths(table, token_rows)
         .iter()
         .map(|&columns| Panels::floats(tokens.min(CHUNK), columns, lanes))
         .sum()
 }
 
 /// Where the gradients of the loss go.
-pub(crate) struct Backward {
+pub(crate) struct Backward<'a> {
     /// Multiplies the loss.
     pub(crate) weight: f32,
     pub(crate) d_hidden: Option<Panels>,
     /// The classifier's gradient, and whether it holds anything to add to.
     pub(crate) d_table: Option<(Panels, bool)>,
+    /// If there are any, `d_table` has only the rows of these ids.
+    pub(crate) token_rows: &'a [u32],
 }
 
 /// Returns the sum of the losses of the tokens in `trained`, whose targets are `targets`, and the
@@ -45,7 +53,7 @@ pub(crate) unsafe fn classify<S: Simd>(
     pool: &Pool,
     [hidden, table]: [Panels; 2],
     (trained, targets): (&[u32], &[u32]),
-    backward: Option<Backward>,
+    backward: Option<Backward<'_>>,
     workspace: *mut f32,
 ) -> (f64, Option<f64>) {
     if let Some(Backward { d_hidden: Some(d_hidden), .. }) = backward {
@@ -53,16 +61,19 @@ pub(crate) unsafe fn classify<S: Simd>(
     }
     let (mut loss, mut squares) = (0.0, None);
     let chunks = trained.len().div_ceil(CHUNK);
+    let token_rows = backward.as_ref().map_or(&[][..], |backward| backward.token_rows);
     for index in 0..chunks {
         let range = share(trained.len(), S::LANES, chunks, index);
-        let chunk = Chunk::new::<S>(workspace, &targets[range.clone()], table);
+        let chunk = Chunk::new::<S>(workspace, &targets[range.clone()], table, token_rows.len());
         gather::<S>(pool, hidden, &trained[range.clone()], chunk.hidden);
         loss += chunk.loss::<S>(pool, table);
         let Some(backward) = &backward else { continue };
         chunk.differentiate::<S>(pool, backward.weight);
         if let Some((out, holds_sums)) = backward.d_table {
             let (addend, measure) = ((holds_sums || index > 0).then_some(out), index + 1 == chunks);
-            let product = Product::new(chunk.logits, chunk.hidden, out);
+            let d_logits =
+                if token_rows.is_empty() { chunk.logits } else { chunk.pick::<S>(token_rows) };
+            let product = Product::new(d_logits, chunk.hidden, out);
             squares = Some(parallel::<S>(
                 pool,
                 &Product { transpose_a: true, addend, measure, ..product },
@@ -70,7 +81,8 @@ pub(crate) unsafe fn classify<S: Simd>(
         }
         if let Some(d_hidden) = backward.d_hidden {
             parallel::<S>(pool, &Product::new(chunk.logits, table, chunk.hidden));
-            scatter_add::<S>(pool, chunk.hidden, &trained[range], d_hidden);
+            let tokens = trained[range].iter().map(|&token| Some(token as usize));
+            scatter_add::<S>(pool, chunk.hidden, tokens, d_hidden);
         }
     }
     (loss, squares)
@@ -87,18 +99,36 @@ struct Chunk<'a> {
     sums: Panels,
     /// The target's logit.
     chosen: Panels,
+    /// The columns of `logits` that belong to token rows.
+    picked: Panels,
 }
 
 impl<'a> Chunk<'a> {
-    fn new<S: Simd>(mut workspace: *mut f32, targets: &'a [u32], table: Panels) -> Self {
-        let [hidden, logits, peaks, sums, chosen] =
-            widths(table.columns, table.rows).map(|columns| {
+    fn new<S: Simd>(
+        mut workspace: *mut f32,
+        targets: &'a [u32],
+        table: Panels,
+        token_rows: usize,
+    ) -> Self {
+        let [hidden, logits, peaks, sums, chosen, picked] =
+            widths((table.rows, table.columns), token_rows).map(|columns| {
                 let matrix = Panels::new(workspace, targets.len(), columns, S::LANES);
                 workspace =
                     workspace.wrapping_add(Panels::floats(targets.len(), columns, S::LANES));
                 matrix
             });
-        Self { targets, hidden, logits, peaks, sums, chosen }
+        Self { targets, hidden, logits, peaks, sums, chosen, picked }
+    }
+
+    /// The columns of the logits for these ids, side by side.
+    unsafe fn pick<S: Simd>(&self, ids: &[u32]) -> Panels {
+        for panel in 0..self.picked.panels::<S>() {
+            for (column, &id) in ids.iter().enumerate() {
+                let from = self.logits.vector::<S>(panel, id as usize);
+                from.copy_to_nonoverlapping(self.picked.vector::<S>(panel, column), S::LANES);
+            }
+        }
+        self.picked
     }
 
     fn ids(&self, block: usize) -> Range<usize> {

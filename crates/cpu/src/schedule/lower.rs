@@ -24,7 +24,9 @@ pub(super) fn forward_and_backward(program: &Program, recompute: bool) -> Schedu
         tape.push((inputs(call, std::mem::replace(&mut hidden, outputs[0])), outputs));
     }
     lowering.push(Action::Phase("classifier"), vec![], &[]);
-    let (operands, ty) = (vec![hidden, program.classifier.0], Type::Activation(program.width()));
+    let mut operands = vec![hidden, program.classifier.0];
+    operands.extend(program.token_rows.iter().map(|rows| rows.classifier.0));
+    let ty = Type::Activation(program.width());
     let mut gradient = lowering.push(Action::Classify, operands, &[ty])[0];
 
     lowering.push(Action::Phase("backward"), vec![], &[]);
@@ -51,8 +53,8 @@ pub(super) fn forward_and_backward(program: &Program, recompute: bool) -> Schedu
         }
         finish(&mut lowering, Stage::Call(index));
     }
-    if program.param(program.embedding).trainable {
-        lowering.push(Action::AccumulateRows(program.embedding), vec![gradient], &[]);
+    if let Some(embedding) = program.trained_embedding() {
+        lowering.push(Action::AccumulateRows(embedding), vec![gradient], &[]);
     }
     finish(&mut lowering, Stage::Embedding);
     lowering.schedule

@@ -58,13 +58,14 @@ pub(crate) struct Orientation {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Action {
     Compute(Kernel),
-    /// Takes the hidden state to the loss. In training its result is that state's gradient.
+    /// Takes the hidden state to the loss. In training its result is that state's gradient. The
+    /// second operand is the classifier, and a third is its token rows.
     Classify,
     /// Adds the operand to a parameter's gradient.
     Accumulate(ParamId),
     /// Adds a product to a parameter's gradient.
     AccumulateProduct(ParamId, Orientation),
-    /// Adds each token's row of the operand to its row of a table's gradient.
+    /// Adds each token's row of the operand to its row of the gradient of a table or of token rows.
     AccumulateRows(ParamId),
     /// Nothing more will be added to this gradient.
     Finished(ParamId),

@@ -98,8 +98,9 @@ impl Schedule {
         let Sizes { tokens, threads, lanes, .. } = sizes;
         match step.action {
             Action::Classify => {
-                let (vocabulary, width) = self.tensors[step.operands[1]].ty.dims(0);
-                classifier::workspace(tokens, width, vocabulary, lanes)
+                let shape = |&id: &Id| self.tensors[id].ty.dims(0);
+                let token_rows = step.operands.get(2).map_or(0, |id| shape(id).0);
+                classifier::workspace(tokens, shape(&step.operands[1]), token_rows, lanes)
             }
             Action::Compute(Kernel::NormGainGrad { .. } | Kernel::SumTokens) => {
                 norm::workspace(self.tensors[step.results[0]].ty.width(), lanes)

@@ -1,7 +1,7 @@
 //! The memory that a plan asks for. Matrices are padded to whole panels, so it depends on the
 //! width of a vector, and each test plans for every width whatever this processor has.
 
-use anetrain_conformance::{ADAMW, Llama};
+use anetrain_conformance::{ADAMW, Llama, with_token_rows};
 use anetrain_ir::{Param, Program, Type, Workload};
 
 use crate::device::plan;
@@ -79,5 +79,17 @@ fn an_adapter_needs_a_tenth_of_the_optimizer_at_the_width_of_a_real_model() {
         let [whole, adapted] =
             programs.each_ref().map(|it| bytes(lanes, it, &training(8, 128), "optimizer"));
         assert!(10 * adapted < whole, "{adapted} of {whole} bytes at {lanes} lanes");
+    }
+}
+
+#[test]
+fn token_rows_add_only_their_own_panel_to_the_gradients() {
+    let adapted = Llama { lora: Some(1), vocabulary: 30_000, tied: true, ..DEEP }.program();
+    let programs = [adapted.clone(), with_token_rows(adapted, vec![1, 2])];
+    for lanes in WIDTHS {
+        let [without, with] =
+            programs.each_ref().map(|it| bytes(lanes, it, &training(8, 128), "gradients"));
+        let panel = 4 * (lanes * DEEP.width) as u64;
+        assert!((panel..2 * panel).contains(&(with - without)), "at {lanes} lanes");
     }
 }

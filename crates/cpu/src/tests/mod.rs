@@ -5,7 +5,7 @@ mod memory;
 
 use anetrain_conformance::{
     ADAMW, F32_TOLERANCE, Llama, Suite, packed_batch, random_tokens, random_weights, read_slot,
-    relative_error, whole_batch,
+    relative_error, whole_batch, with_token_rows,
 };
 use anetrain_ir::{Device, Executable, Heads, Reference, Slot, Workload};
 
@@ -67,15 +67,19 @@ fn gradients_match_the_interpreter_across_blocks_chunks_and_threads() {
         vocabulary: 401,
         ..Llama::ODD
     };
-    for (llama, rows, seq) in
-        [(wide, 3, 77), (Llama { lora: Some(5), ..wide }, 1, 130), (small, 1, 1001)]
-    {
-        let program = llama.program();
+    let adapted = Llama { lora: Some(5), ..wide }.program();
+    let token_rows = with_token_rows(adapted.clone(), (0..700).step_by(9).collect());
+    for (program, rows, seq) in [
+        (wide.program(), 3, 77),
+        (adapted, 1, 130),
+        (token_rows, 3, 77),
+        (small.program(), 1, 1001),
+    ] {
         let workload = Workload { batch: rows, seq, optimizer: Some(ADAMW), recompute: false };
         let weights = random_weights(&program, 4);
         let batches = [
-            whole_batch(rows, seq, llama.vocabulary, 5),
-            packed_batch(rows, seq, llama.vocabulary, 6),
+            whole_batch(rows, seq, program.vocabulary(), 5),
+            packed_batch(rows, seq, program.vocabulary(), 6),
         ];
         let run = |device: &dyn Device| {
             let mut executable = device.load(&program, &workload, &weights).unwrap();

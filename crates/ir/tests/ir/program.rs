@@ -3,7 +3,7 @@
 use anetrain_ir::Type::{Activation, Matrix, Vector};
 use anetrain_ir::{
     Batch, Call, Device, Function, Heads, Op, Optimizer, Param, ParamId, Program, Reference, Slot,
-    Update, Workload,
+    TokenRows, Update, Workload,
 };
 
 use crate::{build, noise, rotation};
@@ -28,7 +28,25 @@ fn program() -> Program {
         embedding: ParamId(0),
         calls: vec![call("first", 2), call("second", 3)],
         classifier: ParamId(0),
+        token_rows: None,
     }
+}
+
+/// The same, with frozen tables in which rows 1 and 3 train.
+fn with_token_rows(tied: bool) -> Program {
+    let mut program = program();
+    program.params[0].trainable = false;
+    let mut declare = |name: &str, rows, trainable| {
+        program.params.push(Param { name: name.into(), ty: Matrix(rows, 4), trainable });
+        ParamId(program.params.len() - 1)
+    };
+    let embedding = declare("rows", 2, true);
+    let (table, classifier) = match tied {
+        true => (ParamId(0), embedding),
+        false => (declare("head", 5, false), declare("head_rows", 2, true)),
+    };
+    let rows = TokenRows { ids: vec![1, 3], embedding, classifier, adam_rate_factor: 3.0 };
+    Program { classifier: table, token_rows: Some(rows), ..program }
 }
 
 fn weights(program: &Program) -> Vec<Vec<f32>> {
@@ -74,6 +92,25 @@ fn the_verifier_names_what_is_wrong() {
 }
 
 #[test]
+fn the_verifier_names_what_is_wrong_with_token_rows() {
+    type Spoil = fn(&mut Program);
+    let faults: [(&str, Spoil); 6] = [
+        ("must ascend", |it| it.token_rows.as_mut().unwrap().ids = vec![3, 3]),
+        ("within the vocabulary", |it| it.token_rows.as_mut().unwrap().ids = vec![1, 5]),
+        ("have shape [1, 4]", |it| it.token_rows.as_mut().unwrap().ids = vec![1]),
+        ("tied exactly if", |it| it.classifier = it.embedding),
+        ("must be frozen", |it| it.params[0].trainable = true),
+        ("no layer can read", |it| it.calls[0].params[1] = it.embedding),
+    ];
+    for (expected, spoil) in faults {
+        let mut program = with_token_rows(false);
+        spoil(&mut program);
+        let message = program.verify().expect_err(expected).to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
 fn the_text_form_shows_functions_and_calls() {
     let expected = "\
 fn layer(%0: [tokens, 4], %1: [4], %2: [2, 4]) {
@@ -95,7 +132,13 @@ loss = classify x, table
 
 #[test]
 fn the_gradients_of_a_whole_program_match_differences() {
-    let (program, optimizer) = (program(), Some(Optimizer::Sgd));
+    [program(), with_token_rows(true), with_token_rows(false)]
+        .into_iter()
+        .for_each(check_gradients);
+}
+
+fn check_gradients(program: Program) {
+    let optimizer = Some(Optimizer::Sgd);
     let (weights, workload) =
         (weights(&program), Workload { batch: 1, seq: 5, optimizer, recompute: false });
     let batch = Batch {
@@ -105,7 +148,7 @@ fn the_gradients_of_a_whole_program_match_differences() {
     };
     let mut reference = Reference.load(&program, &workload, &weights).unwrap();
     reference.accumulate(&batch, 0.5, None).unwrap();
-    for (id, param) in program.each_param() {
+    for (id, param) in program.each_param().filter(|(_, param)| param.trainable) {
         let mut gradient = vec![0.0; param.elements()];
         reference.read(Slot::Gradient(id), &mut gradient).unwrap();
         for (element, actual) in gradient.into_iter().enumerate() {
@@ -138,4 +181,19 @@ fn adamw_starts_with_a_step_of_the_learning_rate_and_decays_only_matrices() {
     reference.read(Slot::Weight(ParamId(1)), &mut gain).unwrap();
     reference.read(Slot::Weight(ParamId(2)), &mut matrix).unwrap();
     assert_eq!((gain, matrix), ([1.25; 4], [0.625; 8]));
+}
+
+#[test]
+fn token_rows_take_a_larger_step_of_adamw_and_no_decay() {
+    let (program, rows) = (with_token_rows(true), ParamId(4));
+    let optimizer = Some(Optimizer::AdamW { betas: [0.9, 0.95], epsilon: 1e-12 });
+    let workload = Workload { batch: 1, seq: 1, optimizer, recompute: false };
+    let ones: Vec<Vec<f32>> = program.params.iter().map(|it| vec![1.0; it.elements()]).collect();
+    let mut reference = Reference.load(&program, &workload, &ones).unwrap();
+    reference.write(Slot::Gradient(rows), &[7.0; 8]).unwrap();
+    let update = Update { step: 1, learning_rate: 0.125, weight_decay: 0.5, gradient_scale: 1.0 };
+    reference.update(&update).unwrap();
+    let mut stepped = [0.0; 8];
+    reference.read(Slot::Weight(rows), &mut stepped).unwrap();
+    assert_eq!(stepped, [1.0 - 3.0 * 0.125; 8]);
 }

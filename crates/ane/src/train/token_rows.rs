@@ -1,0 +1,117 @@
+//! Token rows, which the host looks after: the engine's programs are those of a frozen table.
+
+use anetrain_cpu::{Matrix, gemm};
+use anetrain_ir::{ParamId, Program, Result, Slot};
+use half::f16;
+
+use super::Parameters;
+use super::blueprint::Blueprint;
+use super::forward::{Pass, Tape};
+use crate::buffer::{Buffer, Stored, add_widened, narrow, peak_of};
+use crate::parameters::{Sharding, weight_scale};
+use crate::scaling::Scale;
+
+/// Keeps a copy of a table's token rows in the table's fp16 surfaces.
+///
+/// A surface depends only on the frozen table and on the rows as they are now, not on what they
+/// were before, so that a resumed run finds the same bits.
+pub struct RowsInTable {
+    pub table: ParamId,
+    pub rows: ParamId,
+    shards: Vec<FrozenShard>,
+}
+
+/// A shard as it was before any rows went into it.
+struct FrozenShard {
+    scale: Scale,
+    /// Kept only once rows have outgrown the scale, as rescaling loses the smallest values' bits.
+    halves: Option<Vec<f16>>,
+}
+
+impl RowsInTable {
+    /// The table has just been written.
+    pub fn new(table: ParamId, rows: ParamId, parameters: &Parameters) -> Self {
+        let frozen = |shard: &Stored| FrozenShard { scale: shard.scale, halves: None };
+        Self { table, rows, shards: parameters[&table].shards.iter().map(frozen).collect() }
+    }
+
+    /// Copies the rows, which have changed, into the table.
+    pub fn refresh(&mut self, program: &Program, parameters: &mut Parameters) -> Result<()> {
+        let (param, sharding) = (program.param(self.rows), Sharding::of(program, self.table));
+        let mut rows = vec![0.0; param.elements()];
+        parameters[&self.rows].read(Slot::Weight(self.rows), &mut rows)?;
+        let table = parameters.get_mut(&self.table).expect("a table is never compiled in");
+        for (index, (shard, frozen)) in table.shards.iter_mut().zip(&mut self.shards).enumerate() {
+            let (first, ids) = ids_in_shard(program, sharding, index);
+            let rows = &rows[first * sharding.columns..][..ids.len() * sharding.columns];
+            // A peak that is not finite must reach `weight_scale`, and `max` would drop a NaN.
+            let scale = weight_scale(param, peak_of(&[frozen.scale.peak, peak_of(rows)]))?;
+            frozen.rescale(shard, scale)?;
+            let stride = shard.buffer.stride();
+            shard.buffer.write(|data| {
+                for (&id, row) in ids.iter().zip(rows.chunks(sharding.columns)) {
+                    let start = id as usize % sharding.shard_rows * stride;
+                    narrow(row, scale.factor(), &mut data[start..]);
+                }
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl FrozenShard {
+    fn rescale(&mut self, shard: &mut Stored, scale: Scale) -> Result<()> {
+        if std::mem::replace(&mut shard.scale, scale).exponent == scale.exponent {
+            return Ok(());
+        }
+        let halves = match &mut self.halves {
+            Some(halves) => halves,
+            unsaved => unsaved.insert(shard.buffer.read(<[f16]>::to_vec)?),
+        };
+        let factor = scale.factor() / self.scale.factor();
+        shard.buffer.write(|data| {
+            for (into, half) in data.iter_mut().zip(halves) {
+                *into = f16::from_f32(half.to_f32() * factor);
+            }
+        })
+    }
+}
+
+/// The ids of the token rows that lie in one shard, and how many lie before them.
+fn ids_in_shard(program: &Program, sharding: Sharding, shard: usize) -> (usize, &[u32]) {
+    let (ids, rows) = (program.token_row_ids(), sharding.rows_of(shard));
+    let [first, end] =
+        [rows.start, rows.end].map(|row| ids.partition_point(|&id| (id as usize) < row));
+    (first, &ids[first..end])
+}
+
+/// The gradient of the classifier's token rows, `[ids, width]`. `probabilities` gives the forward
+/// pass's result for each shard: `[shard's rows, tokens]`, normalised within the shard.
+pub fn classifier_gradient<'a>(
+    blueprint: &Blueprint,
+    pass: &Pass,
+    tape: &Tape,
+    probabilities: impl Iterator<Item = &'a Buffer>,
+) -> Result<Vec<f32>> {
+    let Blueprint { program, vocabulary, .. } = blueprint;
+    let (count, tokens, width) =
+        (program.token_row_ids().len(), pass.tokens.len(), program.width());
+    let mut d_logits = vec![0.0; count * tokens];
+    for (shard, (buffer, shares)) in probabilities.zip(&tape.shares).enumerate() {
+        let (first, ids) = ids_in_shard(program, *vocabulary, shard);
+        buffer.read(|data| {
+            for (&id, row) in ids.iter().zip(d_logits.chunks_mut(tokens).skip(first)) {
+                let start = id as usize % vocabulary.shard_rows * buffer.stride();
+                add_widened(&data[start..], 1.0, row);
+                for ((value, share), &target) in row.iter_mut().zip(shares).zip(&pass.targets) {
+                    *value = *value * share - f32::from(u8::from(target == id));
+                }
+            }
+        })?;
+    }
+    let hidden = tape.hidden[program.calls.len()].to_vec()?;
+    let hidden = Matrix::new(&hidden, width, tokens).transposed();
+    let mut gradient = vec![0.0; count * width];
+    gemm(Matrix::new(&d_logits, count, tokens), hidden, &mut gradient, width);
+    Ok(gradient)
+}

@@ -1,0 +1,47 @@
+//! Token rows in a table of several shards, and rows that outgrow their table's scale.
+
+use anetrain_ane::Form;
+use anetrain_ane_sys::Chip;
+use anetrain_conformance::{ADAMW, Case, Llama, read_slot, with_token_rows};
+use anetrain_ir::{Batch, Device, Executable, Reference, Slot};
+
+use crate::{accumulated, assert_right_gradients, strict};
+
+const ADAPTED: Llama = Llama { lora: Some(2), layers: 1, tied: true, ..Llama::ODD };
+
+#[test]
+fn rows_in_every_shard_of_a_large_vocabulary_get_their_gradients() {
+    let program = Llama { vocabulary: 40_000, ..ADAPTED }.program();
+    let Batch { tokens, targets, .. } = Case::new("", program.clone()).batch(1);
+    let mut ids: Vec<u32> = [tokens, targets].concat().into_iter().step_by(2).collect();
+    ids.extend([0, 39_999]);
+    ids.retain(|&id| id != Batch::UNTRAINED);
+    ids.sort_unstable();
+    ids.dedup();
+    let case = Case::new("sharded", with_token_rows(program, ids));
+    assert_right_gradients(&*accumulated(&strict(Chip::M1, Form::Auto), &case).unwrap(), &case);
+}
+
+#[test]
+fn rows_that_outgrow_their_table_and_come_back_leave_it_as_it_was() {
+    let mut case = Case::new("growing", with_token_rows(ADAPTED.program(), vec![4, 9]));
+    let (table, rows) = case.program.tables_with_rows().next().unwrap();
+    // So small a table puts the rows far beyond fp16 at its own scale.
+    case.weights[table.0].iter_mut().for_each(|value| *value *= 1e-6);
+    let large = case.weights[rows.0].clone();
+    case.weights[rows.0].iter_mut().for_each(|value| *value *= 1e-6);
+
+    let load = |device: &dyn Device| {
+        device.load(&case.program, &case.workload(Some(ADAMW)), &case.weights).unwrap()
+    };
+    let (mut engine, mut reference) = (load(&strict(Chip::M4, Form::Auto)), load(&Reference));
+    let read = |from: &dyn Executable| read_slot(from, &case.program, Slot::Weight(table)).unwrap();
+    let first = read(&*engine);
+    let [actual, expected] = [&mut engine, &mut reference].map(|executable| {
+        executable.write(Slot::Weight(rows), &large).unwrap();
+        executable.evaluate(&case.batch(1)).unwrap()
+    });
+    assert!((actual / expected - 1.0).abs() < 1e-3, "{actual} for {expected}");
+    engine.write(Slot::Weight(rows), &case.weights[rows.0]).unwrap();
+    assert_eq!(read(&*engine), first);
+}
