@@ -104,7 +104,7 @@ fn tie(tensors: &mut Tensors) -> Result<()> {
     }
 }
 
-fn equal(embedding: &Stored, classifier: &Stored) -> Result<bool> {
+pub(crate) fn equal(embedding: &Stored, classifier: &Stored) -> Result<bool> {
     if embedding.shape != classifier.shape {
         return Ok(false);
     }

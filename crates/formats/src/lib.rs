@@ -5,6 +5,7 @@
 //!
 //! Internal to anetrain: nothing here is a stable interface.
 
+mod base;
 mod error;
 pub mod export;
 mod float;
@@ -14,13 +15,16 @@ mod maderix;
 mod model;
 mod open;
 mod peft;
+mod peft_tables;
 mod rounding;
 mod safetensors;
 mod save;
+mod save_adapter;
 mod scales;
 mod side_files;
 mod source;
 mod tensors;
+mod vocabulary;
 
 pub use error::{Error, Result};
 pub use float::Float;

@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anetrain_ir::{self as ir, Executable, ParamId, Program, Slot, Weights};
-use anetrain_models::{Architecture, CUSTOM_PREFIX, Config, CustomLayer, Init, Lora, Scales};
+use anetrain_models::{
+    Architecture, CLASSIFIER, CUSTOM_PREFIX, Config, CustomLayer, EMBEDDING, Init, Lora, Scales,
+};
 
+use crate::base::Base;
 use crate::peft::Adapter;
-use crate::tensors::{Stored, Tensors};
+use crate::vocabulary::gather;
 use crate::{Error, Result, SideFiles};
 
 /// Where a model's base came from.
@@ -41,9 +44,11 @@ pub struct Model {
     pub notices: Vec<String>,
     pub(crate) architecture: Architecture,
     /// `None` if the base is random.
-    pub(crate) base: Option<Arc<Tensors>>,
+    pub(crate) base: Option<Arc<Base>>,
     /// The name by which an adapter finds the base. With none, the adapter holds a copy.
     pub(crate) reference: Option<String>,
+    /// Which version of a base on the hub that is.
+    pub(crate) revision: Option<String>,
     /// The file or folder that was opened, with links resolved.
     pub(crate) source: Option<PathBuf>,
     /// An adapter from a file. While the architecture has no LoRA, it is merged as weights are read.
@@ -64,6 +69,7 @@ impl Model {
             architecture: Architecture::new(config),
             base: None,
             reference: None,
+            revision: None,
             source: None,
             adapter: None,
             byte_tokens: false,
@@ -71,9 +77,14 @@ impl Model {
         }
     }
 
-    /// The base's config.
+    /// The config of the model as it runs. An adapter may have resized or untied its base's tables.
     pub fn config(&self) -> &Config {
         &self.architecture.config
+    }
+
+    /// The config of the base's files.
+    pub(crate) fn base_config(&self) -> &Config {
+        self.base.as_ref().map_or(self.config(), |base| &base.config)
     }
 
     /// What [`Model::program`] builds.
@@ -108,13 +119,19 @@ impl Model {
     }
 
     /// Freezes the base and adds an adapter, or continues the model's own if it is the same kind.
-    pub fn with_lora(mut self, lora: Lora) -> Result<Self> {
-        if let Some(adapter) = self.adapter.as_ref().filter(|adapter| adapter.lora != lora) {
-            return Err(Error::Refused(format!(
-                "the model already has an adapter. Continue it with `{}`, or merge it with \
-                 `anetrain export --format hf` and train a new one on the result",
-                adapter.lora
-            )));
+    /// That one's token rows go on training, beside those of `lora`.
+    pub fn with_lora(mut self, mut lora: Lora) -> Result<Self> {
+        if let Some(own) = self.adapter.as_ref().map(|adapter| &adapter.lora) {
+            if (own.rank, own.alpha, &own.targets) != (lora.rank, lora.alpha, &lora.targets) {
+                return Err(Error::Refused(format!(
+                    "the model already has an adapter. Continue it with `{own}`, or merge it with \
+                     `anetrain export --format hf` and train a new one on the result"
+                )));
+            }
+            lora = lora.with_tokens(&own.tokens);
+        }
+        if !lora.tokens.is_empty() {
+            self.architecture.token_rate_factor = self.token_rate_factor()?;
         }
         self.architecture.lora = Some(lora);
         Ok(self)
@@ -140,8 +157,8 @@ impl Model {
     /// The program for devices to run.
     pub fn program(&self) -> Result<Program> {
         let (program, _) = self.architecture.build()?;
-        let stored =
-            self.base.as_deref().into_iter().chain(self.adapter.iter().map(|a| &a.tensors));
+        let of_base = self.base.iter().map(|base| &base.tensors);
+        let stored = of_base.chain(self.adapter.iter().map(|adapter| &adapter.tensors));
         for (name, stored) in stored.flatten().filter(|(name, _)| name.starts_with(CUSTOM_PREFIX)) {
             let param = program.params.iter().find(|param| param.name == *name);
             stored.check_shape(param.ok_or_else(|| {
@@ -163,11 +180,6 @@ impl Model {
         let inits = self.architecture.build().map(named).unwrap_or_default();
         ModelWeights { model: self, program, inits }
     }
-
-    fn stored(&self, name: &str) -> Option<&Stored> {
-        let adapted = self.adapter.as_ref().and_then(|adapter| adapter.tensors.get(name));
-        adapted.or_else(|| self.base.as_ref()?.get(name))
-    }
 }
 
 /// A [`Model`]'s weights, each read from its file or drawn when it is asked for.
@@ -188,9 +200,29 @@ impl ModelWeights<'_> {
 
     fn fill(&self, name: &str, into: &mut [f32]) -> Result<()> {
         let model = self.model;
-        match model.stored(name) {
-            Some(stored) => stored.read(name, into)?,
-            None => self.inits.get(name).ok_or_else(|| unknown(name))?.fill(name, model.seed, into),
+        let tables = [EMBEDDING, CLASSIFIER];
+        if let Some(table) = tables.into_iter().find(|table| Lora::token_rows_of(table) == name) {
+            let mut values = vec![0.0; model.config().vocabulary * model.config().width];
+            model.read_table(table, &mut values)?;
+            gather(&values, self.program.token_row_ids(), into);
+            return Ok(());
+        }
+        match (tables.contains(&name), model.lora()) {
+            (true, Some(_)) => model.read_frozen_table(name, into),
+            (true, None) => model.read_table(name, into),
+            (false, _) => self.fill_layer(name, into),
+        }
+    }
+
+    fn fill_layer(&self, name: &str, into: &mut [f32]) -> Result<()> {
+        let model = self.model;
+        let adapted = model.adapter.as_ref().and_then(|adapter| adapter.tensors.get(name));
+        match (adapted, model.base.as_ref().filter(|base| base.tensors.contains_key(name))) {
+            (Some(stored), _) => stored.read(name, into)?,
+            (None, Some(base)) => base.read(name, model.lora().is_some(), into)?,
+            (None, None) => {
+                self.inits.get(name).ok_or_else(|| unknown(name))?.fill(name, model.seed, into)
+            }
         }
         match &model.adapter {
             Some(adapter) if model.lora().is_none() => adapter.merge_into(name, into),

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use anetrain_disk as disk;
 use anetrain_models::{PRESETS, preset};
 
+use crate::base::Base;
 use crate::source::Source;
 use crate::{Error, Kind, Model, Result, SideFiles, hugging_face, llama2c, maderix, peft, scales};
 
-/// Turns a hub id into a folder that holds the model, or into the reason why it cannot.
+/// Turns a hub id, which may end in `@revision`, into a folder that holds the model, or into the
+/// reason why it cannot.
 pub type Resolver<'a> = &'a dyn Fn(&str) -> Result<PathBuf, String>;
 
 impl Model {
@@ -23,7 +25,7 @@ impl Model {
             model.byte_tokens = name == Path::new("tiny");
             return Ok(model);
         }
-        let (path, reference) = locate(name, resolve)?;
+        let (path, reference) = locate(name, None, resolve)?;
         let is_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
         let mut model = if is_adapter(&path) {
             open_adapter(&path, seed, resolve)?
@@ -33,7 +35,7 @@ impl Model {
             model.take_side_files(absolute.parent().unwrap_or(&absolute))?;
             model
         } else {
-            open_weights(&path, Some(reference), seed)?
+            open_weights(&path, Some(reference), None, seed)?
         };
         model.source = path.canonicalize().ok();
         Ok(model)
@@ -53,14 +55,35 @@ fn is_adapter(path: &Path) -> bool {
     path.join(peft::CONFIG).exists()
 }
 
-/// The file or folder, and a name that finds it again from any working directory.
-fn locate(name: &Path, resolve: Resolver<'_>) -> Result<(PathBuf, String)> {
+/// What finds a model again from any working directory.
+struct Reference {
+    name: String,
+    revision: Option<String>,
+}
+
+/// The file or folder, and the way back to it. As in PEFT, `revision` matters only on the hub.
+fn locate(
+    name: &Path,
+    revision: Option<&str>,
+    resolve: Resolver<'_>,
+) -> Result<(PathBuf, Reference)> {
     if name.try_exists().map_err(disk::Error::reading(name))? {
         let absolute = name.canonicalize().map_err(disk::Error::reading(name))?;
-        return Ok((name.into(), absolute.to_string_lossy().into_owned()));
+        let reference = Reference { name: absolute.to_string_lossy().into(), revision: None };
+        return Ok((name.into(), reference));
     }
-    match name.to_str().filter(|name| is_hub_id(name)) {
-        Some(id) => Ok((resolve(id).map_err(Error::Refused)?, id.into())),
+    let parts = name.to_str().map(|name| match name.split_once('@') {
+        Some((id, named)) => (id, Some(named)),
+        None => (name, revision),
+    });
+    match parts.filter(|(id, _)| is_hub_id(id)) {
+        Some((id, asked)) => {
+            let spelt = asked.map_or(id.into(), |asked| format!("{id}@{asked}"));
+            let folder = resolve(&spelt).map_err(Error::Refused)?;
+            // An adapter keeps the revision that it names. Otherwise the commit pins the base.
+            let revision = revision.or(commit_of(&folder)).or(asked).map(String::from);
+            Ok((folder, Reference { name: id.into(), revision }))
+        }
         None => Err(Error::Refused(format!(
             "there is no model at {}; name a folder or file that exists, a hub id such as \
              HuggingFaceTB/SmolLM2-135M, or a preset: {}",
@@ -68,6 +91,12 @@ fn locate(name: &Path, resolve: Resolver<'_>) -> Result<(PathBuf, String)> {
             PRESETS.join(", ")
         ))),
     }
+}
+
+/// The hub's cache names a snapshot's folder after its commit.
+fn commit_of(snapshot: &Path) -> Option<&str> {
+    let name = snapshot.file_name()?.to_str()?;
+    (name.len() == 40 && name.chars().all(|c| c.is_ascii_hexdigit())).then_some(name)
 }
 
 /// Whether a name has the form `owner/name` or `owner/name@revision`, and is not that of a file.
@@ -84,8 +113,13 @@ pub fn is_plain_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
-/// Opens a model whose weights all lie at `path`.
-fn open_weights(path: &Path, reference: Option<String>, seed: u64) -> Result<Model> {
+/// Opens a model whose weights all lie at `path`. They must be those that `adapter` was trained on.
+fn open_weights(
+    path: &Path,
+    reference: Option<Reference>,
+    adapter: Option<&Path>,
+    seed: u64,
+) -> Result<Model> {
     let mut notices = Vec::new();
     let (kind, (config, tensors)) = if path.is_dir() {
         if !path.join(hugging_face::CONFIG).exists() {
@@ -105,9 +139,15 @@ fn open_weights(path: &Path, reference: Option<String>, seed: u64) -> Result<Mod
             (Kind::Llama2c, llama2c::read(&source)?)
         }
     };
+    let mut base = Base::new(config.clone(), tensors);
+    if let Some(adapter) = adapter {
+        base.expect_fingerprint(adapter)?;
+    }
     let mut model = Model::random(config, seed);
-    (model.kind, model.notices, model.reference) = (kind, notices, reference);
-    model.base = Some(Arc::new(tensors));
+    (model.kind, model.notices, model.base) = (kind, notices, Some(Arc::new(base)));
+    if let Some(Reference { name, revision }) = reference {
+        (model.reference, model.revision) = (Some(name), revision);
+    }
     if kind == Kind::HuggingFace {
         model.take_side_files(path)?;
         model.scales = scales::read(path, model.config())?;
@@ -135,21 +175,24 @@ fn open_adapter(folder: &Path, seed: u64, resolve: Resolver<'_>) -> Result<Model
     let settings = peft::Settings::read(folder)?;
     let config = folder.join(peft::CONFIG);
     let mut model = if folder.join(peft::BASE).join(hugging_face::CONFIG).exists() {
-        open_weights(&folder.join(peft::BASE), None, seed)?
+        open_weights(&folder.join(peft::BASE), None, None, seed)?
     } else {
         let name = settings.base_model_name_or_path.as_deref().filter(|name| !name.is_empty());
         let name = name.ok_or_else(|| {
             Error::file(&config, "`base_model_name_or_path` is missing; set it to the base model")
         })?;
         let beside = folder.join(name);
-        let located = locate(if beside.exists() { &beside } else { name.as_ref() }, resolve);
+        let revision = settings.revision.as_deref().filter(|revision| !revision.is_empty());
+        let located =
+            locate(if beside.exists() { &beside } else { name.as_ref() }, revision, resolve);
         let (path, reference) = located.map_err(|error| {
             let advice = "if the base has moved, correct `base_model_name_or_path`";
             Error::file(&config, format!("cannot open the adapter's base ({advice}): {error}"))
         })?;
-        open_weights(&path, Some(reference), seed)?
+        open_weights(&path, Some(reference), Some(folder), seed)?
     };
-    let adapter = peft::read(folder, &settings, model.config())?;
+    let (adapter, config) = peft::read(folder, &settings, model.config())?;
+    model.architecture.config = config;
     model.architecture.lora = Some(adapter.lora.clone());
     model.adapter = Some(Arc::new(adapter));
     model.take_side_files(folder)?;

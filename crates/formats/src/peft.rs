@@ -4,20 +4,20 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anetrain_disk as disk;
-use anetrain_ir::{Param, ParamId, Weights};
 use anetrain_models::{Architecture, Config, Linear, Lora};
 use serde_json::{Map, Value, json};
 
+use crate::peft_tables::Tables;
 use crate::tensors::{Tensors, check_complete};
-use crate::{Error, Float, Result, safetensors};
+use crate::{Error, Result, safetensors};
 
 pub(crate) const CONFIG: &str = "adapter_config.json";
-const WEIGHTS: &str = "adapter_model.safetensors";
+pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
 /// The folder inside an adapter for a base that exists nowhere else, such as a preset.
 pub(crate) const BASE: &str = "base";
 
 /// Options that change what an adapter computes, unless they are false or empty.
-const UNSUPPORTED: [&str; 14] = [
+const UNSUPPORTED: [&str; 12] = [
     "use_dora",
     "use_qalora",
     "use_bdlora",
@@ -25,10 +25,8 @@ const UNSUPPORTED: [&str; 14] = [
     "fan_in_fan_out",
     "rank_pattern",
     "alpha_pattern",
-    "modules_to_save",
     "layer_replication",
     "target_parameters",
-    "trainable_token_indices",
     "alora_invocation_tokens",
     "arrow_config",
     "loftq_config",
@@ -38,6 +36,8 @@ const UNSUPPORTED: [&str; 14] = [
 #[derive(serde::Deserialize)]
 pub(crate) struct Settings {
     pub base_model_name_or_path: Option<String>,
+    /// A branch, tag or commit of a base on the hub.
+    pub revision: Option<String>,
     #[serde(flatten)]
     options: Map<String, Value>,
 }
@@ -47,6 +47,7 @@ pub(crate) struct Adapter {
     pub lora: Lora,
     /// A layer that the adapter leaves out has neither factor here.
     pub tensors: Tensors,
+    pub tables: Tables,
 }
 
 impl Settings {
@@ -69,14 +70,19 @@ impl Settings {
                 format!(
                     "`{key}` is {}, and anetrain supports plain LoRA only; merge the adapter with \
                      PEFT's `merge_and_unload` and use the result",
-                    settings.options.get(key).unwrap_or(&Value::Null)
+                    settings.option(key)
                 ),
             )),
             None => Ok(settings),
         }
     }
 
-    fn is_set(&self, key: &str) -> bool {
+    /// Null if it is missing.
+    pub fn option(&self, key: &str) -> &Value {
+        self.options.get(key).unwrap_or(&Value::Null)
+    }
+
+    pub fn is_set(&self, key: &str) -> bool {
         let off = [Value::Null, json!(false), json!([]), json!({})];
         self.options.get(key).is_some_and(|value| !off.contains(value))
     }
@@ -101,13 +107,15 @@ impl Settings {
     }
 }
 
-pub(crate) fn read(folder: &Path, settings: &Settings, config: &Config) -> Result<Adapter> {
+/// The adapter, and the config of its base with the adapter's tables.
+pub(crate) fn read(folder: &Path, settings: &Settings, base: &Config) -> Result<(Adapter, Config)> {
     let path = folder.join(WEIGHTS);
     if !path.exists() {
         let problem = format!("there is no {WEIGHTS}; save the adapter again with PEFT");
         return Err(Error::file(folder, problem));
     }
-    let tensors = safetensors::read(&path)?;
+    let mut tensors = safetensors::read(&path)?;
+    let (tables, config) = Tables::take(folder, settings, &mut tensors, base)?;
     let mut expected = HashSet::new();
     let mut targets = Vec::new();
     for linear in Linear::ALL {
@@ -118,7 +126,7 @@ pub(crate) fn read(folder: &Path, settings: &Settings, config: &Config) -> Resul
             }
         }
     }
-    if targets.is_empty() {
+    if targets.is_empty() && !tables.have_factors() {
         let problem = "holds no LoRA factors for this model's linears; check the adapter's base";
         return Err(Error::file(&path, problem));
     }
@@ -128,7 +136,8 @@ pub(crate) fn read(folder: &Path, settings: &Settings, config: &Config) -> Resul
     let (program, _) = adapted.build()?;
     let params = program.params.iter().filter(|param| expected.contains(&param.name));
     check_complete(&path, &tensors, &params.collect::<Vec<_>>())?;
-    Ok(Adapter { lora, tensors })
+    tables.check_shapes(&config, lora.rank)?;
+    Ok((Adapter { lora: lora.with_tokens(&tables.token_ids()), tensors, tables }, config))
 }
 
 impl Adapter {
@@ -137,46 +146,22 @@ impl Adapter {
         let Some(module) = name.strip_suffix(".weight") else { return Ok(()) };
         let [a, b] = Lora::factors_of(module);
         let (Some(a), Some(b)) = (self.factor(&a)?, self.factor(&b)?) else { return Ok(()) };
-        let (rank, scaling) = (self.lora.rank, self.lora.scaling());
-        let width = a.len() / rank;
-        for (row, b_row) in weight.chunks_mut(width).zip(b.chunks(rank)) {
-            for (a_row, b) in a.chunks(width).zip(b_row) {
-                let factor = scaling * b;
-                row.iter_mut().zip(a_row).for_each(|(value, a)| *value += factor * a);
-            }
-        }
+        add_product(&self.lora, &a, &b, weight);
         Ok(())
     }
 
     fn factor(&self, name: &str) -> Result<Option<Vec<f32>>> {
-        let Some(stored) = self.tensors.get(name) else { return Ok(None) };
-        let mut values = vec![0.0; stored.elements()];
-        stored.read(name, &mut values)?;
-        Ok(Some(values))
+        self.tensors.get(name).map(|stored| stored.values(name)).transpose()
     }
 }
 
-pub(crate) fn write(
-    folder: &Path,
-    lora: &Lora,
-    base: &str,
-    params: &[(ParamId, &Param)],
-    weights: &dyn Weights,
-    float: Float,
-) -> Result<()> {
-    let alpha =
-        if lora.alpha.fract() == 0.0 { json!(lora.alpha as u64) } else { json!(lora.alpha) };
-    let settings = json!({
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "r": lora.rank,
-        "lora_alpha": alpha,
-        "target_modules": lora.target_names(),
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "inference_mode": true,
-    });
-    disk::write_json(&folder.join(CONFIG), &settings)?;
-    safetensors::write(&folder.join(WEIGHTS), params, weights, float)
+/// Adds `scaling · B · A` to a weight `[out, in]`, for `a` of `[rank, in]` and `b` of `[out, rank]`.
+pub(crate) fn add_product(lora: &Lora, a: &[f32], b: &[f32], weight: &mut [f32]) {
+    let (width, scaling) = (a.len() / lora.rank, lora.scaling());
+    for (row, b_row) in weight.chunks_mut(width).zip(b.chunks(lora.rank)) {
+        for (a_row, b) in a.chunks(width).zip(b_row) {
+            let factor = scaling * b;
+            row.iter_mut().zip(a_row).for_each(|(value, a)| *value += factor * a);
+        }
+    }
 }

@@ -28,24 +28,27 @@ impl Model {
             scales::write(folder, &current_scales(first, program, weights)?)?;
         }
         self.files.write(folder)?;
-        let trained: Vec<_> = program.each_param().filter(|(_, param)| param.trainable).collect();
         let Some(lora) = self.lora() else {
+            let trained: Vec<_> = program.each_param().filter(|(_, it)| it.trainable).collect();
             return hugging_face::write(folder, self.config(), &trained, weights, float);
         };
-        let base = match &self.reference {
-            Some(reference) => reference.clone(),
-            None => {
+        let base = match (&self.reference, &self.base) {
+            (Some(reference), Some(base)) => {
+                base.write_fingerprint(folder)?;
+                reference.clone()
+            }
+            (None, _) | (_, None) => {
                 self.write_base(&folder.join(peft::BASE))?;
                 let base = std::path::absolute(destination.join(peft::BASE));
                 base.map_err(disk::Error::writing(destination))?.to_string_lossy().into_owned()
             }
         };
-        peft::write(folder, lora, &base, &trained, weights, float)
+        self.write_adapter(folder, lora, &base, program, weights, float)
     }
 
     fn write_base(&self, folder: &Path) -> Result<()> {
         std::fs::create_dir(folder).map_err(disk::Error::writing(folder))?;
-        let architecture = Architecture::new(self.config().clone());
+        let architecture = Architecture::new(self.base_config().clone());
         let base = Self { architecture, adapter: None, ..self.clone() };
         let program = base.program()?;
         base.write(folder, folder, &program, &base.weights(&program), Float::F32)

@@ -65,6 +65,13 @@ impl Stored {
         Ok(())
     }
 
+    /// [`Stored::read`] into a new vector.
+    pub fn values(&self, name: &str) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.elements()];
+        self.read(name, &mut values)?;
+        Ok(values)
+    }
+
     /// Reads consecutive elements as they are stored, from element `start`.
     pub fn read_run(&self, name: &str, start: usize, into: &mut [f32]) -> Result<()> {
         let mut offset = self.offset + (start * self.float.bytes()) as u64;

@@ -80,7 +80,7 @@ fn write(model: &Model, mut output: Output) -> Result<()> {
 
 fn write_rope_tables(model: &Model, output: &mut Output) -> Result<()> {
     // Libraries round sines differently, so a file gets its own tables back.
-    if let Some(tables) = model.base.as_ref().and_then(|base| base.get(ROPE_TABLES)) {
+    if let Some(tables) = model.base.as_ref().and_then(|base| base.tensors.get(ROPE_TABLES)) {
         return Ok(output.put(&tables.source.bytes(tables.offset, 4 * tables.elements())?)?);
     }
     let config = model.config();

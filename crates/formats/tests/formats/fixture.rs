@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anetrain_formats::{Error, Model, Result};
+use anetrain_ir::{Device, Reference};
 use anetrain_models::{Config, Lora};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -98,6 +99,15 @@ pub fn values(model: &Model) -> Result<BTreeMap<String, Vec<f32>>> {
         .iter()
         .map(|param| Ok((param.name.clone(), weights.named(&param.name)?)))
         .collect()
+}
+
+/// What the interpreter makes of a few tokens.
+pub fn logits(model: &Model) -> Vec<f32> {
+    let program = model.program().unwrap();
+    let mut logits = vec![0.0; program.vocabulary()];
+    let mut decoder = Reference.load_decoder(&program, 4, &model.weights(&program)).unwrap();
+    decoder.feed(&[1, 5, 2, 6], &mut logits).unwrap();
+    logits
 }
 
 #[track_caller]

@@ -1,11 +1,11 @@
 use std::fs;
 
 use anetrain_formats::{Model, export};
-use anetrain_ir::{Device, Reference, Type};
+use anetrain_ir::Type;
 use anetrain_models::{CLASSIFIER, CustomLayer, EMBEDDING, FINAL_NORM, Init, Lora, Scales};
 use serde_json::json;
 
-use crate::fixture::{Fixture, Tensors, WEIGHTS, fails, maderix, open, values};
+use crate::fixture::{Fixture, Tensors, WEIGHTS, fails, logits, maderix, open, values};
 
 #[test]
 fn a_name_that_is_no_model_never_starts_from_random_weights() {
@@ -85,13 +85,6 @@ fn a_config_may_have_a_byte_order_mark_but_must_be_utf8() {
     assert_eq!(fixture.open("base").unwrap().config().width, 16);
     fs::write(&path, bytemuck::cast_slice(&text.encode_utf16().collect::<Vec<_>>())).unwrap();
     fixture.refuses("base", &["config.json", "UTF-8"]);
-}
-
-fn logits(model: &Model) -> Vec<f32> {
-    let (program, mut logits) = (model.program().unwrap(), vec![0.0; 7]);
-    let mut decoder = Reference.load_decoder(&program, 4, &model.weights(&program)).unwrap();
-    decoder.feed(&[1, 5, 2, 6], &mut logits).unwrap();
-    logits
 }
 
 #[test]
