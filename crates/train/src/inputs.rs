@@ -1,11 +1,13 @@
 //! A run's data and settings, checked against its model and against what an earlier run recorded.
 
-use anetrain_data::{Dataset, Split};
+use std::collections::BTreeSet;
+
+use anetrain_data::{Corpus, Dataset, Split};
 use anetrain_ir::Program;
 
 use crate::record::{Identity, Record};
 use crate::resume::check_unchanged;
-use crate::{Error, Job, Result, Settings};
+use crate::{Error, Job, Result, Settings, Subject};
 
 /// A model learns little in fewer steps than this.
 const FEW_STEPS: u64 = 10;
@@ -33,6 +35,9 @@ impl Inputs {
         match earlier {
             Some(record) => check_unchanged(job, &record.identity, &identity)?,
             None => settings = Settings::new(options, &subject.model, Some(&dataset), ranks)?,
+        }
+        if earlier.is_none() && settings.lora_rank.is_some() {
+            settings.lora_tokens = untrained_tokens(subject, dataset.corpora()[0])?;
         }
 
         let model = settings.trainee(&subject.model)?;
@@ -64,6 +69,16 @@ impl Inputs {
             notices,
         })
     }
+}
+
+/// The special tokens in `corpus` that the model has never been trained on.
+fn untrained_tokens(subject: &Subject, corpus: &Corpus) -> Result<Vec<u32>> {
+    let Some(tokenizer) = &subject.tokenizer else { return Ok(Vec::new()) };
+    let mut special = BTreeSet::new();
+    for block in Corpus::blocks(0..corpus.tokens()) {
+        special.extend(corpus.ids(block)?.into_iter().filter(|&id| tokenizer.is_special(id)));
+    }
+    Ok(subject.model.untrained_tokens(&Vec::from_iter(special))?)
 }
 
 /// Settings that work, and are probably not what the user meant.

@@ -48,7 +48,7 @@ impl Subject {
         if tokenizer.llama2c_file().is_some() {
             return self.with_tokenizer(tokenizer);
         }
-        Ok(self.holding(tokenizer))
+        self.holding(tokenizer)
     }
 
     /// Adds whatever `--tokenizer` takes.
@@ -80,12 +80,14 @@ impl Subject {
         for (name, bytes) in tokenizer.files() {
             self.model.files.insert(name, bytes);
         }
-        Ok(self.holding(tokenizer))
+        self.holding(tokenizer)
     }
 
-    fn holding(mut self, tokenizer: Tokenizer) -> Self {
+    fn holding(mut self, tokenizer: Tokenizer) -> Result<Self> {
         let (ids, vocabulary) = (tokenizer.len(), self.model.config().vocabulary);
-        if ids > vocabulary {
+        if (vocabulary..ids).all(|id| tokenizer.is_special(id as u32)) {
+            self.model = self.model.with_vocabulary(ids)?;
+        } else {
             self.model.notices.push(format!(
                 "The tokenizer has {ids} ids and {} has only {vocabulary}, so they may not belong \
                  together; if the results make no sense, give the model's own as --tokenizer.",
@@ -93,7 +95,7 @@ impl Subject {
             ));
         }
         self.tokenizer = Some(tokenizer);
-        self
+        Ok(self)
     }
 
     /// Changes sizes in the config, by key. The weights become random.

@@ -49,6 +49,9 @@ pub struct Settings {
     pub lora_rank: Option<usize>,
     pub lora_alpha: Option<f32>,
     pub lora_targets: Vec<String>,
+    /// The ids whose rows train beside the adapter. The run finds them, so no option sets this.
+    #[serde(default)]
+    pub lora_tokens: Vec<u32>,
     #[serde(default)]
     pub qat: Option<Quantization>,
     pub recompute: bool,
@@ -89,6 +92,7 @@ impl Settings {
             lora_rank: options.lora_rank,
             lora_alpha: lora.as_ref().map(|lora| lora.alpha),
             lora_targets: lora.as_ref().map(target_names).unwrap_or_default(),
+            lora_tokens: Vec::new(),
             qat: options.qat,
             recompute: options.recompute.unwrap_or(false),
             save_every: options.save_every,
@@ -152,7 +156,7 @@ impl Settings {
         let scales = || model.scales.clone().unwrap_or_else(|| Scales::nominal(model.config()));
         let model = model.clone().with_int8(self.qat.map(|_| scales()));
         Ok(match lora(self.lora_rank, self.lora_alpha, &self.lora_targets)? {
-            Some(lora) => model.with_lora(lora)?,
+            Some(lora) => model.with_lora(lora.with_tokens(&self.lora_tokens))?,
             None => model.merged(),
         })
     }
