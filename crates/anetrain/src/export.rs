@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anetrain_data::{Dataset, ReadOptions};
+use anetrain_data::{DataOptions, Dataset, ReadOptions};
 use anetrain_formats::Float;
 use anetrain_formats::export::{self, GgufType};
 use anetrain_ir::Weights;
@@ -98,8 +98,10 @@ pub struct ExportOptions {
     /// Core ML only: data like that which the app will see, to calibrate scales on. The default is
     /// the built-in sample.
     pub data: Option<PathBuf>,
-    /// The JSON field of `data` that holds each example's text.
+    /// The field of `data` that holds each example's text.
     pub text_field: Option<String>,
+    /// How `data` is read otherwise.
+    pub reading: DataOptions,
 }
 
 impl Model {
@@ -201,13 +203,14 @@ fn calibration(
     seq: usize,
     options: &ExportOptions,
 ) -> anetrain_train::Result<(Calibration, Vec<String>)> {
-    let (text_field, vocabulary) =
-        (options.text_field.as_deref(), subject.model.config().vocabulary);
-    let tokenizer = subject.tokenizer.as_ref();
-    let reading = ReadOptions { tokenizer, vocabulary, text_field, train_on_prompts: true };
+    let subject = subject.clone().with_template(&options.reading)?;
+    let (tokenizer, vocabulary) = (subject.tokenizer.as_ref(), subject.model.config().vocabulary);
+    let text_field = options.text_field.as_deref();
+    let reading =
+        ReadOptions { text_field, train_on_prompts: true, ..subject.reading(&options.reading) };
     let draw = |dataset: Dataset| Calibration::from_rows(&dataset.all_rows(seq)?.0, seq);
     let (calibration, source) = match (&options.data, tokenizer) {
-        (Some(data), _) => return Ok((draw(Dataset::open(data, &reading)?)?, Vec::new())),
+        (Some(data), _) => return Ok((draw(Dataset::open(data, None, &reading)?)?, Vec::new())),
         (None, Some(_)) => (draw(Dataset::sample(&reading)?)?, "the built-in sample"),
         (None, None) => {
             let tokens = (0..seq).map(|at| (at * vocabulary / seq) as u32).collect();

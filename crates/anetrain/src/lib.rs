@@ -25,6 +25,7 @@
 //! [`Model::generate`] and [`Model::export`] put the result to use. [`Model::with_layer`] adds a
 //! layer of your own, and [`mil`] checks and runs your own MIL.
 
+mod answers;
 mod device;
 mod error;
 mod export;
@@ -35,6 +36,8 @@ mod layer;
 pub mod mil;
 mod model;
 
+pub use anetrain_data::{DataOptions, HoldOut};
+pub use anetrain_train::answers::{Answer, AnswerOptions, Answering, Matches};
 pub use anetrain_train::generate::{Finish, GenerateOptions, Generation};
 pub use anetrain_train::{EvalOptions, Optimizer, Quantization, Schedule, Score, TrainOptions};
 pub use device::{AneForm, Device, DeviceKind, DeviceOptions, WeightGrads};
@@ -47,7 +50,8 @@ pub use model::{LoadOptions, Model};
 /// What a run reports as it goes. `events.jsonl` and `--json` hold the same events as JSON.
 pub mod events {
     pub use anetrain_events::{
-        Checkpoint, End, Evaluation, Event, Notice, Outcome, Placement, Power, Sample, Start, Step,
+        Checkpoint, DataSummary, End, Evaluation, Event, Notice, Outcome, Placement, Power, Sample,
+        Start, Step,
     };
 }
 

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anetrain_events::{End, Event};
-use anetrain_train::{Alone, EvalOptions, Job, Origin, Ranks, Score, Subject, TrainOptions};
+use anetrain_train::{Alone, EvalOptions, Hub, Job, Origin, Ranks, Score, Subject, TrainOptions};
 
-use crate::{Device, DeviceKind, Error, Result};
+use crate::{DataOptions, Device, DeviceKind, Error, Result};
 
 /// How to open a model. Start from `LoadOptions::default()`.
 #[derive(Clone, Debug, Default)]
@@ -46,6 +46,11 @@ impl Model {
         Ok(Self { subject, source: (model, tokenizer.map(lasting_name)) })
     }
 
+    /// The model whose conversations are in the template that `options` names, with its arguments.
+    pub fn with_chat_template(self, options: &DataOptions) -> Result<Self> {
+        Ok(Self { subject: self.subject.for_chat(options).map_err(Error::new)?, ..self })
+    }
+
     /// The number of channels in the hidden state.
     pub fn width(&self) -> usize {
         self.subject.model.config().width
@@ -76,7 +81,7 @@ impl Model {
         train(self, device, [data.as_ref(), out.as_ref()], options, &mut Alone, &mut on_event)
     }
 
-    /// Scores all of the file or folder `data`.
+    /// Scores the file `data`, or one split of a folder or data set.
     pub fn evaluate(
         &self,
         device: &Device,
@@ -110,6 +115,7 @@ pub fn train(
         model: model.source.0.clone(),
         tokenizer: model.source.1.clone(),
         data: lasting_name(data),
+        valid: options.valid.as_deref().map(lasting_name),
         device: asked.to_string(),
         ane_form: device_options.ane_form.to_string(),
         strict: device_options.strict,
@@ -131,7 +137,11 @@ pub fn open(name: &Path, seed: u64, weights: bool) -> Result<Subject> {
         let folder = fetch(id, weights).map_err(|error| error.to_string())?;
         Ok(if weights { folder } else { folder.join("config.json") })
     };
-    Subject::open(name, seed, &resolve).map_err(Error::new)
+    let hub = Hub {
+        tokenizer: |name| tokenizer_folder(name).map_err(|error| error.to_string()),
+        dataset: |id, pick| fetch_dataset(id, pick).map_err(|error| error.to_string()),
+    };
+    Subject::open(name, seed, &resolve, hub).map_err(Error::new)
 }
 
 /// Adds the tokenizer that is named, or else the model's own.
@@ -158,7 +168,7 @@ pub fn tokenizer_folder(name: &Path) -> Result<PathBuf> {
 }
 
 #[cfg(feature = "hub")]
-use crate::hub::{cache_notice, fetch, fetch_tokenizer};
+use crate::hub::{cache_notice, fetch, fetch_dataset, fetch_tokenizer};
 
 #[cfg(not(feature = "hub"))]
 fn cache_notice(_folder: &Path) -> Option<String> {
@@ -167,6 +177,11 @@ fn cache_notice(_folder: &Path) -> Option<String> {
 
 #[cfg(not(feature = "hub"))]
 fn fetch_tokenizer(id: &str) -> Result<PathBuf> {
+    fetch(id, false)
+}
+
+#[cfg(not(feature = "hub"))]
+fn fetch_dataset(id: &str, _pick: anetrain_data::Pick) -> Result<PathBuf> {
     fetch(id, false)
 }
 

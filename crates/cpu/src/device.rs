@@ -15,7 +15,7 @@ use crate::state::State;
 use crate::trainer::Trainer;
 
 /// Attention's mask compares token indices as f32, which is exact this far.
-const MOST_TOKENS: usize = 16_000_000;
+const MOST_TOKENS: usize = 1 << 24;
 
 /// Trains, evaluates and generates in fp32. Whatever it loads has threads of its own.
 #[derive(Clone, Copy, Debug)]

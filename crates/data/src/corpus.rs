@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use anetrain_text::Tokenizer;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::storage::{Spool, Storage, blocks_of};
-use crate::{Error, Result};
+use crate::{Error, ReadOptions, Result};
 
 /// Either one stream, which is cut into windows, or separate examples, which are packed into rows.
 #[derive(Debug)]
@@ -71,15 +72,37 @@ impl Corpus {
         blocks_of(tokens).map(count).sum()
     }
 
-    /// Fails at the first id that the model has no row for.
-    pub(crate) fn check_ids(&self, vocabulary: usize) -> Result<()> {
-        if vocabulary as u64 >= 1 << (8 * self.width) {
+    /// Fails at the first id that the model cannot take.
+    pub(crate) fn check_ids(
+        &self,
+        options: &ReadOptions,
+        tokenizer: Option<&Tokenizer>,
+    ) -> Result<()> {
+        if options.vocabulary as u64 >= 1 << (8 * self.width) {
             return Ok(());
         }
         blocks_of(0..self.tokens()).try_for_each(|block| {
-            check_ids(&self.ids(block.clone())?, block.start, vocabulary)
-                .map_err(|cause| Error::file(&self.path, cause))
+            let checked = options.check_ids(&self.ids(block.clone())?, block.start, tokenizer);
+            checked.map_err(|cause| Error::file(&self.path, cause))
         })
+    }
+
+    /// The ids that occur in it, ascending. All are below `bound`.
+    pub(crate) fn distinct_ids(&self, bound: usize) -> Result<Vec<u32>> {
+        let mut occurs = vec![false; bound];
+        for block in blocks_of(0..self.tokens()) {
+            self.ids(block)?.into_iter().for_each(|id| occurs[id as usize] = true);
+        }
+        Ok((0..).zip(occurs).filter(|(_, occurs)| *occurs).map(|(id, _)| id).collect())
+    }
+
+    /// A hash of one example's ids, which its duplicates share.
+    pub(crate) fn example_hash(&self, index: usize) -> Result<u64> {
+        let mut hash = Xxh3::new();
+        for block in blocks_of(self.example(index)) {
+            hash.update(bytemuck::cast_slice(&self.ids(block)?));
+        }
+        Ok(hash.digest())
     }
 
     /// Adds all that batches depend on to `hash`. The width of the ids is not part of that.
@@ -94,17 +117,6 @@ impl Corpus {
         }
         Ok(())
     }
-}
-
-/// Describes the first of `ids`, which start at position `first`, that is outside the vocabulary.
-pub(crate) fn check_ids(ids: &[u32], first: u64, vocabulary: usize) -> Result<(), String> {
-    let Some(index) = ids.iter().position(|&id| id as usize >= vocabulary) else { return Ok(()) };
-    Err(format!(
-        "token id {} at position {} is outside the model's vocabulary of {vocabulary}; the data \
-         and the model need the same tokenizer",
-        ids[index],
-        first + index as u64,
-    ))
 }
 
 /// A [`Corpus`] that is being written.

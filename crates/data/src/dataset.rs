@@ -3,23 +3,29 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anetrain_text::{Detokenizer, Tokenizer};
+use anetrain_text::{CHATML_END, Conversation, Message, Tokenizer};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::files::{self, Files, Kind};
+use crate::encoder::Encoder;
 use crate::reading::Reader;
+use crate::source::{Kind, Source, TEST, TRAIN, VALID, canonical};
 use crate::token_file::{self, TokenFile};
 use crate::{Corpus, ReadOptions, Result};
-
-/// About how much of a text, and at most how much of a question, a sample starts from.
-const SAMPLE_TEXT_TOKENS: usize = 8;
-const SAMPLE_PROMPT_TOKENS: u64 = 512;
 
 /// Tokens that have been checked against a model's vocabulary.
 #[derive(Debug)]
 pub struct Dataset {
+    /// The split that trains, or the one that is scored.
     pub(crate) train: Arc<Corpus>,
     pub(crate) valid: Option<Arc<Corpus>>,
+    /// The name of the first, unless it is all of one file.
+    pub split_name: Option<String>,
+    /// In words, how its rows or files were read.
+    pub layout: String,
+    /// If it has chats, the tokenizer with the template that they were written in.
+    pub chat_tokenizer: Option<Tokenizer>,
+    /// The tokens in it that were added to the tokenizer's vocabulary, such as chat markers.
+    pub added_tokens: Vec<u32>,
     /// The fingerprint of the tokenizer that made the tokens.
     tokenizer: Option<u64>,
     fingerprint: u64,
@@ -27,37 +33,112 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Reads a file or a folder.
-    pub fn open(path: &Path, options: &ReadOptions) -> Result<Self> {
-        Self::read(path, files::find(path)?, options)
+    /// Reads what trains and what is held out, which is `valid` if that is given.
+    pub fn open(path: &Path, valid: Option<&Path>, options: &ReadOptions) -> Result<Self> {
+        options.check(true)?;
+        let source = Source::find(path, options)?;
+        let valid = valid.map(|path| Source::find(path, options)).transpose()?;
+        Self::read_for_training(source, valid, options)
     }
 
     /// Reads the built-in sample, even if a path has its name.
     pub fn sample(options: &ReadOptions) -> Result<Self> {
-        Self::read(Path::new("sample"), files::sample(), options)
+        Self::read_for_training(Source::sample(), None, options)
     }
 
-    fn read(path: &Path, files: Files, options: &ReadOptions) -> Result<Self> {
-        let mut reader = Reader::new(options, files.warnings);
-        let TokenFile { tokenizer, train, mut valid } = reader.split(path, &files.train)?;
-        if !files.valid.is_empty() {
-            let named = reader.split(path, &files.valid)?;
-            for hidden in valid.replace(named.train).into_iter().chain(named.valid) {
+    /// Reads one split: the one that is named, or else the one that is furthest from training.
+    pub fn open_split(path: &Path, options: &ReadOptions) -> Result<Self> {
+        options.check(true)?;
+        let (source, mut reader) = (Source::find(path, options)?, Reader::new(options));
+        let named = options.data.split.as_deref().map(canonical);
+        let mut name = named.clone().unwrap_or_else(|| source.first_of(&[TEST, VALID, TRAIN]));
+        // A token file may hold the valid split itself.
+        let may_be_inside = source.is_file() && Kind::of(path) == Some(Kind::TokenFile);
+        let files = source.files(if may_be_inside && name == VALID { TRAIN } else { &name })?;
+        let mut tokens = reader.split(path, &files)?;
+        let has_splits = !source.is_file() || tokens.valid.is_some();
+        match tokens.valid.take() {
+            Some(valid) if named.is_none_or(|named| named == VALID) => {
+                (tokens.train, name) = (valid, VALID.into());
+            }
+            _ => drop(source.files(&name)?),
+        }
+        reader.warnings.splice(..0, source.warnings);
+        Self::new(reader, tokens, has_splits.then_some(name), options)
+    }
+
+    fn read_for_training(
+        source: Source,
+        given: Option<Source>,
+        options: &ReadOptions,
+    ) -> Result<Self> {
+        let mut reader = Reader::new(options);
+        let name = options.data.split.as_deref().map_or(TRAIN.into(), canonical);
+        let mut tokens = reader.split(&source.name, &source.files(&name)?)?;
+        let held_out = match &given {
+            Some(given) => Some((given, given.first_of(&[VALID, TEST, TRAIN]))),
+            None => (source.has(VALID) && name != VALID).then(|| (&source, VALID.into())),
+        };
+        if let Some((source, split)) = held_out {
+            let read = reader.split(&source.name, &source.files(&split)?)?;
+            for hidden in tokens.valid.replace(read.train).into_iter().chain(read.valid) {
                 reader.warnings.push(format!(
                     "the valid split inside {} is not used; give that token file alone to use it",
                     hidden.path.display()
                 ));
             }
         }
-        let mut warnings = reader.warnings;
-        let has_rows = files.train.iter().any(|file| file.kind == Kind::JsonLines);
-        if options.text_field.is_some() && !has_rows {
-            warnings.push("--text-field has no effect: the data is not in a .jsonl file".into());
+        let held_back = [VALID, TEST].into_iter().filter(|split| *split != name);
+        let held_back = held_back.filter_map(|split| source.describe_if_surprising(split));
+        reader.warnings.splice(..0, source.warnings.iter().cloned().chain(held_back));
+        Self::new(reader, tokens, (!source.is_file()).then_some(name), options)
+    }
+
+    fn new(
+        reader: Reader,
+        TokenFile { tokenizer, train, valid }: TokenFile,
+        split_name: Option<String>,
+        options: &ReadOptions,
+    ) -> Result<Self> {
+        let (mut hash, mut added_tokens) = (Xxh3::new(), Vec::new());
+        for corpus in [&train].into_iter().chain(&valid) {
+            corpus.hash(&mut hash)?;
+            let growing =
+                reader.tokenizer().filter(|text| text.is_hugging_face() && options.may_grow);
+            if let Some(tokenizer) = growing {
+                let ids = corpus.distinct_ids(options.id_bound())?;
+                added_tokens.extend(ids.into_iter().filter(|&id| tokenizer.is_added(id)));
+            }
         }
-        let mut hash = Xxh3::new();
-        [&train].into_iter().chain(&valid).try_for_each(|corpus| corpus.hash(&mut hash))?;
-        let (train, valid) = (Arc::new(train), valid.map(Arc::new));
-        Ok(Self { train, valid, tokenizer, fingerprint: hash.digest(), warnings })
+        added_tokens.sort_unstable();
+        added_tokens.dedup();
+        let chat_tokenizer = match reader.encoder.as_ref() {
+            Some(encoder) if !reader.has_rows && !train.is_stream() => {
+                stored_chats(encoder, &added_tokens)
+            }
+            encoder => encoder.and_then(Encoder::chat_tokenizer).cloned(),
+        };
+
+        let mut warnings = reader.warnings;
+        if options.text_field.is_some() && !reader.has_rows {
+            warnings.push("--text-field has no effect: the data has no fields".into());
+        }
+        let data = options.data;
+        let shapes_chats = data.system.is_some() || data.chat_template_kwargs.is_some();
+        if shapes_chats && chat_tokenizer.is_none() {
+            warnings.push("the options for chats have no effect: the data has none".into());
+        }
+        Ok(Self {
+            train: Arc::new(train),
+            valid: valid.map(Arc::new),
+            split_name,
+            layout: Vec::from_iter(reader.layouts).join(", "),
+            chat_tokenizer,
+            added_tokens,
+            tokenizer,
+            fingerprint: hash.digest(),
+            warnings,
+        })
     }
 
     /// A hash of the tokens, their marks and their splits. Paths and file formats do not count.
@@ -70,7 +151,7 @@ impl Dataset {
         &self.warnings
     }
 
-    /// The training split, then `valid` if there is one.
+    /// The first split, then the held-out one if there is one.
     pub fn corpora(&self) -> Vec<&Corpus> {
         [&self.train].into_iter().chain(&self.valid).map(Arc::as_ref).collect()
     }
@@ -79,28 +160,18 @@ impl Dataset {
     pub fn write(&self, path: &Path) -> Result<()> {
         token_file::write(path, self.tokenizer, &self.corpora())
     }
-
-    /// Tokens for a sample to continue: the last example's question, or the first words of a text.
-    pub fn sample_prompt(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        let corpus = self.valid.as_ref().unwrap_or(&self.train);
-        let example = corpus.examples().next_back().unwrap_or_default();
-        let head = example.start..example.end.min(example.start + SAMPLE_PROMPT_TOKENS);
-        // A sample is an extra. Data that cannot be read fails the next batch instead.
-        let mut ids = corpus.ids(head.clone()).unwrap_or_default();
-        let trained = corpus.trained(head).unwrap_or_default();
-        let question = trained.iter().position(|&trains| trains).filter(|&tokens| tokens > 1);
-        ids.truncate(question.unwrap_or_else(|| first_words(&ids, tokenizer)));
-        while ids.len() > 1 && tokenizer.decode(&ids).ends_with(char::REPLACEMENT_CHARACTER) {
-            ids.pop();
-        }
-        ids
-    }
 }
 
-/// How many of a text's `ids` to start from: a few, and on to the end of the word if that is near.
-fn first_words(ids: &[u32], tokenizer: &Tokenizer) -> usize {
-    let few = SAMPLE_TEXT_TOKENS.min(ids.len().div_ceil(2));
-    let mut detokenizer = Detokenizer::new(tokenizer);
-    let pieces: Vec<_> = ids.iter().take(2 * few).map(|&id| detokenizer.push(id)).collect();
-    (few..pieces.len()).find(|&next| pieces[next].starts_with(char::is_whitespace)).unwrap_or(few)
+/// A token file does not say that it holds chats, but the token that ends their turns does.
+fn stored_chats(encoder: &Encoder, added_tokens: &[u32]) -> Option<Tokenizer> {
+    let own = encoder.interpreter.tokenizer;
+    let may_be_chatml = encoder.chat_tokenizer().is_some()
+        || added_tokens.iter().any(|&id| own.decode(&[id]) == CHATML_END);
+    let chat = (own.chat_template().is_some() || may_be_chatml).then(|| encoder.chat().ok())??;
+    // The end of a plain text may be the same token, so the prompt's own markers must be there too.
+    let messages = vec![Message::new("user", "?")];
+    let prompt = chat.prompt(&Conversation { messages, ..Conversation::default() });
+    let markers = prompt.ok()?.into_iter().chain(chat.end_of_turn());
+    let mut markers = markers.filter(|&id| chat.tokenizer().is_special(id));
+    markers.all(|id| added_tokens.contains(&id)).then(|| chat.tokenizer().clone())
 }

@@ -4,23 +4,25 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::containers::Place;
+
 /// A failure, with a message that names its cause and is fit to show to the user.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A file or folder cannot be used.
     #[error(transparent)]
     File(#[from] anetrain_disk::Error),
-    /// One line of a file cannot be used.
-    #[error("{}, line {line}: {cause}", path.display())]
-    Line {
+    /// One line or row of a file cannot be used.
+    #[error("{}, {place}: {cause}", path.display())]
+    At {
         /// The file.
         path: PathBuf,
-        /// Counts from 1.
-        line: u64,
+        /// Such as `line 3`.
+        place: String,
         /// What is wrong with it.
         cause: String,
     },
-    /// A setting is out of range.
+    /// A setting is out of range, or names what is not there.
     #[error("{0}")]
     Setting(String),
     /// Tokens that are too many for memory cannot be written to a temporary file.
@@ -37,7 +39,11 @@ impl Error {
     }
 
     pub(crate) fn line(path: &Path, line: u64, cause: impl Display) -> Self {
-        Self::Line { path: path.to_owned(), line, cause: cause.to_string() }
+        Self::at(path, Place::line(line), cause)
+    }
+
+    pub(crate) fn at(path: &Path, place: Place, cause: impl Display) -> Self {
+        Self::At { path: path.to_owned(), place: place.to_string(), cause: cause.to_string() }
     }
 }
 

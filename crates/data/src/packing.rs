@@ -1,6 +1,5 @@
 //! Fitting examples into rows.
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -12,6 +11,14 @@ use crate::{Corpus, Result};
 pub struct Span {
     pub start: u64,
     pub len: u32,
+    /// Its row, while spans are being packed. It takes no room here, where a list would.
+    row: u32,
+}
+
+impl Span {
+    pub fn new(start: u64, len: u32) -> Self {
+        Self { start, len, row: 0 }
+    }
 }
 
 /// Examples made to fit a row, and what that cost.
@@ -19,7 +26,7 @@ pub struct Span {
 pub struct Fitted {
     pub spans: Vec<Span>,
     pub trained_tokens: u64,
-    examples: usize,
+    pub examples: usize,
     longest: u64,
     untrained: usize,
     out_of_reach: usize,
@@ -30,24 +37,24 @@ pub struct Fitted {
 impl Fitted {
     /// An example that is too long goes on in further rows if all of it trains. Otherwise its end
     /// is cut off, since an answer without its question would teach the wrong thing.
-    pub fn new(corpus: &Corpus, examples: Range<usize>, seq: u32) -> Result<Self> {
-        let mut fitted = Self { examples: examples.len(), ..Self::default() };
+    pub fn new(corpus: &Corpus, examples: impl Iterator<Item = usize>, seq: u32) -> Result<Self> {
+        let mut fitted = Self::default();
         for Range { start, end } in examples.map(|index| corpus.example(index)) {
+            fitted.examples += 1;
             let (inputs, trained) = (end - start - 1, corpus.count_trained(start + 1..end)?);
             fitted.longest = fitted.longest.max(inputs);
             if trained == 0 {
                 fitted.untrained += 1;
             } else if inputs <= seq.into() || trained == inputs {
                 fitted.continued += usize::from(inputs > seq.into());
-                let span =
-                    |start: u64| Span { start, len: (end - 1 - start).min(seq.into()) as u32 };
+                let span = |start: u64| Span::new(start, (end - 1 - start).min(seq.into()) as u32);
                 fitted.spans.extend((start..end - 1).step_by(seq as usize).map(span));
                 fitted.trained_tokens += trained;
             } else if let kept @ 1.. =
                 corpus.count_trained(start + 1..start + 1 + u64::from(seq))?
             {
                 fitted.cut += 1;
-                fitted.spans.push(Span { start, len: seq });
+                fitted.spans.push(Span::new(start, seq));
                 fitted.trained_tokens += kept;
             } else {
                 fitted.out_of_reach += 1;
@@ -96,19 +103,23 @@ impl Packed {
 
     /// Best fit, longest first. `seed` decides among spans of one length.
     pub fn tightly(mut spans: Vec<Span>, seq: u32, seed: u64) -> Self {
-        spans.sort_by_cached_key(|span| (Reverse(span.len), mix(seed, span.start)));
-        let (mut open, mut rows) = (BTreeSet::new(), 0_usize);
-        let mut place = |span: Span| {
+        let order = |a: &Span, b: &Span| {
+            b.len.cmp(&a.len).then_with(|| mix(seed, a.start).cmp(&mix(seed, b.start)))
+        };
+        spans.sort_unstable_by(order);
+        // The rows that have room, by how much.
+        let (mut open, mut rows) = (BTreeSet::new(), 0_u32);
+        for span in &mut spans {
             let (free, row) = open.range((span.len, 0)..).next().copied().unwrap_or((seq, rows));
             rows = rows.max(row + 1);
             open.remove(&(free, row));
             open.extend((free > span.len).then_some((free - span.len, row)));
-            (row, span)
-        };
-        let mut placed: Vec<_> = spans.into_iter().map(&mut place).collect();
-        placed.sort_by_key(|&(row, _)| row);
-        let bounds = (0..=rows).map(|row| placed.partition_point(|&(at, _)| at < row)).collect();
-        Self { spans: placed.into_iter().map(|(_, span)| span).collect(), bounds }
+            span.row = row;
+        }
+        drop(open);
+        spans.sort_unstable_by(|a, b| a.row.cmp(&b.row).then_with(|| order(a, b)));
+        let bounds = (0..=rows).map(|row| spans.partition_point(|span| span.row < row)).collect();
+        Self { spans, bounds }
     }
 
     pub fn len(&self) -> usize {

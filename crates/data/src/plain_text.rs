@@ -3,12 +3,13 @@
 use std::io::Read;
 use std::path::Path;
 
-use anetrain_disk::{self as disk, BYTE_ORDER_MARK};
+use anetrain_disk::BYTE_ORDER_MARK;
 use anetrain_text::{Cut, Tokenizer};
 use rayon::prelude::*;
 
-use crate::corpus::{Builder, check_ids};
-use crate::{Error, Result};
+use crate::containers::unreadable;
+use crate::corpus::Builder;
+use crate::{Error, ReadOptions, Result};
 
 /// Encoding takes about a hundred times its text's size in memory, so chunks are small.
 const CHUNK_BYTES: u64 = 64 << 10;
@@ -21,11 +22,14 @@ pub fn read(
     path: &Path,
     file: &mut dyn Read,
     tokenizer: &Tokenizer,
-    vocabulary: usize,
+    options: &ReadOptions,
     to: &mut Builder,
     warnings: &mut Vec<String>,
 ) -> Result<()> {
     let mut chunks = Chunks::new(path, tokenizer, file);
+    let check = |ids: &[u32], first| {
+        options.check_ids(ids, first, Some(tokenizer)).map_err(|cause| Error::file(path, cause))
+    };
     let encode = |(cut, text): &(Option<Cut>, String)| match cut {
         Some(cut) => tokenizer.encode_after(cut, text),
         None => tokenizer.encode(text),
@@ -43,13 +47,13 @@ pub fn read(
         }
         for ids in round.par_iter().map(encode).collect::<Vec<_>>() {
             let ids = ids.map_err(|cause| Error::file(path, cause))?;
-            check_ids(&ids, to.position(), vocabulary).map_err(|cause| Error::file(path, cause))?;
+            check(&ids, to.position())?;
             to.extend(&ids, None)?;
         }
     }
     let after = tokenizer.around()[1];
     if to.position() > 0 && to.last() != after.last().copied() {
-        check_ids(after, to.position(), vocabulary).map_err(|cause| Error::file(path, cause))?;
+        check(after, to.position())?;
         to.extend(after, None)?;
     }
     Ok(())
@@ -105,7 +109,7 @@ impl<'a> Chunks<'a> {
         let wanted = CHUNK_BYTES.max(self.text.len() as u64);
         let mut bytes = std::mem::take(&mut self.undecided);
         let read = (&mut self.file).take(wanted).read_to_end(&mut bytes);
-        let goes_on = read.map_err(disk::Error::reading(self.path))? as u64 == wanted;
+        let goes_on = read.map_err(|cause| unreadable(self.path, cause))? as u64 == wanted;
         if goes_on {
             let starts_character = |byte: &u8| byte & 0xC0 != 0x80;
             let last = bytes.iter().rposition(starts_character).unwrap_or(bytes.len());

@@ -1,44 +1,48 @@
 //! Makes one corpus of the files of a split, whatever their kinds.
 
-use std::fs::File;
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::Path;
 
-use anetrain_disk as disk;
 use anetrain_text::Tokenizer;
 
+use crate::containers::open_text;
 use crate::corpus::Builder;
-use crate::files::{DataFile, Kind};
+use crate::encoder::{Encoder, Tally};
+use crate::source::{DataFile, Kind};
 use crate::token_file::{self, TokenFile};
-use crate::{Error, Result, json_lines, plain_text};
+use crate::{Error, ReadOptions, Result, plain_text};
 
 const SAMPLE: &str = include_str!("../../../samples/stories.txt");
-
-/// How files become tokens.
-#[derive(Clone, Copy, Debug)]
-pub struct ReadOptions<'a> {
-    /// Needed for all but token files.
-    pub tokenizer: Option<&'a Tokenizer>,
-    /// The model's number of ids.
-    pub vocabulary: usize,
-    /// The JSON field that holds each example's text.
-    pub text_field: Option<&'a str>,
-    /// Trains on prompts and users' turns too.
-    pub train_on_prompts: bool,
-}
 
 /// Reads the splits of one data set.
 pub struct Reader<'a> {
     options: &'a ReadOptions<'a>,
-    /// The fingerprint that all tokens must share: the given tokenizer's, or else that of the
-    /// first token file.
-    tokenizer: Option<u64>,
+    /// `None` without a tokenizer.
+    pub encoder: Option<Encoder<'a>>,
+    /// Without a tokenizer, the fingerprint of the first token file's, which all must share.
+    first_fingerprint: Option<u64>,
+    /// In words, each kind of row or file that was read.
+    pub layouts: BTreeSet<&'static str>,
+    pub has_rows: bool,
     pub warnings: Vec<String>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(options: &'a ReadOptions<'a>, warnings: Vec<String>) -> Self {
-        Self { options, tokenizer: options.tokenizer.map(Tokenizer::fingerprint), warnings }
+    pub fn new(options: &'a ReadOptions<'a>) -> Self {
+        Self {
+            options,
+            encoder: options.tokenizer.map(|tokenizer| Encoder::new(options, tokenizer, true)),
+            first_fingerprint: None,
+            layouts: BTreeSet::new(),
+            has_rows: false,
+            warnings: Vec::new(),
+        }
+    }
+
+    /// The tokenizer, with any markers that chats have added to it.
+    pub fn tokenizer(&self) -> Option<&Tokenizer> {
+        self.encoder.as_ref().and_then(Encoder::chat_tokenizer).or(self.options.tokenizer)
     }
 
     /// Reads the files of one split, which `path` named.
@@ -50,25 +54,45 @@ impl<'a> Reader<'a> {
         {
             return Ok(tokens);
         }
-        let stream = files.iter().all(|file| file.kind != Kind::JsonLines)
+        let stream = !files.iter().any(|file| matches!(file.kind, Kind::Rows(_)))
             && stored.iter().flatten().all(|file| file.train.is_stream());
-        let mut builder = Builder::new(self.options.vocabulary, stream);
+        let (mut builder, mut tally) =
+            (Builder::new(self.options.id_bound(), stream), Tally::default());
         for (index, (file, stored)) in files.iter().zip(stored).enumerate() {
-            match stored {
-                Some(TokenFile { valid: Some(_), .. }) => {
+            match (stored, file.kind) {
+                (Some(TokenFile { valid: Some(_), .. }), _) => {
                     let cause = "this token file has splits of its own, so give it alone";
                     return Err(Error::file(&file.path, cause));
                 }
-                Some(stored) => builder.append(&stored.train)?,
-                None => {
+                (Some(stored), _) => builder.append(&stored.train)?,
+                (None, Kind::Rows(container)) => {
+                    self.has_rows = true;
+                    let encoder = self.encoder.as_ref().ok_or_else(|| no_tokenizer(&file.path))?;
+                    let encode = |example| encoder.marked(example);
+                    encoder.each_row(
+                        (&file.path, container),
+                        &mut tally,
+                        encode,
+                        |_, marked| {
+                            builder.extend(&marked.ids, Some(&marked.trained))?;
+                            builder.end_example();
+                            Ok(())
+                        },
+                    )?;
+                }
+                (None, _) => {
                     let is_last_of_stream = stream && index + 1 == files.len();
-                    self.encode(file, is_last_of_stream, &mut builder)?;
+                    self.encode_text(file, is_last_of_stream, &mut builder)?;
                 }
             }
         }
-        let train = builder.finish(if let [only] = files { &only.path } else { path })?;
+        let path = if let [only] = files { &only.path } else { path };
+        self.layouts.extend(tally.layouts.iter().map(|layout| layout.name()));
+        self.warnings.extend(tally.into_warnings(path));
         let encoded = files.iter().any(|file| file.kind != Kind::BareTokens);
-        Ok(TokenFile { tokenizer: self.tokenizer.filter(|_| encoded), train, valid: None })
+        let made_by = self.tokenizer().map(Tokenizer::fingerprint).or(self.first_fingerprint);
+        let tokenizer = made_by.filter(|_| encoded);
+        Ok(TokenFile { tokenizer, train: builder.finish(path)?, valid: None })
     }
 
     /// Opens and checks a file that already holds ids.
@@ -76,19 +100,11 @@ impl<'a> Reader<'a> {
         let tokens = match file.kind {
             Kind::BareTokens => token_file::read_bare(&file.path)?,
             Kind::TokenFile => token_file::read(&file.path)?,
-            Kind::Text | Kind::JsonLines | Kind::Sample => return Ok(None),
+            Kind::Text | Kind::Rows(_) | Kind::Sample => return Ok(None),
         };
-        if let Some(made_by) = tokens.tokenizer
-            && made_by != *self.tokenizer.get_or_insert(made_by)
-        {
-            let cause = if self.options.tokenizer.is_some() {
-                "this token file was made with another tokenizer; give that one with --tokenizer, \
-                 or run `anetrain tokenize` again for this model"
-            } else {
-                "this token file was made with another tokenizer than those beside it; run \
-                 `anetrain tokenize` again with the same one for all"
-            };
-            return Err(Error::file(&file.path, cause));
+        self.layouts.insert("token ids");
+        if let Some(made_by) = tokens.tokenizer {
+            self.check_tokenizer(&file.path, made_by)?;
         }
         if self.options.train_on_prompts && !tokens.train.is_stream() {
             let cause = "a token file has already settled which tokens train; give \
@@ -96,37 +112,67 @@ impl<'a> Reader<'a> {
             return Err(Error::file(&file.path, cause));
         }
         for corpus in [&tokens.train].into_iter().chain(&tokens.valid) {
-            corpus.check_ids(self.options.vocabulary)?;
+            corpus.check_ids(self.options, self.tokenizer())?;
         }
         Ok(Some(tokens))
     }
 
-    fn encode(&mut self, file: &DataFile, is_last_of_stream: bool, to: &mut Builder) -> Result<()> {
-        let (path, vocabulary) = (&file.path, self.options.vocabulary);
-        let tokenizer = self.options.tokenizer.ok_or_else(|| {
-            let cause = "text needs a tokenizer, and the model has none; give --tokenizer a \
-                         tokenizer.json, a llama2.c tokenizer or `bytes`";
-            Error::file(path, cause)
-        })?;
-        if file.kind == Kind::JsonLines {
-            if let empty @ 1.. = json_lines::read(path, tokenizer, self.options, to)? {
-                let path = path.display();
-                self.warnings.push(format!("{path}: skipped {empty} of the lines for empty text"));
+    fn check_tokenizer(&mut self, path: &Path, made_by: u64) -> Result<()> {
+        let cause = match &self.encoder {
+            Some(encoder) if encoder.interpreter.tokenizer.fingerprint() == made_by => {
+                return Ok(());
             }
-            return Ok(());
+            // Chats may have added ChatML's markers when the file was written.
+            Some(encoder)
+                if encoder.chat().is_ok_and(|chat| chat.tokenizer().fingerprint() == made_by) =>
+            {
+                return Ok(());
+            }
+            Some(_) => {
+                "this token file was made with another tokenizer; give that one with --tokenizer, \
+                 or run `anetrain tokenize` again for this model"
+            }
+            None if *self.first_fingerprint.get_or_insert(made_by) == made_by => return Ok(()),
+            None => {
+                "this token file was made with another tokenizer than those beside it; run \
+                 `anetrain tokenize` again with the same one for all"
+            }
+        };
+        Err(Error::file(path, cause))
+    }
+
+    fn encode_text(
+        &mut self,
+        file: &DataFile,
+        is_last_of_stream: bool,
+        to: &mut Builder,
+    ) -> Result<()> {
+        let (path, options) = (&file.path, self.options);
+        let tokenizer = options.tokenizer.ok_or_else(|| no_tokenizer(path))?;
+        if options.data.prompt_field.is_some() {
+            let cause = "this is read as plain text, which has no fields; name it *.csv, *.tsv or \
+                         *.jsonl, or leave out --prompt-field";
+            return Err(Error::file(path, cause));
         }
+        self.layouts.insert("plain text");
         let source: &mut dyn Read = match file.kind {
             Kind::Sample => &mut SAMPLE.as_bytes(),
-            _ => &mut File::open(path).map_err(disk::Error::reading(path))?,
+            _ => &mut open_text(path)?,
         };
-        plain_text::read(path, source, tokenizer, vocabulary, to, &mut self.warnings)?;
+        plain_text::read(path, source, tokenizer, options, to, &mut self.warnings)?;
         // One marker stands between two files: the second's start token, or else an end token.
         let needs_end = !is_last_of_stream && !tokenizer.adds_start() && to.position() > 0;
-        let fits = |&end: &u32| (end as usize) < vocabulary && to.last() != Some(end);
+        let fits = |&end: &u32| (end as usize) < options.vocabulary && to.last() != Some(end);
         if let Some(end) = tokenizer.end().filter(|_| needs_end).filter(fits) {
             to.extend(&[end], None)?;
         }
         to.end_example();
         Ok(())
     }
+}
+
+pub fn no_tokenizer(path: &Path) -> Error {
+    let cause = "text needs a tokenizer, and the model has none; give --tokenizer a \
+                 tokenizer.json, a llama2.c tokenizer or `bytes`";
+    Error::file(path, cause)
 }

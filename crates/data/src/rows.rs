@@ -12,36 +12,42 @@ use crate::{Corpus, Result};
 /// The rows of a split. There is at least one, and each has a token that trains.
 #[derive(Debug)]
 pub struct Rows {
-    pub(crate) parts: Vec<Part>,
+    pub(crate) corpus: Arc<Corpus>,
+    pub(crate) contents: Contents,
+    pub(crate) trained_tokens: u64,
     pub(crate) seq: u32,
     pub(crate) shuffle: Option<u64>,
 }
 
-/// The rows that come from one corpus.
-#[derive(Debug)]
-pub(crate) struct Part {
-    pub corpus: Arc<Corpus>,
-    pub contents: Contents,
-    pub trained_tokens: u64,
-}
-
 #[derive(Debug)]
 pub(crate) enum Contents {
-    /// These windows of the stream.
+    /// These windows of the stream. The stream's last may be short.
     Windows(Range<usize>),
-    Examples(Packed),
+    /// Packed rows, and the number of examples that they were made from.
+    Examples(Packed, usize),
 }
 
 impl Rows {
     /// The number of rows.
     #[expect(clippy::len_without_is_empty, reason = "there is always a row")]
     pub fn len(&self) -> usize {
-        self.parts.iter().map(Part::len).sum()
+        match &self.contents {
+            Contents::Windows(windows) => windows.len(),
+            Contents::Examples(packed, _) => packed.len(),
+        }
+    }
+
+    /// The number of examples, unless the rows are windows of a stream.
+    pub fn examples(&self) -> Option<usize> {
+        match self.contents {
+            Contents::Windows(_) => None,
+            Contents::Examples(_, count) => Some(count),
+        }
     }
 
     /// The number of targets in all rows.
     pub fn trained_tokens(&self) -> u64 {
-        self.parts.iter().map(|part| part.trained_tokens).sum()
+        self.trained_tokens
     }
 
     /// How many steps take every row once.
@@ -80,31 +86,26 @@ impl Rows {
         Ok(filled)
     }
 
-    fn append_row(&self, mut row: usize, to: &mut Batch) -> Result<()> {
-        for part in &self.parts {
-            if row >= part.len() {
-                row -= part.len();
-                continue;
-            }
-            return match &part.contents {
-                Contents::Windows(windows) => {
-                    let start = (windows.start + row) as u64 * u64::from(self.seq);
-                    part.append(Span { start, len: self.seq }, to)
-                }
-                Contents::Examples(packed) => {
-                    packed.row(row).iter().try_for_each(|&span| part.append(span, to))
-                }
-            };
-        }
-        Ok(())
+    /// The tokens of the first window, or of the first example in the last row.
+    pub(crate) fn specimen(&self) -> Range<u64> {
+        let span = match &self.contents {
+            Contents::Windows(_) => self.window(0),
+            Contents::Examples(packed, _) => packed.row(packed.len() - 1)[0],
+        };
+        span.start..span.start + u64::from(span.len) + 1
     }
-}
 
-impl Part {
-    pub fn len(&self) -> usize {
+    fn window(&self, index: usize) -> Span {
+        let start = index as u64 * u64::from(self.seq);
+        Span::new(start, (self.corpus.tokens() - 1 - start).min(self.seq.into()) as u32)
+    }
+
+    fn append_row(&self, row: usize, to: &mut Batch) -> Result<()> {
         match &self.contents {
-            Contents::Windows(windows) => windows.len(),
-            Contents::Examples(packed) => packed.len(),
+            Contents::Windows(windows) => self.append(self.window(windows.start + row), to),
+            Contents::Examples(packed, _) => {
+                packed.row(row).iter().try_for_each(|&span| self.append(span, to))
+            }
         }
     }
 

@@ -75,6 +75,9 @@ pub struct Start {
     pub settings: serde_json::Map<String, serde_json::Value>,
     /// Where each part of the work runs.
     pub placement: Vec<Placement>,
+    /// How the data was understood.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data: Option<DataSummary>,
 }
 
 impl Default for Start {
@@ -94,8 +97,28 @@ impl Default for Start {
             ranks: 1,
             settings: serde_json::Map::new(),
             placement: Vec::new(),
+            data: None,
         }
     }
+}
+
+/// How a run understood its data.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct DataSummary {
+    /// In words, such as `Alpaca` or `plain text`.
+    pub layout: String,
+    /// Which chat template the examples are in, if they are in one.
+    pub template: Option<String>,
+    /// What the next two count: `examples`, or `windows` of a stream.
+    pub unit: String,
+    /// How many train.
+    pub train: u64,
+    /// How many are held out.
+    pub held_out: u64,
+    /// One of them, shortened, with what trains in `⟦brackets⟧`. It may hold any character.
+    pub example: Option<String>,
 }
 
 /// One part of a micro-batch, and where it runs.
@@ -129,6 +152,9 @@ pub struct Step {
     pub lr: f64,
     /// The tokens that this step trained on, over all ranks.
     pub tokens: u64,
+    /// The tokens that it read, which are those and the prompts, without padding.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input_tokens: Option<u64>,
     /// How long the step took, in milliseconds.
     pub ms: f64,
     /// The factor on fp16 gradients, on a device that needs one.
@@ -234,10 +260,16 @@ pub struct End {
     pub val_loss: Option<f64>,
     /// The lowest held-out loss.
     pub best_val_loss: Option<f64>,
+    /// The step that had it.
+    pub best_step: Option<u64>,
+    /// Whether the run finished before its last step, as the held-out loss no longer fell.
+    pub stopped_early: bool,
     /// Seconds since the latest start or resume.
     pub seconds: f64,
     /// The folder that holds the latest weights, if any were saved.
     pub path: Option<String>,
+    /// The folder that holds the weights with the lowest held-out loss.
+    pub best_path: Option<String>,
     /// What went wrong, if the run failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -248,7 +280,7 @@ pub struct End {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It took all of its steps.
+    /// It took all of its steps, or stopped early for want of a new best.
     #[default]
     Finished,
     /// It was asked to stop, and saved.

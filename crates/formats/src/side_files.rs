@@ -21,6 +21,9 @@ const NAMES: [&str; 10] = [
     "generation_config.json",
 ];
 
+/// The folder of a model's further chat templates, such as the one for tools.
+const NAMED_TEMPLATES: &str = "additional_chat_templates";
+
 /// A model's tokenizer, chat template and generation settings, by file name.
 #[derive(Clone, Debug, Default)]
 pub struct SideFiles(BTreeMap<String, Arc<[u8]>>);
@@ -30,10 +33,15 @@ impl SideFiles {
     /// `transformers` refuses JSON, and puts the mark from a template into every prompt.
     pub(crate) fn read(folder: &Path) -> Result<Self> {
         let mut files = Self::default();
-        for name in NAMES.into_iter().filter(|name| folder.join(name).exists()) {
-            let bytes = disk::read(&folder.join(name))?;
+        let entries = folder.join(NAMED_TEMPLATES).read_dir().into_iter().flatten().flatten();
+        let templates = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        let templates = templates.filter(|name| name.ends_with(".jinja") && !name.starts_with('.'));
+        let templates = templates.map(|name| format!("{NAMED_TEMPLATES}/{name}"));
+        let names = NAMES.into_iter().map(String::from).chain(templates);
+        for name in names.filter(|name| folder.join(name).exists()) {
+            let bytes = disk::read(&folder.join(&name))?;
             let mark = disk::BYTE_ORDER_MARK.as_bytes();
-            files.insert(name, bytes.strip_prefix(mark).unwrap_or(&bytes));
+            files.insert(&name, bytes.strip_prefix(mark).unwrap_or(&bytes));
         }
         Ok(files)
     }
@@ -52,6 +60,11 @@ impl SideFiles {
         self.0.retain(|name, _| name == "generation_config.json");
     }
 
+    /// Drops every file of a chat template.
+    pub fn remove_templates(&mut self) {
+        self.0.retain(|name, _| !name.contains("chat_template"));
+    }
+
     /// Lays an adapter's files over its base's. A tokenizer is taken whole from one of the two.
     pub(crate) fn overlay(&mut self, other: Self) {
         if other.has_tokenizer() {
@@ -61,6 +74,10 @@ impl SideFiles {
     }
 
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
+        if self.0.keys().any(|name| name.starts_with(NAMED_TEMPLATES)) {
+            let templates = folder.join(NAMED_TEMPLATES);
+            std::fs::create_dir(&templates).map_err(disk::Error::writing(&templates))?;
+        }
         Ok(self.0.iter().try_for_each(|(name, bytes)| disk::write(&folder.join(name), bytes))?)
     }
 }

@@ -5,20 +5,24 @@
 //!
 //! Internal to anetrain: nothing here is a stable interface.
 
+mod adapt;
 mod byte_level;
 mod chat;
 mod chunks;
 mod decode;
 mod error;
 mod hugging_face;
+pub mod json;
 mod llama2c;
 mod open;
+mod python;
 mod settings;
 mod template;
 mod tokenizer;
 mod vocabulary;
 
-pub use chat::{Chat, Marked};
+pub use adapt::CHATML_END;
+pub use chat::{Caveat, Chat, Conversation, Lesson, Marked, Message};
 pub use chunks::Cut;
 pub use decode::Detokenizer;
 pub use error::{Error, Result};

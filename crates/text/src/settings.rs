@@ -1,5 +1,6 @@
 //! The files beside a `tokenizer.json`, which name its special tokens and its chat template.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anetrain_disk as disk;
@@ -9,18 +10,26 @@ use crate::Result;
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
+const TEMPLATE: &str = "chat_template.jinja";
+/// The folder of the other templates, each in a file that has its name.
+const NAMED_TEMPLATES: &str = "additional_chat_templates";
+/// The name of the template in [`TEMPLATE`].
+pub const DEFAULT: &str = "default";
 
-#[derive(Default)]
+/// The source of each chat template, by name.
+pub type Templates = BTreeMap<String, String>;
+
+#[derive(Clone, Default)]
 pub struct Settings {
-    /// Each file's name and text, kept to be saved unchanged.
-    pub files: Vec<(&'static str, String)>,
+    /// Each file's text by its path in the folder, kept to be saved.
+    pub files: BTreeMap<String, String>,
     /// The text of `bos_token`, `eos_token` and the like, which templates may use.
     pub named_tokens: Map<String, Value>,
     /// Every special token that the files name.
     pub markers: Vec<String>,
     pub start_id: Option<u32>,
     pub stop_ids: Vec<u32>,
-    pub template: Option<String>,
+    pub templates: Templates,
 }
 
 impl Settings {
@@ -30,12 +39,10 @@ impl Settings {
         for name in ["special_tokens_map.json", TOKENIZER_CONFIG] {
             if let Some(config) = settings.keep_json(folder, name)? {
                 settings.take_tokens(&config);
-                settings.template = default_template(&config["chat_template"]);
+                settings.templates = templates_in(&config["chat_template"]);
             }
         }
-        if let Some(template) = settings.keep(folder, "chat_template.jinja")? {
-            settings.template = Some(template);
-        }
+        settings.keep_template_files(folder)?;
         if let Some(config) = settings.keep_json(folder, GENERATION_CONFIG)? {
             settings.take_ids(&config);
         }
@@ -58,27 +65,69 @@ impl Settings {
         for (name, config) in
             [(TOKENIZER_CONFIG, tokenizer.into()), (GENERATION_CONFIG, generation)]
         {
-            if self.files.iter().all(|(kept, _)| *kept != name) {
-                self.files.push((name, format!("{config:#}\n")));
+            self.files.entry(name.into()).or_insert(format!("{config:#}\n"));
+        }
+    }
+
+    /// Replaces every chat template, in the files too.
+    pub fn set_templates(&mut self, templates: Templates) {
+        self.edit(TOKENIZER_CONFIG, |config| drop(config.shift_remove("chat_template")));
+        self.files.retain(|name, _| !name.ends_with(".jinja"));
+        for (name, source) in &templates {
+            self.files.insert(template_file(name), source.clone());
+        }
+        self.templates = templates;
+    }
+
+    /// Replaces the tokens that end generation, in the files too.
+    pub fn set_stop_ids(&mut self, ids: Vec<u32>) {
+        self.edit(GENERATION_CONFIG, |config| {
+            config.insert("eos_token_id".into(), ids.as_slice().into());
+            // With this key set, `transformers` may take the stop tokens from `config.json`.
+            config.shift_remove("_from_model_config");
+        });
+        self.stop_ids = ids;
+    }
+
+    fn edit(&mut self, name: &str, change: impl FnOnce(&mut Map<String, Value>)) {
+        let kept = self.files.get(name).and_then(|text| serde_json::from_str(text).ok());
+        let mut config = kept.unwrap_or_default();
+        change(&mut config);
+        self.files.insert(name.into(), format!("{:#}\n", Value::Object(config)));
+    }
+
+    /// Templates in files of their own take the place of all that the configuration holds.
+    fn keep_template_files(&mut self, folder: &Path) -> Result<()> {
+        let entries = folder.join(NAMED_TEMPLATES).read_dir().into_iter().flatten().flatten();
+        let files = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        let names = files.filter_map(|file| Some(file.strip_suffix(".jinja")?.to_owned()));
+        let mut templates = Templates::new();
+        for name in names.filter(|name| is_template_name(name)).chain([DEFAULT.into()]) {
+            if let Some(source) = self.keep(folder, &template_file(&name))? {
+                templates.insert(name, source);
             }
         }
+        if !templates.is_empty() {
+            self.templates = templates;
+        }
+        Ok(())
     }
 
     pub fn named_token(&self, name: &str) -> Option<&str> {
         self.named_tokens.get(name)?.as_str()
     }
 
-    fn keep(&mut self, folder: &Path, name: &'static str) -> Result<Option<String>> {
+    fn keep(&mut self, folder: &Path, name: &str) -> Result<Option<String>> {
         let path = folder.join(name);
         if !path.is_file() {
             return Ok(None);
         }
         let text = disk::read_text(&path)?;
-        self.files.push((name, text.clone()));
+        self.files.insert(name.into(), text.clone());
         Ok(Some(text))
     }
 
-    fn keep_json(&mut self, folder: &Path, name: &'static str) -> Result<Option<Value>> {
+    fn keep_json(&mut self, folder: &Path, name: &str) -> Result<Option<Value>> {
         let Some(text) = self.keep(folder, name)? else { return Ok(None) };
         Ok(Some(disk::parse_json(&folder.join(name), &text)?))
     }
@@ -106,10 +155,22 @@ impl Settings {
 }
 
 /// A configuration holds one template, or a list of named ones.
-fn default_template(value: &Value) -> Option<String> {
-    let template = match value {
-        Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
-        one => one,
+fn templates_in(value: &Value) -> Templates {
+    let named = |entry: &Value| {
+        let name = entry["name"].as_str().filter(|name| is_template_name(name))?;
+        Some((name.into(), entry["template"].as_str()?.into()))
     };
-    template.as_str().map(String::from)
+    match value {
+        Value::Array(entries) => entries.iter().filter_map(named).collect(),
+        one => one.as_str().map(|source| (DEFAULT.into(), source.into())).into_iter().collect(),
+    }
+}
+
+/// A template's name becomes that of a file.
+fn is_template_name(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "-_".contains(c))
+}
+
+fn template_file(name: &str) -> String {
+    if name == DEFAULT { TEMPLATE.into() } else { format!("{NAMED_TEMPLATES}/{name}.jinja") }
 }

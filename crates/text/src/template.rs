@@ -3,20 +3,17 @@
 use std::io::{self, Write};
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
-use crate::{Error, Result};
+use crate::{Error, Result, python};
 
 const NAME: &str = "chat template";
-const REPLACE: &str = "put another chat_template.jinja beside tokenizer.json";
+const REPLACE: &str = "give another --chat-template";
 /// The longest real templates have about 20 kB.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// Real templates take about 100 instructions a message.
 const MAX_INSTRUCTIONS: u64 = 2_000_000;
-const MAX_OUTPUT_BYTES: usize = 16 << 20;
+pub const MAX_OUTPUT_BYTES: usize = 16 << 20;
 /// What `strftime_now` takes for today, so that the same data always gives the same tokens. It is
 /// the date that Llama 3's templates fall back on.
 const TODAY: [(&str, &str); 9] = [
@@ -46,7 +43,10 @@ impl Template {
         environment.set_fuel(Some(MAX_INSTRUCTIONS));
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", to_json);
+        environment.add_filter("tojson", python::to_json);
+        // `minijinja` would take `none` for an empty list, and templates test their tools this way.
+        environment
+            .add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| -> Result<String, _> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });
@@ -59,10 +59,10 @@ impl Template {
         Ok(Self(environment))
     }
 
-    pub fn render(&self, variables: impl Serialize) -> Result<String> {
+    pub fn render(&self, variables: Value) -> Result<String> {
         let template = self.0.get_template(NAME).map_err(failure)?;
         let mut output = Limited(Vec::new());
-        template.render_captured_to(Serde(variables), &mut output).map_err(failure)?;
+        template.render_captured_to(variables, &mut output).map_err(failure)?;
         Ok(String::from_utf8_lossy(&output.0).into_owned())
     }
 }
@@ -107,44 +107,5 @@ impl Write for Limited {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-/// Python's `json.dumps`. Jinja's own filter would escape `<`, `>`, `&` and `'` for HTML.
-fn to_json(value: &Value, options: Kwargs) -> Result<String, minijinja::Error> {
-    let indent: Option<u8> = options.get("indent")?;
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        let cause = "`tojson` does not support `ensure_ascii`";
-        return Err(minijinja::Error::new(ErrorKind::InvalidOperation, cause));
-    }
-    options.assert_all_used()?;
-    let mut output = Limited(Vec::new());
-    let written = match indent {
-        Some(width) => {
-            let spaces = vec![b' '; width.into()];
-            let formatter = PrettyFormatter::with_indent(&spaces);
-            value.serialize(&mut Serializer::with_formatter(&mut output, formatter))
-        }
-        None => value.serialize(&mut Serializer::with_formatter(&mut output, Spaced)),
-    };
-    written
-        .map_err(|cause| minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
-    Ok(String::from_utf8_lossy(&output.0).into_owned())
-}
-
-/// One line, with a space after each comma and colon.
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + Write>(&mut self, to: &mut W, first: bool) -> io::Result<()> {
-        to.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + Write>(&mut self, to: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(to, first)
-    }
-
-    fn begin_object_value<W: ?Sized + Write>(&mut self, to: &mut W) -> io::Result<()> {
-        to.write_all(b": ")
     }
 }

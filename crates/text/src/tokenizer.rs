@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::hugging_face::HuggingFace;
 use crate::llama2c::{self, Llama2c};
-use crate::settings::Settings;
+use crate::settings::{DEFAULT, Settings};
 use crate::{Result, byte_level};
 
 pub(crate) const JSON_FILE: &str = "tokenizer.json";
@@ -21,12 +21,12 @@ const USUAL_END_MARKERS: [&str; 4] = ["</s>", "<|endoftext|>", "<|end_of_text|>"
 pub struct Tokenizer(Arc<Parts>);
 
 struct Parts {
-    model: Model,
+    model: Arc<Model>,
     settings: Settings,
     start: Option<u32>,
     end: Option<u32>,
     stop: Vec<u32>,
-    json: OnceLock<String>,
+    json: Arc<OnceLock<String>>,
 }
 
 pub(crate) enum Model {
@@ -41,8 +41,17 @@ impl Tokenizer {
         Self::assemble(Model::Bytes, Settings::default(), OnceLock::new())
     }
 
-    pub(crate) fn assemble(model: Model, mut settings: Settings, json: OnceLock<String>) -> Self {
-        let (start, end, stop) = match &model {
+    pub(crate) fn assemble(model: Model, settings: Settings, json: OnceLock<String>) -> Self {
+        Self::from_parts(Arc::new(model), settings, Arc::new(json))
+    }
+
+    /// The same ids under other settings.
+    pub(crate) fn with_settings(&self, settings: Settings) -> Self {
+        Self::from_parts(self.0.model.clone(), settings, self.0.json.clone())
+    }
+
+    fn from_parts(model: Arc<Model>, mut settings: Settings, json: Arc<OnceLock<String>>) -> Self {
+        let (start, end, stop) = match &*model {
             Model::Bytes => (None, None, Vec::new()),
             Model::Llama2c(_) => {
                 settings.named_tokens.insert("bos_token".into(), llama2c::START_MARKER.into());
@@ -58,8 +67,8 @@ impl Tokenizer {
 
     /// The name and contents of each file from which `transformers` and [`Tokenizer::open`] get
     /// this tokenizer back.
-    pub fn files(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
-        let beside = self.0.settings.files.iter().map(|(name, text)| (*name, text.as_bytes()));
+    pub fn files(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        let beside = self.0.settings.files.iter().map(|(name, text)| (&**name, text.as_bytes()));
         let original = self.llama2c_file().map(|file| (LLAMA2C_FILE, file));
         beside.chain([(JSON_FILE, self.json().as_bytes())]).chain(original)
     }
@@ -120,9 +129,20 @@ impl Tokenizer {
         !self.around()[0].is_empty()
     }
 
-    /// The source of the chat template.
+    /// The source of the default chat template.
     pub fn chat_template(&self) -> Option<&str> {
-        self.0.settings.template.as_deref()
+        self.chat_templates().find(|(name, _)| *name == DEFAULT).map(|(_, source)| source)
+    }
+
+    /// The name and source of each chat template. The usual one is named `default`.
+    pub fn chat_templates(&self) -> impl Iterator<Item = (&str, &str)> {
+        let all = self.0.settings.templates.iter().map(|(name, source)| (&**name, &**source));
+        all.filter(|(_, source)| !source.trim().is_empty())
+    }
+
+    /// Whether it is a `tokenizer.json` of a model's own, rather than bytes or llama2.c's.
+    pub fn is_hugging_face(&self) -> bool {
+        matches!(self.model(), Model::HuggingFace(_))
     }
 
     /// Encodes the beginning of a text. It has one start token if the tokenizer adds one, even
@@ -157,6 +177,11 @@ impl Tokenizer {
             Model::Llama2c(_) => id == llama2c::START || id == llama2c::END,
             Model::HuggingFace(model) => model.special.contains(&id),
         }
+    }
+
+    /// Whether `id` was added to the vocabulary, as special tokens and chat markers are.
+    pub fn is_added(&self, id: u32) -> bool {
+        matches!(self.model(), Model::HuggingFace(model) if model.is_added(id))
     }
 
     /// The bytes that `id` stands for, as the first token of a text or as a later one.

@@ -11,7 +11,7 @@ use anetrain_ir::{Executable, ParamId, Program, Slot};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Error, Ranks, Result};
+use crate::{Error, Ranks, Result, Settings};
 
 const MAGIC: [u8; 12] = *b"ANETRAINCKPT";
 const VERSION: u32 = 1;
@@ -34,6 +34,12 @@ pub struct Progress {
     pub val_loss: Option<f64>,
     /// The lowest held-out loss.
     pub best_val_loss: Option<f64>,
+    /// The step that had it.
+    #[serde(default)]
+    pub best_step: Option<u64>,
+    /// The evaluations since then.
+    #[serde(default)]
+    pub evaluations_since_best: u64,
     /// The int8 scales of quantisation-aware training, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub int8_scales: BTreeMap<String, f32>,
@@ -41,10 +47,13 @@ pub struct Progress {
 
 impl Progress {
     /// The result of a run that finishes here.
-    pub(crate) fn end(&self) -> End {
+    pub(crate) fn end(&self, settings: &Settings) -> End {
         let mut end = End::default();
         (end.step, end.loss) = (self.step, self.loss);
         (end.val_loss, end.best_val_loss) = (self.val_loss, self.best_val_loss);
+        end.best_step = self.best_step;
+        end.stopped_early =
+            self.step < settings.steps && settings.is_out_of_patience(self.evaluations_since_best);
         end
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anetrain_data::Rows;
+use anetrain_data::{DataOptions, Dataset, ReadOptions, Rows};
 use anetrain_ir::{Device, Executable, Workload};
 use anetrain_models::Scales;
 
@@ -17,7 +17,9 @@ pub struct EvalOptions {
     pub seq: Option<usize>,
     /// Rows in a micro-batch. It changes only speed and memory.
     pub batch: Option<usize>,
-    /// The JSON field that holds each example's text.
+    /// Which rows are read, and how each becomes an example.
+    pub data: DataOptions,
+    /// The field that holds each example's text.
     pub text_field: Option<String>,
     /// Scores prompts and users' turns too.
     pub train_on_prompts: bool,
@@ -26,6 +28,8 @@ pub struct EvalOptions {
     /// The data that `quantize` calibrates on, in place of any scales that the model was trained
     /// with. A model that has none is by default calibrated on the data that is scored.
     pub calibration: Option<PathBuf>,
+    /// For exact match, the most tokens in an answer. The default follows from the data's longest.
+    pub max_tokens: Option<usize>,
 }
 
 /// How well a model predicts some data.
@@ -36,6 +40,8 @@ pub struct Score {
     pub loss: f64,
     /// How many tokens were scored.
     pub tokens: u64,
+    /// Which split they are, unless they are all of one file.
+    pub split: Option<String>,
     /// What the user should know, such as skipped examples or a device's fallback.
     pub notices: Vec<String>,
 }
@@ -47,7 +53,7 @@ impl Score {
     }
 }
 
-/// Scores all of `data`. `progress` hears the micro-batches done and their total.
+/// Scores one split of `data`. `progress` hears the micro-batches done and their total.
 pub fn evaluate(
     subject: &Subject,
     device: &dyn Device,
@@ -56,8 +62,13 @@ pub fn evaluate(
     progress: &mut dyn FnMut(usize, usize),
 ) -> Result<Score> {
     let mut model = subject.model.clone().merged();
-    let read = |data| subject.read(data, options.text_field.as_deref(), options.train_on_prompts);
-    let dataset = read(data)?;
+    let subject = subject.clone().with_template(&options.data)?;
+    let reading = ReadOptions {
+        text_field: options.text_field.as_deref(),
+        train_on_prompts: options.train_on_prompts,
+        ..subject.reading(&options.data)
+    };
+    let dataset = Dataset::open_split(data, &reading)?;
     let seq = options.seq.unwrap_or_else(|| default_seq(&model, Some(&dataset)));
     model.config().check_length(seq)?;
     let (rows, warnings) = dataset.all_rows(seq)?;
@@ -72,6 +83,9 @@ pub fn evaluate(
 
     let mut report = None;
     if options.quantize.is_some() {
+        let mut unsplit = options.data.clone();
+        unsplit.split = None;
+        let read = |path| Dataset::open(path, None, &ReadOptions { data: &unsplit, ..reading });
         let other = options.calibration.as_deref().map(read).transpose()?;
         model.scales.take_if(|_| other.is_some());
         let (rounded, text) = quantized(model, || match &other {
@@ -88,7 +102,7 @@ pub fn evaluate(
     }
     let notices =
         [dataset.warnings(), &warnings, report.as_slice(), &executable.take_notices()].concat();
-    Ok(Score { loss, tokens, notices })
+    Ok(Score { loss, tokens, split: dataset.split_name, notices })
 }
 
 /// The mean loss and the tokens of at most `limit` evenly spaced micro-batches; 0 is no limit.

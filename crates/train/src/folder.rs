@@ -118,6 +118,13 @@ impl Folder {
         self.join(if settings.lora_rank.is_some() { ADAPTER } else { MODEL })
     }
 
+    /// Puts the paths of the saved weights into a run's result.
+    pub fn name_weights(&self, end: &mut End, settings: &Settings) {
+        end.path = Some(self.latest(settings).display().to_string());
+        let best = Some(self.join(BEST)).filter(|best| best.is_dir());
+        end.best_path = best.map(|best| best.display().to_string());
+    }
+
     pub fn open_events(&self) -> Result<Writer> {
         Writer::open(&self.path).map_err(|cause| Error::writing(&self.join(EVENTS), cause))
     }

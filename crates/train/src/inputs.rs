@@ -1,13 +1,16 @@
 //! A run's data and settings, checked against its model and against what an earlier run recorded.
 
-use std::collections::BTreeSet;
+use std::path::Path;
 
-use anetrain_data::{Corpus, Dataset, Split};
+use anetrain_data::{Dataset, ReadOptions, Rows, Split};
+use anetrain_events::DataSummary;
+use anetrain_formats::Model;
 use anetrain_ir::Program;
+use anetrain_text::Tokenizer;
 
 use crate::record::{Identity, Record};
-use crate::resume::check_unchanged;
-use crate::{Error, Job, Result, Settings, Subject};
+use crate::resume::{check_config, data_changed};
+use crate::{Error, Job, Result, Settings, Subject, TrainOptions};
 
 /// A model learns little in fewer steps than this.
 const FEW_STEPS: u64 = 10;
@@ -15,70 +18,174 @@ const FEW_STEPS: u64 = 10;
 /// All that is known of a run before a device is touched.
 pub(crate) struct Inputs {
     pub settings: Settings,
-    pub model: anetrain_formats::Model,
+    /// The model before the settings give it an adapter or merge its own, and after.
+    pub base: Model,
+    pub model: Model,
+    /// The one that is saved with the model.
+    pub tokenizer: Option<Tokenizer>,
     pub program: Program,
     pub split: Split,
+    pub summary: DataSummary,
     pub prompt: Vec<u32>,
     pub identity: Identity,
     pub notices: Vec<String>,
 }
 
+/// A run's data, with the model fitted to it.
+pub struct Prepared {
+    /// With the template, stop tokens and vocabulary that the data needs.
+    pub subject: Subject,
+    /// Every default is filled in.
+    pub settings: Settings,
+    dataset: Dataset,
+    split: Split,
+}
+
+impl Prepared {
+    /// Reads the data of a new run, and chooses its settings.
+    pub fn new(
+        subject: &Subject,
+        data: &Path,
+        options: &TrainOptions,
+        ranks: usize,
+    ) -> Result<Self> {
+        // A bad setting should not wait for the data to be read.
+        let given = Settings::new(options, &subject.model, None, ranks)?;
+        let (subject, dataset) = read_data(subject, data, options.valid.as_deref(), &given)?;
+        let mut settings = Settings::new(options, &subject.model, Some(&dataset), ranks)?;
+        if settings.lora_rank.is_some() {
+            settings.lora_tokens = subject.model.untrained_tokens(&dataset.added_tokens)?;
+        }
+        let program = settings.trainee(&subject.model)?.program()?;
+        let split = dataset.split(&settings.split_options())?;
+        settings.fit_to_rows(options, split.train.len(), &program);
+        Ok(Self { subject, settings, dataset, split })
+    }
+
+    /// Reads the data of a run again, under its recorded settings.
+    pub(crate) fn again(job: &Job, record: &Record) -> Result<Self> {
+        let settings = record.settings.clone();
+        let subject = job.subject.clone().with_preset_vocabulary_of(&record.identity.config)?;
+        let valid = job.options.valid.as_deref().or(record.origin.valid.as_deref().map(Path::new));
+        let (subject, dataset) = read_data(&subject, job.data, valid, &settings)?;
+        let split = dataset.split(&settings.split_options())?;
+        Ok(Self { subject, settings, dataset, split })
+    }
+
+    /// As much of the run's identity as is known before the weights load.
+    pub(crate) fn identity(&self) -> Identity {
+        Identity {
+            config: self.subject.model.config().to_json("float32"),
+            weights: String::new(),
+            data: format!("{:016x}", self.dataset.fingerprint()),
+            training_rows: self.split.train.len(),
+            chats: self.dataset.chat_tokenizer.is_some(),
+        }
+    }
+
+    /// Names the tokens whose rows train beside an adapter.
+    fn token_notice(&self) -> Option<String> {
+        let (tokenizer, ids) = (self.subject.tokenizer.as_ref()?, &self.settings.lora_tokens);
+        let names: Vec<_> = ids.iter().take(8).map(|&id| tokenizer.decode(&[id])).collect();
+        let (count, names) = (ids.len(), names.join(" "));
+        (count > 0).then(|| {
+            format!("The model never learnt {count} of the data's tokens, so their rows train too: {names}")
+        })
+    }
+
+    /// `had_template` says whether the model came with a chat template.
+    fn summary(&self, had_template: bool) -> Result<DataSummary> {
+        let Self { subject, settings, dataset, split } = self;
+        let mut summary = DataSummary::default();
+        summary.layout = dataset.layout.clone();
+        summary.template = dataset.chat_tokenizer.as_ref().map(|_| {
+            let named = settings.data.chat_template.clone().filter(|_| !settings.data.joins());
+            named.unwrap_or(if had_template { "the model's own" } else { "chatml" }.into())
+        });
+        let size = |rows: &Rows| rows.examples().unwrap_or(rows.len()) as u64;
+        summary.unit = if split.train.examples().is_some() { "examples" } else { "windows" }.into();
+        summary.train = size(&split.train);
+        summary.held_out = split.valid.as_ref().map_or(0, size);
+        let shown = subject.tokenizer.as_ref().map(|tokenizer| split.train.show_example(tokenizer));
+        summary.example = shown.transpose()?;
+        Ok(summary)
+    }
+}
+
 impl Inputs {
     pub fn read(job: &Job, earlier: Option<&Record>, ranks: usize) -> Result<Self> {
-        let (subject, options) = (job.subject, job.options);
-        // A bad setting should not wait for the data to be read.
-        let mut settings = match earlier {
-            Some(record) => record.settings.clone(),
-            None => Settings::new(options, &subject.model, None, ranks)?,
+        let mut prepared = match earlier {
+            Some(record) => Prepared::again(job, record)?,
+            None => Prepared::new(job.subject, job.data, job.options, ranks)?,
         };
-        let (dataset, mut identity) = read_data(job, &settings)?;
+        let identity = prepared.identity();
+        let own_notices = &prepared.subject.model.notices[job.subject.model.notices.len()..];
+        let mut notices =
+            [own_notices, prepared.dataset.warnings(), &prepared.split.warnings].concat();
         match earlier {
-            Some(record) => check_unchanged(job, &record.identity, &identity)?,
-            None => settings = Settings::new(options, &subject.model, Some(&dataset), ranks)?,
-        }
-        if earlier.is_none() && settings.lora_rank.is_some() {
-            settings.lora_tokens = untrained_tokens(subject, dataset.corpora()[0])?;
-        }
-
-        let model = settings.trainee(&subject.model)?;
-        let program = model.program()?;
-        let split = dataset.split(&settings.layout())?;
-        identity.training_rows = split.train.len();
-        match earlier {
-            None => settings.fit_to_rows(options, split.train.len(), &program),
-            Some(record) if record.identity.training_rows == identity.training_rows => {}
-            Some(_) => {
-                return Err(Error::new(
-                    "this release splits the data differently from the one that started the run; \
-                     resume with that one, or give the run's folder as --model in a new --out",
-                ));
+            Some(record) => {
+                notices.extend(compare(job, record, &identity, &mut prepared.settings)?)
+            }
+            None => {
+                notices.extend(prepared.token_notice());
+                notices.extend(advice(job, &prepared.settings, identity.training_rows));
             }
         }
-        let prompt = subject.tokenizer.as_ref().map(|tokenizer| dataset.sample_prompt(tokenizer));
-        let mut notices = [dataset.warnings(), &split.warnings].concat();
-        if earlier.is_none() {
-            notices.extend(advice(job, &settings, split.train.len()));
+        let had_template = job.subject.tokenizer.as_ref().and_then(Tokenizer::chat_template);
+        let summary = prepared.summary(had_template.is_some())?;
+        let Prepared { subject: Subject { model: base, tokenizer, .. }, settings, split, .. } =
+            prepared;
+        if settings.patience.is_some() && split.valid.is_none() {
+            return Err(Error::new(
+                "--patience needs a held-out loss, and there is none; give --valid or more data",
+            ));
         }
+        let model = settings.trainee(&base)?;
+        let prompt = tokenizer.as_ref().map(|tokenizer| split.sample_prompt(tokenizer));
         Ok(Self {
             settings,
+            program: model.program()?,
+            base,
             model,
-            program,
+            prompt: prompt.transpose()?.unwrap_or_default(),
+            tokenizer,
             split,
-            prompt: prompt.unwrap_or_default(),
+            summary,
             identity,
             notices,
         })
     }
 }
 
-/// The special tokens in `corpus` that the model has never been trained on.
-fn untrained_tokens(subject: &Subject, corpus: &Corpus) -> Result<Vec<u32>> {
-    let Some(tokenizer) = &subject.tokenizer else { return Ok(Vec::new()) };
-    let mut special = BTreeSet::new();
-    for block in Corpus::blocks(0..corpus.tokens()) {
-        special.extend(corpus.ids(block)?.into_iter().filter(|&id| tokenizer.is_special(id)));
+/// Fails unless a resumed run has the config and tokens that it had. One from the first release
+/// may go on with other tokens, since that release read some data wrongly.
+fn compare(
+    job: &Job,
+    record: &Record,
+    now: &Identity,
+    settings: &mut Settings,
+) -> Result<Option<String>> {
+    let then = &record.identity;
+    check_config(job, then, now)?;
+    if (&then.data, then.training_rows) == (&now.data, now.training_rows) {
+        return Ok(None);
     }
-    Ok(subject.model.untrained_tokens(&Vec::from_iter(special))?)
+    if !record.is_from_first_release() {
+        return Err(data_changed(job));
+    }
+    let change = format!(
+        "{} gives other tokens than when anetrain 0.1 started the run: either the data has \
+         changed, or this release reads it differently to correct a fault",
+        job.data.display()
+    );
+    if !job.options.accept_changes {
+        return Err(Error(format!(
+            "{change}. `anetrain tokenize` shows the tokens; add --accept-changes to go on with them"
+        )));
+    }
+    // The run keeps its length, which is no longer a whole number of epochs.
+    settings.epochs = None;
+    Ok(Some(format!("{change}. The run goes on with the new tokens.")))
 }
 
 /// Settings that work, and are probably not what the user meant.
@@ -87,8 +194,8 @@ fn advice(job: &Job, settings: &Settings, rows: usize) -> impl Iterator<Item = S
     let context = job.subject.model.config().context;
     let is_default = job.options.steps.is_none() && job.options.epochs.is_none();
     let advice = [
-        (is_default && steps < FEW_STEPS)
-            .then(|| format!("One epoch ends at step {steps}; --epochs or --steps trains longer.")),
+        (is_default && steps <= FEW_STEPS)
+            .then(|| format!("So little data ends at step {steps}; --epochs trains longer.")),
         (batch > 2 * rows).then(|| {
             format!("The data fills only {rows} of --batch {batch} rows; the rest is padding.")
         }),
@@ -97,15 +204,20 @@ fn advice(job: &Job, settings: &Settings, rows: usize) -> impl Iterator<Item = S
     advice.into_iter().flatten()
 }
 
-/// The data, and as much of the run's identity as is known before the weights load.
-pub(crate) fn read_data(job: &Job, settings: &Settings) -> Result<(Dataset, Identity)> {
-    let (field, prompts) = (settings.text_field.as_deref(), settings.train_on_prompts);
-    let dataset = job.subject.read(job.data, field, prompts)?;
-    let identity = Identity {
-        config: job.subject.model.config().to_json("float32"),
-        weights: String::new(),
-        data: format!("{:016x}", dataset.fingerprint()),
-        training_rows: 0,
+/// The data, and the subject as it trains on that.
+fn read_data(
+    subject: &Subject,
+    data: &Path,
+    valid: Option<&Path>,
+    settings: &Settings,
+) -> Result<(Subject, Dataset)> {
+    let subject = subject.clone().with_template(&settings.data)?;
+    let reading = ReadOptions {
+        may_grow: true,
+        text_field: settings.text_field.as_deref(),
+        train_on_prompts: settings.train_on_prompts,
+        ..subject.reading(&settings.data)
     };
-    Ok((dataset, identity))
+    let dataset = Dataset::open(data, valid, &reading)?;
+    Ok((subject.fitted_to(&dataset, &settings.data)?, dataset))
 }

@@ -6,6 +6,7 @@
 //! The options and [`Score`] are public through the `anetrain` crate and are kept for good. The
 //! rest is internal to anetrain.
 
+pub mod answers;
 mod bench;
 mod checkpoint;
 mod error;
@@ -32,6 +33,7 @@ pub use bench::Bench;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Result};
 pub use evaluate::{EvalOptions, Score, evaluate};
+pub use inputs::Prepared;
 pub use int8::{Calibration, Quantization, quantized};
 pub use options::{Optimizer, TrainOptions};
 pub use ranks::{Alone, Ranks};
@@ -39,4 +41,4 @@ pub use record::{Origin, Record};
 pub use schedule::Schedule;
 pub use settings::Settings;
 pub use start::{Job, train};
-pub use subject::Subject;
+pub use subject::{Hub, Subject};

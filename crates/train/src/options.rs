@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use anetrain_data::{DataOptions, HoldOut};
 use serde::{Deserialize, Serialize};
 
 use crate::{Quantization, Schedule};
@@ -18,7 +19,7 @@ use crate::{Quantization, Schedule};
 pub struct TrainOptions {
     /// Optimizer updates. The data repeats as needed.
     pub steps: Option<u64>,
-    /// Passes over the data, in place of `steps`. The default is one.
+    /// Passes over the data, in place of `steps`. The default is one, or more for small data.
     pub epochs: Option<u64>,
     /// Tokens in a row.
     pub seq: Option<usize>,
@@ -44,7 +45,13 @@ pub struct TrainOptions {
     pub shuffle: Option<bool>,
     /// The share of the data to hold out when it has no `valid` split. 0 holds out none.
     pub val_fraction: Option<f64>,
-    /// The JSON field that holds each example's text.
+    /// Which examples that share is.
+    pub hold_out: Option<HoldOut>,
+    /// Held-out data, in place of a split of the training data.
+    pub valid: Option<PathBuf>,
+    /// Which rows are read, and how each becomes an example.
+    pub data: DataOptions,
+    /// The field that holds each example's text.
     pub text_field: Option<String>,
     /// Whether prompts and users' turns train too. By default only answers do.
     pub train_on_prompts: Option<bool>,
@@ -66,6 +73,8 @@ pub struct TrainOptions {
     pub eval_batches: Option<usize>,
     /// The length of the text that is generated at each evaluation; 0 generates none.
     pub sample_tokens: Option<usize>,
+    /// Ends the run after this many evaluations in a row with no new lowest held-out loss.
+    pub patience: Option<u64>,
     /// Continues the run in the output folder. A setting that differs from its own is an error.
     pub resume: bool,
     /// Lets a resume change the length of the run, the learning rate and its schedule, the weight

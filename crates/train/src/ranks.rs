@@ -42,7 +42,8 @@ impl dyn Ranks + '_ {
 
     /// Settings decide which calls a rank makes, so this comes before anything acts on them.
     pub(crate) fn agree_on_settings(&mut self, settings: &Settings) -> Result<()> {
-        let facts = settings.by_name().into_iter();
+        // A template's path may differ between machines, and the hash of the tokens covers it.
+        let facts = settings.by_name().into_iter().filter(|(name, _)| name != "chat_template");
         let facts =
             facts.map(|(name, value)| (format!("--{}", name.replace('_', "-")), value.to_string()));
         self.agree(&facts.collect::<Vec<_>>())

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use crate::{Error, Ranks, Result, Settings};
 
 pub(crate) const FILE_NAME: &str = "run.json";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 /// The contents of `run.json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +33,7 @@ pub struct Origin {
     pub model: String,
     pub tokenizer: Option<String>,
     pub data: String,
+    pub valid: Option<String>,
     pub device: String,
     pub ane_form: String,
     pub strict: bool,
@@ -50,6 +51,8 @@ pub(crate) struct Identity {
     /// The hash of the tokens.
     pub data: String,
     pub training_rows: usize,
+    /// Whether the data has chats.
+    pub chats: bool,
 }
 
 impl Record {
@@ -77,20 +80,48 @@ impl Record {
                 path.display()
             ))
         };
-        let json: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
+        let mut json: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
         if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
             return Err(Error(format!(
                 "{} has format version {version}, and this release reads {VERSION}; update anetrain",
                 path.display()
             )));
         }
+        if json["version"] == 1 {
+            migrate_version_1(&mut json);
+        }
         serde_json::from_value(json).map_err(damaged)
+    }
+
+    /// Whether the model was trained on chats.
+    pub fn has_chats(&self) -> bool {
+        self.identity.chats
+    }
+
+    /// Whether anetrain 0.1 wrote it, and no later release has resumed it since.
+    pub(crate) fn is_from_first_release(&self) -> bool {
+        self.version == 1
     }
 
     /// Reads the record on rank 0, and gives it to every rank.
     pub fn read_shared(folder: &Path, ranks: &mut dyn Ranks) -> Result<Self> {
         let mine = ranks.is_first().then(|| Self::read(folder)).transpose()?;
         ranks.broadcast_value(mine)?.ok_or_else(|| Error::new("rank 0 sent no settings"))
+    }
+}
+
+/// Version 1 had no settings for what it always did: it held out the end of the data, and joined
+/// prompts and completions with no template.
+fn migrate_version_1(record: &mut serde_json::Value) {
+    let added = [
+        ("settings", "hold_out", serde_json::json!("end")),
+        ("settings", "chat_template", "none".into()),
+        ("identity", "chats", false.into()),
+    ];
+    for (part, key, value) in added {
+        if let Some(part) = record.get_mut(part).and_then(serde_json::Value::as_object_mut) {
+            part.insert(key.into(), value);
+        }
     }
 }
 

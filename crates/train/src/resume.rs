@@ -9,7 +9,7 @@ use anetrain_models::Config;
 
 use crate::checkpoint::{self, Checkpoint, Header, Progress};
 use crate::folder::Folder;
-use crate::inputs::{Inputs, read_data};
+use crate::inputs::{Inputs, Prepared};
 use crate::record::{Identity, Record};
 use crate::{Error, Job, Ranks, Result};
 
@@ -32,10 +32,15 @@ impl Earlier {
     pub fn open(job: &Job, ranks: &mut dyn Ranks) -> Result<Self> {
         let mut record = Record::read_shared(job.out, ranks)?;
         let rows = record.identity.training_rows;
+        // The first release read a table as prose. To go on, such a run must name its columns.
+        if record.is_from_first_release() && job.options.accept_changes {
+            record.settings.take_fields(job.options);
+        }
         let (settings, changes) = record.settings.resumed(job.options, rows, ranks.size())?;
         ranks.agree_on_settings(&settings)?;
         record.settings = settings;
-        let is_last = |end: &End| end.step >= record.settings.steps;
+        let settings = &record.settings;
+        let is_last = |end: &End| end.step >= settings.steps || end.stopped_early;
 
         let folder = ranks.is_first().then(|| Folder::open(job.out)).transpose()?;
         let recorded = folder.as_ref().and_then(Folder::result_without_checkpoint).filter(is_last);
@@ -44,7 +49,7 @@ impl Earlier {
             _ => None,
         };
         let header = ranks.broadcast_value(checkpoint.as_ref().map(|file| file.header.clone()))?;
-        let saved = header.as_ref().map(|header| header.progress.end()).filter(is_last);
+        let saved = header.as_ref().map(|header| header.progress.end(settings)).filter(is_last);
         let result = ranks.broadcast_value(recorded)?.or(saved);
         Ok(Self { record, changes, folder, header, checkpoint, result })
     }
@@ -59,7 +64,7 @@ impl Earlier {
         let change = self.change_since_finish(job)?;
         let Some(folder) = &self.folder else { return Ok(end) };
         end.seconds = 0.0;
-        end.path = Some(folder.latest(&self.record.settings).display().to_string());
+        folder.name_weights(&mut end, &self.record.settings);
         let event = Event::End(end.clone());
         // A kill may have come between the last save and the last event.
         if !matches!(folder.rewind_events(Some(end.step))?, Some(Event::End(_))) {
@@ -68,6 +73,9 @@ impl Earlier {
         }
         let notice = match (change, &self.header) {
             (Some(change), _) => format!("This run has already finished, and {change}."),
+            (None, Some(_)) if end.stopped_early => {
+                "This run has stopped early. To train on, give a larger --patience.".into()
+            }
             (None, Some(_)) => "This run has already finished. To train on, give more --steps and \
                                 --accept-changes."
                 .into(),
@@ -83,10 +91,13 @@ impl Earlier {
     /// A finished run needs no inputs, so its own may have changed or gone. To name other ones
     /// that differ is an error, as a changed setting is.
     fn change_since_finish(&self, job: &Job) -> Result<Option<Error>> {
-        let Ok((_, identity)) = read_data(job, &self.record.settings) else { return Ok(None) };
+        let Ok(prepared) = Prepared::again(job, &self.record) else { return Ok(None) };
         let (then, now) = (&self.record.origin, &job.origin);
         let same_model = then.model == now.model && then.tokenizer == now.tokenizer;
-        match check_unchanged(job, &self.record.identity, &identity) {
+        let (recorded, identity) = (&self.record.identity, prepared.identity());
+        let same_tokens =
+            || (recorded.data == identity.data).then_some(()).ok_or(data_changed(job));
+        match check_config(job, recorded, &identity).and_then(|()| same_tokens()) {
             Err(change) if then.data == now.data && (same_model || is_own_model(job)) => {
                 Ok(Some(change))
             }
@@ -104,10 +115,15 @@ impl Earlier {
         ranks: &mut dyn Ranks,
     ) -> Result<Option<Progress>> {
         self.check_weights(job, &inputs.identity.weights)?;
-        inputs.identity = self.record.identity;
+        let has_new_tokens = inputs.identity.data != self.record.identity.data;
+        inputs.identity.weights = self.record.identity.weights;
         inputs.notices.extend(notice(job, self.header.as_ref()));
         inputs.notices.extend(self.changes.iter().map(|change| format!("{change}.")));
-        let Some(header) = self.header else { return Ok(None) };
+        let Some(mut header) = self.header else { return Ok(None) };
+        if has_new_tokens {
+            // Losses on other tokens cannot be compared with those to come.
+            (header.progress.best_val_loss, header.progress.best_step) = (None, None);
+        }
         checkpoint::restore(&header, self.checkpoint, &inputs.program, executable, ranks)?;
         Ok(Some(header.progress))
     }
@@ -143,8 +159,8 @@ fn notice(job: &Job, header: Option<&Header>) -> Option<String> {
     })
 }
 
-/// Compares the config and the tokens. The weights wait until a device has read them.
-pub(crate) fn check_unchanged(job: &Job, then: &Identity, now: &Identity) -> Result<()> {
+/// Compares the model's config. Its weights wait until a device has read them.
+pub(crate) fn check_config(job: &Job, then: &Identity, now: &Identity) -> Result<()> {
     // Both go through this release's reader, which may spell a config differently.
     let spelt = |config: &serde_json::Value| {
         Config::from_json(config.clone()).map(|config| config.to_json("float32"))
@@ -152,15 +168,16 @@ pub(crate) fn check_unchanged(job: &Job, then: &Identity, now: &Identity) -> Res
     if spelt(&then.config)? != spelt(&now.config)? {
         return Err(model_changed(job, "config"));
     }
-    if then.data != now.data {
-        return Err(Error(format!(
-            "the data has changed since the run started: {} now gives other tokens. Resume with \
-             the same --data and --tokenizer, or give the run's folder as --model to train on the \
-             new data in a new --out",
-            job.data.display()
-        )));
-    }
     Ok(())
+}
+
+pub(crate) fn data_changed(job: &Job) -> Error {
+    Error(format!(
+        "the data has changed since the run started: {} now gives other tokens. Resume with the \
+         same --data, --valid, --tokenizer and --chat-template, or give the run's folder as \
+         --model to train on the new data in a new --out",
+        job.data.display()
+    ))
 }
 
 fn model_changed(job: &Job, part: &str) -> Error {

@@ -82,11 +82,11 @@ impl Run<'_> {
             }
             None => error,
         });
-        let mut end = self.header.progress.end();
+        let mut end = self.header.progress.end(&self.settings);
         end.seconds = started.elapsed().as_secs_f64();
-        let saved_in = self.output.as_ref().filter(|_| self.saved.is_some());
-        end.path =
-            saved_in.map(|output| output.folder.latest(&self.settings).display().to_string());
+        if let Some(output) = self.output.as_ref().filter(|_| self.saved.is_some()) {
+            output.folder.name_weights(&mut end, &self.settings);
+        }
         match &result {
             Ok(outcome) => end.outcome = *outcome,
             Err(error) => (end.outcome, end.error) = (Outcome::Failed, Some(error.to_string())),
@@ -121,6 +121,9 @@ impl Run<'_> {
             };
             if evaluates {
                 self.evaluate().map_err(|error| Error(format!("after step {step}: {error}")))?;
+            }
+            if self.settings.is_out_of_patience(self.header.progress.evaluations_since_best) {
+                return self.save().map(|()| Outcome::Finished);
             }
             if saves {
                 self.save()?;
@@ -193,8 +196,10 @@ impl Run<'_> {
         (evaluation.step, evaluation.loss, evaluation.tokens) = (progress.step, loss, tokens);
         evaluation.best = progress.best_val_loss.is_none_or(|best| loss < best);
         progress.val_loss = Some(loss);
+        progress.evaluations_since_best += 1;
         if evaluation.best {
-            progress.best_val_loss = Some(loss);
+            (progress.best_val_loss, progress.best_step) = (Some(loss), Some(progress.step));
+            progress.evaluations_since_best = 0;
             if let Some(output) = &self.output {
                 self.model.save(
                     &output.folder.join(BEST),

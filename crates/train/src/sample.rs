@@ -6,11 +6,11 @@ use anetrain_ir::{Decoder, Device, Executable, Program};
 use anetrain_text::Tokenizer;
 
 use crate::memory::f32_bytes;
-use crate::{Error, Job, Result, Settings, generate};
+use crate::{Error, Result, Settings, generate};
 
 /// Continues one prompt from one seed, so that samples differ only as the model does.
 pub(crate) struct SampleMaker<'a> {
-    tokenizer: &'a Tokenizer,
+    tokenizer: Tokenizer,
     host: &'a dyn Device,
     prompt: Vec<u32>,
     tokens: usize,
@@ -22,15 +22,16 @@ pub(crate) struct SampleMaker<'a> {
 impl<'a> SampleMaker<'a> {
     /// `None` if there is no tokenizer, or no sample is wanted.
     pub fn new(
-        job: &Job<'a>,
+        host: &'a dyn Device,
+        tokenizer: Option<Tokenizer>,
         settings: &Settings,
         prompt: Vec<u32>,
         spare_bytes: u64,
     ) -> Option<Self> {
-        let tokenizer = job.subject.tokenizer.as_ref()?;
+        let tokenizer = tokenizer?;
         let Settings { sample_tokens: tokens, seed, .. } = *settings;
         let wanted = tokens > 0 && !prompt.is_empty();
-        wanted.then_some(Self { tokenizer, host: job.host, prompt, tokens, seed, spare_bytes })
+        wanted.then_some(Self { tokenizer, host, prompt, tokens, seed, spare_bytes })
     }
 
     pub fn sample(

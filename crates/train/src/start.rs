@@ -77,25 +77,41 @@ fn load<'a>(
     let trace = job.options.trace.as_deref().filter(|_| ranks.is_first());
     let trace = trace.map(|path| Trace::create(path, &device, job.simulated)).transpose()?;
 
+    let mut origin = job.origin.clone();
+    origin.valid =
+        origin.valid.or(earlier.as_ref().and_then(|run| run.record.origin.valid.clone()));
+
     let mut executable = load_model(job, &mut inputs)?;
     let progress = match earlier {
         Some(earlier) => earlier.restore(job, &mut inputs, &mut *executable, ranks)?,
         None => None,
     };
-    let Inputs { settings, model, program, split, prompt, identity, notices } = inputs;
+    let Inputs {
+        settings,
+        model,
+        tokenizer,
+        program,
+        split,
+        summary,
+        prompt,
+        identity,
+        notices,
+        ..
+    } = inputs;
     ranks.agree(&[("the model's weights".into(), identity.weights.clone())])?;
 
-    let record = Record::new(job.origin.clone(), settings.clone(), identity);
+    let record = Record::new(origin, settings.clone(), identity);
     let saved = progress.as_ref().map(|progress| progress.step);
     let output = folder.map(|folder| Output::open(folder, &record, saved, observer)).transpose()?;
     let mut start = start_event(job, &settings, &program, ranks.size());
     (start.step, start.placement) = (saved.unwrap_or(0), placement(&*executable));
+    start.data = Some(summary);
     let moments = settings.optimizer == Optimizer::AdamW;
     let mut header = Header::new(&program, moments, device.clone(), job.threads);
     header.progress = progress.unwrap_or_default();
     Ok(Run {
         notices: first_notices(job, notices, saved.is_none(), ranks)?,
-        sample_maker: SampleMaker::new(job, &settings, prompt, spare_bytes),
+        sample_maker: SampleMaker::new(job.host, tokenizer, &settings, prompt, spare_bytes),
         meter: Meter::start(&device),
         stop: &job.options.stop,
         settings,
@@ -116,7 +132,7 @@ fn load<'a>(
 /// Fails unless the run fits, and returns the bytes that it leaves free.
 fn check_memory(job: &Job, inputs: &Inputs, ranks: usize) -> Result<u64> {
     let limit = job.options.memory_limit.unwrap_or_else(memory::available);
-    let model = &job.subject.model;
+    let model = &inputs.base;
     Ok(limit - memory::check_training(job.device, model, &inputs.settings, ranks, limit)?)
 }
 

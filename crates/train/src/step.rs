@@ -22,7 +22,8 @@ pub(crate) fn take(
     // Drops the spans of an evaluation or a load.
     executable.take_activity(activity);
     let start = Instant::now();
-    let (loss, tokens) = gradients(settings, micro_batch, executable, ranks)?;
+    let Totals { loss, tokens, input_tokens } =
+        gradients(settings, micro_batch, executable, ranks)?;
     let grad_norm = match ranks.gradient_sum() {
         Some(sum) => sum.norm(),
         None => executable.gradient_norm()?,
@@ -45,7 +46,7 @@ pub(crate) fn take(
     let mut step = Step::default();
     step.ms = start.elapsed().as_secs_f64() * 1e3;
     (step.step, step.loss, step.grad_norm, step.lr) = (number, loss, grad_norm, lr);
-    step.tokens = tokens;
+    (step.tokens, step.input_tokens) = (tokens, Some(input_tokens));
     step.loss_scale = executable.loss_scale();
     step.memory_bytes = memory::peak_resident();
     executable.take_activity(activity);
@@ -61,18 +62,29 @@ pub(crate) fn not_finite(what: &str, value: f64, has_trained: bool) -> Error {
     Error(format!("the {what} is not finite ({value}): {remedy}"))
 }
 
-/// Leaves the gradient of the step's mean loss in the slots. Returns that loss, and its tokens.
+/// What a step's micro-batches come to, over all ranks.
+struct Totals {
+    /// The mean over the trained tokens.
+    loss: f64,
+    tokens: u64,
+    input_tokens: u64,
+}
+
+/// Leaves the gradient of the step's mean loss in the slots.
 fn gradients(
     settings: &Settings,
     micro_batch: &dyn Fn(usize) -> Result<Batch>,
     executable: &mut dyn Executable,
     ranks: &mut dyn Ranks,
-) -> Result<(f64, u64)> {
+) -> Result<Totals> {
     // A batch is made twice rather than kept: the step may have any number of them.
-    let (mut mine, mut tokens) = (Vec::new(), [0.0]);
+    let (mut mine, mut tokens) = (Vec::new(), [0.0; 2]);
     for index in ranks.share(settings.accum) {
-        if let trained @ 1.. = micro_batch(index)?.trained_tokens() {
+        let batch = micro_batch(index)?;
+        if let trained @ 1.. = batch.trained_tokens() {
             tokens[0] += trained as f64;
+            tokens[1] +=
+                (0..batch.tokens.len()).filter(|&at| !is_padding(&batch, at)).count() as f64;
             mine.push(index);
         }
     }
@@ -87,7 +99,14 @@ fn gradients(
     let last = last.map_or_else(|| Ok(padding(settings.batch * settings.seq)), micro_batch)?;
     loss[0] += executable.accumulate(&last, weight, ranks.gradient_sum())?;
     ranks.sum(&mut loss)?;
-    Ok((loss[0] / tokens[0], tokens[0] as u64))
+    let [trained, inputs] = tokens;
+    Ok(Totals { loss: loss[0] / trained, tokens: trained as u64, input_tokens: inputs as u64 })
+}
+
+/// Padding is an example of one token that does not train.
+pub(crate) fn is_padding(batch: &Batch, at: usize) -> bool {
+    batch.targets[at] == Batch::UNTRAINED
+        && batch.positions[at..].iter().take(2).all(|&position| position == 0)
 }
 
 fn padding(tokens: usize) -> Batch {

@@ -16,7 +16,9 @@ pub fn recent(steps: &[Step]) -> &[Step] {
 #[derive(Clone, Copy, Debug)]
 pub struct Pace {
     pub step_ms: f64,
+    /// Of all tokens that the model read, and of those that trained.
     pub tokens_per_s: f64,
+    pub trained_per_s: f64,
 }
 
 impl Pace {
@@ -25,13 +27,24 @@ impl Pace {
         let ms: f64 = steps.iter().map(|step| step.ms).sum();
         (ms > 0.0).then(|| Self {
             step_ms: ms / steps.len() as f64,
-            tokens_per_s: tokens(steps) * 1e3 / ms,
+            tokens_per_s: steps.iter().map(input_tokens).sum::<f64>() * 1e3 / ms,
+            trained_per_s: tokens(steps) * 1e3 / ms,
         })
+    }
+
+    /// The rate of the tokens that train, unless all do.
+    pub fn trained_if_fewer(self) -> Option<f64> {
+        (self.trained_per_s < self.tokens_per_s).then_some(self.trained_per_s)
     }
 
     pub fn seconds_left(self, step: u64, total_steps: u64) -> f64 {
         total_steps.saturating_sub(step) as f64 * self.step_ms / 1e3
     }
+}
+
+/// The tokens that a step read. A step that did not record them gives those that trained.
+pub fn input_tokens(step: &Step) -> f64 {
+    step.input_tokens.unwrap_or(step.tokens) as f64
 }
 
 /// The tokens that `steps` trained on.

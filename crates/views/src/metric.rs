@@ -2,6 +2,8 @@
 
 use anetrain_events::{Evaluation, Step};
 
+use crate::figures::input_tokens;
+
 /// A number that each step may carry.
 #[derive(Clone, Copy, Debug)]
 pub struct Metric {
@@ -18,14 +20,21 @@ pub const LEARNING_RATE: Metric = Metric::new("Learning rate", "train/lr", |step
 pub const GRADIENT_NORM: Metric =
     Metric::new("Gradient norm", "train/grad_norm", |step| Some(step.grad_norm));
 pub const SPEED: Metric = Metric::timed("Tokens/s", "speed/tokens_per_s", |step| {
-    (step.ms > 0.0).then(|| step.tokens as f64 * 1e3 / step.ms)
+    (step.ms > 0.0).then(|| input_tokens(step) * 1e3 / step.ms)
 });
+/// Only where prompts make it differ from [`SPEED`].
+const TRAINED_SPEED: Metric =
+    Metric::timed("Trained tokens/s", "speed/trained_tokens_per_s", |step| {
+        let trained = step.tokens as f64;
+        (step.ms > 0.0 && trained < input_tokens(step)).then(|| trained * 1e3 / step.ms)
+    });
 
 /// Every metric but the loss, which each view draws apart with the held-out loss.
-pub const OTHERS: [Metric; 9] = [
+pub const OTHERS: [Metric; 10] = [
     LEARNING_RATE,
     GRADIENT_NORM,
     SPEED,
+    TRAINED_SPEED,
     Metric::new("Loss scale", "train/loss_scale", |step| step.loss_scale),
     Metric::new("Peak memory, MiB", "memory/peak_mib", |step| {
         Some(step.memory_bytes? as f64 / f64::from(1 << 20))

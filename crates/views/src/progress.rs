@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use anetrain_events::{Evaluation, Event, Sample, Start, Step, printable, size};
+use anetrain_events::{DataSummary, Evaluation, Event, Sample, Start, Step, printable, size};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::figures::{Pace, RECENT_STEPS};
@@ -45,6 +45,9 @@ impl Progress {
     fn begin(&mut self, start: &Start) {
         (self.total_steps, self.simulated) = (start.total_steps, start.simulated);
         self.print(&start_line(start));
+        if let Some(data) = &start.data {
+            self.print(&data_lines(data, start));
+        }
         let target = ProgressDrawTarget::stderr_with_hz(10);
         if !target.is_hidden() {
             let style = ProgressStyle::with_template("{wide_bar:.cyan/dim} {msg}")
@@ -86,7 +89,13 @@ impl Progress {
 
     fn speed(&self, pace: Pace) -> String {
         let label = if self.simulated { " (simulated)" } else { "" };
-        format!("{} tokens/s{label}", wording::count(pace.tokens_per_s))
+        let trained =
+            pace.trained_if_fewer().map(|rate| format!(", {} trained", wording::count(rate)));
+        format!(
+            "{} tokens/s{}{label}",
+            wording::count(pace.tokens_per_s),
+            trained.unwrap_or_default()
+        )
     }
 
     fn step_line(&self, step: &Step) -> String {
@@ -119,12 +128,32 @@ fn start_line(start: &Start) -> String {
     }
 }
 
+fn data_lines(data: &DataSummary, start: &Start) -> String {
+    let DataSummary { layout, unit, train, held_out, .. } = data;
+    let template = one_line(data.template.as_deref().unwrap_or("none"));
+    let setting = |name| start.settings.get(name).map(|value| format!("  {name} {value}"));
+    let settings: String =
+        ["epochs", "batch", "seq", "lr"].into_iter().filter_map(setting).collect();
+    let mut lines = format!(
+        "layout: {layout}  chat template: {template}\n\
+         {unit}: {train} to train, {held_out} held out{settings}"
+    );
+    if let Some(example) = &data.example {
+        lines += &format!("\nin this example, the part in ⟦brackets⟧ trains:\n{}", quoted(example));
+    }
+    lines
+}
+
 fn evaluation_line(evaluation: &Evaluation) -> String {
     let best = if evaluation.best && evaluation.step > 0 { " (best so far)" } else { "" };
     format!("step {}  held-out loss {}{best}", evaluation.step, wording::loss(evaluation.loss))
 }
 
-/// A margin sets the model's words apart from ours.
 fn sample_lines(sample: &Sample) -> String {
-    format!("  │ {}{}", sample.prompt, sample.text).trim_end().replace('\n', "\n  │ ")
+    quoted(&format!("{}{}", sample.prompt, sample.text))
+}
+
+/// A margin sets the words of the data and the model apart from ours.
+fn quoted(text: &str) -> String {
+    format!("  │ {text}").trim_end().replace('\n', "\n  │ ")
 }

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anetrain::{Dtype, ExportOptions, Format};
 use serde_json::json;
 
+use super::data_options::DataArgs;
 use super::options::{ModelArgs, UnusedBatch, UnusedDevice, positive};
-use super::{Common, Outcome, output};
+use super::{Common, Failure, Outcome, output};
 
 /// Write a model for transformers, PEFT, llama.cpp, llama2.c or Core ML
 #[derive(Debug, clap::Args)]
@@ -31,9 +32,8 @@ pub struct Args {
     /// Data like your app's, to calibrate scales on [default: the built-in sample]
     #[arg(long, value_name = "P", help_heading = "Core ML")]
     data: Option<PathBuf>,
-    /// The JSON field that holds each example's text
-    #[arg(long, value_name = "NAME", requires = "data", help_heading = "Core ML")]
-    text_field: Option<String>,
+    #[command(flatten)]
+    reading: DataArgs,
     #[command(flatten)]
     _batch: UnusedBatch,
     #[command(flatten)]
@@ -47,7 +47,12 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     if args.format != Format::CoreMl && options.seq.take().is_some() {
         output::notice("--seq has no effect, because only `coreml` has a fixed length.");
     }
-    (options.data, options.text_field) = (args.data, args.text_field);
+    (options.data, options.reading) = (args.data, args.reading.options());
+    options.text_field = args.reading.text_field;
+    let says_how_to_read = options.text_field.is_some() || options.reading != Default::default();
+    if says_how_to_read && options.data.is_none() {
+        return Err(Failure::Usage("the options for data need --data; leave them out".into()));
+    }
     model.export(args.format, &args.out, &options)?.iter().for_each(output::notice);
     let path = args.out.display().to_string();
     if common.json {

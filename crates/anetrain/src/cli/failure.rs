@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use super::data_options::command_without_fields;
 use super::output;
 
 /// The result of a command.
@@ -29,6 +30,7 @@ impl Failure {
     /// Prints what there is to say, and gives the exit status.
     pub fn report(self) -> ExitCode {
         if let Self::Error(message) | Self::Usage(message) = &self {
+            let message = message.replace(anetrain_data::SAME_COMMAND, &command_without_fields());
             output::note(format_args!("error: {message}"));
         }
         ExitCode::from(match self {

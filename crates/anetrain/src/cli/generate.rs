@@ -1,20 +1,26 @@
 //! `anetrain generate`.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anetrain::{Conversation, DeviceKind, Finish, GenerateOptions, Generation, Generator};
-use serde_json::json;
+use anetrain::{
+    Answer, AnswerOptions, Answering, Conversation, DataOptions, Device, DeviceKind, Finish,
+    GenerateOptions, Generation, Generator, Model,
+};
+use serde_json::{Value, json};
 
+use super::data_options::DataArgs;
 use super::options::{DeviceArgs, ModelArgs, UnusedShape, non_negative, open_device};
 use super::{Common, Failure, Outcome, output};
 
-/// Continue a prompt, or chat
+/// Continue a prompt, chat, or answer each row of some data
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   anetrain generate --model run --prompt \"Once upon a time\"
-  anetrain generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat")]
+  anetrain generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat
+  anetrain generate --model run --data new.csv --prompt-field text --temperature 0 --json")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
@@ -38,9 +44,11 @@ pub struct Args {
     /// Hold a conversation in the model's chat template: one message a line, until Ctrl-D
     #[arg(long)]
     chat: bool,
-    /// The chat's system message [default: the template's own]
-    #[arg(long, value_name = "TEXT", requires = "chat")]
-    system: Option<String>,
+    /// Answer each row of this JSON, CSV, TSV or Parquet file, folder or hub data set
+    #[arg(long, value_name = "P", conflicts_with_all = ["prompt", "prefill_device"], help_heading = "Data")]
+    data: Option<PathBuf>,
+    #[command(flatten)]
+    reading: DataArgs,
     /// Read the prompt on this device, such as gpu, and hand its cache to --device
     #[arg(long, value_name = "D")]
     prefill_device: Option<DeviceKind>,
@@ -51,6 +59,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
+    let reading = args.reading.options();
+    check_reading(&args, &reading)?;
     let model = args.model.load(common)?;
     let device = args.device.open()?;
     let open = |kind| open_device(kind, &args.device.options());
@@ -66,15 +76,67 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     (options.max_tokens, options.seed) = (args.max_tokens, common.seed.unwrap_or(0));
     (options.temperature, options.top_p) = (args.temperature, args.top_p);
     (options.top_k, options.stop) = (args.top_k.unwrap_or(0), Some(screen.closed.clone()));
+    if let Some(data) = &args.data {
+        let mut answering = AnswerOptions::default();
+        (answering.data, answering.text_field) = (reading, args.reading.text_field);
+        answering.generate = options;
+        return answer_rows(&model, &device, data, &answering, &screen);
+    }
+    let model = model.with_chat_template(&reading)?;
     let mut generator = model.generator(&device, &options)?;
     if let Some(prefill_device) = &prefill_device {
         generator = generator.prefill_on(prefill_device);
     }
     if args.chat {
-        chat(generator.conversation(args.system.as_deref())?, args.prompt, &screen)
+        chat(generator.conversation(reading.system.as_deref())?, args.prompt, &screen)
     } else {
         complete(generator, &args.prompt.unwrap_or_default(), &screen)
     }
+}
+
+/// Refuses the options for data where they would have no effect.
+fn check_reading(args: &Args, reading: &DataOptions) -> Outcome {
+    let DataOptions { prompt_field, split, subset, system, chat_template, .. } = reading;
+    let for_rows = [prompt_field, &args.reading.text_field, split, subset];
+    let for_chats =
+        system.is_some() || chat_template.is_some() || reading.chat_template_kwargs.is_some();
+    let unmet = match args.data {
+        None if for_rows.iter().any(|option| option.is_some()) => "fields and splits need --data",
+        None if for_chats && !args.chat => "chats, such as --system, need --chat or --data",
+        _ => return Ok(()),
+    };
+    Err(Failure::Usage(format!("the options for {unmet}")))
+}
+
+/// Prints one line for each row.
+fn answer_rows(
+    model: &Model,
+    device: &Device,
+    data: &Path,
+    options: &AnswerOptions,
+    screen: &Screen,
+) -> Outcome {
+    Ok(model.answer(device, data, options, |event| match event {
+        Answering::Start { rows, split, notices } => {
+            notices.iter().for_each(output::warn);
+            let split = split.map(|name| format!(" of the {name} split")).unwrap_or_default();
+            output::note(format_args!("Answering {rows} rows{split}."));
+        }
+        Answering::Answer(Answer { row, prompt, is_chat, expected, generation, .. }) => {
+            warn_of(generation);
+            if screen.json {
+                let mut line = screen.as_json(if *is_chat { "" } else { prompt }, generation);
+                line["row"] = (*row).into();
+                line["prompt"] = prompt.as_str().into();
+                line["expected"] = expected.as_deref().into();
+                output::json(&line);
+            } else {
+                output::line(generation.text.trim().replace('\n', "\\n"));
+            }
+            screen.closed.store(output::is_closed(), Ordering::Relaxed);
+        }
+        _ => {}
+    })?)
 }
 
 fn complete(mut generator: Generator, prompt: &str, screen: &Screen) -> Outcome {
@@ -135,35 +197,42 @@ impl Screen {
 
     fn finish(&self, prompt: &str, generation: &Generation) {
         self.stream("\n");
-        generation.notices.iter().for_each(output::warn);
-        if generation.finish == Finish::Context {
-            let tokens = generation.prompt_tokens + generation.token_ids.len();
-            output::warn(format_args!("stopped because the model's context of {tokens} is full"));
-        }
-        let Generation { text, token_ids, prompt_tokens, cached_tokens, .. } = generation;
-        let (first_ms, rate) =
-            (generation.time_to_first_token.as_secs_f64() * 1e3, generation.tokens_per_second());
+        warn_of(generation);
         if self.json {
-            return output::json(&json!({
-                "text": format!("{prompt}{text}"),
-                "completion": text,
-                "token_ids": token_ids,
-                "finish": generation.finish,
-                "prompt_tokens": prompt_tokens,
-                "cached_tokens": cached_tokens,
-                "time_to_first_token_ms": first_ms,
-                "tokens_per_s": rate,
-                "device": self.device.to_string(),
-                "simulated": self.simulated,
-            }));
+            return output::json(&self.as_json(prompt, generation));
         }
+        let rate = generation.tokens_per_second();
         output::note(format_args!(
-            "{} tokens on {}: {first_ms:.1} ms to first token{}{}",
-            token_ids.len(),
+            "{} tokens on {}: {:.1} ms to first token{}{}",
+            generation.token_ids.len(),
             self.device,
+            generation.time_to_first_token.as_secs_f64() * 1e3,
             rate.map(|rate| format!(", then {rate:.1} tokens/s")).unwrap_or_default(),
             if self.simulated { " (the simulator's times, not the hardware's)" } else { "" },
         ));
+    }
+
+    fn as_json(&self, prompt: &str, generation: &Generation) -> Value {
+        json!({
+            "text": format!("{prompt}{}", generation.text),
+            "completion": generation.text,
+            "token_ids": generation.token_ids,
+            "finish": generation.finish,
+            "prompt_tokens": generation.prompt_tokens,
+            "cached_tokens": generation.cached_tokens,
+            "time_to_first_token_ms": generation.time_to_first_token.as_secs_f64() * 1e3,
+            "tokens_per_s": generation.tokens_per_second(),
+            "device": self.device.to_string(),
+            "simulated": self.simulated,
+        })
+    }
+}
+
+fn warn_of(generation: &Generation) {
+    generation.notices.iter().for_each(output::warn);
+    if generation.finish == Finish::Context {
+        let tokens = generation.prompt_tokens + generation.token_ids.len();
+        output::warn(format_args!("stopped because the model's context of {tokens} is full"));
     }
 }
 

@@ -1,10 +1,11 @@
-//! Ctrl-C. It ends a command at once with status 130, unless the command has something to save.
+//! Ctrl-C, a request to terminate, and a terminal that closes. Each ends a command at once, unless
+//! the command has something to save.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level;
 
@@ -18,7 +19,9 @@ static STOP: OnceLock<(Arc<AtomicBool>, bool)> = OnceLock::new();
 
 /// Starts to listen. It also turns a limit on file size into an error, as a full disk is.
 pub fn listen() -> Outcome {
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGXFSZ])?;
+    // `nohup` has the process ignore a hang-up, so that it goes on. A handler would undo that.
+    let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGXFSZ].into_iter().chain(hang_up))?;
     std::thread::Builder::new().name("signals".into()).spawn(move || {
         let mut first: Option<Instant> = None;
         for signal in signals.forever().filter(|&signal| signal != SIGXFSZ) {
@@ -32,7 +35,7 @@ pub fn listen() -> Outcome {
                         );
                     }
                 }
-                (Some(_), Some(first)) if first.elapsed() < ECHO => {}
+                (Some(_), Some(first)) if signal == SIGHUP || first.elapsed() < ECHO => {}
                 _ => low_level::exit(128 + signal),
             }
         }
@@ -40,7 +43,16 @@ pub fn listen() -> Outcome {
     Ok(())
 }
 
-/// From now on, the first Ctrl-C or request to terminate only sets `stop`.
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it.
+    unsafe {
+        let mut present: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut present) == 0
+            && present.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// From now on, the first of these signals only sets `stop`.
 pub fn defer_to(stop: &Arc<AtomicBool>) {
     STOP.get_or_init(|| (stop.clone(), true));
 }

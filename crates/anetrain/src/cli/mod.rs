@@ -2,6 +2,7 @@
 //!
 //! Results go to stdout, and everything else to stderr. Both go through [`output`].
 
+mod data_options;
 mod distributed;
 mod failure;
 mod interrupt;
@@ -89,7 +90,15 @@ impl Command {
 
 /// Runs the command that the process was given.
 pub fn main() -> ExitCode {
-    let Cli { command, common } = Cli::parse();
+    let Cli { command, common } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // The message repeats what was typed, which may hold escape codes.
+        Err(error) if error.use_stderr() => {
+            output::note(error.render().to_string().trim_end());
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
     match command.run(&common).and_then(|()| output::finish()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report(),

@@ -77,9 +77,6 @@ impl ModelArgs {
     }
 }
 
-pub const DATA_HELP: &str = "Text, JSON Lines, a .bin of u16 token ids, a file from `tokenize`, a \
-    folder, in which train.* and valid.* are the two splits, or `sample` for some built-in stories";
-
 pub const MODEL_HELP: &str = "A Hugging Face folder or hub id, a run folder, a llama2.c .bin, a \
     maderix/ANE checkpoint, a config.json, or a preset: tiny, stories15m, stories42m, \
     stories110m, smollm2-135m, qwen3-0.6b";

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anetrain::{Device, DeviceKind, TrainOptions, internal};
 use anetrain_events::size;
 use anetrain_ir::{Placement, Plan};
-use anetrain_train::{Settings, memory};
+use anetrain_train::{Prepared, Settings, memory};
 use serde_json::{Map, Value, json};
 
 use super::options::ModelArgs;
@@ -19,7 +19,7 @@ use super::{Common, Failure, Outcome, output};
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// The run's data, whose examples decide the default --seq
+    /// The run's data, which decides the default --seq and --batch
     #[arg(long, value_name = "P")]
     data: Option<PathBuf>,
     /// Write each program's MIL into this folder
@@ -55,13 +55,15 @@ pub fn run(args: Args, common: &Common) -> Outcome {
 
 fn settings(args: &Args, options: &TrainOptions) -> Outcome<(anetrain_formats::Model, Settings)> {
     let mut subject = internal::open(&args.model.model, 0, false)?;
-    let data = args.data.as_deref().filter(|_| options.seq.is_none());
+    let data = args.data.as_deref().filter(|_| options.seq.is_none() || options.batch.is_none());
     if data.is_some() || args.model.tokenizer.is_some() {
         subject = internal::with_tokenizer(subject, args.model.tokenizer.as_deref())?;
     }
-    let (field, prompts) = (options.text_field.as_deref(), options.train_on_prompts == Some(true));
-    let dataset = data.map(|data| subject.read(data, field, prompts)).transpose()?;
-    let settings = Settings::new(options, &subject.model, dataset.as_ref(), 1)?;
+    let Some(data) = data else {
+        let settings = Settings::new(options, &subject.model, None, 1)?;
+        return Ok((subject.model, settings));
+    };
+    let Prepared { subject, settings, .. } = Prepared::new(&subject, data, options, 1)?;
     Ok((subject.model, settings))
 }
 

@@ -6,10 +6,11 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anetrain::internal;
-use anetrain_data::Corpus;
+use anetrain_data::{Corpus, Dataset, ReadOptions};
 use anetrain_text::{Detokenizer, Tokenizer};
 
-use super::options::{DATA_HELP, ModelArgs, UnusedDevice, UnusedShape};
+use super::data_options::{DATA_HELP, DataArgs};
+use super::options::{ModelArgs, UnusedDevice, UnusedShape};
 use super::{Common, Failure, Outcome, output};
 
 /// How many tokens a terminal is shown. A pipe gets them all.
@@ -32,11 +33,13 @@ pub struct Args {
     /// Write a token file, which --data then takes in place of the text
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// The JSON field that holds each example's text
-    #[arg(long, value_name = "NAME")]
-    text_field: Option<String>,
+    #[command(flatten)]
+    reading: DataArgs,
+    /// Held-out data, in place of a split of --data
+    #[arg(long, value_name = "P", conflicts_with = "split", help_heading = "Data")]
+    valid: Option<PathBuf>,
     /// Train on prompts and users' turns too, not only on answers
-    #[arg(long)]
+    #[arg(long, help_heading = "Data")]
     train_on_prompts: bool,
     #[command(flatten)]
     _shape: UnusedShape,
@@ -51,7 +54,18 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     }
     let subject = internal::open(&args.model.model, 0, false)?;
     let subject = internal::with_tokenizer(subject, args.model.tokenizer.as_deref())?;
-    let data = subject.read(&args.data, args.text_field.as_deref(), args.train_on_prompts)?;
+    let options = args.reading.options();
+    let subject = subject.with_template(&options)?;
+    let reading = ReadOptions {
+        may_grow: true,
+        text_field: args.reading.text_field.as_deref(),
+        train_on_prompts: args.train_on_prompts,
+        ..subject.reading(&options)
+    };
+    let data = match options.split {
+        Some(_) => Dataset::open_split(&args.data, &reading)?,
+        None => Dataset::open(&args.data, args.valid.as_deref(), &reading)?,
+    };
     data.warnings().iter().for_each(output::warn);
     let corpora = data.corpora();
     let tokens: u64 = corpora.iter().map(|corpus| corpus.tokens()).sum();
@@ -60,7 +74,8 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         return Err(Failure::new(format!("{path} has 0 tokens; give data that is not empty")));
     }
 
-    let examples = ["train", "valid"].into_iter().zip(corpora).flat_map(|(split, corpus)| {
+    let splits = [data.split_name.as_deref().unwrap_or("train"), "valid"];
+    let examples = splits.into_iter().zip(corpora).flat_map(|(split, corpus)| {
         (1..).zip(corpus.examples()).map(move |(number, at)| Example { split, number, corpus, at })
     });
     if let Some(out) = &args.out {
@@ -71,7 +86,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     if common.json {
         examples.try_for_each(|example| example.print_json())
     } else if args.out.is_none() {
-        show(examples, subject.tokenizer.as_ref(), tokens)
+        show(examples, data.chat_tokenizer.as_ref().or(subject.tokenizer.as_ref()), tokens)
     } else {
         Ok(())
     }
@@ -79,7 +94,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
 
 /// An example, or one file of a stream. It may be too long to hold in memory.
 struct Example<'a> {
-    split: &'static str,
+    split: &'a str,
     number: usize,
     corpus: &'a Corpus,
     at: Range<u64>,
@@ -95,7 +110,7 @@ impl Example<'_> {
         self.print_items(Corpus::ids)?;
         output::raw("],\"trained\":[");
         self.print_items(Corpus::trained)?;
-        output::raw(&format!("],\"split\":\"{}\"}}\n", self.split));
+        output::raw(&format!("],\"split\":{}}}\n", anetrain_events::printable_json(&self.split)));
         Ok(())
     }
 

@@ -6,8 +6,9 @@ use anetrain::events::{End, Outcome as RunOutcome};
 use anetrain::{Device, LoadOptions, Model, internal};
 use anetrain_train::{Alone, Ranks, Record};
 
+use super::data_options::DATA_HELP;
 use super::observer::Observer;
-use super::options::{DATA_HELP, MODEL_HELP, TOKENIZER_HELP};
+use super::options::{MODEL_HELP, TOKENIZER_HELP};
 use super::training_options::TrainingArgs;
 use super::{Common, Failure, Outcome, distributed, interrupt, output};
 
@@ -19,6 +20,8 @@ const STAND_ALONE: [&str; 3] = ["resume", "scratch", "ckpt"];
 #[command(after_help = "Examples:
   anetrain train --model tiny --data sample --steps 200 --out run
   anetrain train --model HuggingFaceTB/SmolLM2-135M --data notes.txt --lora-rank 8 --out run
+  anetrain train --model HuggingFaceTB/SmolLM2-135M-Instruct --data tickets.csv \\
+      --prompt-field text --completion-field category --out run
   anetrain train --out run --resume
   mpirun -n 2 anetrain train --distributed --model tiny --data sample --out run")]
 pub struct Args {
@@ -118,7 +121,12 @@ fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
     })?;
     drop(observer);
     if !common.json && prints {
-        output::line(summary(&end, out, subject.tokenizer.is_some()));
+        let generate_with = match Record::read(out)?.has_chats() {
+            true => " --chat",
+            false if subject.tokenizer.is_some() => "",
+            false => " --tokenizer YOUR_TOKENIZER",
+        };
+        output::line(summary(&end, out, generate_with));
     }
     if end.outcome == RunOutcome::Interrupted { Err(Failure::Interrupted) } else { Ok(()) }
 }
@@ -148,21 +156,37 @@ impl Args {
     }
 }
 
-fn summary(end: &End, out: &Path, has_tokenizer: bool) -> String {
-    let mut line = match end.outcome {
+/// `generate_with` has the options that `generate` needs for this model.
+fn summary(end: &End, out: &Path, generate_with: &str) -> String {
+    let mut text = match end.outcome {
         RunOutcome::Interrupted => format!("Stopped after step {}", end.step),
+        _ if end.stopped_early => format!("Out of patience at step {}", end.step),
         _ => format!("Finished at step {}", end.step),
     };
-    let losses = [("loss", end.loss), ("held-out loss", end.val_loss), ("best", end.best_val_loss)];
-    for (name, loss) in losses {
-        line.extend(loss.map(|loss| format!(", {name} {loss:.4}")));
+    for (name, loss) in [("loss", end.loss), ("held-out loss", end.val_loss)] {
+        text.extend(loss.map(|loss| format!(", {name} {loss:.4}")));
     }
-    let out = output::shell_word(out);
+    text += &format!(". The weights are in {}.", end.path.as_deref().unwrap_or_default());
+
+    let mut model = out;
+    if let (Some(best), Some(path)) = (end.best_val_loss, &end.best_path)
+        && end.val_loss.is_some_and(|latest| best < latest)
+    {
+        model = Path::new(path);
+        text += &match end.best_step {
+            Some(0) => format!(
+                "\nNo step improved on the starting weights ({best:.4}), which are in {path}; try \
+                 more data or a lower --lr."
+            ),
+            Some(step) => {
+                format!("\nThose of step {step} were better ({best:.4}), and are in {path}.")
+            }
+            None => format!("\nEarlier ones were better ({best:.4}), and are in {path}."),
+        };
+    }
     let next = match end.outcome {
-        RunOutcome::Interrupted => format!("anetrain train --out {out} --resume"),
-        _ if has_tokenizer => format!("anetrain generate --model {out}"),
-        _ => format!("anetrain generate --model {out} --tokenizer YOUR_TOKENIZER"),
+        RunOutcome::Interrupted => format!("train --out {} --resume", output::shell_word(out)),
+        _ => format!("generate --model {}{generate_with}", output::shell_word(model)),
     };
-    let saved = end.path.as_deref().unwrap_or_default();
-    format!("{line}. The weights are in {saved}.\nNext: {next}")
+    format!("{text}\nNext: anetrain {next}")
 }

@@ -2,9 +2,12 @@
 
 use std::path::PathBuf;
 
-use anetrain::{DeviceOptions, Optimizer, Quantization, Schedule, TrainOptions, WeightGrads};
+use anetrain::{
+    DeviceOptions, HoldOut, Optimizer, Quantization, Schedule, TrainOptions, WeightGrads,
+};
 
 use super::Common;
+use super::data_options::DataArgs;
 use super::options::{DeviceArgs, non_negative, positive};
 
 #[derive(Debug, clap::Args)]
@@ -16,16 +19,16 @@ pub struct TrainingArgs {
     #[arg(long, value_name = "WHERE")]
     pub weight_grads: Option<WeightGrads>,
 
-    /// Optimizer updates; the data repeats as needed [default: one epoch; 5 in a benchmark]
+    /// Optimizer updates; the data repeats as needed [default: by --epochs; 5 in a benchmark]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = "Steps")]
     pub steps: Option<usize>,
-    /// Passes over the data
+    /// Passes over the data [default: 1, or up to 10 so that small data gets 90 updates]
     #[arg(long, value_name = "N", value_parser = positive, conflicts_with = "steps", help_heading = "Steps")]
     epochs: Option<usize>,
     /// Tokens in a row [default: 256, or enough for the longest example up to 2048]
     #[arg(long, value_name = "S", value_parser = positive, help_heading = "Steps")]
     pub seq: Option<usize>,
-    /// Rows in a micro-batch [default: 4, or fewer so that it has at most 1024 tokens]
+    /// Rows in a micro-batch [default: 4; fewer for small data, and for over 1024 tokens]
     #[arg(long, value_name = "B", value_parser = positive, help_heading = "Steps")]
     batch: Option<usize>,
     /// Micro-batches in a step [default: 1]
@@ -66,16 +69,21 @@ pub struct TrainingArgs {
     #[arg(long, value_name = "TYPE", help_heading = "Quantisation")]
     qat: Option<Quantization>,
 
+    #[command(flatten)]
+    data: DataArgs,
+    /// Held-out data, in place of a split of --data
+    #[arg(long, value_name = "P", help_heading = "Data")]
+    valid: Option<PathBuf>,
     /// Take windows or examples in order
     #[arg(long, help_heading = "Data")]
     no_shuffle: bool,
-    /// The share held out from the end when there is no valid.*; 0 holds out none [default: 0.05,
-    /// up to about 8192 tokens]
+    /// The share held out when there is no validation split; 0 holds out none [default: 0.05, up
+    /// to about 8192 tokens]
     #[arg(long, value_name = "F", value_parser = fraction, allow_negative_numbers = true, help_heading = "Data")]
     val_fraction: Option<f64>,
-    /// The JSON field that holds each example's text
-    #[arg(long, value_name = "NAME", help_heading = "Data")]
-    text_field: Option<String>,
+    /// random or end: which examples are held out [default: random]
+    #[arg(long, value_name = "WHICH", help_heading = "Data")]
+    hold_out: Option<HoldOut>,
     /// Train on prompts and users' turns too, not only on answers
     #[arg(long, help_heading = "Data")]
     train_on_prompts: bool,
@@ -83,13 +91,16 @@ pub struct TrainingArgs {
     /// Steps between saves; 0 saves only at the end [default: every five minutes]
     #[arg(long, value_name = "N", help_heading = "Saving and evaluating")]
     save_every: Option<u64>,
-    /// Steps between evaluations; 0 leaves the first and the last [default: 50 to 500]
+    /// Steps between evaluations; 0 leaves the first and the last [default: 20 to 500]
     #[arg(long, value_name = "N", help_heading = "Saving and evaluating")]
     eval_every: Option<u64>,
     /// The most held-out micro-batches to score; 0 scores all [default: a few seconds' worth, or
     /// 5% of the training]
     #[arg(long, value_name = "N", help_heading = "Saving and evaluating")]
     eval_batches: Option<usize>,
+    /// Stop after this many evaluations with no new lowest held-out loss
+    #[arg(long, value_name = "N", value_parser = positive, help_heading = "Saving and evaluating")]
+    patience: Option<usize>,
     /// The length of the sample at each evaluation; 0 makes none [default: 64]
     #[arg(long, value_name = "N", help_heading = "Saving and evaluating")]
     sample_tokens: Option<usize>,
@@ -119,7 +130,10 @@ impl TrainingArgs {
         options.lora_targets = self.lora_targets.clone();
         options.qat = self.qat;
         (options.seed, options.shuffle) = (common.seed, self.no_shuffle.then_some(false));
-        (options.val_fraction, options.text_field) = (self.val_fraction, self.text_field.clone());
+        (options.val_fraction, options.hold_out) = (self.val_fraction, self.hold_out);
+        (options.data, options.text_field) = (self.data.options(), self.data.text_field.clone());
+        options.valid = self.valid.clone();
+        options.patience = self.patience.map(|evaluations| evaluations as u64);
         options.train_on_prompts = self.train_on_prompts.then_some(true);
         (options.save_every, options.eval_every) = (self.save_every, self.eval_every);
         (options.eval_batches, options.sample_tokens) = (self.eval_batches, self.sample_tokens);

@@ -18,7 +18,6 @@ pub type Wanted<'a> = &'a dyn Fn(&[String]) -> Result<Vec<String>, String>;
 /// A folder that holds the `README.md` of data set `id`, if it has one, and every file that
 /// `wanted` picks. Other files of the data set may be there too, from earlier downloads.
 /// `id` is `owner/name`, or `owner/name@revision`.
-#[expect(dead_code, reason = "`--data` does not take a hub id yet")]
 pub fn fetch_dataset(id: &str, wanted: Wanted<'_>) -> Result<PathBuf> {
     let repository = Repository::parse(Kind::Dataset, id)?;
     let cache = Cache::of(repository)?;

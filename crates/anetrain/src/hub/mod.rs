@@ -14,6 +14,5 @@ mod models;
 mod proxy;
 mod repository;
 
-#[expect(unused_imports, reason = "`--data` does not take a hub id yet")]
 pub use datasets::fetch_dataset;
 pub use models::{cache_notice, fetch, fetch_tokenizer};

@@ -88,7 +88,7 @@ fn settings_that_are_probably_slips_get_a_note() {
             .replace('{', r#"{"max_position_embeddings": 100,"#),
     );
     let train = "train --model config.json --tokenizer bytes --data text.txt --out run";
-    let notes = ["ends at step 1;", "only 3 of --batch 7", "context of 100"];
+    let notes = ["ends at step 10;", "only 3 of --batch 7", "context of 100"];
     project.says(&format!("{train} --seq 200 --batch 7"), 0, &notes);
 }
 

@@ -11,10 +11,10 @@ fn number(value: &Value, key: &str) -> f64 {
 }
 
 #[test]
-fn one_epoch_is_the_default_and_stdout_is_the_event_file() {
+fn an_epoch_takes_every_window_and_stdout_is_the_event_file() {
     let project = Project::new();
     let windows = (project.read("text.txt").len() - 1) / 16;
-    let events = project.json(&format!("{TRAIN} --val-fraction 0 --out run"));
+    let events = project.json(&format!("{TRAIN} --val-fraction 0 --epochs 1 --out run"));
     assert_eq!(events, project.events("run"));
     assert_eq!(field(&events, "step", "tokens").iter().sum::<f64>(), (16 * windows) as f64);
     assert_eq!(events.last().unwrap()["step"], windows.div_ceil(2));
@@ -25,11 +25,11 @@ fn one_epoch_is_the_default_and_stdout_is_the_event_file() {
 }
 
 #[test]
-fn eval_scores_every_whole_window_whatever_the_batch() {
+fn eval_scores_every_token_whatever_the_batch() {
     let project = Project::new();
     let eval = "eval --model config.json --tokenizer bytes --data text.txt --seq 16";
     let [one, many] = [1, 7].map(|batch| project.result(&format!("{eval} --batch {batch}")));
-    assert_eq!(one["tokens"], (project.read("text.txt").len() - 1) / 16 * 16);
+    assert_eq!(one["tokens"], project.read("text.txt").len() - 1);
     assert_eq!(one["tokens"], many["tokens"]);
     assert!((number(&one, "loss") - number(&many, "loss")).abs() < 1e-6);
     assert_eq!(number(&one, "perplexity"), number(&one, "loss").exp());

@@ -4,6 +4,7 @@ mod bad_input;
 mod commands;
 mod deployment;
 mod engine;
+mod first_release;
 mod generation;
 #[cfg(feature = "hub")]
 mod hub;
@@ -13,3 +14,4 @@ mod mock_hub;
 mod project;
 mod survival;
 mod updates;
+mod whole_job;

@@ -146,7 +146,6 @@ impl Hub {
     }
 
     /// Like [`Hub::add_model`], for a data set.
-    #[expect(dead_code, reason = "`--data` does not take a hub id yet")]
     pub fn add_dataset(&self, id: &str, folder: PathBuf) -> String {
         self.add("datasets", id, folder)
     }

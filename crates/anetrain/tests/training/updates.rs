@@ -82,7 +82,7 @@ fn accumulation_weighs_examples_by_their_trained_tokens(device: &str) {
         format!("{}\n{}\n", example("ok".into()), example("many words".repeat(10))),
     );
     let train = format!(
-        "train --model start --data two.jsonl --seq 128 --lr 1 --clip 0 {DESCENT} --device {device}"
+        "train --model start --data two.jsonl --seq 128 --epochs 1 --lr 1 --clip 0 {DESCENT} --device {device}"
     );
     for (run, shape) in [("batched", "--batch 2"), ("accumulated", "--batch 1 --accum 2")] {
         let events = project.json(&format!("{train} {shape} --out {run}"));
@@ -97,7 +97,7 @@ fn a_last_partial_step_is_applied(device: &str) {
     for (name, windows) in [("three", 0..3), ("first", 0..2), ("last", 2..3)] {
         project.write(&format!("{name}.txt"), &text[16 * windows.start..=16 * windows.end]);
     }
-    let train = format!("train --seq 16 --batch 1 --lr 0.5 {DESCENT} --device {device}");
+    let train = format!("train --seq 16 --batch 1 --epochs 1 --lr 0.5 {DESCENT} --device {device}");
     let events =
         project.json(&format!("{train} --model start --data three.txt --accum 2 --out all"));
     assert_eq!(field(&events, "step", "tokens"), [32.0, 16.0]);

@@ -1,6 +1,7 @@
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
-use anetrain_data::{Dataset, Layout, ReadOptions, Result, Rows};
+use anetrain_data::{DataOptions, Dataset, HoldOut, ReadOptions, Result, Rows, SplitOptions};
 use anetrain_ir::Batch;
 use anetrain_text::Tokenizer;
 use serde_json::{Value, json};
@@ -27,18 +28,47 @@ impl Folder {
     }
 
     pub fn read(&self, tokenizer: &Tokenizer) -> Result<Dataset> {
-        Dataset::open(self.0.path(), &options(tokenizer))
+        Dataset::open(self.0.path(), None, &options(tokenizer))
     }
 }
 
 pub fn options(tokenizer: &Tokenizer) -> ReadOptions<'_> {
-    let (tokenizer, vocabulary) = (Some(tokenizer), VOCABULARY);
-    ReadOptions { tokenizer, vocabulary, text_field: None, train_on_prompts: false }
+    static DEFAULT: LazyLock<DataOptions> = LazyLock::new(DataOptions::default);
+    ReadOptions {
+        tokenizer: Some(tokenizer),
+        vocabulary: VOCABULARY,
+        may_grow: false,
+        text_field: None,
+        train_on_prompts: false,
+        data: &DEFAULT,
+        fetch: None,
+    }
+}
+
+/// The options that name the fields of questions and answers.
+pub fn named(prompt: &str, completion: &str) -> DataOptions {
+    let mut data = DataOptions::default();
+    (data.prompt_field, data.completion_field) = (Some(prompt.into()), Some(completion.into()));
+    data
+}
+
+/// The text of each example, with the tokens that train in brackets.
+pub fn shown(data: &Dataset, tokenizer: &Tokenizer) -> Vec<String> {
+    let tokenizer = data.chat_tokenizer.as_ref().unwrap_or(tokenizer);
+    let show = |(ids, trained): (Vec<u32>, Vec<bool>)| {
+        let marked: Vec<_> = ids.into_iter().zip(trained).collect();
+        let stretch = |run: &[(u32, bool)]| {
+            let text = tokenizer.decode(&run.iter().map(|&(id, _)| id).collect::<Vec<_>>());
+            if run[0].1 { format!("⟦{text}⟧") } else { text }
+        };
+        marked.chunk_by(|a, b| a.1 == b.1).map(stretch).collect()
+    };
+    examples(data).into_iter().map(show).collect()
 }
 
 /// Reads one file.
 pub fn read(name: &str, contents: impl AsRef<[u8]>, tokenizer: &Tokenizer) -> Result<Dataset> {
-    Dataset::open(&Folder::new().write(name, contents), &options(tokenizer))
+    Dataset::open(&Folder::new().write(name, contents), None, &options(tokenizer))
 }
 
 pub fn bare(ids: impl IntoIterator<Item = u16>) -> Vec<u8> {
@@ -63,7 +93,8 @@ pub fn with_markers() -> Tokenizer {
         "single": [{ "SpecialToken": { "id": "<s>", "type_id": 0 } }, text],
         "special_tokens": { "<s>": { "id": "<s>", "ids": [START], "tokens": ["<s>"] } },
     });
-    let template = "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}";
+    let template = "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}\
+        {{ 'a:' if add_generation_prompt }}";
     let config = json!({
         "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "chat_template": template,
     });
@@ -83,8 +114,8 @@ pub fn examples(data: &Dataset) -> Vec<(Vec<u32>, Vec<bool>)> {
 }
 
 /// Nothing held out, and nothing shuffled.
-pub fn in_order(seq: usize) -> Layout {
-    Layout { seq, held_out: Some(0.0), shuffle: None }
+pub fn in_order(seq: usize) -> SplitOptions {
+    SplitOptions { seq, share: Some(0.0), hold_out: HoldOut::Random, seed: 0, shuffle: false }
 }
 
 /// The rows of one epoch, each as a batch.

@@ -1,6 +1,8 @@
 //! From files to batches.
 
 mod batches;
-mod examples;
+mod containers;
 mod fixtures;
+mod layouts;
 mod reading;
+mod splits;

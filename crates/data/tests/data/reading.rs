@@ -1,4 +1,4 @@
-use anetrain_data::{Dataset, Layout, ReadOptions};
+use anetrain_data::{Dataset, ReadOptions, SplitOptions};
 use anetrain_text::Tokenizer;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -40,7 +40,8 @@ fn what_is_not_utf8_text_is_refused_by_line() {
     let bytes = Tokenizer::bytes();
     assert_fails(read("a.txt", b"ok\ncaf\xE9\n", &bytes), &["a.txt, line 2", "UTF-8"]);
     assert_fails(read("a.txt", b"o\0k\0", &bytes), &["a.txt, line 1", "UTF-16"]);
-    assert_fails(read("a.jsonl", b"\xFF\xFE{\0", &bytes), &["a.jsonl, line 1", "UTF-8"]);
+    assert_fails(read("a.jsonl", b"{\"text\": \"\xE9\"}", &bytes), &["a.jsonl, line 1", "UTF-8"]);
+    assert_fails(read("a.csv", b"text\nok\ncaf\xE9", &bytes), &["a.csv, line 3", "CSV UTF-8"]);
 }
 
 #[test]
@@ -54,7 +55,7 @@ fn a_bad_token_file_is_an_error_with_file_position_and_id() {
     let (bytes, folder) = (Tokenizer::bytes(), Folder::new());
     assert_fails(read("a.bin", [1, 0, 2], &bytes), &["a.bin", "3 bytes", "position 1"]);
     let options = ReadOptions { vocabulary: 512, ..options(&bytes) };
-    let result = Dataset::open(&folder.write("a.bin", bare([511, 0, 512])), &options);
+    let result = Dataset::open(&folder.write("a.bin", bare([511, 0, 512])), None, &options);
     assert_fails(result, &["a.bin", "id 512 at position 2"]);
 }
 
@@ -63,7 +64,9 @@ fn a_token_file_keeps_large_ids_marks_and_splits_under_any_name() {
     let tokenizer = with_markers();
     let (data, file) = token_file(&tokenizer);
     let back = read("tokens.bin", file, &tokenizer).unwrap();
-    assert_eq!(examples(&back)[0], (vec![START, 97, HE, END], vec![false, false, true, true]));
+    let (ids, trained) = examples(&back).remove(0);
+    assert_eq!((&ids[..1], &ids[ids.len() - 2..]), (&[START][..], &[HE, END][..]));
+    assert_eq!(trained[ids.len() - 3..], [false, true, true]);
     assert_eq!((examples(&back), back.fingerprint()), (examples(&data), data.fingerprint()));
 }
 
@@ -91,7 +94,10 @@ fn token_files_in_one_folder_must_share_a_tokenizer_even_if_none_is_given() {
         read("a.txt", "text", tokenizer).unwrap().write(&folder.0.path().join(name)).unwrap();
     }
     let options = ReadOptions { tokenizer: None, ..options(&bytes) };
-    assert_fails(Dataset::open(folder.0.path(), &options), &["valid.tokens", "another tokenizer"]);
+    assert_fails(
+        Dataset::open(folder.0.path(), None, &options),
+        &["valid.tokens", "another tokenizer"],
+    );
 }
 
 #[test]
@@ -116,32 +122,14 @@ fn a_mutated_token_file_is_refused_or_gives_sound_batches() {
         } else {
             file[at] ^= 1 << random.random_range(0..8)
         }
-        let rows = Dataset::open(&folder.write("a", file), &options).and_then(|d| d.all_rows(3));
+        let rows =
+            Dataset::open(&folder.write("a", file), None, &options).and_then(|d| d.all_rows(3));
         for row in rows.iter().flat_map(|(rows, _)| epoch(rows, 0)) {
             assert!(row.trained_tokens() > 0 && row.tokens.iter().all(|&id| id < 151_936));
             usable += 1;
         }
     }
     assert!(usable > 0);
-}
-
-#[test]
-fn a_folder_is_read_in_order_without_hidden_files_or_its_test_split() {
-    let (tokenizer, folder) = (with_markers(), Folder::new());
-    for name in ["b.txt", "a/z.md", "._b.txt", "test.txt", "valid.txt", "photo.png"] {
-        folder.write(name, name);
-    }
-    let data = folder.read(&tokenizer).unwrap();
-    assert_eq!(text_of(&data, &tokenizer), ["<s>a/z.md", "<s>b.txt", "<s>valid.txt"]);
-    assert!(data.warnings()[0].contains("photo.png"));
-    assert!(data.split(&in_order(4)).unwrap().valid.is_some());
-
-    folder.write("train.txt", "only this");
-    let data = folder.read(&tokenizer).unwrap();
-    assert_eq!(text_of(&data, &tokenizer), ["<s>only this", "<s>valid.txt"]);
-    assert_eq!(data.all_rows(4).unwrap().0.len(), 4);
-    folder.write("train.bin", bare([1]));
-    assert_fails(folder.read(&tokenizer), &["train.bin", "train.txt"]);
 }
 
 #[test]
@@ -159,26 +147,9 @@ fn the_fingerprint_follows_the_tokens_and_not_the_file() {
 #[test]
 fn the_sample_needs_no_file() {
     let bytes = Tokenizer::bytes();
-    let data = Dataset::open("sample".as_ref(), &options(&bytes)).unwrap();
-    assert_eq!(bytes.decode(&data.sample_prompt(&bytes)), "Once upon");
-}
-
-#[test]
-fn subfolders_are_splits_and_a_misnamed_split_gets_a_warning() {
-    let (tokenizer, folder) = (Tokenizer::bytes(), Folder::new());
-    for name in ["a.txt", "validation.txt"] {
-        folder.write(name, name);
-    }
-    let data = folder.read(&tokenizer).unwrap();
-    assert!(data.warnings()[0].contains("validation.txt is read as training data"));
-
-    for name in ["train/1.txt", "valid/2.txt", "test/3.txt"] {
-        folder.write(name, name);
-    }
-    let data = folder.read(&tokenizer).unwrap();
-    assert_eq!(text_of(&data, &tokenizer), ["train/1.txt", "valid/2.txt"]);
-    assert_eq!(data.corpora().len(), 2);
-    assert!(data.warnings()[0].contains("test split") && data.warnings()[1].contains("a.txt"));
+    let data = Dataset::open("sample".as_ref(), None, &options(&bytes)).unwrap();
+    let prompt = data.split(&in_order(64)).unwrap().sample_prompt(&bytes).unwrap();
+    assert_eq!(bytes.decode(&prompt), "Once upon");
 }
 
 #[test]
@@ -186,16 +157,7 @@ fn the_only_example_that_fits_is_not_held_out() {
     let line = |prompt: &str| format!("{{\"prompt\": \"{prompt}\", \"completion\": \"b\"}}\n");
     let lines = line(&"a".repeat(40)).repeat(9) + &line("a");
     let data = read("a.jsonl", lines, &Tokenizer::bytes()).unwrap();
-    let split = data.split(&Layout { held_out: None, ..in_order(8) }).unwrap();
+    let split = data.split(&SplitOptions { share: None, ..in_order(8) }).unwrap();
     assert!(split.train.len() == 1 && split.valid.is_none());
     assert!(split.warnings.concat().contains("no held-out loss"));
-}
-
-#[test]
-fn a_valid_split_that_is_too_short_to_score_is_a_warning() {
-    let folder = Folder::new();
-    folder.write("train.txt", "123456789");
-    folder.write("valid.txt", "12");
-    let (rows, warnings) = folder.read(&Tokenizer::bytes()).unwrap().all_rows(4).unwrap();
-    assert!(rows.len() == 2 && warnings[0].contains("valid.txt"));
 }

@@ -2,11 +2,10 @@
 
 use anetrain_formats::Model;
 use anetrain_ir::{Decoder, Device, Program};
-use anetrain_text::{Chat, Tokenizer};
-use serde_json::{Value, json};
+use anetrain_text::{Chat, Message, Tokenizer};
 
 use super::sampler::Sampler;
-use super::sequence::{Request, Sequence};
+use super::sequence::{Request, Sequence, check_room};
 use super::{GenerateOptions, Generation};
 use crate::{Error, Result, Subject};
 
@@ -77,8 +76,9 @@ impl<'a> Generator<'a> {
     /// Starts a conversation, with a system message or with the template's own.
     pub fn conversation(self, system: Option<&str>) -> Result<Conversation<'a>> {
         let chat = Chat::new(&self.tokenizer()?)?;
-        let messages = system.map(|text| message("system", text)).into_iter().collect();
-        Ok(Conversation { generator: self, chat, messages })
+        let messages = system.map(|text| Message::new("system", text)).into_iter().collect();
+        let so_far = anetrain_text::Conversation { messages, ..Default::default() };
+        Ok(Conversation { generator: self, chat, so_far })
     }
 
     /// The most tokens that the model can attend to.
@@ -87,7 +87,13 @@ impl<'a> Generator<'a> {
         config.context.min(config.features.sliding_window.unwrap_or(usize::MAX))
     }
 
-    fn generate(
+    /// Fails if a prompt of this many tokens would leave no room to answer.
+    pub(crate) fn check_room(&self, prompt_tokens: usize) -> Result<()> {
+        check_room(prompt_tokens, self.context())
+    }
+
+    /// Continues `prompt`. If the model has to load, its cache holds `least_capacity` tokens.
+    pub(crate) fn generate(
         &mut self,
         prompt: &[u32],
         end_of_turn: Option<u32>,
@@ -144,15 +150,15 @@ impl<'a> Generator<'a> {
 pub struct Conversation<'a> {
     generator: Generator<'a>,
     chat: Chat,
-    messages: Vec<Value>,
+    so_far: anetrain_text::Conversation,
 }
 
 impl Conversation<'_> {
     /// Answers the user's `text`. After an error the conversation is as it was before.
     pub fn reply(&mut self, text: &str, on_text: &mut dyn FnMut(&str)) -> Result<Generation> {
-        let mut messages = self.messages.clone();
-        messages.push(message("user", text));
-        let (prompt, context) = (self.chat.prompt(&messages)?, self.generator.context());
+        let mut so_far = self.so_far.clone();
+        so_far.messages.push(Message::new("user", text));
+        let (prompt, context) = (self.chat.prompt(&so_far)?, self.generator.context());
         if prompt.len() >= context {
             return Err(Error(format!(
                 "the conversation has {} tokens, which leaves no room in the model's context of \
@@ -162,12 +168,8 @@ impl Conversation<'_> {
         }
         let end_of_turn = self.chat.end_of_turn();
         let answer = self.generator.generate(&prompt, end_of_turn, CONVERSATION_TOKENS, on_text)?;
-        messages.push(message("assistant", &answer.text));
-        self.messages = messages;
+        so_far.messages.push(Message::new("assistant", &answer.text));
+        self.so_far = so_far;
         Ok(answer)
     }
-}
-
-fn message(role: &str, content: &str) -> Value {
-    json!({ "role": role, "content": content })
 }

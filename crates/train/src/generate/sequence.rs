@@ -21,13 +21,7 @@ pub struct Request<'a> {
 
 impl Request<'_> {
     pub fn check(&self, vocabulary: usize) -> Result<()> {
-        let (tokens, context) = (self.prompt.len(), self.context);
-        if tokens >= context {
-            return Err(Error(format!(
-                "the prompt has {tokens} tokens, which leaves no room in the model's context of \
-                 {context}; shorten it"
-            )));
-        }
+        check_room(self.prompt.len(), self.context)?;
         Batch::check_ids(self.prompt, vocabulary).map_err(|cause| {
             Error(format!("in the prompt, {cause}; give the model's own tokenizer"))
         })
@@ -50,6 +44,16 @@ impl Request<'_> {
             stop.load(Ordering::Relaxed).then_some(Finish::Interrupted)
         }
     }
+}
+
+pub fn check_room(prompt_tokens: usize, context: usize) -> Result<()> {
+    if prompt_tokens < context {
+        return Ok(());
+    }
+    Err(Error(format!(
+        "the prompt has {prompt_tokens} tokens, which leaves no room in the model's context of \
+         {context}; shorten it"
+    )))
 }
 
 /// What a decoder's cache holds.

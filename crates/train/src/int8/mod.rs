@@ -8,7 +8,7 @@ use std::str::FromStr;
 use anetrain_calibration::{Finding, calibrate};
 use anetrain_data::Rows;
 use anetrain_formats::Model;
-use anetrain_ir::{Batch, Program, Weights};
+use anetrain_ir::{Program, Weights};
 use anetrain_models::Scales;
 use serde::{Deserialize, Serialize};
 
@@ -54,10 +54,7 @@ impl Calibration {
         let count = CALIBRATION_TOKENS.div_ceil(seq).min(rows.len());
         for index in 0..count {
             let row = rows.micro_batch((index * rows.len() / count) as u64, 1, 0, 1)?;
-            let is_padding = |at: usize| {
-                row.targets[at] == Batch::UNTRAINED
-                    && row.positions[at..].iter().take(2).all(|&position| position == 0)
-            };
+            let is_padding = |at| crate::step::is_padding(&row, at);
             for at in (0..seq.min(CALIBRATION_TOKENS)).filter(|&at| !is_padding(at)) {
                 sample.tokens.push(row.tokens[at]);
                 sample.positions.push(row.positions[at]);

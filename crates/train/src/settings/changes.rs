@@ -3,7 +3,7 @@
 use anetrain_models::Lora;
 use serde::Serialize;
 
-use super::{Settings, target_names};
+use super::{Settings, lasting, target_names};
 use crate::{Error, Result, TrainOptions};
 
 impl Settings {
@@ -36,8 +36,18 @@ impl Settings {
         self.save_every = options.save_every.or(self.save_every);
         self.eval_every = options.eval_every.unwrap_or(self.eval_every);
         self.sample_tokens = options.sample_tokens.unwrap_or(self.sample_tokens);
+        self.patience = options.patience.or(self.patience);
+        // A template may have moved. The hash of the tokens shows whether it is the same.
+        self.data.chat_template = lasting(&options.data).chat_template.or(self.data.chat_template);
         self.check()?;
         Ok((self, changes))
+    }
+
+    /// Takes the options that say which fields hold the examples.
+    pub(crate) fn take_fields(&mut self, options: &TrainOptions) {
+        self.text_field = options.text_field.clone().or(self.text_field.take());
+        self.data.prompt_field = options.data.prompt_field.clone();
+        self.data.completion_field = options.data.completion_field.clone();
     }
 
     /// Takes the settings that neither the optimizer's state nor the place in the data depends on.
@@ -60,6 +70,8 @@ impl Settings {
             names => Some(target_names(&Lora::new(1, None, names)?)),
         };
         let accum = given.accum.map(|accum| accum.saturating_mul(ranks));
+        let (data, saved) = (given.data.clone(), &self.data);
+        let arguments = data.chat_template_kwargs.map(Some);
         let changes = [
             change("--steps", given.steps, &self.steps),
             change("--epochs", given.epochs.map(Some), &self.epochs),
@@ -75,6 +87,13 @@ impl Settings {
             change("--seed", given.seed, &self.seed),
             change("--no-shuffle", given.shuffle.map(|shuffle| !shuffle), &!self.shuffle),
             change("--val-fraction", given.val_fraction.map(Some), &self.val_fraction),
+            change("--hold-out", given.hold_out, &self.hold_out),
+            change("--prompt-field", data.prompt_field.map(Some), &saved.prompt_field),
+            change("--completion-field", data.completion_field.map(Some), &saved.completion_field),
+            change("--system", data.system.map(Some), &saved.system),
+            change("--chat-template-kwargs", arguments, &saved.chat_template_kwargs),
+            change("--split", data.split.map(Some), &saved.split),
+            change("--subset", data.subset.map(Some), &saved.subset),
             change("--text-field", given.text_field.clone().map(Some), &self.text_field),
             change("--train-on-prompts", given.train_on_prompts, &self.train_on_prompts),
             change("--lora-rank", given.lora_rank.map(Some), &self.lora_rank),

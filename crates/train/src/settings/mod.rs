@@ -1,25 +1,17 @@
 //! A run's settings, with their defaults and their limits.
 
 mod changes;
+mod defaults;
 
-use anetrain_data::{Dataset, Layout};
+use anetrain_data::{DataOptions, Dataset, HoldOut, SplitOptions};
 use anetrain_formats::Model;
-use anetrain_ir::{Program, Workload};
+use anetrain_ir::Workload;
 use anetrain_models::{Lora, Scales};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Optimizer, Quantization, Result, Schedule, TrainOptions};
-
-const DEFAULT_SEQ: usize = 256;
-/// Long examples raise the default row length up to this.
-const LONGEST_DEFAULT_SEQ: usize = 2048;
-/// The default micro-batch has at most this many rows and, beyond one row, this many tokens.
-const DEFAULT_ROWS: usize = 4;
-const DEFAULT_TOKENS: usize = 1024;
-/// An evaluation may always cost this much: a few seconds on a laptop's CPU.
-const EVALUATION_FLOPS: f64 = 1e12;
-/// Beyond that, it may cost this share of the training between two evaluations.
-const EVALUATION_SHARE: f64 = 0.05;
+use defaults::default_lr;
+pub(crate) use defaults::{default_batch, default_seq};
 
 const MAX_MICRO_BATCH_TOKENS: usize = 1 << 24;
 const MAX_MICRO_BATCHES: usize = 1 << 20;
@@ -44,6 +36,9 @@ pub struct Settings {
     pub seed: u64,
     pub shuffle: bool,
     pub val_fraction: Option<f64>,
+    pub hold_out: HoldOut,
+    #[serde(flatten)]
+    pub data: DataOptions,
     pub text_field: Option<String>,
     pub train_on_prompts: bool,
     pub lora_rank: Option<usize>,
@@ -59,6 +54,7 @@ pub struct Settings {
     pub eval_every: u64,
     pub eval_batches: usize,
     pub sample_tokens: usize,
+    pub patience: Option<u64>,
 }
 
 impl Settings {
@@ -87,6 +83,8 @@ impl Settings {
             seed: options.seed.unwrap_or(0),
             shuffle: options.shuffle.unwrap_or(true),
             val_fraction: options.val_fraction,
+            hold_out: options.hold_out.unwrap_or_default(),
+            data: lasting(&options.data),
             text_field: options.text_field.clone(),
             train_on_prompts: options.train_on_prompts.unwrap_or(false),
             lora_rank: options.lora_rank,
@@ -99,27 +97,13 @@ impl Settings {
             eval_every: options.eval_every.unwrap_or(0),
             eval_batches: options.eval_batches.unwrap_or(0),
             sample_tokens: options.sample_tokens.unwrap_or(64),
+            patience: options.patience,
         };
         if options.steps.is_some() && options.epochs.is_some() {
             return Err(Error::new("give --steps or --epochs, not both"));
         }
         settings.check()?;
         Ok(settings)
-    }
-
-    /// Fills in the defaults that follow from the length of the run.
-    pub(crate) fn fit_to_rows(&mut self, options: &TrainOptions, rows: usize, program: &Program) {
-        self.count_steps(rows);
-        self.warmup = options.warmup.unwrap_or((self.steps / 10).min(200));
-        let tenth = (self.steps / 10).clamp(50, 500).next_multiple_of(50);
-        self.eval_every = options.eval_every.unwrap_or(tenth);
-
-        // A forward pass is about a third of a micro-batch's work.
-        let forward = program.training_flops(self.batch, self.seq) as f64 / 3.0;
-        let interval = if self.eval_every == 0 { self.steps } else { self.eval_every };
-        let between = 3.0 * self.accum as f64 * interval.min(self.steps) as f64;
-        let affordable = (EVALUATION_FLOPS / forward).max(EVALUATION_SHARE * between).max(4.0);
-        self.eval_batches = options.eval_batches.unwrap_or(affordable as usize);
     }
 
     fn count_steps(&mut self, rows: usize) {
@@ -132,6 +116,9 @@ impl Settings {
         check_shape(self.batch, self.seq)?;
         if self.steps == 0 || self.epochs == Some(0) {
             return Err(Error::new("--steps and --epochs must be at least 1"));
+        }
+        if self.patience == Some(0) {
+            return Err(Error::new("--patience must be at least 1"));
         }
         if !(1..=MAX_MICRO_BATCHES).contains(&self.accum) {
             return Err(Error(format!("--accum must be from 1 to {MAX_MICRO_BATCHES}")));
@@ -171,9 +158,14 @@ impl Settings {
         Workload { batch, seq, optimizer: Some(optimizer), recompute }
     }
 
-    pub(crate) fn layout(&self) -> Layout {
-        let shuffle = self.shuffle.then_some(self.seed);
-        Layout { seq: self.seq, held_out: self.val_fraction, shuffle }
+    pub(crate) fn split_options(&self) -> SplitOptions {
+        let Self { seq, val_fraction: share, hold_out, seed, shuffle, .. } = *self;
+        SplitOptions { seq, share, hold_out, seed, shuffle }
+    }
+
+    /// Whether this many evaluations in a row without a new best end the run.
+    pub(crate) fn is_out_of_patience(&self, evaluations_since_best: u64) -> bool {
+        self.patience.is_some_and(|patience| evaluations_since_best >= patience)
     }
 
     pub(crate) fn learning_rate(&self, step: u64) -> f64 {
@@ -186,6 +178,16 @@ impl Settings {
         all.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|a| !a.is_empty()));
         all
     }
+}
+
+/// With a template's path made absolute, so that a resume finds it from any working directory.
+fn lasting(data: &DataOptions) -> DataOptions {
+    let mut data = data.clone();
+    let path = data.chat_template.as_deref().filter(|name| !["chatml", "none"].contains(name));
+    if let Some(path) = path.and_then(|path| std::fs::canonicalize(path).ok()) {
+        data.chat_template = Some(path.display().to_string());
+    }
+    data
 }
 
 fn lora(rank: Option<usize>, alpha: Option<f32>, targets: &[String]) -> Result<Option<Lora>> {
@@ -208,30 +210,4 @@ pub(crate) fn check_shape(batch: usize, seq: usize) -> Result<()> {
         "a micro-batch of --batch {batch} and --seq {seq} cannot fit in memory: it must have from \
          1 to {MAX_MICRO_BATCH_TOKENS} tokens; lower them, and use --accum for a larger step"
     )))
-}
-
-/// Long enough for every example, within reason.
-pub(crate) fn default_seq(model: &Model, data: Option<&Dataset>) -> usize {
-    let corpora = data.into_iter().flat_map(Dataset::corpora).filter(|corpus| !corpus.is_stream());
-    let lengths = corpora.flat_map(|corpus| corpus.examples()).map(|range| range.end - range.start);
-    let longest = lengths.max().unwrap_or(0).saturating_sub(1) as usize;
-    longest.next_multiple_of(64).clamp(DEFAULT_SEQ, LONGEST_DEFAULT_SEQ).min(model.config().context)
-}
-
-pub(crate) fn default_batch(seq: usize) -> usize {
-    (DEFAULT_TOKENS / seq.max(1)).clamp(1, DEFAULT_ROWS)
-}
-
-fn default_lr(model: &Model, lora: bool, optimizer: Optimizer) -> f64 {
-    match (optimizer, lora, model.is_random()) {
-        (Optimizer::AdamW, true, _) => 4e-4,
-        // Adam's best rate falls as a model widens: 3e-3 at 128 channels, and 5e-4 at 768.
-        (Optimizer::AdamW, false, true) => {
-            (384e3 / model.config().width.max(128) as f64).round() / 1e6
-        }
-        (Optimizer::AdamW, false, false) => 5e-5,
-        (Optimizer::Sgd, true, _) => 0.05,
-        (Optimizer::Sgd, false, true) => 0.1,
-        (Optimizer::Sgd, false, false) => 0.005,
-    }
 }

@@ -100,6 +100,9 @@ pub fn figures(history: &History, width: u16) -> Vec<Line<'static>> {
         row("loss scale", step.and_then(|step| step.loss_scale).map(wording::number), "none"),
         row("peak memory", step.and_then(|step| step.memory_bytes).map(size), "–"),
     ];
+    if let Some(trained) = pace.and_then(Pace::trained_if_fewer) {
+        rows.insert(3, row("of which trained", Some(wording::count(trained)), "–"));
+    }
     match power.filter(|power| *power != Power::default()) {
         None => rows.push(row("power", None, "unavailable")),
         Some(power) => {

@@ -58,6 +58,9 @@ pub fn results(runs: &[Run]) -> Vec<Row> {
         }),
         row("Tokens", |run| Some(wording::count(figures::tokens(&run.steps)))),
         timed("Tokens/s", |run| Some(wording::count(Pace::of(&run.steps)?.tokens_per_s))),
+        timed("Trained tokens/s", |run| {
+            Pace::of(&run.steps)?.trained_if_fewer().map(wording::count)
+        }),
         timed("Time in steps", |run| {
             Some(wording::duration(run.steps.iter().map(|step| step.ms / 1e3).sum()))
         }),

@@ -1,0 +1,205 @@
+//! Turns the rows of a file into tokens, and keeps count of what the user should be told.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::OnceLock;
+
+use anetrain_text::{Caveat, Chat, Marked, Tokenizer};
+use rayon::prelude::*;
+
+use crate::containers::{Container, Row};
+use crate::layout::{Example, Interpreter, Layout, Understood};
+use crate::{Error, ReadOptions, Result};
+
+/// About how much is encoded in parallel at a time.
+const ROUND_BYTES: usize = 1 << 20;
+/// The most unused fields that are named.
+const MAX_UNUSED: usize = 30;
+
+pub struct Encoder<'a> {
+    pub interpreter: Interpreter<'a>,
+    /// Made at the first chat.
+    chat: OnceLock<Result<Chat, String>>,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(options: &'a ReadOptions, tokenizer: &'a Tokenizer, needs_answers: bool) -> Self {
+        Self {
+            interpreter: Interpreter { options, tokenizer, needs_answers },
+            chat: OnceLock::new(),
+        }
+    }
+
+    /// Gives `take` what `encode` makes of each row of a file, in order, with the row's number. A
+    /// row that is skipped is only counted.
+    pub fn each_row<T: Send>(
+        &self,
+        (path, container): (&Path, Container),
+        tally: &mut Tally,
+        encode: impl Fn(Example) -> Result<Encoded<T>, String> + Sync,
+        mut take: impl FnMut(u64, T) -> Result<()>,
+    ) -> Result<()> {
+        let is_header = |names: &[String]| self.interpreter.is_header(names);
+        let mut rows = container.rows(path, &is_header, &mut tally.warnings)?;
+        let read = |row: Result<Row>| {
+            let Row { place, fields, .. } = row?;
+            let at = |cause| Error::at(path, place, cause);
+            let Understood { example, layout, unused } =
+                self.interpreter.read(fields, container).map_err(at)?;
+            Ok((encode(example).map_err(at)?, layout, unused))
+        };
+        loop {
+            let round = next_round(&mut rows);
+            if round.is_empty() {
+                return Ok(());
+            }
+            for result in round.into_par_iter().map(read).collect::<Vec<Result<_>>>() {
+                let (encoded, layout, unused) = result?;
+                tally.count_row(layout, unused);
+                match encoded {
+                    Encoded::Skipped(reason) => *tally.skipped.entry(reason).or_default() += 1,
+                    Encoded::Kept(value, caveats) => {
+                        for caveat in caveats {
+                            *tally.caveats.entry(caveat).or_default() += 1;
+                        }
+                        take(tally.rows, value)?;
+                    }
+                }
+            }
+        }
+    }
+
+    /// The tokens of an example, with those that train marked.
+    pub fn marked(&self, example: Example) -> Result<Encoded<Marked>, String> {
+        let prompts_train = self.interpreter.options.train_on_prompts;
+        let mut marked = match example {
+            Example::Skipped(reason) => return Ok(Encoded::Skipped(reason)),
+            Example::Chat(chat) => {
+                self.chat()?.example(&chat, prompts_train).map_err(|cause| cause.to_string())?
+            }
+            Example::Joined { prompt, completion } => {
+                self.joined(&prompt, &completion.unwrap_or_default(), prompts_train)?
+            }
+        };
+        if marked.ids.is_empty() {
+            return Ok(Encoded::Skipped("have no text"));
+        }
+        self.check_ids(&marked.ids)?;
+        let caveats = std::mem::take(&mut marked.caveats);
+        Ok(Encoded::Kept(marked, caveats))
+    }
+
+    /// The two are encoded as one text, so a token that spans the join belongs to the completion.
+    fn joined(
+        &self,
+        prompt: &str,
+        completion: &str,
+        prompts_train: bool,
+    ) -> Result<Marked, String> {
+        if prompt.is_empty() && completion.is_empty() {
+            return Ok(Marked::default());
+        }
+        let tokenizer = self.interpreter.tokenizer;
+        let encode = |text: &str| tokenizer.encode(text).map_err(|cause| cause.to_string());
+        let mut ids = encode(&[prompt, completion].concat())?;
+        let given = ids.iter().zip(&encode(prompt)?).take_while(|(a, b)| a == b).count();
+        if let Some(end) = tokenizer.end() {
+            // Text that a template wrote may have a newline after its end marker.
+            let is_blank = |id: u32| tokenizer.decode(&[id]).chars().all(char::is_whitespace);
+            let last = ids[given..].iter().rfind(|&&id| id == end || !is_blank(id));
+            ids.extend((last != Some(&end)).then_some(end));
+        }
+        let trained = (0..ids.len()).map(|index| prompts_train || index >= given).collect();
+        Ok(Marked { ids, trained, caveats: Vec::new() })
+    }
+
+    /// The model's own template, or ChatML if it has none.
+    pub fn chat(&self) -> Result<&Chat, String> {
+        let Interpreter { options, tokenizer, .. } = self.interpreter;
+        let compile = || match tokenizer.chat_template() {
+            Some(_) => Chat::new(tokenizer).map_err(|cause| cause.to_string()),
+            None if options.data.joins() => {
+                Err("a chat needs a template; leave out --chat-template none".into())
+            }
+            None => {
+                let chat = tokenizer.with_chatml().and_then(|tokenizer| Chat::new(&tokenizer));
+                chat.map_err(|cause| cause.to_string())
+            }
+        };
+        self.chat.get_or_init(compile).as_ref().map_err(String::clone)
+    }
+
+    /// The tokenizer with the template that was used, if any row was a chat.
+    pub fn chat_tokenizer(&self) -> Option<&Tokenizer> {
+        self.chat.get()?.as_ref().ok().map(Chat::tokenizer)
+    }
+
+    pub fn check_ids(&self, ids: &[u32]) -> Result<(), String> {
+        let tokenizer = self.chat_tokenizer().unwrap_or(self.interpreter.tokenizer);
+        self.interpreter.options.check_ids(ids, 0, Some(tokenizer))
+    }
+}
+
+/// What became of a row.
+pub enum Encoded<T> {
+    Kept(T, Vec<Caveat>),
+    /// The reason completes "rows that".
+    Skipped(&'static str),
+}
+
+/// Few rows, so that a template which fails slowly does not do so for many. An error ends a round.
+fn next_round(rows: &mut dyn Iterator<Item = Result<Row>>) -> Vec<Result<Row>> {
+    let (mut round, mut bytes) = (Vec::new(), 0);
+    for row in rows.take(64 * rayon::current_num_threads()) {
+        bytes += row.as_ref().map_or(ROUND_BYTES, |row| row.bytes);
+        round.push(row);
+        if bytes >= ROUND_BYTES {
+            break;
+        }
+    }
+    round
+}
+
+/// What the rows of one split were like.
+#[derive(Default)]
+pub struct Tally {
+    pub layouts: BTreeSet<Layout>,
+    rows: u64,
+    unused: Vec<String>,
+    skipped: BTreeMap<&'static str, u64>,
+    caveats: BTreeMap<Caveat, u64>,
+    warnings: Vec<String>,
+}
+
+impl Tally {
+    fn count_row(&mut self, layout: Layout, unused: Vec<String>) {
+        self.rows += 1;
+        self.layouts.insert(layout);
+        for name in unused {
+            if self.unused.len() < MAX_UNUSED && !self.unused.contains(&name) {
+                self.unused.push(name);
+            }
+        }
+    }
+
+    /// A sentence for each thing that the user may not expect of the data at `path`.
+    pub fn into_warnings(self, path: &Path) -> Vec<String> {
+        let (rows, mut sentences) = (self.rows, Vec::new());
+        if !self.unused.is_empty() {
+            let names: Vec<_> = self.unused.iter().map(|name| format!("{name:?}")).collect();
+            let advice = match self.layouts.contains(&Layout::Text) {
+                true => "; if one holds the answers, give --prompt-field and --completion-field",
+                false => "",
+            };
+            sentences.push(format!("these fields are not used: {}{advice}", names.join(", ")));
+        }
+        for (reason, count) in self.skipped {
+            sentences.push(format!("skipped {count} of {rows} rows that {reason}"));
+        }
+        for (caveat, count) in self.caveats {
+            sentences.push(format!("in {count} of {rows} chats, {}", caveat.explanation()));
+        }
+        let about = sentences.iter().map(|sentence| format!("{}: {sentence}", path.display()));
+        self.warnings.into_iter().chain(about).collect()
+    }
+}

@@ -1,0 +1,116 @@
+//! What a user may say about how data is read.
+
+use anetrain_text::Tokenizer;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::source::FetchDataset;
+use crate::{Error, Result};
+
+/// Which rows are read, and how each becomes an example. Start from `DataOptions::default()`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DataOptions {
+    /// The column or key that holds each question.
+    pub prompt_field: Option<String>,
+    /// The column or key that holds each answer.
+    pub completion_field: Option<String>,
+    /// A system message for the rows that have none.
+    pub system: Option<String>,
+    /// A Jinja file, a model to take the template from, `chatml`, or `none` to join prompt and
+    /// completion as they are. The default is the model's own, and ChatML if it has none.
+    pub chat_template: Option<String>,
+    /// Arguments for the template, such as `enable_thinking`.
+    pub chat_template_kwargs: Option<Map<String, Value>>,
+    /// The split of a folder or data set. Training reads `train` by default, and all else reads
+    /// the first of `test`, `validation` and `train` that is there.
+    pub split: Option<String>,
+    /// The configuration of a data set that has several.
+    pub subset: Option<String>,
+}
+
+impl DataOptions {
+    /// Whether prompts and completions are joined with no template.
+    pub fn joins(&self) -> bool {
+        self.chat_template.as_deref() == Some("none")
+    }
+}
+
+/// How files become tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct ReadOptions<'a> {
+    /// Needed for all but token files. It has the template that `data` names.
+    pub tokenizer: Option<&'a Tokenizer>,
+    /// The model's number of ids.
+    pub vocabulary: usize,
+    /// Whether the model can grow, to take the tokens that were added to its tokenizer.
+    pub may_grow: bool,
+    /// The field that holds each example's text.
+    pub text_field: Option<&'a str>,
+    /// Trains on prompts and users' turns too.
+    pub train_on_prompts: bool,
+    /// The user's other options.
+    pub data: &'a DataOptions,
+    /// Downloads a data set that is named by its id.
+    pub fetch: Option<FetchDataset>,
+}
+
+impl ReadOptions<'_> {
+    /// Refuses options that cannot go together.
+    pub(crate) fn check(&self, needs_answers: bool) -> Result<()> {
+        let DataOptions { prompt_field, completion_field, system, .. } = self.data;
+        let conflicts = [
+            (
+                self.text_field.is_some() && prompt_field.is_some(),
+                "give --text-field or --prompt-field, not both",
+            ),
+            (
+                completion_field.is_some() && prompt_field.is_none(),
+                "--completion-field needs --prompt-field, which names the questions",
+            ),
+            (
+                prompt_field.is_some() && completion_field.is_none() && needs_answers,
+                "--prompt-field needs --completion-field, which names the answers",
+            ),
+            (
+                prompt_field.is_some() && prompt_field == completion_field,
+                "--prompt-field and --completion-field name the same field",
+            ),
+            (
+                system.is_some() && self.data.joins(),
+                "--system needs a template; leave out --chat-template none",
+            ),
+        ];
+        match conflicts.into_iter().find(|(holds, _)| *holds) {
+            Some((_, conflict)) => Err(Error::Setting(conflict.into())),
+            None => Ok(()),
+        }
+    }
+
+    /// Describes the first of `ids`, which start at position `first`, that the model cannot take.
+    pub(crate) fn check_ids(
+        &self,
+        ids: &[u32],
+        first: u64,
+        tokenizer: Option<&Tokenizer>,
+    ) -> Result<(), String> {
+        let is_added = |id: u32| tokenizer.is_some_and(|tokenizer| tokenizer.is_added(id));
+        let fits = |&id: &u32| (id as usize) < self.vocabulary || self.may_grow && is_added(id);
+        let Some(index) = ids.iter().position(|id| !fits(id)) else { return Ok(()) };
+        let (id, position) = (ids[index], first + index as u64);
+        let remedy = match tokenizer.filter(|_| is_added(id)) {
+            Some(tokenizer) => format!("the model must train to learn {}", tokenizer.decode(&[id])),
+            None => "the data and the model need the same tokenizer".into(),
+        };
+        Err(format!(
+            "token id {id} at position {position} is outside the model's vocabulary of {}; {remedy}",
+            self.vocabulary
+        ))
+    }
+
+    /// More than any id that [`ReadOptions::check_ids`] lets pass. ChatML may add two.
+    pub(crate) fn id_bound(&self) -> usize {
+        let grown = self.tokenizer.filter(|_| self.may_grow).map(|tokenizer| tokenizer.len() + 2);
+        self.vocabulary.max(grown.unwrap_or(0))
+    }
+}

@@ -1,0 +1,77 @@
+//! The defaults that follow from the model and the data. `docs/training.md` has the measurements.
+
+use anetrain_data::Dataset;
+use anetrain_formats::Model;
+use anetrain_ir::Program;
+
+use super::Settings;
+use crate::{Optimizer, TrainOptions};
+
+const DEFAULT_SEQ: usize = 256;
+/// Long examples raise the default row length up to this.
+const LONGEST_DEFAULT_SEQ: usize = 2048;
+/// The default micro-batch has at most this many rows and, beyond one row, this many tokens.
+const DEFAULT_ROWS: usize = 4;
+const DEFAULT_TOKENS: usize = 1024;
+/// A model needs about this many updates to learn a task, however few examples show it. Small data
+/// gets them from smaller batches first, which cost nothing, and then from more epochs.
+const ENOUGH_UPDATES: u64 = 90;
+/// Further passes over the same examples would only have the model learn them by heart.
+const MOST_EPOCHS: u64 = 10;
+/// An evaluation may always cost this much: a few seconds on a laptop's CPU.
+const EVALUATION_FLOPS: f64 = 1e12;
+/// Beyond that, it may cost this share of the training between two evaluations.
+const EVALUATION_SHARE: f64 = 0.05;
+
+impl Settings {
+    /// Fills in the defaults that follow from the number of training rows.
+    pub(crate) fn fit_to_rows(&mut self, options: &TrainOptions, rows: usize, program: &Program) {
+        self.count_steps(rows);
+        if options.steps.is_none() {
+            while options.batch.is_none() && self.batch > 1 && self.steps < ENOUGH_UPDATES {
+                self.batch /= 2;
+                self.count_steps(rows);
+            }
+            if options.epochs.is_none() {
+                self.epochs = Some(ENOUGH_UPDATES.div_ceil(self.steps).min(MOST_EPOCHS));
+                self.count_steps(rows);
+            }
+        }
+        self.warmup = options.warmup.unwrap_or((self.steps / 10).min(200));
+        let tenth = (self.steps / 10).clamp(50, 500).next_multiple_of(50);
+        self.eval_every = options.eval_every.unwrap_or(if self.steps < 200 { 20 } else { tenth });
+
+        // A forward pass is about a third of a micro-batch's work.
+        let forward = program.training_flops(self.batch, self.seq) as f64 / 3.0;
+        let interval = if self.eval_every == 0 { self.steps } else { self.eval_every };
+        let between = 3.0 * self.accum as f64 * interval.min(self.steps) as f64;
+        let affordable = (EVALUATION_FLOPS / forward).max(EVALUATION_SHARE * between).max(4.0);
+        self.eval_batches = options.eval_batches.unwrap_or(affordable as usize);
+    }
+}
+
+/// Long enough for every example, within reason.
+pub(crate) fn default_seq(model: &Model, data: Option<&Dataset>) -> usize {
+    let corpora = data.into_iter().flat_map(Dataset::corpora).filter(|corpus| !corpus.is_stream());
+    let lengths = corpora.flat_map(|corpus| corpus.examples()).map(|range| range.end - range.start);
+    let longest = lengths.max().unwrap_or(0).saturating_sub(1) as usize;
+    longest.next_multiple_of(64).clamp(DEFAULT_SEQ, LONGEST_DEFAULT_SEQ).min(model.config().context)
+}
+
+pub(crate) fn default_batch(seq: usize) -> usize {
+    (DEFAULT_TOKENS / seq.max(1)).clamp(1, DEFAULT_ROWS)
+}
+
+pub(super) fn default_lr(model: &Model, lora: bool, optimizer: Optimizer) -> f64 {
+    match (optimizer, lora, model.is_random()) {
+        (Optimizer::AdamW, true, _) => 4e-4,
+        // Adam's best rate falls as a model widens: 3e-3 at 128 channels, and 5e-4 at 768.
+        (Optimizer::AdamW, false, true) => {
+            (384e3 / model.config().width.max(128) as f64).round() / 1e6
+        }
+        (Optimizer::AdamW, false, false) => 5e-5,
+        (Optimizer::Sgd, true, _) => 0.05,
+        (Optimizer::Sgd, false, true) => 0.1,
+        (Optimizer::Sgd, false, false) => 0.005,
+    }
+}
