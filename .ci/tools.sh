@@ -40,6 +40,12 @@ need_programs() {
   PATH=$PATH:$TOOLS/conda/bin
 }
 
+# Apart from llama.cpp, since each brings its own libggml.
+need_ollama() {
+  need_conda ollama ollama 'ollama=0.24.0=cpu*'
+  PATH=$PATH:$TOOLS/ollama/bin
+}
+
 # The oldest Rust that we support, with the standard libraries of both Arm targets.
 need_cross_rust() {
   need_conda cross cargo rust=1.94.0 \

@@ -4,5 +4,6 @@ mod adapters;
 mod damage;
 mod exporting;
 mod fixture;
+mod modelfile;
 mod reading;
 mod vocabulary;

@@ -180,9 +180,14 @@ impl Chat {
 
     /// The tokens after which the model writes the next message of `conversation`.
     pub fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
+        self.tokenizer.encode_bare(&self.prompt_text(conversation)?)
+    }
+
+    /// The text of [`Chat::prompt`].
+    pub fn prompt_text(&self, conversation: &Conversation) -> Result<String> {
         let dialect = self.dialect(conversation)?;
         let spelt = dialect.spell(conversation)?;
-        self.tokenizer.encode_bare(&dialect.render(&spelt, spelt.messages.len(), true)?)
+        dialect.render(&spelt, spelt.messages.len(), true)
     }
 
     /// The tokens of a whole chat, with its answers marked, or with `prompts_train` all that is

@@ -1,6 +1,9 @@
 //! A model as llama.cpp names and orders it.
 
 mod container;
+mod go_template;
+mod modelfile;
+mod prompting;
 mod vocabulary;
 
 use std::path::Path;
@@ -44,7 +47,8 @@ const NAMES: [(&str, &str); 15] = [
     ("mlp.down_proj", "ffn_down"),
 ];
 
-/// Writes a GGUF file with its matrices in `ty`, and returns what the user should know about it.
+/// Writes a GGUF file with its matrices in `ty`, and for a chat model Ollama's Modelfile beside it.
+/// Returns what the user should know about them.
 pub fn gguf(
     model: &Model,
     tokenizer: Option<&Tokenizer>,
@@ -99,6 +103,7 @@ pub fn gguf(
         }
         Ok(output.finish()?)
     })?;
+    notices.extend(modelfile::write(out, tokenizer)?);
     Ok(notices)
 }
 

@@ -7,6 +7,7 @@ use anetrain_text::{Piece, PieceKind, Style, Tokenizer, Vocabulary};
 use serde_json::Value;
 
 use super::container::Header;
+use super::prompting;
 use crate::{Error, Result};
 
 const LLAMA3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -19,12 +20,12 @@ pub(super) fn describe(
     header: &mut Header,
     tokenizer: Option<&Tokenizer>,
     size: usize,
-) -> Result<Option<String>> {
+) -> Result<Vec<String>> {
     let Some(tokenizer) = tokenizer else {
         header.key("tokenizer.ggml.model", "no_vocab");
         let notice = "The model has no tokenizer, so llama.cpp cannot give it text; add one with \
                       --tokenizer.";
-        return Ok(Some(notice.into()));
+        return Ok(vec![notice.into()]);
     };
     let Vocabulary { style, mut pieces, merges } = tokenizer.vocabulary().map_err(refuse)?;
     if pieces.len() > size {
@@ -43,11 +44,10 @@ pub(super) fn describe(
     let kinds: Vec<i32> = pieces.iter().map(|piece| piece.kind as i32).collect();
     header.key("tokenizer.ggml.tokens", texts);
     header.key("tokenizer.ggml.token_type", kinds);
-    describe_markers(header, tokenizer, &pieces);
-    if let Some(template) = tokenizer.chat_template() {
-        header.key("tokenizer.chat_template", template);
+    if let Some(id) = pieces.iter().position(|piece| piece.kind == PieceKind::Unknown) {
+        header.key("tokenizer.ggml.unknown_token_id", id as u32);
     }
-    Ok(None)
+    Ok(prompting::describe(header, tokenizer))
 }
 
 fn describe_byte_level(header: &mut Header, json: &Value, merges: &[String]) -> Result<()> {
@@ -75,24 +75,6 @@ fn describe_sentence_piece(header: &mut Header, json: &Value, pieces: &[Piece]) 
     header.key("tokenizer.ggml.scores", scores);
     header.key("tokenizer.ggml.add_space_prefix", adds_space(json));
     Ok(())
-}
-
-fn describe_markers(header: &mut Header, tokenizer: &Tokenizer, pieces: &[Piece]) {
-    // Left unnamed, both would be id 11, which is a comma in many vocabularies.
-    let end = tokenizer.end().unwrap_or(0);
-    header.key("tokenizer.ggml.bos_token_id", tokenizer.start().unwrap_or(end));
-    header.key("tokenizer.ggml.eos_token_id", end);
-    let other_stops = tokenizer.stop_tokens().iter().filter(|&&id| id != end);
-    for (key, &id) in
-        ["tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"].into_iter().zip(other_stops)
-    {
-        header.key(key, id);
-    }
-    if let Some(id) = pieces.iter().position(|piece| piece.kind == PieceKind::Unknown) {
-        header.key("tokenizer.ggml.unknown_token_id", id as u32);
-    }
-    header.key("tokenizer.ggml.add_bos_token", tokenizer.adds_start());
-    header.key("tokenizer.ggml.add_eos_token", tokenizer.around()[1] == [end]);
 }
 
 fn refuse(cause: impl std::fmt::Display) -> Error {
