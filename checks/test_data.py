@@ -37,6 +37,7 @@ QWEN_STYLE = """\
     {%- endif %}
     {{- '\\n' }}
 {%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}
 """
 
 # A start token, headers between markers, trimmed content, and an end of turn that is not `eos`.
@@ -51,6 +52,7 @@ LLAMA3_STYLE = """\
         {{- turn['content'] | trim + '<issue_closed>' }}
     {%- endif %}
 {% endfor %}
+{%- if add_generation_prompt %}{{ '<issue_start>assistant<issue_comment>\\n\\n' }}{% endif %}
 """
 
 

@@ -182,6 +182,20 @@ impl Tally {
         }
     }
 
+    /// Fails, with the reasons, if there were rows and all were skipped.
+    pub fn check_some_kept(&self, path: &Path) -> Result<()> {
+        if self.rows == 0 || self.skipped.values().sum::<u64>() < self.rows {
+            return Ok(());
+        }
+        Err(Error::file(path, format!("no row is left: {}", self.skips().join("; "))))
+    }
+
+    fn skips(&self) -> Vec<String> {
+        let rows = self.rows;
+        let sentence = |(reason, count)| format!("skipped {count} of {rows} rows that {reason}");
+        self.skipped.iter().map(sentence).collect()
+    }
+
     /// A sentence for each thing that the user may not expect of the data at `path`.
     pub fn into_warnings(self, path: &Path) -> Vec<String> {
         let (rows, mut sentences) = (self.rows, Vec::new());
@@ -193,9 +207,7 @@ impl Tally {
             };
             sentences.push(format!("these fields are not used: {}{advice}", names.join(", ")));
         }
-        for (reason, count) in self.skipped {
-            sentences.push(format!("skipped {count} of {rows} rows that {reason}"));
-        }
+        sentences.extend(self.skips());
         for (caveat, count) in self.caveats {
             sentences.push(format!("in {count} of {rows} chats, {}", caveat.explanation()));
         }

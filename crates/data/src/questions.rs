@@ -73,10 +73,12 @@ impl<'a> Questions<'a> {
             count += 1;
             Ok(())
         })?;
+        tally.check_some_kept(path)?;
         if count == 0 {
-            let cause = ["there is no row to answer".into()].into_iter();
-            let cause: Vec<String> = cause.chain(tally.into_warnings(path)).collect();
-            return Err(Error::file(path, cause.join("; ")));
+            return Err(Error::file(
+                path,
+                "there is no row to answer; give data that is not empty",
+            ));
         }
         (questions.count, questions.longest) = (count, longest);
         questions.warnings.extend(tally.into_warnings(path));

@@ -88,6 +88,7 @@ impl<'a> Reader<'a> {
         }
         let path = if let [only] = files { &only.path } else { path };
         self.layouts.extend(tally.layouts.iter().map(|layout| layout.name()));
+        tally.check_some_kept(path)?;
         self.warnings.extend(tally.into_warnings(path));
         let encoded = files.iter().any(|file| file.kind != Kind::BareTokens);
         let made_by = self.tokenizer().map(Tokenizer::fingerprint).or(self.first_fingerprint);

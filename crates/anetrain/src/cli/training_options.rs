@@ -38,8 +38,8 @@ pub struct TrainingArgs {
     /// adamw or sgd [default: adamw]
     #[arg(long, value_name = "NAME", help_heading = "Optimizer")]
     optimizer: Option<Optimizer>,
-    /// The peak learning rate [default: 5e-5 to fine-tune, 4e-4 for LoRA, 0.384 / width from
-    /// random weights]
+    /// The peak learning rate [default: 5e-5 to fine-tune, 2e-4 to 1e-3 for LoRA, 0.384 / width
+    /// from random weights]
     #[arg(long, value_name = "F", value_parser = non_negative, allow_negative_numbers = true, help_heading = "Optimizer")]
     lr: Option<f64>,
     /// Steps in which the rate climbs to its peak [default: a tenth of the run, at most 200]

@@ -41,7 +41,7 @@ impl<R: BufRead> Reader<'_, R> {
                 (Some(byte), None) if BYTE_ORDER_MARK.as_bytes().contains(&byte) => {}
                 (Some(0 | 0x80..), _) => return Err(Error::line(self.path, self.line, NOT_UTF8)),
                 (Some(byte), _) => {
-                    return Err(self.error(&format!("a row starts with `{}`", char::from(byte))));
+                    return Err(self.error(&format!("a row starts with {:?}", char::from(byte))));
                 }
             }
             self.file.consume(1);

@@ -3,6 +3,7 @@
 
 mod json;
 mod parquet;
+mod quoting;
 mod table;
 
 use std::fmt;

@@ -1,12 +1,13 @@
 //! CSV and TSV as spreadsheets save them: any of three separators, and perhaps a title on top.
 
-use std::io::{self, Cursor, Read};
+use std::io::{Cursor, Read};
 use std::path::Path;
 
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::{Fields, MAX_ROW_BYTES, Place, Row, Rows, open_text, too_long, unreadable};
+use super::quoting::{Malformed, Strict};
+use super::{Fields, Place, Row, Rows, open_text, unreadable};
 use crate::plain_text::NOT_UTF8;
 use crate::{Error, Result};
 
@@ -24,9 +25,11 @@ pub fn rows<'a>(
     let read = file.by_ref().take(HEAD_BYTES).read_to_end(&mut head);
     read.map_err(|cause| unreadable(path, cause))?;
     if head.contains(&0) {
-        return Err(Error::line(path, 1, NOT_UTF8));
+        let cause = "a NUL byte shows that this is binary or UTF-16; save the file as CSV UTF-8";
+        return Err(Error::file(path, cause));
     }
-    let Some(Header { separator, row, names }) = find_header(path, &head, is_header)? else {
+    let Some(Header { separator, row, names, is_spaced }) = find_header(path, &head, is_header)?
+    else {
         return Ok(Box::new(std::iter::empty()));
     };
     if let Some(name) = names.iter().find(|name| is_repeated(name, &names)) {
@@ -37,7 +40,7 @@ pub fn rows<'a>(
         warnings
             .push(format!("{path}: the header is row {}, and no row above it is read", row + 1));
     }
-    let bytes = Strict::new(Cursor::new(head).chain(file), separator);
+    let bytes = Strict::new(Cursor::new(head).chain(file), separator, is_spaced);
     let records = reader(separator).from_reader(bytes).into_byte_records().enumerate();
     Ok(Box::new(records.filter_map(move |(index, record)| match record {
         Ok(_) if index <= row => None,
@@ -61,6 +64,8 @@ struct Header {
     /// How many rows stand above it.
     row: usize,
     names: Vec<String>,
+    /// Whether a space follows each separator, as in a table that was typed.
+    is_spaced: bool,
 }
 
 /// The first row whose names can be placed. If there is none, it is the first row of several
@@ -75,7 +80,11 @@ fn find_header(
         let records = reader(separator).from_reader(head).into_byte_records();
         for (row, record) in records.take(HEAD_ROWS).map_while(Result::ok).enumerate() {
             let name = |cell| String::from_utf8_lossy(cell).trim().to_owned();
-            candidates.push(Header { separator, row, names: record.iter().map(name).collect() });
+            let is_spaced = record.len() > 1 && record.iter().skip(1).all(|c| c.starts_with(b" "));
+            let unquoted =
+                |name: String| if is_spaced { name.trim_matches('"').into() } else { name };
+            let names = record.iter().map(name).map(unquoted).collect();
+            candidates.push(Header { separator, row, names, is_spaced });
         }
     }
     let width = |header: &Header| header.names.iter().filter(|name| !name.is_empty()).count();
@@ -142,83 +151,5 @@ fn failure(path: &Path, error: csv::Error) -> Error {
     match cause.downcast::<Malformed>() {
         Ok(Malformed { line, cause }) => Error::line(path, line, cause),
         Err(cause) => unreadable(path, cause),
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
-struct Malformed {
-    line: u64,
-    cause: String,
-}
-
-/// Passes bytes on, and fails at a stray quote or a row past the limit. The parser itself takes
-/// anything, so one unclosed quote would silently swallow the rows after it.
-struct Strict<R> {
-    bytes: R,
-    separator: u8,
-    state: State,
-    line: u64,
-    /// The line on which the present row began, and its bytes so far.
-    row_line: u64,
-    row_bytes: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    CellStart,
-    Unquoted,
-    Quoted,
-    /// After a quote within quotes, which either closes the cell or is the first of two.
-    AfterQuote,
-}
-
-impl<R> Strict<R> {
-    fn new(bytes: R, separator: u8) -> Self {
-        Self { bytes, separator, state: State::CellStart, line: 1, row_line: 1, row_bytes: 0 }
-    }
-
-    fn take_in(&mut self, byte: u8) -> io::Result<()> {
-        let ends_row = matches!(byte, b'\n' | b'\r');
-        self.line += u64::from(byte == b'\n');
-        self.row_bytes += 1;
-        self.state = match (self.state, byte) {
-            (State::Quoted, b'"') => State::AfterQuote,
-            (State::Quoted, _) | (State::CellStart | State::AfterQuote, b'"') => State::Quoted,
-            _ if ends_row => {
-                (self.row_line, self.row_bytes) = (self.line, 0);
-                State::CellStart
-            }
-            _ if byte == self.separator => State::CellStart,
-            (State::AfterQuote, b' ') => State::AfterQuote,
-            (State::AfterQuote, _) => return Err(self.stray_quote()),
-            (State::CellStart | State::Unquoted, _) => State::Unquoted,
-        };
-        if self.row_bytes > MAX_ROW_BYTES {
-            return Err(self.malformed(format!("{}; shorten it, or close its quotes", too_long())));
-        }
-        Ok(())
-    }
-
-    fn stray_quote(&self) -> io::Error {
-        self.malformed(
-            "a cell opens with a quote and does not end with one; put the whole cell in quotes, \
-             and double each quote inside it"
-                .into(),
-        )
-    }
-
-    fn malformed(&self, cause: String) -> io::Error {
-        io::Error::other(Malformed { line: self.row_line, cause })
-    }
-}
-
-impl<R: Read> Read for Strict<R> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let count = self.bytes.read(into)?;
-        if count == 0 && self.state == State::Quoted {
-            return Err(self.stray_quote());
-        }
-        into[..count].iter().try_for_each(|&byte| self.take_in(byte)).map(|()| count)
     }
 }

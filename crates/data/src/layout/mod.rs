@@ -214,6 +214,9 @@ impl Interpreter<'_> {
                 completion: text_of(completion_name, completion)?,
             });
         }
+        if prompt.as_str().is_some_and(|text| text.trim().is_empty()) {
+            return Ok(Example::Skipped("have no prompt"));
+        }
         let mut messages = turns(prompt_name, "user", prompt)?;
         // As in TRL, the answers within a prompt are not learnt.
         for message in messages.iter_mut().filter(|message| message.lesson == Lesson::Answer) {

@@ -91,6 +91,7 @@ fn a_table_is_read_as_spreadsheets_save_it() {
         format!("\u{FEFF}{}", CSV.replace('\n', "\r\n")),
         CSV.replace('\n', "\r"),
         semicolons.into(),
+        CSV.replace("t,c", "t, c").replace("?,", "?, "),
         format!("sep=;\n{semicolons}"),
         format!("Tickets, by day\n,\n{CSV},\n\n"),
         CSV.replace("prompt,completion", " Prompt , COMPLETION,,").replace("Yes.", "Yes.,,"),
@@ -116,6 +117,7 @@ fn a_table_that_could_be_misread_is_refused() {
         "text,category\na,b\n",
         &["\"text\", \"category\"", "--completion-field category"],
     );
+    refused("a.csv", "prompt,completion\na,\nb,\n", &["2 of 2 rows that have no answer"]);
     refused("a.xlsx", "PK", &["CSV UTF-8"]);
 
     let (bytes, folder, data) = (Tokenizer::bytes(), Folder::new(), named("text", "kind"));
@@ -129,7 +131,7 @@ fn broken_json_is_refused_by_line() {
     let cases = [
         (r#"{"text": "cut"#, "ends before"),
         (r#"{"text": "a",}"#, "column 14"),
-        (r#"["text"]"#, "starts with `\"`"),
+        (r#"["text"]"#, "starts with '\"'"),
         (r#"[{"text": "a"},"#, "before its array"),
     ];
     for (line, cause) in cases {

@@ -158,7 +158,12 @@ impl Search<'_> {
             let without = Conversation { tools: None, ..conversation.clone() };
             render(&without).ok() == Some(render(conversation)?)
         };
+        let is_padded = |message: &Message| {
+            message.lesson == Lesson::Answer
+                && message.text("content").is_some_and(|text| text.starts_with(' '))
+        };
         let caveats = [
+            conversation.messages.iter().any(is_padded).then_some(Caveat::PaddedAnswer),
             ignores_tools.then_some(Caveat::ToolsIgnored),
             conversation.messages.iter().enumerate().any(is_empty).then_some(Caveat::EmptyAnswer),
         ];

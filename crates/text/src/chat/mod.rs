@@ -100,6 +100,8 @@ pub enum Caveat {
     NoEndOfTurn,
     /// An answer has no text and no tool call.
     EmptyAnswer,
+    /// An answer starts with a space, as padded cells and completions for joining do.
+    PaddedAnswer,
 }
 
 impl Caveat {
@@ -124,6 +126,7 @@ impl Caveat {
                  learn to stop there; --chat-template chatml has one"
             }
             Self::EmptyAnswer => "an answer is empty, and trains as such",
+            Self::PaddedAnswer => "an answer starts with a space, which is kept as it is written",
         }
     }
 }

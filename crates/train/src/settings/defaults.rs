@@ -64,10 +64,13 @@ pub(crate) fn default_batch(seq: usize) -> usize {
 
 pub(super) fn default_lr(model: &Model, lora: bool, optimizer: Optimizer) -> f64 {
     match (optimizer, lora, model.is_random()) {
-        (Optimizer::AdamW, true, _) => 4e-4,
         // Adam's best rate falls as a model widens: 3e-3 at 128 channels, and 5e-4 at 768.
         (Optimizer::AdamW, false, true) => {
             (384e3 / model.config().width.max(128) as f64).round() / 1e6
+        }
+        // An adapter's rate falls likewise: 1e-3 up to 600 channels, and the usual 2e-4 from 3,000.
+        (Optimizer::AdamW, true, _) => {
+            (600e3 / model.config().width as f64).round().clamp(200.0, 1000.0) / 1e6
         }
         (Optimizer::AdamW, false, false) => 5e-5,
         (Optimizer::Sgd, true, _) => 0.05,
