@@ -1,6 +1,7 @@
 """Adapters that change the embedding or the classifier, against PEFT in both directions."""
 
 import json
+from copy import deepcopy
 
 import pytest
 import torch
@@ -44,6 +45,8 @@ def adapted(tmp_path, family, vocabulary=None, targets=(), **options):
     """An adapter of PEFT's making, in which all that trains has moved."""
     random_model(family).save_pretrained(tmp_path / "base")
     targets = ["q_proj", "down_proj", *targets]
+    # PEFT edits the lists that it is given.
+    options = deepcopy(options)
     config = LoraConfig(r=4, lora_alpha=6, target_modules=targets, task_type="CAUSAL_LM", **options)
     model = get_peft_model(open_base(tmp_path, vocabulary), config)
     with torch.no_grad():

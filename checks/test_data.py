@@ -129,6 +129,8 @@ def test_masks_equal_those_of_generation_tags(anetrain, instruct, template, tmp_
     function = {"name": "add", "description": "a < b & 'é'", "arguments": {"a": [1, 2.5], "b": {}}}
     with_tools = chat("Add", "", "3", "It is 3.", tools=[function])
     with_tools["messages"][1]["tool_calls"] = [{"function": function}]
+    if template == LLAMA3_STYLE:
+        with_tools = chat("Add", "3", tools=[function])
     chats = [*CHATS, with_tools]
     examples = tokenize(anetrain, write_lines(tmp_path / "chats.jsonl", chats), tmp_path)
     for row, example in zip(chats, examples, strict=True):

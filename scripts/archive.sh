@@ -14,7 +14,7 @@ name=$("$binary" --version | tr ' ' -)-$(rustc --print host-tuple)
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 mkdir -p "$stage/$name/completions"
-cp -R "$binary" LICENSE README.md docs "$stage/$name"
+cp -R "$binary" CHANGELOG.md LICENSE README.md docs "$stage/$name"
 "$binary" completions bash >"$stage/$name/completions/anetrain.bash"
 "$binary" completions fish >"$stage/$name/completions/anetrain.fish"
 "$binary" completions zsh >"$stage/$name/completions/_anetrain"

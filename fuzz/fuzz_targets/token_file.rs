@@ -16,6 +16,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, u8, &[u8])| {
         tokenizer: None,
         vocabulary: VOCABULARY,
         may_grow: false,
+        tuned_joined: false,
         data: &Default::default(),
         fetch: None,
         text_field: None,

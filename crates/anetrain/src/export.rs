@@ -148,9 +148,32 @@ impl Model {
             (Format::CoreMl, _) => return refuse("coreml takes --dtype f16 or int8; choose one"),
         };
         written.map_err(Error::new)?;
-        let custom = "Other programs will not run the custom layers, whose formulas no file holds.";
-        Ok(model.architecture().custom.iter().take(1).map(|_| custom.into()).collect())
+        Ok(limits_of(format, &self.subject))
     }
+}
+
+/// What a format's own program will not take from the export.
+fn limits_of(format: Format, Subject { model, tokenizer, .. }: &Subject) -> Vec<String> {
+    let chats = tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.chat_template().is_some());
+    let has_new_tokens = model.lora().is_some_and(|lora| !lora.tokens.is_empty());
+    let limits = [
+        (
+            !model.architecture().custom.is_empty(),
+            "Other programs will not run the custom layers, whose formulas no file holds.",
+        ),
+        (
+            format == Format::Peft && has_new_tokens,
+            "The adapter has tokens that its base never learnt. Load it with \
+             AutoPeftModelForCausalLM, and give `generate` the tokenizer's eos_token_id: PEFT \
+             would take the base's.",
+        ),
+        (
+            format == Format::Llama2c && chats,
+            "llama2.c has no place for a chat template, its tokens or its stop token; for chats, \
+             export as gguf.",
+        ),
+    ];
+    limits.into_iter().filter(|(holds, _)| *holds).map(|(_, limit)| limit.into()).collect()
 }
 
 fn core_ml(

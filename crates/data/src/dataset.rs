@@ -10,7 +10,7 @@ use crate::encoder::Encoder;
 use crate::reading::Reader;
 use crate::source::{Kind, Source, TEST, TRAIN, VALID, canonical};
 use crate::token_file::{self, TokenFile};
-use crate::{Corpus, ReadOptions, Result};
+use crate::{Corpus, Error, ReadOptions, Result};
 
 /// Tokens that have been checked against a model's vocabulary.
 #[derive(Debug)]
@@ -50,18 +50,22 @@ impl Dataset {
     pub fn open_split(path: &Path, options: &ReadOptions) -> Result<Self> {
         options.check(true)?;
         let (source, mut reader) = (Source::find(path, options)?, Reader::new(options));
-        let named = options.data.split.as_deref().map(canonical);
-        let mut name = named.clone().unwrap_or_else(|| source.first_of(&[TEST, VALID, TRAIN]));
-        // A token file may hold the valid split itself.
-        let may_be_inside = source.is_file() && Kind::of(path) == Some(Kind::TokenFile);
-        let files = source.files(if may_be_inside && name == VALID { TRAIN } else { &name })?;
+        let mut name = source.split_to_judge(options);
+        let is_token_file = source.is_file() && Kind::of(path) == Some(Kind::TokenFile);
+        let wants_valid = options.data.split.is_none() || name == VALID;
+        // A token file may hold a valid split of its own, which only reading it shows.
+        let files = source.files(if is_token_file && wants_valid { TRAIN } else { &name })?;
         let mut tokens = reader.split(path, &files)?;
         let has_splits = !source.is_file() || tokens.valid.is_some();
-        match tokens.valid.take() {
-            Some(valid) if named.is_none_or(|named| named == VALID) => {
-                (tokens.train, name) = (valid, VALID.into());
+        match tokens.valid.take().filter(|_| wants_valid) {
+            Some(valid) => (tokens.train, name) = (valid, VALID.into()),
+            None if is_token_file && name == VALID => {
+                return Err(Error::file(
+                    path,
+                    "this token file has no valid split; leave out --split",
+                ));
             }
-            _ => drop(source.files(&name)?),
+            None => {}
         }
         reader.warnings.splice(..0, source.warnings);
         Self::new(reader, tokens, has_splits.then_some(name), options)
@@ -167,7 +171,10 @@ fn stored_chats(encoder: &Encoder, added_tokens: &[u32]) -> Option<Tokenizer> {
     let own = encoder.interpreter.tokenizer;
     let may_be_chatml = encoder.chat_tokenizer().is_some()
         || added_tokens.iter().any(|&id| own.decode(&[id]) == CHATML_END);
-    let chat = (own.chat_template().is_some() || may_be_chatml).then(|| encoder.chat().ok())??;
+    if own.chat_template().is_none() && !may_be_chatml {
+        return None;
+    }
+    let chat = encoder.chat().ok()?;
     // The end of a plain text may be the same token, so the prompt's own markers must be there too.
     let messages = vec![Message::new("user", "?")];
     let prompt = chat.prompt(&Conversation { messages, ..Conversation::default() });

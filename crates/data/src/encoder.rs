@@ -1,6 +1,7 @@
 //! Turns the rows of a file into tokens, and keeps count of what the user should be told.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -8,7 +9,7 @@ use anetrain_text::{Caveat, Chat, Marked, Tokenizer};
 use rayon::prelude::*;
 
 use crate::containers::{Container, Row};
-use crate::layout::{Example, Interpreter, Layout, Understood};
+use crate::layout::{Example, Interpreter, Layout, ParsedRow};
 use crate::{Error, ReadOptions, Result};
 
 /// About how much is encoded in parallel at a time.
@@ -32,26 +33,26 @@ impl<'a> Encoder<'a> {
 
     /// Gives `take` what `encode` makes of each row of a file, in order, with the row's number. A
     /// row that is skipped is only counted.
-    pub fn each_row<T: Send>(
+    pub fn each_row<T: Send, E: From<Error>>(
         &self,
         (path, container): (&Path, Container),
         tally: &mut Tally,
         encode: impl Fn(Example) -> Result<Encoded<T>, String> + Sync,
-        mut take: impl FnMut(u64, T) -> Result<()>,
-    ) -> Result<()> {
-        let is_header = |names: &[String]| self.interpreter.is_header(names);
-        let mut rows = container.rows(path, &is_header, &mut tally.warnings)?;
+        mut take: impl FnMut(u64, T) -> Result<ControlFlow<()>, E>,
+    ) -> Result<ControlFlow<()>, E> {
+        let known = |names: &[String]| self.interpreter.known_names(names);
+        let mut rows = container.rows(path, &known, &mut tally.warnings)?;
         let read = |row: Result<Row>| {
             let Row { place, fields, .. } = row?;
             let at = |cause| Error::at(path, place, cause);
-            let Understood { example, layout, unused } =
+            let ParsedRow { example, layout, unused } =
                 self.interpreter.read(fields, container).map_err(at)?;
             Ok((encode(example).map_err(at)?, layout, unused))
         };
         loop {
             let round = next_round(&mut rows);
             if round.is_empty() {
-                return Ok(());
+                return Ok(ControlFlow::Continue(()));
             }
             for result in round.into_par_iter().map(read).collect::<Vec<Result<_>>>() {
                 let (encoded, layout, unused) = result?;
@@ -62,7 +63,9 @@ impl<'a> Encoder<'a> {
                         for caveat in caveats {
                             *tally.caveats.entry(caveat).or_default() += 1;
                         }
-                        take(tally.rows, value)?;
+                        if take(tally.rows, value)?.is_break() {
+                            return Ok(ControlFlow::Break(()));
+                        }
                     }
                 }
             }
@@ -164,7 +167,7 @@ fn next_round(rows: &mut dyn Iterator<Item = Result<Row>>) -> Vec<Result<Row>> {
 #[derive(Default)]
 pub struct Tally {
     pub layouts: BTreeSet<Layout>,
-    rows: u64,
+    pub rows: u64,
     unused: Vec<String>,
     skipped: BTreeMap<&'static str, u64>,
     caveats: BTreeMap<Caveat, u64>,

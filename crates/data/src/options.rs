@@ -49,6 +49,8 @@ pub struct ReadOptions<'a> {
     pub text_field: Option<&'a str>,
     /// Trains on prompts and users' turns too.
     pub train_on_prompts: bool,
+    /// Whether the model was tuned on joined prompts and completions, which is then the default.
+    pub tuned_joined: bool,
     /// The user's other options.
     pub data: &'a DataOptions,
     /// Downloads a data set that is named by its id.
@@ -56,6 +58,12 @@ pub struct ReadOptions<'a> {
 }
 
 impl ReadOptions<'_> {
+    /// Whether prompts and completions are joined with no template.
+    pub(crate) fn joins(&self) -> bool {
+        let asks_for_chat = self.data.chat_template.is_some() || self.data.system.is_some();
+        self.data.joins() || (self.tuned_joined && !asks_for_chat)
+    }
+
     /// Refuses options that cannot go together.
     pub(crate) fn check(&self, needs_answers: bool) -> Result<()> {
         let DataOptions { prompt_field, completion_field, system, .. } = self.data;

@@ -40,10 +40,13 @@ pub fn read(
         if round.is_empty() {
             break;
         }
-        if matches!(&round[0], (None, text) if starts_with_json_object(text)) {
+        if let (None, start) = &round[0]
+            && let Some((extension, kind)) = likely_container(start)
+        {
             let path = path.display();
-            warnings
-                .push(format!("{path} is read as plain text; name it *.jsonl if it is JSON Lines"));
+            warnings.push(format!(
+                "{path} is read as plain text; name it *.{extension} if it is {kind}"
+            ));
         }
         for ids in round.par_iter().map(encode).collect::<Vec<_>>() {
             let ids = ids.map_err(|cause| Error::file(path, cause))?;
@@ -59,9 +62,16 @@ pub fn read(
     Ok(())
 }
 
-fn starts_with_json_object(text: &str) -> bool {
-    let first_line = text.lines().next().unwrap_or_default();
-    serde_json::from_str(first_line).is_ok_and(|value: serde_json::Value| value.is_object())
+/// The extension and name of the container that a text's first lines look like.
+fn likely_container(text: &str) -> Option<(&'static str, &'static str)> {
+    let mut lines = text.lines();
+    let (first, second) = (lines.next()?, lines.next().unwrap_or_default());
+    if serde_json::from_str(first).is_ok_and(|value: serde_json::Value| value.is_object()) {
+        return Some(("jsonl", "JSON Lines"));
+    }
+    let is_header = first.contains('\t') && !first.starts_with('\t');
+    (is_header && first.matches('\t').count() == second.matches('\t').count())
+        .then_some(("tsv", "a table"))
 }
 
 struct Chunks<'a> {

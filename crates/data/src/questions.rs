@@ -1,18 +1,19 @@
 //! Rows as prompts for a model to answer, each with the answer that the data has for it.
 
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use anetrain_text::{Conversation, Lesson, Tokenizer};
+use anetrain_text::{Chat, Conversation, Lesson, Tokenizer};
 
 use crate::containers::Container;
 use crate::encoder::{Encoded, Encoder, Tally};
 use crate::layout::Example;
 use crate::reading::no_tokenizer;
-use crate::source::{Kind, Source, TEST, TRAIN, VALID, canonical};
+use crate::source::{Kind, Source};
 use crate::{Error, ReadOptions, Result};
 
 /// One row, as inference would put it to a model.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Question {
     /// The row's number in its split, from 1.
     pub row: u64,
@@ -35,8 +36,12 @@ pub struct Questions<'a> {
     pub split_name: Option<String>,
     /// How many there are.
     pub count: usize,
-    /// The most tokens in a prompt, and in an answer.
-    pub longest: [usize; 2],
+    /// That and the rows that are skipped.
+    pub rows: u64,
+    /// The question with the most tokens in its prompt.
+    pub longest: Question,
+    /// The most tokens in an answer.
+    pub answer_tokens: usize,
     /// What the user should be told about the files.
     pub warnings: Vec<String>,
 }
@@ -47,8 +52,7 @@ impl<'a> Questions<'a> {
         options.check(needs_answers)?;
         let tokenizer = options.tokenizer.ok_or_else(|| no_tokenizer(path))?;
         let source = Source::find(path, options)?;
-        let named = options.data.split.as_deref().map(canonical);
-        let name = named.unwrap_or_else(|| source.first_of(&[TEST, VALID, TRAIN]));
+        let name = source.split_to_judge(options);
         let mut files = Vec::new();
         for file in source.files(&name)? {
             let Kind::Rows(container) = file.kind else {
@@ -62,16 +66,21 @@ impl<'a> Questions<'a> {
             files,
             split_name: (!source.is_file()).then_some(name),
             count: 0,
-            longest: [0; 2],
+            rows: 0,
+            longest: Question::default(),
+            answer_tokens: 0,
             warnings: source.warnings,
         };
-        let (mut count, mut longest) = (0, [0; 2]);
-        let tally = questions.read(|question| {
+        let (mut count, mut longest, mut answer_tokens) = (0, Question::default(), 0);
+        let tally = questions.read(|question| -> Result<_> {
             let answer = tokenizer.encode_bare(question.answer.as_deref().unwrap_or_default());
             let answer = answer.map_err(|cause| Error::file(path, cause))?;
-            longest = [longest[0].max(question.ids.len()), longest[1].max(answer.len())];
+            answer_tokens = answer_tokens.max(answer.len());
+            if question.ids.len() > longest.ids.len() {
+                longest = question;
+            }
             count += 1;
-            Ok(())
+            Ok(ControlFlow::Continue(()))
         })?;
         tally.check_some_kept(path)?;
         if count == 0 {
@@ -80,7 +89,8 @@ impl<'a> Questions<'a> {
                 "there is no row to answer; give data that is not empty",
             ));
         }
-        (questions.count, questions.longest) = (count, longest);
+        (questions.count, questions.rows) = (count, tally.rows);
+        (questions.longest, questions.answer_tokens) = (longest, answer_tokens);
         questions.warnings.extend(tally.into_warnings(path));
         Ok(questions)
     }
@@ -90,28 +100,25 @@ impl<'a> Questions<'a> {
         self.encoder.chat_tokenizer()
     }
 
-    /// Gives each question to `ask`, in order, until that returns an error or `false`.
+    /// Gives each question to `ask`, in order, until that fails or breaks off.
     pub fn ask_each<E: From<Error>>(
         &self,
-        mut ask: impl FnMut(Question) -> Result<bool, E>,
+        ask: impl FnMut(Question) -> Result<ControlFlow<()>, E>,
     ) -> Result<(), E> {
-        let mut ended = None;
-        let read = self.read(|question| match ask(question) {
-            Ok(true) => Ok(()),
-            end => {
-                ended = Some(end.map(drop));
-                Err(Error::Setting("the reading was ended".into()))
-            }
-        });
-        ended.unwrap_or_else(|| Ok(read.map(drop)?))
+        self.read(ask).map(drop)
     }
 
-    fn read(&self, mut take: impl FnMut(Question) -> Result<()>) -> Result<Tally> {
+    fn read<E: From<Error>>(
+        &self,
+        mut take: impl FnMut(Question) -> Result<ControlFlow<()>, E>,
+    ) -> Result<Tally, E> {
         let mut tally = Tally::default();
         for (path, container) in &self.files {
             let encode = |example| self.question(example);
             let numbered = |row, question| take(Question { row, ..question });
-            self.encoder.each_row((path, *container), &mut tally, encode, numbered)?;
+            if self.encoder.each_row((path, *container), &mut tally, encode, numbered)?.is_break() {
+                break;
+            }
         }
         Ok(tally)
     }
@@ -152,23 +159,15 @@ impl<'a> Questions<'a> {
     /// on past its last answer is a question as a whole.
     fn chat_question(&self, mut conversation: Conversation) -> Result<Question, String> {
         let chat = self.encoder.chat()?;
-        let messages = &conversation.messages;
-        let is_open = messages.last().is_some_and(|last| last.role() != "assistant");
-        let last = conversation.last_answer();
-        let last = last.filter(|_| self.encoder.interpreter.needs_answers || !is_open);
+        let ends_with_answer =
+            conversation.messages.last().is_some_and(|last| last.role() == "assistant");
         let mut answer = None;
-        if let Some(last) = last {
-            conversation.messages.truncate(last + 1);
-            for earlier in &mut conversation.messages[..last] {
-                earlier.lesson = Lesson::Context;
+        if self.encoder.interpreter.needs_answers || ends_with_answer {
+            if let Some(last) = conversation.last_answer() {
+                conversation.messages.truncate(last + 1);
+                answer = Some(last_answer_text(chat, conversation.clone())?);
             }
-            let marked = chat.example(&conversation, false).map_err(|cause| cause.to_string())?;
-            let trained = marked.ids.into_iter().zip(marked.trained).filter(|(_, trains)| *trains);
-            let words = trained.map(|(id, _)| id).filter(|&id| !chat.tokenizer().is_special(id));
-            answer = Some(chat.tokenizer().decode(&words.collect::<Vec<_>>()));
-        }
-        if last.is_some() || !is_open {
-            conversation.messages.pop();
+            conversation.messages.pop_if(|last| last.role() == "assistant");
         }
         let Some(asking) = conversation.messages.last() else {
             return Err("the chat has no message before its answer".into());
@@ -178,4 +177,18 @@ impl<'a> Questions<'a> {
         let ids = chat.prompt(&conversation).map_err(|cause| cause.to_string())?;
         Ok(Question { row: 0, ids, text, is_chat: true, answer })
     }
+}
+
+/// The last message as the template has the model write it, without special tokens.
+fn last_answer_text(chat: &Chat, mut conversation: Conversation) -> Result<String, String> {
+    conversation
+        .messages
+        .iter_mut()
+        .rev()
+        .skip(1)
+        .for_each(|earlier| earlier.lesson = Lesson::Context);
+    let marked = chat.example(&conversation, false).map_err(|cause| cause.to_string())?;
+    let trained = marked.ids.into_iter().zip(marked.trained).filter(|(_, trains)| *trains);
+    let words = trained.map(|(id, _)| id).filter(|&id| !chat.tokenizer().is_special(id));
+    Ok(chat.tokenizer().decode(&words.collect::<Vec<_>>()))
 }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::io::Read;
+use std::ops::ControlFlow;
 use std::path::Path;
 
-use anetrain_text::Tokenizer;
+use anetrain_text::{Marked, Tokenizer};
 
 use crate::containers::open_text;
 use crate::corpus::Builder;
@@ -69,16 +70,13 @@ impl<'a> Reader<'a> {
                     self.has_rows = true;
                     let encoder = self.encoder.as_ref().ok_or_else(|| no_tokenizer(&file.path))?;
                     let encode = |example| encoder.marked(example);
-                    encoder.each_row(
-                        (&file.path, container),
-                        &mut tally,
-                        encode,
-                        |_, marked| {
-                            builder.extend(&marked.ids, Some(&marked.trained))?;
-                            builder.end_example();
-                            Ok(())
-                        },
-                    )?;
+                    let keep = |_, marked: Marked| -> Result<_> {
+                        builder.extend(&marked.ids, Some(&marked.trained))?;
+                        builder.end_example();
+                        Ok(ControlFlow::Continue(()))
+                    };
+                    let _all_read =
+                        encoder.each_row((&file.path, container), &mut tally, encode, keep)?;
                 }
                 (None, _) => {
                     let is_last_of_stream = stream && index + 1 == files.len();

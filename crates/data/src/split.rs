@@ -111,7 +111,15 @@ impl Dataset {
                     }
                 }
             }
-            Some(_) => (Selection::Range(0..all), whole),
+            Some(valid) => {
+                let is_repeated = self.train.is_stream()
+                    && held_out::also_in(&self.train, valid)?.contains(&true);
+                warnings.extend(is_repeated.then(|| {
+                    "a held-out text also trains, so the held-out loss will be too low; take it out \
+                     of the training data".into()
+                }));
+                (Selection::Range(0..all), whole)
+            }
             None if count == 0 => {
                 let is_wanted = options.share != Some(0.0);
                 warnings.extend(is_wanted.then(|| format!("{NO_LOSS}: the data is too small")));

@@ -74,6 +74,10 @@ impl Tokenizer {
         let Some(id) = missing else { return Ok(self.clone()) };
         let mut settings = self.settings().clone();
         settings.set_stop_ids([&[id], self.stop_tokens()].concat());
+        // Many programs stop at `eos_token` alone. A template that writes it must keep its own.
+        if !self.chat_templates().any(|(_, source)| source.contains("eos_token")) {
+            settings.set_end_token(self.decode(&[id]));
+        }
         Ok(self.with_settings(settings))
     }
 
@@ -117,7 +121,8 @@ impl Tokenizer {
     }
 }
 
-/// Jinja that sets a variable on a condition, and writes nothing.
+/// Jinja that sets a variable on a condition. It ends with an empty expression, because Jinja would
+/// drop a newline that came straight after a block.
 fn set_if(condition: &str, name: &str, value: &str) -> String {
     format!("{{% if {condition} %}}{{% set {name} = {value} %}}{{% endif %}}{{{{ '' }}}}")
 }

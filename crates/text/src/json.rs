@@ -42,7 +42,7 @@ impl Strings {
     }
 }
 
-/// Parses one value.
+/// Parses one value. `NaN`, which Python writes for a missing number, is null.
 pub fn parse(text: &str) -> Result<Value, Invalid> {
     let (mut strings, mut depth) = (Strings::default(), 0_usize);
     let (mut rewritten, mut copied) = (String::new(), 0);
@@ -55,6 +55,12 @@ pub fn parse(text: &str) -> Result<Value, Invalid> {
             b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E' => {
                 number_start.get_or_insert(at);
                 continue;
+            }
+            b'N' if text[at..].starts_with("NaN") && at >= copied => {
+                rewritten += &text[copied..at];
+                rewritten += "null";
+                copied = at + "NaN".len();
+                number_start = None;
             }
             b'[' | b'{' if depth == MAX_DEPTH => return Err(Invalid::TooDeep),
             b'[' | b'{' => depth += 1,

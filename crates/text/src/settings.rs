@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anetrain_disk as disk;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::Result;
 
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
@@ -36,7 +37,7 @@ impl Settings {
     pub fn read(folder: &Path) -> Result<Self> {
         let mut settings = Self::default();
         // Where the two disagree the second holds, as in `transformers`.
-        for name in ["special_tokens_map.json", TOKENIZER_CONFIG] {
+        for name in [SPECIAL_TOKENS, TOKENIZER_CONFIG] {
             if let Some(config) = settings.keep_json(folder, name)? {
                 settings.take_tokens(&config);
                 settings.templates = templates_in(&config["chat_template"]);
@@ -61,7 +62,7 @@ impl Settings {
         tokenizer.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
         tokenizer.insert("clean_up_tokenization_spaces".into(), false.into());
         let stop = (!stop.is_empty()).then_some(stop);
-        let generation = serde_json::json!({ "bos_token_id": start, "eos_token_id": stop });
+        let generation = json!({ "bos_token_id": start, "eos_token_id": stop });
         for (name, config) in
             [(TOKENIZER_CONFIG, tokenizer.into()), (GENERATION_CONFIG, generation)]
         {
@@ -87,6 +88,16 @@ impl Settings {
             config.shift_remove("_from_model_config");
         });
         self.stop_ids = ids;
+    }
+
+    /// Names another token as the one that ends a text, in the files too.
+    pub fn set_end_token(&mut self, marker: String) {
+        for name in [SPECIAL_TOKENS, TOKENIZER_CONFIG] {
+            if self.files.contains_key(name) {
+                self.edit(name, |config| drop(config.insert("eos_token".into(), json!(marker))));
+            }
+        }
+        self.named_tokens.insert("eos_token".into(), marker.into());
     }
 
     fn edit(&mut self, name: &str, change: impl FnOnce(&mut Map<String, Value>)) {

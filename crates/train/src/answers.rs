@@ -1,5 +1,6 @@
 //! Has a model answer the rows of some data, and compares its answers with theirs.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use anetrain_data::{DataOptions, Question, Questions, ReadOptions};
@@ -7,7 +8,7 @@ use anetrain_ir::Device;
 use anetrain_text::Chat;
 
 use crate::generate::{Finish, GenerateOptions, Generation, Generator};
-use crate::{EvalOptions, Result, Subject};
+use crate::{Error, EvalOptions, Result, Subject};
 
 /// The misses that a [`Matches`] keeps.
 const MISSES: usize = 5;
@@ -81,6 +82,11 @@ pub enum Answering<'a> {
     },
     /// The answer to the next row.
     Answer(&'a Answer),
+    /// The next row has no prompt.
+    Skipped {
+        /// Its number in its split, from 1.
+        row: u64,
+    },
 }
 
 /// How to answer rows. Start from `AnswerOptions::default()`.
@@ -122,6 +128,7 @@ pub fn exact_match(
     let (mut matches, mut total) = (Matches::default(), 0);
     ask(subject, device, data, &greedy, purpose, &mut |event| match event {
         Answering::Start { rows, notices, .. } => (total, matches.notices) = (rows, notices.into()),
+        Answering::Skipped { .. } => {}
         Answering::Answer(answer) => {
             matches.examples += 1;
             matches.stopped += u64::from(answer.generation.finish == Finish::StopToken);
@@ -159,7 +166,7 @@ fn ask(
     let reading = ReadOptions { text_field, ..subject.reading(&options.data) };
     let questions = Questions::open(data, &reading, purpose != Purpose::Answer)?;
     let chat = questions.chat_tokenizer().map(Chat::new).transpose()?;
-    let [longest_prompt, longest_answer] = questions.longest;
+    let (longest_prompt, longest_answer) = (questions.longest.ids.len(), questions.answer_tokens);
     let mut options = options.generate.clone();
     if let Purpose::Compare { max_tokens } = purpose {
         let reasoning = if chat.as_ref().is_some_and(Chat::reasons) { REASONING_TOKENS } else { 0 };
@@ -169,14 +176,19 @@ fn ask(
     let mut speaker = subject.clone();
     speaker.tokenizer = questions.chat_tokenizer().or(subject.tokenizer.as_ref()).cloned();
     let mut generator = Generator::new(&speaker, device, &options)?;
-    generator.check_room(longest_prompt)?;
+    let in_row =
+        |error| Error(format!("{}, row {}: {error}", data.display(), questions.longest.row));
+    generator.check_room(longest_prompt).map_err(in_row)?;
     let capacity = longest_prompt.saturating_add(options.max_tokens);
     let split = questions.split_name.as_deref();
     observer(Answering::Start { rows: questions.count, split, notices: &questions.warnings });
-    questions.ask_each(|Question { row, ids, text, is_chat, answer }| {
+    let mut next_row = 1;
+    questions.ask_each(|Question { row, ids, text, is_chat, answer }| -> Result<_> {
+        (next_row..row).for_each(|row| observer(Answering::Skipped { row }));
         let end_of_turn = chat.as_ref().filter(|_| is_chat).and_then(Chat::end_of_turn);
         let generation = generator.generate(&ids, end_of_turn, capacity, &mut |_| ())?;
-        let goes_on = generation.finish != Finish::Interrupted;
+        let is_stopped = generation.finish == Finish::Interrupted;
+        next_row = if is_stopped { u64::MAX } else { row + 1 };
         observer(Answering::Answer(&Answer {
             row,
             prompt: text,
@@ -184,6 +196,8 @@ fn ask(
             expected: answer,
             generation,
         }));
-        Ok(goes_on)
-    })
+        Ok(if is_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    })?;
+    (next_row..=questions.rows).for_each(|row| observer(Answering::Skipped { row }));
+    Ok(())
 }

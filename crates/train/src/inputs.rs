@@ -12,8 +12,8 @@ use crate::record::{Identity, Record};
 use crate::resume::{check_config, data_changed};
 use crate::{Error, Job, Result, Settings, Subject, TrainOptions};
 
-/// A model learns little in fewer steps than this.
-const FEW_STEPS: u64 = 10;
+/// A model learns little in so few steps.
+const FEW_STEPS: u64 = 20;
 
 /// All that is known of a run before a device is touched.
 pub(crate) struct Inputs {
@@ -57,8 +57,11 @@ impl Prepared {
             settings.lora_tokens = subject.model.untrained_tokens(&dataset.added_tokens)?;
         }
         let program = settings.trainee(&subject.model)?.program()?;
-        let split = dataset.split(&settings.split_options())?;
-        settings.fit_to_rows(options, split.train.len(), &program);
+        let mut split = dataset.split(&settings.split_options())?;
+        while settings.shorten_rows(options, split.train.len(), &dataset) {
+            split = dataset.split(&settings.split_options())?;
+        }
+        settings.fit_to_rows(options, &split.train, &subject.model, &program);
         Ok(Self { subject, settings, dataset, split })
     }
 
@@ -115,7 +118,9 @@ impl Prepared {
 impl Inputs {
     pub fn read(job: &Job, earlier: Option<&Record>, ranks: usize) -> Result<Self> {
         let mut prepared = match earlier {
-            Some(record) => Prepared::again(job, record)?,
+            Some(record) => {
+                Prepared::again(job, record).map_err(|error| in_run_of(record, error))?
+            }
             None => Prepared::new(job.subject, job.data, job.options, ranks)?,
         };
         let identity = prepared.identity();
@@ -154,6 +159,14 @@ impl Inputs {
             identity,
             notices,
         })
+    }
+}
+
+/// The first release took some data that this one refuses, which its user should be told.
+fn in_run_of(record: &Record, error: Error) -> Error {
+    match record.is_from_first_release() {
+        true => Error(format!("anetrain 0.1 started this run, and checked its data less: {error}")),
+        false => error,
     }
 }
 
@@ -214,6 +227,7 @@ fn read_data(
     let subject = subject.clone().with_template(&settings.data)?;
     let reading = ReadOptions {
         may_grow: true,
+        tuned_joined: false,
         text_field: settings.text_field.as_deref(),
         train_on_prompts: settings.train_on_prompts,
         ..subject.reading(&settings.data)

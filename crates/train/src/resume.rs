@@ -32,8 +32,9 @@ impl Earlier {
     pub fn open(job: &Job, ranks: &mut dyn Ranks) -> Result<Self> {
         let mut record = Record::read_shared(job.out, ranks)?;
         let rows = record.identity.training_rows;
-        // The first release read a table as prose. To go on, such a run must name its columns.
-        if record.is_from_first_release() && job.options.accept_changes {
+        // The first release read a table as prose. To go on, such a run may name its columns or
+        // its split, and is then asked to accept its new tokens.
+        if record.is_from_first_release() {
             record.settings.take_fields(job.options);
         }
         let (settings, changes) = record.settings.resumed(job.options, rows, ranks.size())?;

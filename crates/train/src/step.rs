@@ -78,18 +78,19 @@ fn gradients(
     ranks: &mut dyn Ranks,
 ) -> Result<Totals> {
     // A batch is made twice rather than kept: the step may have any number of them.
-    let (mut mine, mut tokens) = (Vec::new(), [0.0; 2]);
+    let (mut mine, mut trained, mut inputs) = (Vec::new(), 0, 0);
     for index in ranks.share(settings.accum) {
         let batch = micro_batch(index)?;
-        if let trained @ 1.. = batch.trained_tokens() {
-            tokens[0] += trained as f64;
-            tokens[1] +=
-                (0..batch.tokens.len()).filter(|&at| !is_padding(&batch, at)).count() as f64;
+        if batch.trained_tokens() > 0 {
+            trained += batch.trained_tokens();
+            inputs += (0..batch.tokens.len()).filter(|&at| !is_padding(&batch, at)).count();
             mine.push(index);
         }
     }
-    ranks.sum(&mut tokens)?;
-    let weight = (1.0 / tokens[0]) as f32;
+    let mut counts = [trained as f64, inputs as f64];
+    ranks.sum(&mut counts)?;
+    let [trained, inputs] = counts;
+    let weight = (1.0 / trained) as f32;
 
     let (last, mut loss) = (mine.pop(), [0.0]);
     for index in mine {
@@ -99,7 +100,6 @@ fn gradients(
     let last = last.map_or_else(|| Ok(padding(settings.batch * settings.seq)), micro_batch)?;
     loss[0] += executable.accumulate(&last, weight, ranks.gradient_sum())?;
     ranks.sum(&mut loss)?;
-    let [trained, inputs] = tokens;
     Ok(Totals { loss: loss[0] / trained, tokens: trained as u64, input_tokens: inputs as u64 })
 }
 

@@ -8,7 +8,7 @@ use anetrain_formats::{Kind, Model, Resolver};
 use anetrain_models::{Config, preset};
 use anetrain_text::Tokenizer;
 
-use crate::{Error, Result, folder};
+use crate::{Error, Record, Result, folder};
 
 /// How the names that a run's options hold are downloaded.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +28,8 @@ pub struct Subject {
     pub model: Model,
     /// Token files need none.
     pub tokenizer: Option<Tokenizer>,
+    /// Whether it is a run's, which joined prompts and completions with no template.
+    tuned_joined: bool,
     hub: Hub,
 }
 
@@ -39,7 +41,12 @@ impl Subject {
         let latest = if is_preset { None } else { folder::latest_weights(name)? };
         let mut model = Model::open(latest.as_deref().unwrap_or(name), seed, resolve)?;
         model.copy_base_if(folder::is_saved_by_a_run);
-        Ok(Self { name: name.display().to_string(), model, tokenizer: None, hub })
+        // The run is this folder, or the one above for `run/best`. Weights serve without a record.
+        let run =
+            if folder::is_saved_by_a_run(name) { name.parent().unwrap_or(name) } else { name };
+        let tuned_joined =
+            !is_preset && Record::read(run).is_ok_and(|run| run.settings.data.joins());
+        Ok(Self { name: name.display().to_string(), model, tokenizer: None, tuned_joined, hub })
     }
 
     /// Adds the tokenizer that came with the model, if any did.
@@ -101,7 +108,7 @@ impl Subject {
 
     /// Replaces the tokenizer with a changed form of itself.
     fn adopt(&mut self, tokenizer: Tokenizer) {
-        // The files of older formats would lack any new tokens.
+        // `vocab.json`, `tokenizer.model` and llama2.c's `tokenizer.bin` would lack a new token.
         match self.tokenizer.as_ref().is_some_and(|own| own.len() == tokenizer.len()) {
             true => self.model.files.remove_templates(),
             false => self.model.files.remove_tokenizer(),
@@ -219,6 +226,7 @@ impl Subject {
             tokenizer: self.tokenizer.as_ref(),
             vocabulary: self.model.config().vocabulary,
             may_grow: false,
+            tuned_joined: self.tuned_joined,
             text_field: None,
             train_on_prompts: false,
             data,

@@ -23,7 +23,8 @@ pub struct DataArgs {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Data")]
     system: Option<String>,
     /// A Jinja file, a model to take it from, chatml, or none to join prompt and completion as
-    /// they are [default: the model's own, or else chatml]
+    /// they are [default: the model's own; without one, chatml, but `prompt` and `completion` are
+    /// joined]
     #[arg(long, value_name = "T", help_heading = "Data")]
     chat_template: Option<String>,
     /// Arguments for the template, such as '{"enable_thinking": false}'

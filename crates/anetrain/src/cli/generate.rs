@@ -135,6 +135,10 @@ fn answer_rows(
             }
             screen.closed.store(output::is_closed(), Ordering::Relaxed);
         }
+        Answering::Skipped { row } if screen.json => {
+            output::json(&json!({ "row": row, "completion": null }))
+        }
+        Answering::Skipped { .. } => output::line(""),
         _ => {}
     })?)
 }

@@ -58,6 +58,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let subject = subject.with_template(&options)?;
     let reading = ReadOptions {
         may_grow: true,
+        tuned_joined: false,
         text_field: args.reading.text_field.as_deref(),
         train_on_prompts: args.train_on_prompts,
         ..subject.reading(&options)
@@ -81,6 +82,15 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     if let Some(out) = &args.out {
         data.write(out)?;
         output::note(format_args!("Wrote {tokens} tokens to {}.", out.display()));
+        let shapes_chats = options.chat_template.is_some()
+            || options.system.is_some()
+            || options.chat_template_kwargs.is_some();
+        if shapes_chats && data.chat_tokenizer.is_some() {
+            output::notice(
+                "A token file holds no template. Give `train` the same options for chats, so that \
+                 the model is saved with it.",
+            );
+        }
     }
     let mut examples = examples.take_while(|_| !output::is_closed());
     if common.json {

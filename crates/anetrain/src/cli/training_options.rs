@@ -25,7 +25,7 @@ pub struct TrainingArgs {
     /// Passes over the data [default: 1, or up to 10 so that small data gets 90 updates]
     #[arg(long, value_name = "N", value_parser = positive, conflicts_with = "steps", help_heading = "Steps")]
     epochs: Option<usize>,
-    /// Tokens in a row [default: 256, or enough for the longest example up to 2048]
+    /// Tokens in a row [default: 256; up to 2048 for long examples, and less for few short ones]
     #[arg(long, value_name = "S", value_parser = positive, help_heading = "Steps")]
     pub seq: Option<usize>,
     /// Rows in a micro-batch [default: 4; fewer for small data, and for over 1024 tokens]
@@ -81,7 +81,7 @@ pub struct TrainingArgs {
     /// to about 8192 tokens]
     #[arg(long, value_name = "F", value_parser = fraction, allow_negative_numbers = true, help_heading = "Data")]
     val_fraction: Option<f64>,
-    /// random or end: which examples are held out [default: random]
+    /// random, or end to hold out the last examples and look for no duplicates [default: random]
     #[arg(long, value_name = "WHICH", help_heading = "Data")]
     hold_out: Option<HoldOut>,
     /// Train on prompts and users' turns too, not only on answers

@@ -79,6 +79,19 @@ fn tokens_that_this_release_reads_differently_must_be_accepted_once() {
 }
 
 #[test]
+fn a_run_that_read_a_table_as_prose_goes_on_by_the_commands_that_its_errors_give() {
+    let (project, _) = stored_examples();
+    project.write(
+        "a.csv",
+        format!("ask,reply\n{}", (0..40).map(|n| format!("{n},a\n")).collect::<String>()),
+    );
+    let fields = "--prompt-field ask --completion-field reply";
+    project.says(&format!("{RESUME} --data a.csv"), 1, &["anetrain 0.1", fields]);
+    project.says(&format!("{RESUME} --data a.csv {fields}"), 1, &["--accept-changes"]);
+    project.json(&format!("{RESUME} --data a.csv {fields} --accept-changes"));
+}
+
+#[test]
 fn a_preset_keeps_the_vocabulary_that_its_run_began_with() {
     let project = Project::new();
     project.write("ids.bin", [1, 0].repeat(20));

@@ -45,16 +45,31 @@ fn a_model_with_no_template_learns_from_a_table_and_stops_by_itself() {
     let miss = json!([{ "row": 3, "prompt": "3 dogs", "expected": "moo", "completion": "woof" }]);
     assert_eq!(result["misses"], miss);
 
-    project.write("new.json", r#"[{"animal": "4 dogs"}, {"animal": "5 cats"}]"#);
+    project.write("new.json", r#"[{"animal": "4 dogs"}, {"animal": "5 cats"}, {"animal": ""}]"#);
     let generate = "generate --model run --data new.json --prompt-field animal --temperature 0";
-    assert_eq!(stdout(&project, generate), "woof\nmeow\n");
+    assert_eq!(stdout(&project, generate), "woof\nmeow\n\n");
     let lines = project.json(generate);
     assert_eq!((&lines[1]["row"], &lines[1]["completion"]), (&json!(2), &json!("meow")));
     let events = project.events("run");
     let sample = events.iter().rfind(|event| event["event"] == "sample").unwrap();
     assert!(["meow", "woof"].contains(&sample["text"].as_str().unwrap()), "{sample}");
     let [trained, read] = ["tokens", "input_tokens"].map(|name| field(&events, "step", name)[0]);
-    assert!(trained > 0.0 && read > 5.0 * trained && read < 2.0 * 256.0);
+    assert!(trained > 0.0 && read > 5.0 * trained && read < 4.0 * 256.0);
+}
+
+#[test]
+fn a_run_that_joined_its_prompts_is_scored_on_joined_prompts() {
+    let project = with_sounds();
+    project.json("export --model tiny --format hf --out chatty");
+    project.write(
+        "chatty/chat_template.jinja",
+        "{% for m in messages %}{{ m.content }}...{% endfor %}",
+    );
+    let data = format!("--data sounds.csv {FIELDS}");
+    project.json(&format!("train --model chatty {data} --chat-template none --steps 1 --out run"));
+    let tokens =
+        |model: &str| project.result(&format!("eval --model {model} {data}"))["tokens"].as_u64();
+    assert_eq!(["chatty", "run", "run/best"].map(tokens), [60 * 7, 60 * 4, 60 * 4].map(Some));
 }
 
 #[test]
@@ -96,6 +111,19 @@ fn small_data_gets_smaller_batches_and_then_epochs_and_large_data_neither() {
     assert_eq!(shape(32, "--batch 2"), [2, 6, 96]);
     assert_eq!(shape(32, "--epochs 1"), [1, 1, 32]);
     assert_eq!(shape(32, "--steps 3"), [4, 0, 3]);
+
+    // A trained model would soon know a small text by heart, but not short answers.
+    project.json("export --model config.json --tokenizer bytes --format hf --out trained");
+    let rows = (100..260).map(|n| format!("{n},ab\n")).collect::<String>();
+    project.write("a.csv", format!("prompt,completion\n{rows}"));
+    for (data, expected) in [("a.txt --seq 4", [4, 2, 60]), ("a.csv", [32, 5, 95])] {
+        let words = format!("train --model trained --out run{} --data {data}", expected[0]);
+        let settings = project.json(&words).remove(0)["settings"].take();
+        assert_eq!(
+            ["seq", "epochs", "steps"].map(|name| settings[name].as_u64().unwrap()),
+            expected
+        );
+    }
 }
 
 #[test]

@@ -61,19 +61,22 @@ impl fmt::Display for Place {
     }
 }
 
+/// Counts the cells of a table's row that are names of fields which a layout reads.
+pub type KnownNames<'a> = &'a dyn Fn(&[String]) -> usize;
+
 pub type Rows<'a> = Box<dyn Iterator<Item = Result<Row>> + 'a>;
 
 impl Container {
-    /// The rows of a file. `is_header` says whether a table's cells are names that can be placed.
+    /// The rows of a file.
     pub fn rows<'a>(
         self,
         path: &'a Path,
-        is_header: &dyn Fn(&[String]) -> bool,
+        known: KnownNames,
         warnings: &mut Vec<String>,
     ) -> Result<Rows<'a>> {
         match self {
             Self::Json => json::rows(path),
-            Self::Table => table::rows(path, is_header, warnings),
+            Self::Table => table::rows(path, known, warnings),
             Self::Parquet => parquet::rows(path),
         }
     }

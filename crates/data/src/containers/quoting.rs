@@ -2,6 +2,7 @@
 //! unclosed quote would silently swallow the rows after it.
 
 use std::io::{self, Read};
+use std::sync::mpsc::Sender;
 
 use super::{MAX_ROW_BYTES, too_long};
 
@@ -23,6 +24,9 @@ pub struct Strict<R> {
     /// The line on which the present row began, and its bytes so far.
     row_line: u64,
     row_bytes: usize,
+    /// Gets that line for each row. The parser's own count is off after a CR or a blank line.
+    row_lines: Sender<u64>,
+    previous: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +39,7 @@ enum State {
 }
 
 impl<R> Strict<R> {
-    pub fn new(bytes: R, separator: u8, is_spaced: bool) -> Self {
+    pub fn new(bytes: R, separator: u8, is_spaced: bool, row_lines: Sender<u64>) -> Self {
         Self {
             bytes,
             separator,
@@ -44,18 +48,26 @@ impl<R> Strict<R> {
             line: 1,
             row_line: 1,
             row_bytes: 0,
+            row_lines,
+            previous: 0,
         }
     }
 
     fn take_in(&mut self, byte: u8) -> io::Result<()> {
         let ends_row = matches!(byte, b'\n' | b'\r');
-        self.line += u64::from(byte == b'\n');
+        if self.row_bytes == 0 && !ends_row {
+            self.row_line = self.line;
+            // The receiver lives as long as the parser that reads from here.
+            let _ = self.row_lines.send(self.line);
+        }
+        self.line += u64::from(ends_row && [self.previous, byte] != *b"\r\n");
+        self.previous = byte;
         self.row_bytes += 1;
         self.state = match (self.state, byte) {
             (State::Quoted, b'"') => State::AfterQuote,
             (State::Quoted, _) | (State::CellStart | State::AfterQuote, b'"') => State::Quoted,
             _ if ends_row => {
-                (self.row_line, self.row_bytes) = (self.line, 0);
+                self.row_bytes = 0;
                 State::CellStart
             }
             _ if byte == self.separator => State::CellStart,

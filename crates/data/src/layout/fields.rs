@@ -113,22 +113,29 @@ impl Remaining {
             commands +=
                 &format!("\nFor plain text, name it:\n  {SAME_COMMAND} --text-field {text}");
         }
+        if let [(name, false)] = &self.names[..] {
+            let filter = quote(&format!(".[{}]", Value::from(name.as_str())));
+            commands += &format!(
+                "\nIf that field holds the rows, take them out:\n  jq {filter} FILE > rows.json"
+            );
+        }
         format!(
             "{found}; expected messages, conversations, prompt and completion, instruction and \
              output, or text.{commands}"
         )
     }
 
-    /// The field of text that has one of the `usual` names, or else the first that is no id.
+    /// The field of text that comes first in `usual`, or else the first that is no id or answer.
     fn likeliest(&self, usual: &[&str], taken: Option<&str>) -> Option<&str> {
         let texts = self.names.iter().filter(|(name, is_text)| *is_text && Some(&**name) != taken);
+        let is_id = |name: &str| name == "id" || name == "index" || name.ends_with("_id");
         let rank = |name: &&str| {
             let name = name.to_lowercase();
-            let is_id = name == "id" || name.ends_with("_id") || name == "index";
-            let is_answer = taken.is_none() && ANSWERS.contains(&&*name);
-            (is_id, is_answer, usual.iter().position(|usual| *usual == name).unwrap_or(usize::MAX))
+            let unusual = usual.len() + usize::from(ANSWERS.contains(&&*name));
+            usual.iter().position(|usual| *usual == name).unwrap_or(unusual)
         };
-        texts.map(|(name, _)| name.as_str()).min_by_key(rank)
+        let names = texts.map(|(name, _)| name.as_str());
+        names.filter(|name| !is_id(&name.to_lowercase())).min_by_key(rank)
     }
 }
 
@@ -141,6 +148,11 @@ pub fn text_of(name: &str, value: Value) -> Result<Option<String>, String> {
         Value::Null => Ok(None),
         Value::String(text) => Ok(Some(text)),
         Value::Number(_) | Value::Bool(_) => Ok(Some(value.to_string())),
+        // By default pandas writes each column as an object, by row number.
+        Value::Object(column) if column.contains_key("0") => Err(format!(
+            "{name:?} is a whole column; expected one object for each row, which pandas writes \
+             with orient=\"records\""
+        )),
         Value::Array(_) | Value::Object(_) => Err(mistyped(name, &value, "text")),
     }
 }
@@ -179,6 +191,11 @@ pub fn flag_of(value: &Value) -> Option<bool> {
         "false" | "0" | "0.0" => Some(false),
         _ => None,
     }
+}
+
+/// A number, which in a table is text.
+pub fn number_of(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
 }
 
 pub fn mistyped(name: &str, value: &Value, expected: &str) -> String {

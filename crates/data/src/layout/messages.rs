@@ -17,7 +17,23 @@ pub fn messages(name: &str, list: Value) -> Result<Vec<Message>, String> {
     let numbered = |(number, value): (usize, Value)| {
         message(value).map_err(|cause| format!("in message {number} of {name:?}, {cause}"))
     };
-    (1..).zip(list_of(name, list)?).map(numbered).collect()
+    (1..).zip(list_of(name, unquote_list(name, list)?)?).map(numbered).collect()
+}
+
+/// The list of messages that a table's cell holds as JSON. Any other value comes back as it is.
+pub fn unquote_list(name: &str, value: Value) -> Result<Value, String> {
+    let first_key = value.as_str().and_then(|text| text.trim_start().strip_prefix("[{"));
+    let has_first_key = |quote: char| {
+        let starts =
+            |key| first_key.is_some_and(|text| text.starts_with(&format!("{quote}{key}{quote}")));
+        ["role", "content", "from"].into_iter().any(starts)
+    };
+    if has_first_key('\'') {
+        return Err(format!(
+            "{name:?} holds messages as Python prints them; save the table as JSON Lines or Parquet"
+        ));
+    }
+    if has_first_key('"') { unquoted(name, value) } else { Ok(value) }
 }
 
 /// A list of tools, or `None` if there are none. `wrap` puts a bare function into OpenAI's wrapper.
@@ -31,7 +47,8 @@ pub fn tools(list: Value, wrap: bool) -> Result<Option<Value>, String> {
 }
 
 fn message(value: Value) -> Result<Message, String> {
-    let mut fields = object_of("the message", value)?;
+    let shape = |_| "there is no message; expected an object with role and content";
+    let mut fields = object_of("message", value).map_err(shape)?;
     // As in `transformers`, a null is a key that is not there.
     fields.retain(|_, value| !value.is_null());
     let mut take = |keys: &[&str]| keys.iter().find_map(|key| fields.shift_remove(*key));
@@ -41,7 +58,7 @@ fn message(value: Value) -> Result<Message, String> {
     let mut content = take(&["content", "value"]);
     let mut calls = list_of("tool_calls", take(&["tool_calls"]).unwrap_or_default())?;
     calls.extend(take(&["function_call"]));
-    let weight = take(&WEIGHTS);
+    let weight = take(&WEIGHTS).or(take(&["label"]).filter(Value::is_boolean));
     let role = role(&speaker)?;
     if speaker == "function_call" {
         calls.extend(one_or_more("value", content.take().unwrap_or_default())?);

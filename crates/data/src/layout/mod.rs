@@ -9,8 +9,20 @@ use serde_json::Value;
 use crate::ReadOptions;
 use crate::containers::{Container, Fields};
 pub use fields::SAME_COMMAND;
-use fields::{Remaining, flag_of, list_of, mistyped, object_of, text_of};
+use fields::{Remaining, flag_of, list_of, mistyped, number_of, object_of, text_of};
 
+/// The fields by which layouts are told apart.
+const LAYOUT_FIELDS: [&str; 9] = [
+    "messages",
+    "conversations",
+    "prompt",
+    "completion",
+    "instruction",
+    "output",
+    "chosen",
+    "rejected",
+    "text",
+];
 const NO_PREFERENCES: &str = "anetrain has no objective for preference data, such as DPO or KTO";
 
 /// What a row stands for.
@@ -25,8 +37,8 @@ pub enum Example {
     Skipped(&'static str),
 }
 
-/// How a row was understood.
-pub struct Understood {
+/// A row's example, and how it was read.
+pub struct ParsedRow {
     pub example: Example,
     pub layout: Layout,
     /// The fields that it has and the layout does not use.
@@ -68,15 +80,21 @@ pub struct Interpreter<'a> {
 }
 
 impl Interpreter<'_> {
-    /// Whether a table with these columns has a layout, or at least the start of one.
-    pub fn is_header(&self, names: &[String]) -> bool {
-        let row = Remaining::new(names.iter().map(|name| (name.clone(), true.into())).collect());
-        let named = self.options.text_field.or(self.options.data.prompt_field.as_deref());
-        named.map_or_else(|| self.layout(&row).is_some(), |name| row.has(name))
+    /// How many of a table's cells are names that the options give, or else that a layout has.
+    pub fn known_names(&self, cells: &[String]) -> usize {
+        let data = self.options.data;
+        let named = [
+            self.options.text_field,
+            data.prompt_field.as_deref(),
+            data.completion_field.as_deref(),
+        ];
+        let named: Vec<_> = named.into_iter().flatten().collect();
+        let known = if named.is_empty() { &LAYOUT_FIELDS[..] } else { &named };
+        known.iter().filter(|name| cells.iter().any(|cell| cell.eq_ignore_ascii_case(name))).count()
     }
 
     /// The example in a row, or what is wrong with it.
-    pub fn read(&self, fields: Fields, container: Container) -> Result<Understood, String> {
+    pub fn read(&self, fields: Fields, container: Container) -> Result<ParsedRow, String> {
         let mut row = Remaining::new(fields);
         let layout = match self.layout(&row) {
             // A spreadsheet's other columns are more likely answers than metadata.
@@ -85,28 +103,41 @@ impl Interpreter<'_> {
         };
         let layout = layout.ok_or_else(|| format!("the layout is unknown: {}", row.advice()))?;
         let example = self.example(layout, &mut row)?;
-        let example = self.heed_verdict(layout, example, &mut row)?;
-        Ok(Understood { example, layout, unused: row.unused() })
+        let example = self.apply_weight(layout, example, &mut row)?;
+        Ok(ParsedRow { example, layout, unused: row.unused() })
     }
 
     fn layout(&self, row: &Remaining) -> Option<Layout> {
-        let (data, has) = (self.options.data, |name| row.has(name));
-        let has_column = |name| row.get(name).is_some();
+        let data = self.options.data;
+        match (
+            self.options.text_field,
+            data.prompt_field.as_deref(),
+            data.completion_field.as_deref(),
+        ) {
+            (Some(_), ..) => Some(Layout::NamedText),
+            (_, Some("prompt"), Some("completion")) => Some(Layout::PromptAndCompletion),
+            (_, Some(_), _) => Some(Layout::NamedPair),
+            // Fields that are null count only if no others do, as in a table's row of blank cells.
+            _ => self
+                .by_fields(&|name| row.has(name))
+                .or(self.by_fields(&|name| row.get(name).is_some())),
+        }
+    }
+
+    /// The first layout that fits a row which `has` certain fields.
+    fn by_fields(&self, has: &dyn Fn(&str) -> bool) -> Option<Layout> {
+        // With no template, a row's ready-made text is better than its parts.
+        let takes_parts = !(has("text") && self.options.joins());
         let fitting = [
-            (Layout::NamedText, self.options.text_field.is_some()),
-            (Layout::NamedPair, data.prompt_field.is_some()),
             (Layout::Preferences, has("chosen") && has("rejected")),
             (Layout::Messages, has("messages")),
-            (Layout::PromptAndCompletion, has("completion") || has("prompt") && !has("text")),
-            // With no template, a row's ready-made text is better than its parts.
-            (Layout::Text, has("text") && data.joins()),
-            (Layout::ShareGpt, has("conversations") || has("conversation")),
-            (Layout::Alpaca, has("instruction") && (has_column("output") || !self.needs_answers)),
-            (Layout::Text, has_column("text")),
-            // What remains are rows of a known table whose cells are blank.
-            (Layout::Messages, has_column("messages")),
-            (Layout::PromptAndCompletion, has_column("prompt")),
-            (Layout::Alpaca, has_column("instruction") && has_column("output")),
+            (Layout::PromptAndCompletion, has("completion") || (has("prompt") && !has("text"))),
+            (Layout::ShareGpt, takes_parts && (has("conversations") || has("conversation"))),
+            (
+                Layout::Alpaca,
+                takes_parts && has("instruction") && (has("output") || !self.needs_answers),
+            ),
+            (Layout::Text, has("text")),
         ];
         fitting.into_iter().find(|(_, fits)| *fits).map(|(layout, _)| layout)
     }
@@ -125,8 +156,8 @@ impl Interpreter<'_> {
             }
             Layout::NamedPair => {
                 let prompt = data.prompt_field.as_deref().unwrap_or_default();
-                // Nothing in two columns parts question from answer, so a base model gets a
-                // template for them, if its tokenizer is one that has markers.
+                // Joined, two columns would run into each other, so a published base model gets a
+                // template for them.
                 let is_chat = wants_chat || self.tokenizer.is_hugging_face();
                 self.pair(row, prompt, data.completion_field.as_deref(), is_chat)
             }
@@ -142,8 +173,8 @@ impl Interpreter<'_> {
         }
     }
 
-    /// Honours what a row says of its own worth.
-    fn heed_verdict(
+    /// Skips or refuses a row whose `weight` or `label` says that it should not train as it is.
+    fn apply_weight(
         &self,
         layout: Layout,
         example: Example,
@@ -152,27 +183,33 @@ impl Interpreter<'_> {
         if !self.needs_answers {
             return Ok(example);
         }
-        // Beside plain text a label is a class, and so is a number beside named columns.
-        let is_verdict = |label: &&Value| match layout {
-            Layout::NamedText | Layout::Text => false,
-            Layout::NamedPair => !label.to_string().contains(['0', '1']),
-            _ => true,
-        };
+        // Beside plain text or named columns, these fields may be a class or a measurement.
+        let is_text = matches!(layout, Layout::NamedText | Layout::Text);
+        let is_known_layout = !is_text && layout != Layout::NamedPair;
         for name in ["label", "kto_tag"] {
-            match row.get(name).filter(is_verdict).and_then(flag_of) {
+            let Some(label) = row.get(name).filter(|_| !is_text) else { continue };
+            match flag_of(label).filter(|_| is_known_layout || number_of(label).is_none()) {
                 Some(true) => drop(row.take(name)),
                 Some(false) => {
                     return Err(format!(
                         "{name:?} marks this answer as bad, and {NO_PREFERENCES}; keep only the \
-                         rows whose {name} is true"
+                         rows whose {name} is true, or rename the field if it means something else"
                     ));
                 }
                 None => {}
             }
         }
-        let Some(counts) = row.get("weight").and_then(flag_of) else { return Ok(example) };
+        let weight = row.get("weight").and_then(number_of);
+        let example = match weight {
+            Some(0.0) => Example::Skipped("have a weight of 0"),
+            Some(1.0) => example,
+            Some(other) if is_known_layout => {
+                return Err(format!("the weight is {other}; expected 0 or 1"));
+            }
+            _ => return Ok(example),
+        };
         row.take("weight");
-        Ok(if counts { example } else { Example::Skipped("have a weight of 0") })
+        Ok(example)
     }
 
     fn chat(&self, row: &mut Remaining, name: &str) -> Result<Example, String> {
@@ -206,8 +243,10 @@ impl Interpreter<'_> {
         if completion.is_null() && self.needs_answers {
             return Ok(Example::Skipped("have no answer"));
         }
+        let prompt = messages::unquote_list(prompt_name, prompt)?;
+        let completion = messages::unquote_list(completion_name, completion)?;
         let is_text = !prompt.is_array() && !completion.is_array();
-        if is_text && (!is_chat || self.options.data.joins()) {
+        if is_text && (!is_chat || self.options.joins()) {
             let prompt = text_of(prompt_name, prompt)?.unwrap_or_default();
             return Ok(Example::Joined {
                 prompt,
@@ -237,7 +276,7 @@ impl Interpreter<'_> {
         if completion.is_none() && self.needs_answers {
             return Ok(Example::Skipped("have no answer"));
         }
-        if self.options.data.joins() {
+        if self.options.joins() {
             return Ok(Example::Joined { prompt, completion });
         }
         let mut messages = Vec::new();

@@ -33,7 +33,7 @@ const MODEL_FILES: [&str; 7] = [
     ".anetrain-export.json",
 ];
 /// Files that describe data or belong to a model, in lower case.
-const NOT_DATA: [&str; 22] = [
+const NOT_DATA: [&str; 21] = [
     "readme.md",
     "readme.txt",
     "license.md",
@@ -54,7 +54,6 @@ const NOT_DATA: [&str; 22] = [
     "added_tokens.json",
     "chat_template.json",
     "vocab.json",
-    "vocab.txt",
     "merges.txt",
 ];
 

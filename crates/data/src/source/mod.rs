@@ -12,7 +12,7 @@ use anetrain_disk as disk;
 use crate::containers::Container;
 use crate::{Error, ReadOptions, Result};
 use card::Subset;
-pub use files::{Kind, is_gzip};
+pub use files::{Kind, inner_extension, is_gzip};
 use names::Splits;
 pub use names::{TEST, TRAIN, VALID, canonical};
 
@@ -83,6 +83,14 @@ impl Source {
         listing: Vec<PathBuf>,
         options: &ReadOptions,
     ) -> Result<Self> {
+        let is_local = matches!(location, Location::Folder);
+        // `save_to_disk` of the `datasets` library writes Arrow files, beside JSON that is no data.
+        let is_saved = listing.iter().any(|file| file.ends_with("state.json"));
+        if let Some(saved) =
+            listing.iter().find(|file| is_saved && inner_extension(file) == "arrow")
+        {
+            Kind::of_named_file(&name.join(saved))?;
+        }
         let (data, mut others): (Vec<_>, Vec<_>) =
             listing.into_iter().partition(|file| Kind::of(&root.join(file)).is_some());
         let splits = match card::subset(root, &data, options.data.subset.as_deref())? {
@@ -95,7 +103,10 @@ impl Source {
                 let (mut splits, unnamed) = names::sort(within.map(PathBuf::from).collect());
                 others.splice(..0, unnamed);
                 for files in splits.values_mut() {
-                    others.splice(..0, take_strays(files));
+                    others.splice(
+                        ..0,
+                        take_strays(Some(root.join(&folder)).filter(|_| is_local), files),
+                    );
                     files.iter_mut().for_each(|file| *file = folder.join(&file));
                 }
                 splits
@@ -124,18 +135,31 @@ impl Source {
         self.splits.contains_key(split)
     }
 
-    /// The first of these splits that is there, or else the only one, or else `train`.
+    /// The first of these splits that is there, or else the only one. Failing that, it is the
+    /// first, which [`Source::files`] refuses with the names of the others.
     pub fn first_of(&self, preferred: &[&str]) -> String {
         let only = self.splits.keys().next().filter(|_| self.splits.len() == 1);
         let found = preferred.iter().copied().find(|split| self.has(split));
-        found.or(only.map(String::as_str)).unwrap_or(TRAIN).into()
+        found.or(only.map(String::as_str)).unwrap_or(preferred[0]).into()
+    }
+
+    /// The split that the user named, or else the one that is furthest from training.
+    pub fn split_to_judge(&self, options: &ReadOptions) -> String {
+        let named = options.data.split.as_deref().map(canonical);
+        named.unwrap_or_else(|| self.first_of(&[TEST, VALID, TRAIN]))
     }
 
     /// Says what a held-out split holds, if a word in a name may have put it there by accident.
     pub fn describe_if_surprising(&self, split: &str) -> Option<String> {
         let is_plain = |file: &&PathBuf| {
             let name = file.file_prefix().unwrap_or_default().to_string_lossy();
-            canonical(name.split('-').next().unwrap_or_default()) == split
+            // A shard's name goes on with its numbers, as in `test-00000-of-00001`.
+            canonical(
+                name.split(|c: char| c.is_ascii_digit())
+                    .next()
+                    .unwrap_or_default()
+                    .trim_end_matches('-'),
+            ) == split
         };
         let files = self.splits.get(split)?;
         let example = files.iter().find(|file| !is_plain(file))?.display();
@@ -171,26 +195,31 @@ impl Source {
     }
 }
 
-/// `owner/name`, unless that is a path, or more likely a slip in one.
+/// `owner/name` with any `@revision`, unless that is a path, or more likely a slip in one.
 fn hub_id(path: &Path) -> Option<&str> {
     let is_plain = |name: &str| {
         name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    let (owner, name) = path.to_str()?.split_once('/')?;
+    let id = path.to_str()?;
+    let (owner, name) = id.split_once('@').map_or(id, |(id, _revision)| id).split_once('/')?;
     let is_local = Path::new(owner).exists() || Kind::named(path).is_some();
-    path.to_str().filter(|_| is_plain(owner) && is_plain(name) && !is_local)
+    Some(id).filter(|_| is_plain(owner) && is_plain(name) && !is_local)
 }
 
 /// Notes beside tables, and a stray `.json` or `.csv` among notes, are no data. Takes out of
-/// `files` the kind of which there are fewer.
-fn take_strays(files: &mut Vec<PathBuf>) -> Vec<PathBuf> {
+/// `files` the kind of which there are fewer bytes in `folder`, or on the hub fewer files.
+fn take_strays(folder: Option<PathBuf>, files: &mut Vec<PathBuf>) -> Vec<PathBuf> {
     let is_prose = |file: &PathBuf| Kind::named(file) == Some(Kind::Text);
     let is_table = |file: &PathBuf| match Kind::named(file) {
         Some(Kind::Rows(Container::Json)) => files::inner_extension(file) == "json",
         kind => matches!(kind, Some(Kind::Rows(_))),
     };
-    let count = |is_kind: &dyn Fn(&PathBuf) -> bool| files.iter().filter(|f| is_kind(f)).count();
+    let bytes = |file: &PathBuf| Some(folder.as_ref()?.join(file).metadata().ok()?.len());
+    let size = |file: &PathBuf| bytes(file).unwrap_or(1);
+    let count = |is_kind: &dyn Fn(&PathBuf) -> bool| {
+        files.iter().filter(|f| is_kind(f)).map(size).sum::<u64>()
+    };
     let is_stray: &dyn Fn(&PathBuf) -> bool =
         if count(&is_prose) > count(&is_table) { &is_table } else { &is_prose };
     files.extract_if(.., |file| is_stray(file)).collect()

@@ -68,6 +68,7 @@ fn every_container_gives_the_same_examples() {
         ("a.jsonl", LINES.into()),
         ("a.jsonl", format!("\u{FEFF}{}\r\n \n", LINES.replace('\n', "\r\n\r\n")).into()),
         ("a.json", LINES.replace("\", \"", "\",\n  \"").into()),
+        ("a.json", LINES.replace('}', r#", "score": NaN}"#).into()),
         ("a.JSON", array.clone().into()),
         ("a.json.gz", gzip(array)),
         ("a.jsonl.gz", [gzip(first), gzip(second)].concat()),
@@ -118,6 +119,15 @@ fn a_table_that_could_be_misread_is_refused() {
         &["\"text\", \"category\"", "--completion-field category"],
     );
     refused("a.csv", "prompt,completion\na,\nb,\n", &["2 of 2 rows that have no answer"]);
+    for line_end in ["\r\n", "\r"] {
+        refused(
+            "a.csv",
+            "prompt,completion\n\na,\"b\nb\"\nc,d,e".replace('\n', line_end),
+            &["line 5"],
+        );
+    }
+    refused("a.csv", "question,answer\nWhich mode?,text\n", &["\"question\", \"answer\""]);
+    refused("a.csv", "sentence\none\nt;wo\nthree\n", &["--text-field sentence"]);
     refused("a.xlsx", "PK", &["CSV UTF-8"]);
 
     let (bytes, folder, data) = (Tokenizer::bytes(), Folder::new(), named("text", "kind"));

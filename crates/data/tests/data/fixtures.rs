@@ -38,6 +38,7 @@ pub fn options(tokenizer: &Tokenizer) -> ReadOptions<'_> {
         tokenizer: Some(tokenizer),
         vocabulary: VOCABULARY,
         may_grow: false,
+        tuned_joined: false,
         text_field: None,
         train_on_prompts: false,
         data: &DEFAULT,

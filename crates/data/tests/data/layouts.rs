@@ -66,6 +66,7 @@ fn every_layout_of_one_conversation_gives_the_same_tokens() {
         json!({ "conversations": [from("system", "S"), from("human", "Q\n\nI"), from("gpt", "7")] }),
         json!({ "instruction": "Q", "input": "I", "output": "7", "system": "S", "text": "all" }),
         json!({ "prompt": [system, user], "completion": [answer], "label": true }),
+        json!({ "prompt": json!([system, user]).to_string(), "completion": json!([answer]).to_string() }),
         json!({ "Prompt": "Q\n\nI", "Completion": 7, "System": "S" }),
     ];
     let expected = "<s>s:S</s>u:Q\n\nI</s>a:⟦7</s>⟧";
@@ -113,7 +114,7 @@ fn only_the_answers_that_are_wanted_train() {
     let both = json!({ "messages": [user, answer, user, answer, user] });
     assert_eq!(one(both, &plain()), "<s>u:x</s>a:⟦y</s>⟧u:x</s>a:⟦y</s>⟧u:x</s>");
     let only_last = "<s>u:x</s>a:y</s>u:x</s>a:⟦y</s>⟧";
-    for (key, zero) in [("weight", json!(0)), ("loss_weight", json!(0.0)), ("train", json!(false))]
+    for (key, zero) in [("weight", json!(0)), ("loss_weight", json!(0.0)), ("label", json!(false))]
     {
         let bad = json!({ "role": "assistant", "content": "y", key: zero });
         assert_eq!(one(json!({ "messages": [user, bad, user, answer] }), &plain()), only_last);
@@ -155,6 +156,10 @@ fn a_bad_row_is_an_error_with_file_line_and_cause() {
         (r#"{"prompt": "a", "completion": "b", "label": false}"#.into(), "KTO"),
         (r#"{"prompt": "a", "completion": "b", "label": 0}"#.into(), "as bad"),
         (r#"{"prompt": "a", "chosen": "b", "rejected": "c"}"#.into(), "preference pair"),
+        (r#"{"prompt": "a", "completion": "b", "weight": 0.5}"#.into(), "0 or 1"),
+        (r#"{"prompt": "[{'role': 'user'}]", "completion": "b"}"#.into(), "as Python prints"),
+        (r#"{"prompt": {"0": "a"}, "completion": {"0": "b"}}"#.into(), "records"),
+        (r#"{"data": [{"text": "a"}]}"#.into(), "jq "),
         (chat(""), "an empty list"),
         (chat(r#"{"role": "user"}"#), "message 1"),
         (chat(r#"{"role": "narrator", "content": "a"}"#), "\"narrator\""),
@@ -197,14 +202,14 @@ fn a_question_is_the_prompt_that_its_answer_trained_after() {
     let ask = |needs_answers| {
         let (options, mut asked) = (options(&tokenizer), Vec::new());
         let questions = Questions::open(&path, &options, needs_answers).unwrap();
-        let note = |question: anetrain_data::Question| -> Result<bool> {
+        let note = |question: anetrain_data::Question| -> Result<_> {
             let prompt = tokenizer.decode(&question.ids);
             asked.push(format!(
                 "{} {prompt}{}",
                 question.row,
                 question.answer.unwrap_or("?".into())
             ));
-            Ok(true)
+            Ok(std::ops::ControlFlow::Continue(()))
         };
         questions.ask_each(note).map(|()| asked).unwrap()
     };

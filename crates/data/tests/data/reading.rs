@@ -45,9 +45,11 @@ fn what_is_not_utf8_text_is_refused_by_line() {
 }
 
 #[test]
-fn json_lines_under_another_name_get_a_warning() {
+fn rows_under_another_name_get_a_warning() {
     let data = read("a.txt", r#"{"text": "a"}"#, &Tokenizer::bytes()).unwrap();
     assert!(data.warnings()[0].contains("*.jsonl"));
+    let data = read("a.txt", "prompt\tcompletion\na\tb", &Tokenizer::bytes()).unwrap();
+    assert!(data.warnings()[0].contains("*.tsv"));
 }
 
 #[test]

@@ -98,14 +98,15 @@ fn models_runs_and_notes_beside_the_data_do_not_train() {
         "base/notes.txt",
         "run/run.json",
         "run/events.jsonl",
-        "my test.txt",
+        "test-plan.txt",
     ]);
+    folder.write("package.json", "{}");
     let llama2c_header = [64_u32, 172, 5, 8, 4, 512, 512].map(u32::to_le_bytes);
     folder.write("export.bin", llama2c_header.concat());
     let data = folder.read(&Tokenizer::bytes()).unwrap();
     assert_eq!(names(&data), ["a/z.md b.txt"]);
     assert!(
-        data.warnings()[0].contains("package.json") && data.warnings()[1].contains("my test.txt")
+        data.warnings()[0].contains("package.json") && data.warnings()[1].contains("test-plan.txt")
     );
     assert_eq!(trained(&["rows.csv", "notes.txt"]), ["rows.csv"]);
     assert_eq!(trained(&["train.txt", "other.txt"]), ["train.txt"]);

@@ -24,44 +24,41 @@ pub fn find(dialect: &Dialect, conversation: &Conversation) -> Result<Answers> {
     let text = dialect.render(conversation, count, false)?;
     let (tagged, pieces) = tags::tag(conversation);
     let last = conversation.last_answer().unwrap_or(count.saturating_sub(1));
-    let mut search = Search { dialect, conversation: &tagged, pieces: &pieces, last };
+    let search = Search { dialect, conversation: &tagged, pieces: &pieces, last };
 
     let mut whole = search.render(count, false)?;
-    let mut caveats = Vec::new();
-    let is_undisturbed = whole.text == text;
-    if search.first_loss(&whole).is_some() && is_undisturbed {
+    // Tags change nothing else, unless the template looks into the text, say for its length.
+    let tags_are_harmless = whole.text == text;
+    let is_reassembled = tags_are_harmless && search.first_loss(&whole).is_some();
+    if is_reassembled {
         whole = search.reassemble()?;
-        caveats.push(Caveat::Reassembled);
     }
     if let Some(piece) = search.first_loss(&whole) {
         return Err(loss(piece, conversation));
     }
-    let last_turn = if caveats.is_empty() { count } else { last + 1 };
-    if search.missing(&whole).next().is_some() {
-        caveats.push(Caveat::EarlierReasoningDropped);
-    }
-    if !is_undisturbed {
-        // The template looks into the text that it is given, so only plain renderings compare.
-        (search.conversation, whole) = (conversation, Rendering { text, ..Rendering::default() });
-    }
+    let mut caveats = search.other_caveats(conversation)?;
+    caveats.extend(is_reassembled.then_some(Caveat::Reassembled));
+    caveats.extend(search.missing(&whole).next().map(|_| Caveat::EarlierReasoningDropped));
 
+    // Without tags, an answer is found only where the chat goes on from its generation prompt.
+    let (search, whole) = match tags_are_harmless {
+        true => (search, whole),
+        false => (Search { conversation, ..search }, Rendering { text, ..Rendering::default() }),
+    };
+    let written = &conversation.messages[..if is_reassembled { last + 1 } else { count }];
     let mut spans = Vec::new();
-    for (turn, message) in conversation.messages[..last_turn].iter().enumerate() {
-        if message.lesson != Lesson::Context {
-            let (span, continues_prompt) = search.span(&whole, turn)?;
-            if !continues_prompt && !is_undisturbed {
-                return Err(Error::Template(format!(
-                    "the chat template rewrites message {} in a way that hides where it starts; \
-                     give another --chat-template",
-                    turn + 1
-                )));
-            }
-            caveats
-                .extend((turn == last && !continues_prompt).then_some(Caveat::PromptNotContinued));
-            spans.push((message.lesson, span));
+    for (turn, message) in written.iter().enumerate().filter(|(_, m)| m.lesson != Lesson::Context) {
+        let (span, continues_prompt) = search.span(&whole, turn)?;
+        if !continues_prompt && !tags_are_harmless {
+            return Err(Error::Template(format!(
+                "the chat template rewrites message {} in a way that hides where it starts; give \
+                 another --chat-template",
+                turn + 1
+            )));
         }
+        caveats.extend((turn == last && !continues_prompt).then_some(Caveat::PromptNotContinued));
+        spans.push((message.lesson, span));
     }
-    caveats.extend(search.other_caveats(conversation)?);
     Ok(Answers { text: whole.text, spans, caveats })
 }
 
@@ -78,18 +75,16 @@ impl Search<'_> {
         Ok(Rendering::new(&self.dialect.render(self.conversation, count, prompt)?))
     }
 
-    /// The generation prompt for message `turn`.
-    fn prompt(&self, turn: usize) -> Result<Rendering> {
-        match self.render(turn, true) {
-            // Most templates cannot write a chat of no messages. A greeting then trains whole.
-            Err(_) if turn == 0 => Ok(Rendering::default()),
-            prompt => prompt,
-        }
-    }
-
     /// The bytes of answer `turn` in `whole`, and whether it goes on from its generation prompt.
     fn span(&self, whole: &Rendering, turn: usize) -> Result<(Range<usize>, bool)> {
-        let (start, continues_prompt) = start_of_answer(whole, &self.prompt(turn)?);
+        let (start, continues_prompt) = match self.render(turn, true) {
+            // The answer is a greeting, and many templates cannot write a chat of no messages.
+            Err(_) if turn == 0 => {
+                let prompt = &self.dialect.generation_prompt;
+                whole.text.find(prompt).map_or((0, false), |at| (at + prompt.len(), true))
+            }
+            prompt => start_of_answer(whole, &prompt?),
+        };
         let closing = &self.dialect.closing;
         let mut through = self.render(turn + 1, false)?;
         let closed = through.text.strip_suffix(&closing.epilogue);
@@ -125,7 +120,8 @@ impl Search<'_> {
     /// The chat as inference meets it: the generation prompt, and then the last answer. Some
     /// templates write a system message only into such a prompt, and some drop all reasoning.
     fn reassemble(&self) -> Result<Rendering> {
-        let (mut whole, through) = (self.prompt(self.last)?, self.render(self.last + 1, false)?);
+        let (mut whole, through) =
+            (self.render(self.last, true)?, self.render(self.last + 1, false)?);
         let (mut start, _) = start_of_answer(&through, &whole);
         let lacks_reasoning = self
             .missing(&through)

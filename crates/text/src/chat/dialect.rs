@@ -29,6 +29,8 @@ pub struct Dialect {
     takes_object_results: bool,
     pub has_think_tags: bool,
     pub closing: Closing,
+    /// What `add_generation_prompt` adds after a question.
+    pub generation_prompt: String,
 }
 
 /// What a template writes after the text of a chat's last answer.
@@ -59,6 +61,7 @@ impl Dialect {
             takes_object_results: true,
             has_think_tags: source.contains("</think>"),
             closing: Closing::default(),
+            generation_prompt: String::new(),
         };
         let mut plain = Conversation {
             messages: vec![Message::new("user", "?"), Message::new("assistant", ANSWER)],
@@ -75,6 +78,9 @@ impl Dialect {
         let [last, earlier] =
             [&text, &longer].map(|text| text.split_once(ANSWER).map_or("", |(_, after)| after));
         dialect.closing = Closing::split(last, earlier, tokenizer)?;
+        let [bare, prompted] =
+            [false, true].map(|add| dialect.render(&plain, 1, add).unwrap_or_default());
+        dialect.generation_prompt = prompted.strip_prefix(&bare).unwrap_or_default().into();
         dialect.find_call_spelling();
         Ok(dialect)
     }
@@ -168,8 +174,11 @@ impl CallSpelling {
 }
 
 impl Closing {
-    /// Splits what comes `after` a last answer. The model stops at its first special token, unless
-    /// a stop token follows at once, and does so after an `earlier` answer too.
+    /// Splits what comes `after` a last answer, at its first special token as a rule.
+    ///
+    /// Some templates write two in a row. In `<|END_RESPONSE|><|END_OF_TURN|>` the second is the
+    /// stop token, and the model must write both. In `<|end|></s>` it ends only the whole text,
+    /// which shows in that it does not follow an `earlier` answer.
     fn split(after: &str, earlier: &str, tokenizer: &Tokenizer) -> Result<Self> {
         let (ids, offsets) = encode_with_offsets(tokenizer, after)?;
         let is_special = |at: &usize| tokenizer.is_special(ids[*at]);

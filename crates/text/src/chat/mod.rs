@@ -229,12 +229,12 @@ impl Chat {
                 "the chat has {count} messages; split it into chats of up to {MAX_MESSAGES}"
             )));
         }
-        let uses_tools =
-            conversation.tools.is_some() || conversation.messages.iter().any(Message::calls_tools);
-        let for_tools = self.tool_use.as_ref().filter(|_| uses_tools);
-        // `transformers` goes by the list alone, which serves as long as the default has calls.
-        let is_needed = |_: &_| conversation.tools.is_some() || !self.default.has_tool_calls();
-        Ok(for_tools.filter(is_needed).unwrap_or(&self.default))
+        // `transformers` goes by the list of tools alone. A call without one needs the template
+        // for tools too, if the default cannot write it.
+        let has_calls = conversation.messages.iter().any(Message::calls_tools);
+        let needs_tools =
+            conversation.tools.is_some() || (has_calls && !self.default.has_tool_calls());
+        Ok(self.tool_use.as_ref().filter(|_| needs_tools).unwrap_or(&self.default))
     }
 }
 

@@ -172,6 +172,14 @@ fn a_template_that_demands_alternating_roles_takes_a_call_and_its_result() {
 }
 
 #[test]
+fn a_greeting_trains_without_its_header_though_the_template_needs_a_message() {
+    let needy = format!("{{{{ messages[0].role[:0] }}}}{}", template("{{ m.content }}", ""));
+    let mut messages = turns(&["a", "b"]);
+    messages.messages.insert(0, Message::new("assistant", "Hi"));
+    assert_eq!(answers_under(&needy, &messages), ["Hi<|end|>", "b<|end|>"]);
+}
+
+#[test]
 fn a_template_that_looks_into_the_text_still_gives_its_own_ids() {
     let counting = template("{{ m.content | length }} {{ m.content }}", "");
     assert_eq!(answers_under(&counting, &turns(&["a", "bcd"])), ["3 bcd<|end|>"]);
@@ -190,6 +198,7 @@ fn chatml_adds_its_markers_and_the_saved_files_keep_defaults_and_the_stop_token(
 
         let end = base.len() as u32 + 1;
         assert_eq!(saved.stop_tokens(), [&[end], base.stop_tokens()].concat());
+        assert_eq!(saved.end(), Some(end));
         assert_eq!(saved.encode("the and").unwrap(), base.encode("the and").unwrap());
         let prompt = Chat::new(&saved).unwrap().prompt(&turns(&["a"])).unwrap();
         assert!(saved.decode(&prompt).contains("system\nBe {{brief}}\n<|im_end|>"));

@@ -3,7 +3,7 @@
 use anetrain_models::Lora;
 use serde::Serialize;
 
-use super::{Settings, lasting, target_names};
+use super::{Settings, target_names, with_absolute_template};
 use crate::{Error, Result, TrainOptions};
 
 impl Settings {
@@ -38,16 +38,19 @@ impl Settings {
         self.sample_tokens = options.sample_tokens.unwrap_or(self.sample_tokens);
         self.patience = options.patience.or(self.patience);
         // A template may have moved. The hash of the tokens shows whether it is the same.
-        self.data.chat_template = lasting(&options.data).chat_template.or(self.data.chat_template);
+        self.data.chat_template =
+            with_absolute_template(&options.data).chat_template.or(self.data.chat_template);
         self.check()?;
         Ok((self, changes))
     }
 
-    /// Takes the options that say which fields hold the examples.
+    /// Takes the options that say which rows and fields hold the examples.
     pub(crate) fn take_fields(&mut self, options: &TrainOptions) {
         self.text_field = options.text_field.clone().or(self.text_field.take());
         self.data.prompt_field = options.data.prompt_field.clone();
         self.data.completion_field = options.data.completion_field.clone();
+        (self.data.split, self.data.subset) =
+            (options.data.split.clone(), options.data.subset.clone());
     }
 
     /// Takes the settings that neither the optimizer's state nor the place in the data depends on.

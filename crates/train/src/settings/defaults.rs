@@ -1,6 +1,6 @@
 //! The defaults that follow from the model and the data. `docs/training.md` has the measurements.
 
-use anetrain_data::Dataset;
+use anetrain_data::{Dataset, Rows};
 use anetrain_formats::Model;
 use anetrain_ir::Program;
 
@@ -16,16 +16,47 @@ const DEFAULT_TOKENS: usize = 1024;
 /// A model needs about this many updates to learn a task, however few examples show it. Small data
 /// gets them from smaller batches first, which cost nothing, and then from more epochs.
 const ENOUGH_UPDATES: u64 = 90;
-/// Further passes over the same examples would only have the model learn them by heart.
+/// Few short examples would fill only a few rows, so the default row is halved until there are this
+/// many, or until it is this short.
+const ENOUGH_ROWS: usize = 30;
+const SHORTEST_DEFAULT_SEQ: usize = 32;
+/// Further passes over the same examples would only have the model learn them by heart. A trained
+/// model does so much sooner with free text: prose, or answers that are this long on average.
 const MOST_EPOCHS: u64 = 10;
+const MOST_EPOCHS_OF_FREE_TEXT: u64 = 2;
+const FREE_TEXT_TOKENS: u64 = 64;
 /// An evaluation may always cost this much: a few seconds on a laptop's CPU.
 const EVALUATION_FLOPS: f64 = 1e12;
 /// Beyond that, it may cost this share of the training between two evaluations.
 const EVALUATION_SHARE: f64 = 0.05;
 
 impl Settings {
-    /// Fills in the defaults that follow from the number of training rows.
-    pub(crate) fn fit_to_rows(&mut self, options: &TrainOptions, rows: usize, program: &Program) {
+    /// Halves the default row if the data fills too few, and says whether it did.
+    pub(crate) fn shorten_rows(
+        &mut self,
+        options: &TrainOptions,
+        rows: usize,
+        data: &Dataset,
+    ) -> bool {
+        let is_free =
+            options.seq.is_none() && options.steps.is_none() && !data.corpora()[0].is_stream();
+        let fits = || self.seq / 2 >= longest_example(Some(data)).max(SHORTEST_DEFAULT_SEQ);
+        let shortens = is_free && rows < ENOUGH_ROWS && fits();
+        if shortens {
+            self.seq /= 2;
+        }
+        shortens
+    }
+
+    /// Fills in the defaults that follow from the training rows.
+    pub(crate) fn fit_to_rows(
+        &mut self,
+        options: &TrainOptions,
+        train: &Rows,
+        model: &Model,
+        program: &Program,
+    ) {
+        let rows = train.len();
         self.count_steps(rows);
         if options.steps.is_none() {
             while options.batch.is_none() && self.batch > 1 && self.steps < ENOUGH_UPDATES {
@@ -33,7 +64,11 @@ impl Settings {
                 self.count_steps(rows);
             }
             if options.epochs.is_none() {
-                self.epochs = Some(ENOUGH_UPDATES.div_ceil(self.steps).min(MOST_EPOCHS));
+                let is_long =
+                    |examples| train.trained_tokens() > FREE_TEXT_TOKENS * examples as u64;
+                let memorises = !model.is_random() && train.examples().is_none_or(is_long);
+                let most = if memorises { MOST_EPOCHS_OF_FREE_TEXT } else { MOST_EPOCHS };
+                self.epochs = Some(ENOUGH_UPDATES.div_ceil(self.steps).min(most));
                 self.count_steps(rows);
             }
         }
@@ -52,10 +87,15 @@ impl Settings {
 
 /// Long enough for every example, within reason.
 pub(crate) fn default_seq(model: &Model, data: Option<&Dataset>) -> usize {
+    let enough = longest_example(data).next_multiple_of(64);
+    enough.clamp(DEFAULT_SEQ, LONGEST_DEFAULT_SEQ).min(model.config().context)
+}
+
+/// The most inputs that an example has.
+fn longest_example(data: Option<&Dataset>) -> usize {
     let corpora = data.into_iter().flat_map(Dataset::corpora).filter(|corpus| !corpus.is_stream());
     let lengths = corpora.flat_map(|corpus| corpus.examples()).map(|range| range.end - range.start);
-    let longest = lengths.max().unwrap_or(0).saturating_sub(1) as usize;
-    longest.next_multiple_of(64).clamp(DEFAULT_SEQ, LONGEST_DEFAULT_SEQ).min(model.config().context)
+    lengths.max().unwrap_or(0).saturating_sub(1) as usize
 }
 
 pub(crate) fn default_batch(seq: usize) -> usize {

@@ -84,7 +84,7 @@ impl Settings {
             shuffle: options.shuffle.unwrap_or(true),
             val_fraction: options.val_fraction,
             hold_out: options.hold_out.unwrap_or_default(),
-            data: lasting(&options.data),
+            data: with_absolute_template(&options.data),
             text_field: options.text_field.clone(),
             train_on_prompts: options.train_on_prompts.unwrap_or(false),
             lora_rank: options.lora_rank,
@@ -181,7 +181,7 @@ impl Settings {
 }
 
 /// With a template's path made absolute, so that a resume finds it from any working directory.
-fn lasting(data: &DataOptions) -> DataOptions {
+fn with_absolute_template(data: &DataOptions) -> DataOptions {
     let mut data = data.clone();
     let path = data.chat_template.as_deref().filter(|name| !["chatml", "none"].contains(name));
     if let Some(path) = path.and_then(|path| std::fs::canonicalize(path).ok()) {
