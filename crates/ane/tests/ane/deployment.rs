@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use anetrain_ane::{Ane, AneOptions, core_ml_module};
-use anetrain_ane_sim::{Fault, Faulty, Simulator};
+use anetrain_ane_sim::Simulator;
 use anetrain_ane_sys::{Chip, Driver, Port};
 use anetrain_conformance::{
     Case, FP16_TOLERANCE, Llama, cases, random_tokens, read_slot, relative_error,
@@ -14,12 +14,7 @@ use anetrain_mil_eval::{read_port, write_port};
 
 /// A device, its simulator, and the text of every program that it has compiled.
 fn watched() -> (Ane, Simulator, Arc<Mutex<Vec<String>>>) {
-    let (simulator, texts) = (Simulator::new(Chip::M4), Arc::new(Mutex::new(Vec::new())));
-    let log = Arc::clone(&texts);
-    let driver = Faulty::new(Arc::new(simulator.clone()), Fault::Refuse).only(move |text| {
-        log.lock().unwrap().push(text.to_owned());
-        false
-    });
+    let (driver, simulator, texts) = crate::recording_driver();
     (
         Ane::new(Arc::new(driver), AneOptions { strict: true, ..AneOptions::default() }),
         simulator,

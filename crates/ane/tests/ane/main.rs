@@ -5,13 +5,14 @@ mod deployment;
 mod faults;
 mod planning;
 mod range;
+mod snapshots;
 mod strides;
 mod token_rows;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anetrain_ane::{Ane, AneOptions, Form};
-use anetrain_ane_sim::Simulator;
+use anetrain_ane_sim::{Fault, Faulty, Simulator};
 use anetrain_ane_sys::Chip;
 use anetrain_conformance::{ADAMW, Case, read_slot, relative_error};
 use anetrain_ir::{Device, Executable, Reference, Result, Slot};
@@ -22,6 +23,17 @@ fn strict(chip: Chip, form: Form) -> Ane {
         Arc::new(Simulator::new(chip)),
         AneOptions { form, strict: true, ..AneOptions::default() },
     )
+}
+
+/// A driver, its simulator, and the text of every program that it has compiled.
+fn recording_driver() -> (Faulty, Simulator, Arc<Mutex<Vec<String>>>) {
+    let (simulator, texts) = (Simulator::new(Chip::M4), Arc::new(Mutex::new(Vec::new())));
+    let log = Arc::clone(&texts);
+    let driver = Faulty::new(Arc::new(simulator.clone()), Fault::Refuse).only(move |text| {
+        log.lock().unwrap().push(text.to_owned());
+        false
+    });
+    (driver, simulator, texts)
 }
 
 /// Loads a case and takes the gradients of one batch.
