@@ -5,5 +5,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
-    let _ = anetrain_train::Checkpoint::open(std::io::Cursor::new(file));
+    let _ = anetrain::diagnostics::Checkpoint::open(std::io::Cursor::new(file));
 });

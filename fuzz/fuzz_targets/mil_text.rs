@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use anetrain_ane_sys::Chip;
+use anetrain_chip::Chip;
 use anetrain_mil::{check, parse};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {

@@ -4,7 +4,7 @@
 
 use std::fs;
 
-use anetrain_formats::Model;
+use anetrain_formats::StoredModel;
 
 const CONFIG: &str = r#"{"model_type": "qwen2", "vocab_size": 3, "hidden_size": 2,
     "intermediate_size": 1, "num_hidden_layers": 1, "num_attention_heads": 1}"#;
@@ -14,7 +14,7 @@ const ADAPTER: &str =
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let adapter = tempfile::tempdir().unwrap();
     let [base, config] = ["base", "config.json"].map(|name| adapter.path().join(name));
-    let open = |path| Model::open(path, 0, &|id| Err(id.into()));
+    let open = |path| StoredModel::open(path, 0, &|id| Err(id.into()));
     fs::write(&config, CONFIG).unwrap();
     let random = open(&config).unwrap();
     let program = random.program().unwrap();
@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         [(adapter.path(), "adapter_model.safetensors"), (base.as_path(), "model.safetensors")]
     {
         fs::write(folder.join(file), bytes).unwrap();
-        let Ok(model) = open(folder).map(Model::merged) else { continue };
+        let Ok(model) = open(folder).map(StoredModel::merged) else { continue };
         let weights = model.weights(&program);
         program.params.iter().for_each(|param| drop(weights.named(&param.name)));
     }

@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anetrain_ane::{Ane, AneOptions, Form, WeightGrads};
 use anetrain_ane_double::{Backend, Bytes, count, known_api, set_backend};
 use anetrain_ane_sim::Simulator;
-use anetrain_ane_sys::{Chip, Driver, DriverError, Element, Model, Port, Surface};
+use anetrain_ane_sys::{Chip, CompiledProgram, Driver, DriverError, Element, Port, Surface};
 use anetrain_conformance::{FP16_TOLERANCE, Suite};
 use anetrain_probes::{Finding, bench, examine};
 use serde_json::{Value, json};
 
-type Compiled = Arc<(Simulator, Box<dyn Model>)>;
+type Compiled = Arc<(Simulator, Box<dyn CompiledProgram>)>;
 
 static PROGRAMS: Mutex<Vec<Compiled>> = Mutex::new(Vec::new());
 

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anetrain_ane_sys::{Driver, DriverError, DriverInfo, ErrorKind, Model, Port, Request, Surface};
+use anetrain_ane_sys::{
+    CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, Port, Request, Surface,
+};
 
 use crate::wrapped::{Hooks, Surfaces, wrap};
 
@@ -82,7 +84,11 @@ impl Driver for Faulty {
         self.inner.info()
     }
 
-    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn Model>, DriverError> {
+    fn load(
+        &self,
+        text: &str,
+        blob: Option<&[u8]>,
+    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
         let (kind, message) = match self.state.fault {
             _ if !(self.picks)(text) => return self.inner.load(text, blob),
             Fault::Refuse => (ErrorKind::Refused, "ANECCompile() FAILED: InvalidMILProgram"),

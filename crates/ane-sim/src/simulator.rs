@@ -4,7 +4,8 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anetrain_ane_sys::{
-    Chip, Driver, DriverError, DriverInfo, ErrorKind, MemorySurface, Model, Request, Surface,
+    Chip, CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, MemorySurface, Request,
+    Surface,
 };
 use anetrain_mil::{Diagnostic, Limits, Program, check, parse, resolve};
 use anetrain_mil_eval::{Evaluator, refusal};
@@ -93,7 +94,11 @@ impl Driver for Simulator {
         DriverInfo { chip: self.chip, chip_name, os: std::env::consts::OS.into(), simulated: true }
     }
 
-    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn Model>, DriverError> {
+    fn load(
+        &self,
+        text: &str,
+        blob: Option<&[u8]>,
+    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
         self.ledger.update(|counters| counters.compiles += 1);
         let program = parse(text).map_err(|error| refusal(&error))?;
         if self.applies_rules {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anetrain_ane_sys::{DriverError, Model, Port, Request, Surface};
+use anetrain_ane_sys::{CompiledProgram, DriverError, Port, Request, Surface};
 
 pub(crate) type Surfaces = Vec<Arc<dyn Surface>>;
 
@@ -15,16 +15,16 @@ pub(crate) trait Hooks: Send + Sync + 'static {
     fn evaluate(&self, request: &mut dyn Request, outputs: &Surfaces) -> Result<(), DriverError>;
 }
 
-pub(crate) fn wrap(model: Box<dyn Model>, hooks: impl Hooks) -> Box<dyn Model> {
+pub(crate) fn wrap(model: Box<dyn CompiledProgram>, hooks: impl Hooks) -> Box<dyn CompiledProgram> {
     Box::new(WrappedModel { model, hooks: Arc::new(hooks) })
 }
 
 struct WrappedModel {
-    model: Box<dyn Model>,
+    model: Box<dyn CompiledProgram>,
     hooks: Arc<dyn Hooks>,
 }
 
-impl Model for WrappedModel {
+impl CompiledProgram for WrappedModel {
     fn inputs(&self) -> &[Port] {
         self.model.inputs()
     }

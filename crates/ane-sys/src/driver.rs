@@ -12,7 +12,11 @@ pub trait Driver: Send + Sync {
 
     /// Compiles and loads MIL text. `blob` is the whole of `@model_path/weights/weight.bin`.
     /// The program is unloaded once the model and all of its requests are dropped.
-    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn Model>, DriverError>;
+    fn load(
+        &self,
+        text: &str,
+        blob: Option<&[u8]>,
+    ) -> Result<Box<dyn CompiledProgram>, DriverError>;
 
     /// A zeroed surface of at least `bytes`.
     fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>, DriverError>;
@@ -32,7 +36,7 @@ pub struct DriverInfo {
 }
 
 /// A loaded program.
-pub trait Model: Send + Sync {
+pub trait CompiledProgram: Send + Sync {
     /// The input ports in index order, which is by sorted name and not by declaration.
     fn inputs(&self) -> &[Port];
 

@@ -6,12 +6,11 @@
 //! Internal to anetrain: nothing here is a stable interface.
 
 pub mod apple;
-mod chip;
 mod driver;
 mod memory;
 
-pub use chip::Chip;
+pub use anetrain_chip::Chip;
 pub use driver::{
-    Driver, DriverError, DriverInfo, Element, ErrorKind, Model, Port, Request, Surface,
+    CompiledProgram, Driver, DriverError, DriverInfo, Element, ErrorKind, Port, Request, Surface,
 };
 pub use memory::MemorySurface;

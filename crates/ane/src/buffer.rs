@@ -22,7 +22,7 @@ pub struct Buffer {
 
 /// A buffer, and how it holds its values at present.
 #[derive(Clone)]
-pub struct Stored {
+pub struct ScaledBuffer {
     pub buffer: Buffer,
     pub scale: Scale,
 }
@@ -108,7 +108,7 @@ impl Buffer {
     }
 
     /// The largest stored magnitude. It is not finite if any element is not.
-    pub fn peak(&self) -> Result<f32> {
+    pub fn amax(&self) -> Result<f32> {
         let of_row =
             |row: &[f16]| row[..self.width].iter().map(|x| (x.to_bits() & 0x7fff) as i16).max();
         let bits = self.read(|data| data.chunks(self.stride()).filter_map(of_row).max())?;
@@ -140,12 +140,12 @@ impl Buffer {
         self.merge(to, source, [0, 0], [source.rows, source.width], <[f16]>::copy_from_slice)
     }
 
-    pub fn unscaled(&self, peak: f32) -> Stored {
-        Stored { buffer: self.clone(), scale: Scale::unscaled(peak) }
+    pub fn unscaled(&self, amax: f32) -> ScaledBuffer {
+        ScaledBuffer { buffer: self.clone(), scale: Scale::unscaled(amax) }
     }
 }
 
-impl Stored {
+impl ScaledBuffer {
     /// The true values, without the padding of the rows.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
         let (mut values, factor) = (self.buffer.to_vec()?, self.scale.factor().recip());
@@ -155,7 +155,7 @@ impl Stored {
 }
 
 /// The largest magnitude. It is not finite if any element is not.
-pub fn peak_of(values: &[f32]) -> f32 {
+pub fn amax_of(values: &[f32]) -> f32 {
     // Magnitudes order as their bits do, NaN above infinity, and integers vectorise.
     f32::from_bits(
         values.iter().map(|x| (x.to_bits() & 0x7fff_ffff) as i32).max().unwrap_or(0) as u32

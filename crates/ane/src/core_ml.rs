@@ -4,22 +4,23 @@
 //! to adapt the scales, so they are fixed from one run on the CPU, which leaves every tensor a
 //! factor of at least 64 below overflow.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use anetrain_ir::{Error, Program, Result, Weights};
+use anetrain_ir::{Error, Program, Result, Schedule, Weights};
 use anetrain_mil::{Builder, DType, Module, Type, Value};
 use anetrain_mil_eval::HostDriver;
 use half::f16;
 
-use crate::buffer::{Stored, peak_of, rows_of};
+use crate::buffer::{ScaledBuffer, amax_of, rows_of};
+use crate::constants::{constant_classifier, constant_params, logits_function};
 use crate::emit::emit;
 use crate::engine::Engine;
 use crate::graph::{Binary, Constant, Graph, Id, Kind, padded};
-use crate::inline::{inline, known_params, known_shards, logits_function};
-use crate::kernel::{Kernel, Site};
+use crate::kernel::{CallSite, Kernel};
+use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::{Feed, Geometry, Lowered};
-use crate::parameters::{Sharding, read_param};
-use crate::recipe::{Recipe, Work};
+use crate::parameters::Sharding;
 use crate::scaling::{Aim, Scale, TARGET};
 use crate::{AneOptions, tables};
 
@@ -38,22 +39,28 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
     let engine = Engine::new(Arc::new(HostDriver::new()), AneOptions::default());
     let sharding = Sharding::of(program, program.classifier);
     let mut builder = Builder::new();
-    let mut hidden = add_embedding(&mut builder, &engine, program, weights, sample)?;
-
-    let mut add = |work, input: &(Value, Stored), name: &str| {
-        add_calibrated(&mut builder, &engine, work, geometry, input, name)
-    };
-    for (index, call) in program.calls.iter().enumerate() {
-        let inlined = inline(program, index..index + 1, &call.name);
-        let work =
-            Work::Function(inlined.function, known_params(program, &inlined.params, weights)?);
-        hidden = add(work, &hidden, &call.name)?.remove(0);
+    let schedule = Schedule::forward(program);
+    let embedded = add_embedding(&mut builder, &engine, program, weights, sample)?;
+    let (mut activations, mut shards) =
+        (HashMap::from([(schedule.steps[0].results[0], embedded)]), Vec::new());
+    let last_uses = schedule.last_uses();
+    for (index, step) in schedule.steps.iter().enumerate().skip(1) {
+        let inputs: Vec<_> =
+            step.operands.iter().filter_map(|value| activations.get(value)).cloned().collect();
+        activations.retain(|&value, _| last_uses[value] > index);
+        let mut add =
+            |work, name| add_calibrated(&mut builder, &engine, work, geometry, &inputs, name);
+        if let Some(callee) = step.callee() {
+            let constants = constant_params(program, &step.operands, weights)?;
+            let work = Work::Function(schedule.functions[callee.function].clone(), constants);
+            activations.extend(step.results.iter().copied().zip(add(work, &callee.name)?));
+        } else {
+            let work =
+                Work::Function(logits_function(sharding), constant_classifier(program, weights)?);
+            shards = add(work, "the classifier")?;
+        }
     }
-    let classifier = known_shards(sharding, &read_param(program, program.classifier, weights)?);
-    let shards =
-        add(Work::Function(logits_function(sharding), classifier), &hidden, "the classifier")?;
-
-    let largest = shards.iter().map(|(_, stored)| stored.scale.peak).fold(0.0, f32::max);
+    let largest = shards.iter().map(|(_, stored)| stored.scale.amax).fold(0.0, f32::max);
     if largest >= LOGIT_LIMIT {
         return Err(Error::Numeric(format!(
             "the model's logits reach {largest:.0}, and a Core ML package gives them in fp16, \
@@ -62,7 +69,7 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
         )));
     }
     let unscale =
-        |(logits, stored): (Value, Stored)| at_true_size(&mut builder, logits, stored.scale);
+        |(logits, stored): (Value, ScaledBuffer)| at_true_size(&mut builder, logits, stored.scale);
     let shards: Vec<Value> = shards.into_iter().map(unscale).collect();
     let logits = builder.concat(&shards, 1);
     let logits =
@@ -92,11 +99,11 @@ fn add_embedding(
     program: &Program,
     weights: &dyn Weights,
     sample: &[u32],
-) -> Result<(Value, Stored)> {
+) -> Result<(Value, ScaledBuffer)> {
     let (vocabulary, width) = (program.vocabulary(), program.width());
-    let rows = read_param(program, program.embedding, weights)?;
+    let rows = weights.values(program.embedding, program.param(program.embedding))?;
     // One scale must do for every token, not only for those of the sample.
-    let mut scale = Scale::fitting(peak_of(&rows), TARGET);
+    let mut scale = Scale::fitting(amax_of(&rows), TARGET);
     scale.exponent = scale.exponent.min(0);
     let element = |token: usize, channel: usize| {
         if channel < width { rows[token * width + channel] * scale.factor() } else { 0.0 }
@@ -110,7 +117,7 @@ fn add_embedding(
         builder.constant(&[vocabulary, padded(width)], &halves(vocabulary, padded(width), element));
     let hidden = builder.gather(table, ids, 0);
     let hidden = builder.transpose(hidden, &[0, 2, 1]);
-    Ok((builder.reshape(hidden, &shape), Stored { buffer, scale }))
+    Ok((builder.reshape(hidden, &shape), ScaledBuffer { buffer, scale }))
 }
 
 /// A matrix in fp16, from each element's row and column.
@@ -119,25 +126,26 @@ fn halves(rows: usize, columns: usize, element: impl Fn(usize, usize) -> f32) ->
     places.map(|(row, column)| f16::from_f32(element(row, column))).collect()
 }
 
-/// Runs a function on the CPU to settle its factors, and adds it to the program with those fixed.
+/// Runs a function on the CPU to find its factors, and adds it to the program with those fixed.
 fn add_calibrated(
     builder: &mut Builder,
     engine: &Arc<Engine>,
     work: Work,
     geometry: Geometry,
-    (input, stored): &(Value, Stored),
+    inputs: &[(Value, ScaledBuffer)],
     name: &str,
-) -> Result<Vec<(Value, Stored)>> {
-    let recipe = Recipe { name: "core_ml".into(), work, geometry, calls: 1, flops: 0 };
-    let mut lowered = recipe.lower();
+) -> Result<Vec<(Value, ScaledBuffer)>> {
+    let spec = KernelSpec { name: "core_ml".into(), work, geometry, calls: 1, flops: 0 };
+    let mut lowered = spec.lower();
     lowered.scaling.aim = Aim::FewFactors;
     let positions: Vec<u32> = (0..geometry.seq as u32).collect();
     let mut tables = tables::Tables::new(geometry);
     tables.set_positions(&positions)?;
     let buffers = engine.buffers(&lowered.result_shapes())?;
-    let mut kernel = Kernel::on_cpu(engine, recipe, &lowered, &mut tables)?;
-    // The first run backs off from what it has not measured yet. The second knows it all.
-    let mut run = || kernel.run(Site { index: 0, name }, std::slice::from_ref(stored), &buffers);
+    let mut kernel = Kernel::on_cpu(engine, spec, &lowered, &mut tables)?;
+    let operands: Vec<ScaledBuffer> = inputs.iter().map(|(_, sample)| sample.clone()).collect();
+    // The first run leaves a margin for tensors that it has yet to measure. The second needs none.
+    let mut run = || kernel.run(CallSite { index: 0, name }, &operands, &buffers);
     let results = run().and_then(|_| run()).map_err(|error| match error {
         // The kernel's own advice is for a run in training.
         Error::Numeric(_) => Error::Numeric(format!(
@@ -156,12 +164,13 @@ fn add_calibrated(
             builder
                 .constant(shape, &halves(rows_of(lowered.inputs[index].shape), shape[3], element))
         }
-        Feed::Operand(_) | Feed::Factors => *input,
+        Feed::Operand(operand) => inputs[*operand].0,
+        Feed::Factors => unreachable!("the factors are constants now"),
     });
     Ok(values.into_iter().zip(results).collect())
 }
 
-/// The graph without its gauges, with each row of factors as a scalar, and no multiplying by one.
+/// The graph without its amax outputs, with each row of factors as a scalar, and no multiplying by one.
 fn with_fixed_factors(lowered: &Lowered, factor: impl Fn(usize) -> f32) -> Graph {
     let (old, mut graph) = (&lowered.graph, Graph::default());
     let is_factors = |id: Id| match old.node(id).kind {

@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anetrain_ane_sys::{Driver, DriverError, DriverInfo, ErrorKind, Model};
+use anetrain_ane_sys::{CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind};
 use anetrain_ir::Result;
 use anetrain_mil::Module;
 use anetrain_mil_eval::HostDriver;
 
 use crate::buffer::Buffer;
-use crate::form::Stage;
+use crate::form::Subgraph;
 use crate::graph::Shape;
-use crate::layout::Layout;
+use crate::partition::Partition;
 use crate::{AneOptions, emit};
 
 /// After this many crashes of the shared compiler service, it is left alone (R46).
@@ -67,9 +67,9 @@ impl Engine {
         }
     }
 
-    pub fn compile(&self, stage: &Stage) -> Result<Box<dyn Model>, DriverError> {
-        let module = emit::module(&stage.graph);
-        if stage.on_host {
+    pub fn compile(&self, subgraph: &Subgraph) -> Result<Box<dyn CompiledProgram>, DriverError> {
+        let module = emit::module(&subgraph.graph);
+        if subgraph.on_host {
             return self.host.load(&module.program.to_string(), module.blob.as_deref());
         }
         self.check_rules(&module)?;
@@ -105,11 +105,11 @@ impl Engine {
         std::mem::take(&mut self.notices.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Writes the MIL of a recipe's layouts, and returns the folder.
+    /// Writes the MIL of a kernel's partitions, and returns the folder.
     pub fn save_sources<'a>(
         &self,
         name: &str,
-        layouts: impl Iterator<Item = &'a Layout>,
+        partitions: impl Iterator<Item = &'a Partition>,
     ) -> std::io::Result<PathBuf> {
         let mut folder = self.report_dir.lock().unwrap_or_else(PoisonError::into_inner);
         let folder = match &mut *folder {
@@ -119,7 +119,7 @@ impl Engine {
             }
         };
         std::fs::create_dir_all(&folder)?;
-        for (file, module) in layouts.flat_map(|layout| layout.modules(name)) {
+        for (file, module) in partitions.flat_map(|partition| partition.modules(name)) {
             std::fs::write(folder.join(file), module.program.to_string())?;
         }
         Ok(folder.clone())

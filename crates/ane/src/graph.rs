@@ -2,6 +2,7 @@
 //!
 //! Every tensor has rank 4, and a last axis that is 1 or a multiple of [`ALIGN`].
 
+use std::fmt;
 use std::sync::Arc;
 
 use half::f16;
@@ -87,8 +88,8 @@ impl Graph {
     pub fn push(&mut self, kind: Kind, args: &[Id], shape: Shape) -> Id {
         let node = Node { kind, args: args.to_vec(), shape };
         let earliest = args.iter().max().map_or(0, |id| id.0);
-        let twin = self.nodes[earliest..].iter().position(|other| *other == node);
-        Id(twin.map(|offset| earliest + offset).unwrap_or_else(|| {
+        let equal = self.nodes[earliest..].iter().position(|other| *other == node);
+        Id(equal.map(|offset| earliest + offset).unwrap_or_else(|| {
             self.nodes.push(node);
             self.nodes.len() - 1
         }))
@@ -142,7 +143,7 @@ impl Graph {
     }
 
     /// The largest magnitude along `axes`.
-    pub fn peak(&mut self, x: Id, axes: &[usize]) -> Id {
+    pub fn amax(&mut self, x: Id, axes: &[usize]) -> Id {
         let magnitudes = self.map(Kind::Abs, x);
         self.max(magnitudes, axes)
     }
@@ -233,5 +234,21 @@ impl Graph {
             .iter()
             .map(|node| 2 * (depth(node) * node.shape.iter().product::<usize>()) as u64)
             .sum()
+    }
+}
+
+impl fmt::Display for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |ids: &[Id]| ids.iter().map(|id| format!(" %{}", id.0)).collect::<String>();
+        for (index, Node { kind, args, shape }) in self.nodes.iter().enumerate() {
+            write!(f, "%{index}: {shape:?} = ")?;
+            match kind {
+                Kind::Constant(Constant::Half(_) | Constant::Int8 { .. }) => {
+                    writeln!(f, "Constant")?
+                }
+                kind => writeln!(f, "{kind:?}{}", list(args))?,
+            }
+        }
+        writeln!(f, "return{}", list(&self.outputs))
     }
 }

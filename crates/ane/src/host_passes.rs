@@ -25,7 +25,7 @@ pub struct HostPasses {
 /// Times the passes on `count` matrices of this shape.
 pub fn time_host_passes(rows: usize, columns: usize, count: usize) -> Result<HostPasses> {
     let engine = Engine::new(Arc::new(HostDriver::new()), AneOptions::default());
-    let param = Param { name: "matrix".into(), ty: Type::Matrix(rows, columns), trainable: true };
+    let param = Param::new("matrix", Type::Matrix(rows, columns), true);
     let optimizer = Optimizer::AdamW { betas: [0.9, 0.95], epsilon: 1e-8 };
     let source: Vec<f32> =
         (0..count * rows * columns).map(|index| (index % 97) as f32 * 1e-3).collect();
@@ -50,7 +50,7 @@ pub fn time_host_passes(rows: usize, columns: usize, count: usize) -> Result<Hos
             .try_for_each(|parameter| parameter.accumulate(0, &parameter.shards[0], 1.0))?;
         let summed = Instant::now();
         let update = Update { step, learning_rate: 1e-5, weight_decay: 0.1, gradient_scale: 1.0 };
-        parameters.iter_mut().try_for_each(|parameter| parameter.update(optimizer, &update))?;
+        parameters.iter_mut().try_for_each(|parameter| parameter.update(&update))?;
         best = HostPasses {
             copy: best.copy.min(copied - start),
             sum: best.sum.min(summed - copied),

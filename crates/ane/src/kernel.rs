@@ -1,4 +1,4 @@
-//! A recipe that is ready to call: its route, its factors and gauges, and what they last read.
+//! A compiled program that is ready to call, with the factors and amax outputs that keep it in range.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,13 +7,13 @@ use std::time::Duration;
 use anetrain_ir::{Error, Placement, Result};
 use half::f16;
 
-use crate::buffer::{Buffer, Stored};
+use crate::buffer::{Buffer, ScaledBuffer};
 use crate::engine::Engine;
-use crate::layout::Layout;
+use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::{Feed, Lowered};
-use crate::recipe::{Recipe, Work};
-use crate::route::{Failure, Route};
-use crate::scaling::{OutOfRange, Readings, Scale, Scaling};
+use crate::partition::Partition;
+use crate::runner::{Failure, Runner};
+use crate::scaling::{Amaxes, OutOfRange, Scale, Scaling};
 use crate::tables::Tables;
 
 /// From here on, fp16 rounds in steps of 0.25 or more.
@@ -21,21 +21,21 @@ const LARGEST_PRECISE_SCORE: f32 = 256.0;
 
 /// One of the places that call a kernel, such as a layer. Each has scales of its own.
 #[derive(Clone, Copy)]
-pub struct Site<'a> {
-    /// Neighbours in this order have similar magnitudes.
+pub struct CallSite<'a> {
+    /// A site that has never run starts from the amaxes of the site with the nearest index.
     pub index: usize,
     pub name: &'a str,
 }
 
-/// A kernel's readings, by site.
-pub type History = BTreeMap<usize, Readings>;
+/// A kernel's amaxes, by site.
+pub type History = BTreeMap<usize, Amaxes>;
 
 pub struct Kernel {
-    pub recipe: Recipe,
+    pub spec: KernelSpec,
     pub history: History,
-    pub route: Route,
-    /// The CPU's route while the engine's is in use, or the reverse.
-    pub spare: Option<Route>,
+    pub runner: Runner,
+    /// The CPU's runner while the engine's is in use, or the reverse.
+    pub spare: Option<Runner>,
     /// What one call took on the engine, in the self-check.
     pub engine_time: Duration,
     /// What it took on the CPU.
@@ -50,19 +50,19 @@ pub struct Ports {
     /// The inputs after the operands.
     extras: Vec<Buffer>,
     pub factors: Option<Buffer>,
-    pub gauges: Vec<Buffer>,
+    pub amax_outputs: Vec<Buffer>,
 }
 
 impl Ports {
     pub fn call(
         &self,
-        route: &mut Route,
-        operands: &[Stored],
+        runner: &mut Runner,
+        operands: &[ScaledBuffer],
         results: &[Buffer],
     ) -> Result<(), Failure> {
         let inputs: Vec<&Buffer> =
             operands.iter().map(|operand| &operand.buffer).chain(&self.extras).collect();
-        route.run(&inputs, &results.iter().chain(&self.gauges).collect::<Vec<_>>())
+        runner.run(&inputs, &results.iter().chain(&self.amax_outputs).collect::<Vec<_>>())
     }
 
     fn set_factors(&self, factors: &[f32]) -> Result<()> {
@@ -79,7 +79,7 @@ impl Kernel {
     /// A kernel that runs on the CPU. The self-check moves it to the engine.
     pub fn on_cpu(
         engine: &Arc<Engine>,
-        recipe: Recipe,
+        spec: KernelSpec,
         lowered: &Lowered,
         tables: &mut Tables,
     ) -> Result<Self> {
@@ -91,35 +91,35 @@ impl Kernel {
                 Feed::Table(table) => extras.push(tables.get(&*engine.driver, table)?),
             }
         }
-        let gauges = engine.buffers(&lowered.gauge_shapes())?;
-        let mut route = Route::new(Layout::new(&recipe, lowered, None));
-        route.load(engine).map_err(|failure| match failure {
+        let amax_outputs = engine.buffers(&lowered.amax_shapes())?;
+        let mut runner = Runner::new(Partition::new(&spec, lowered, None));
+        runner.load(engine).map_err(|failure| match failure {
             Failure::Program(error) => {
-                Error::Device(format!("the CPU cannot run {}: {error}", recipe.name))
+                Error::Device(format!("the CPU cannot run {}: {error}", spec.name))
             }
             Failure::Fatal(error) => error,
         })?;
         Ok(Self {
-            recipe,
+            spec,
             history: History::new(),
-            route,
+            runner,
             spare: None,
             engine_time: Duration::ZERO,
             cpu_time: Duration::ZERO,
-            ports: Ports { extras, factors, gauges },
+            ports: Ports { extras, factors, amax_outputs },
             scaling: lowered.scaling.clone(),
             engine: engine.clone(),
         })
     }
 
-    /// Like [`Kernel::settle`], and tells the user if attention has lost its precision.
+    /// Like [`Kernel::run_in_range`], and tells the user if attention has lost its precision.
     pub fn run(
         &mut self,
-        site: Site<'_>,
-        operands: &[Stored],
+        site: CallSite<'_>,
+        operands: &[ScaledBuffer],
         results: &[Buffer],
-    ) -> Result<Vec<Stored>> {
-        let results = self.settle(site, operands, results)?;
+    ) -> Result<Vec<ScaledBuffer>> {
+        let results = self.run_in_range(site, operands, results)?;
         let score = self.scaling.largest_score(&self.history[&site.index]);
         if score > LARGEST_PRECISE_SCORE && !self.is_on_cpu() {
             self.engine.notify_once("scores", || {
@@ -135,64 +135,64 @@ impl Kernel {
     }
 
     /// Fills `results`, as often as it takes to find scales at which every value is sound.
-    pub fn settle(
+    pub fn run_in_range(
         &mut self,
-        site: Site<'_>,
-        operands: &[Stored],
+        site: CallSite<'_>,
+        operands: &[ScaledBuffer],
         results: &[Buffer],
-    ) -> Result<Vec<Stored>> {
-        let Self { recipe, history, route, ports, scaling, engine, .. } = self;
+    ) -> Result<Vec<ScaledBuffer>> {
+        let Self { spec, history, runner, ports, scaling, engine, .. } = self;
         let nearest = history.iter().min_by_key(|(index, _)| index.abs_diff(site.index));
-        let mut readings = nearest.map(|(_, readings)| readings.clone()).unwrap_or_default();
+        let mut amaxes = nearest.map(|(_, amaxes)| amaxes.clone()).unwrap_or_default();
         let scales: Vec<Scale> = operands.iter().map(|operand| operand.scale).collect();
-        let settled = scaling.settle(&scales, &mut readings, |factors| {
+        let scales = scaling.run_in_range(&scales, &mut amaxes, |factors| {
             ports.set_factors(factors)?;
-            call_or_rebuild(engine, &recipe.name, route, |route| {
-                ports.call(route, operands, results)
+            call_or_rebuild(engine, &spec.name, runner, |runner| {
+                ports.call(runner, operands, results)
             })?;
-            ports.gauges.iter().map(Buffer::peak).collect()
+            ports.amax_outputs.iter().map(Buffer::amax).collect()
         })?;
-        let settled = settled.map_err(|OutOfRange| {
+        let scales = scales.map_err(|OutOfRange| {
             Error::Numeric(format!(
                 "no scale brings the values of {} into the Neural Engine's fp16 range \
                  (program {}); lower --lr if the run is diverging, or use --device cpu",
-                site.name, recipe.name
+                site.name, spec.name
             ))
         })?;
-        history.insert(site.index, readings);
+        history.insert(site.index, amaxes);
         Ok(results
             .iter()
-            .zip(settled)
-            .map(|(buffer, scale)| Stored { buffer: buffer.clone(), scale })
+            .zip(scales)
+            .map(|(buffer, scale)| ScaledBuffer { buffer: buffer.clone(), scale })
             .collect())
     }
 
-    /// Frees the spare route, and the f32 values of weights that are now compiled in.
-    pub fn shed(&mut self) {
+    /// Frees the spare runner, and the f32 values of weights that are now compiled in.
+    pub fn free_unused(&mut self) {
         self.spare = None;
-        if let Work::Function(_, known) = &mut self.recipe.work {
-            known.clear();
+        if let Work::Function(_, constants) = &mut self.spec.work {
+            constants.clear();
         }
     }
 
     pub fn is_on_cpu(&self) -> bool {
-        self.route.layout.form.is_none()
+        self.runner.partition.form.is_none()
     }
 
-    /// Changes to the spare route, if there is one and it runs where asked.
+    /// Changes to the spare runner, if there is one and it runs where asked.
     pub fn move_to(&mut self, cpu: bool) {
         if self.is_on_cpu() != cpu
             && let Some(spare) = &mut self.spare
         {
-            std::mem::swap(&mut self.route, spare);
+            std::mem::swap(&mut self.runner, spare);
         }
     }
 
-    /// Takes the readings of an earlier process, unless they are for another program.
+    /// Takes the amaxes of an earlier process, unless they are for another program.
     pub fn restore(&mut self, history: History) {
-        let is_sound = |readings: &Readings| {
-            readings.len() == self.scaling.gauge_count()
-                && readings.iter().flatten().all(|peak| (0.0..=f32::MAX).contains(peak))
+        let is_sound = |amaxes: &Amaxes| {
+            amaxes.len() == self.scaling.amax_count()
+                && amaxes.iter().flatten().all(|amax| (0.0..=f32::MAX).contains(amax))
         };
         if history.values().all(is_sound) {
             self.history = history;
@@ -200,7 +200,7 @@ impl Kernel {
     }
 
     pub fn placement(&self) -> Vec<Placement> {
-        self.route.layout.placement(&self.recipe)
+        self.runner.partition.placement(&self.spec)
     }
 }
 
@@ -208,15 +208,15 @@ impl Kernel {
 fn call_or_rebuild(
     engine: &Engine,
     name: &str,
-    route: &mut Route,
-    call: impl Fn(&mut Route) -> Result<(), Failure>,
+    runner: &mut Runner,
+    call: impl Fn(&mut Runner) -> Result<(), Failure>,
 ) -> Result<()> {
-    let first = match call(route) {
+    let first = match call(runner) {
         Ok(()) => return Ok(()),
         Err(Failure::Fatal(error)) => return Err(error),
         Err(Failure::Program(error)) => error,
     };
-    match route.reload(engine).and_then(|()| call(route)) {
+    match runner.reload(engine).and_then(|()| call(runner)) {
         Ok(()) => {
             engine.notify(format!(
                 "program {name} failed ({first}), so it was rebuilt and its work redone"

@@ -1,13 +1,15 @@
 //! The Neural Engine device.
 //!
-//! Each IR function becomes a `recipe`. That is lowered (`lower`) to an fp16 `graph`, cut by a `form`
-//! into the stages of a `layout`, printed as MIL (`emit`) and loaded as a `route`. The `self_check`
-//! picks the first form that gives the CPU's numbers, and a `kernel` calls it with the factors that
-//! `scaling` chooses. `train` and `decode` put kernels in order.
+//! Each function of the IR's schedule becomes a `kernel_spec`, which is lowered in five stages:
+//! decompose, rewrite and insert scales (`lower`), cut into a `partition` by a `form`, and `emit` as
+//! MIL. The `self_check` picks the first form that gives the CPU's numbers, a `runner` holds its
+//! compiled programs, and a `kernel` calls them with the factors that `scaling` chooses. `train` and
+//! `decode` run kernels in order.
 //!
 //! Internal to anetrain: nothing here is a stable interface.
 
 mod buffer;
+mod constants;
 mod core_ml;
 mod decode;
 mod emit;
@@ -15,19 +17,18 @@ mod engine;
 mod form;
 mod graph;
 mod host_passes;
-mod inline;
 mod kernel;
-mod layout;
+mod kernel_spec;
 mod lower;
+mod options;
 mod parameters;
-mod recipe;
-mod route;
+mod partition;
+mod runner;
 mod scaling;
 mod self_check;
 mod tables;
 mod train;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anetrain_ane_sys::Driver;
@@ -39,32 +40,7 @@ pub use core_ml::core_ml_module;
 use engine::Engine;
 pub use form::Form;
 pub use host_passes::{HostPasses, time_host_passes};
-
-/// Where the gradients of the weights are computed. Either way they run beside the rest of the
-/// backward pass.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum WeightGrads {
-    /// Wherever the self-check's times say is faster. On a simulator, the engine.
-    #[default]
-    Auto,
-    /// On the engine.
-    Ane,
-    /// On the CPU's threads.
-    Cpu,
-}
-
-/// Settings of the [`Ane`] device.
-#[derive(Clone, Debug, Default)]
-pub struct AneOptions {
-    /// The first form that the self-check tries.
-    pub form: Form,
-    /// Fails rather than move a program to the CPU.
-    pub strict: bool,
-    /// Where weight gradients run.
-    pub weight_grads: WeightGrads,
-    /// Where the MIL of rejected programs is saved. By default, a new temporary folder.
-    pub report_dir: Option<PathBuf>,
-}
+pub use options::{AneOptions, WeightGrads};
 
 /// Runs programs as fp16 MIL on a driver, Apple's or a simulated one.
 pub struct Ane {

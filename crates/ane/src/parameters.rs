@@ -4,21 +4,22 @@
 //! its norm. The other updates the weights and rewrites their fp16 surfaces. Both work in blocks
 //! that stay in cache.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anetrain_cpu::{optimizer_step, sum_of_squares};
 use anetrain_ir::{
     Error, Loan, Optimizer, Param, ParamId, Program, Result, Slot, Type, Update, Weights,
 };
+use anetrain_kernels::optimizer::{GRADIENT, GradientStatus, OptimizerState};
+use anetrain_kernels::sum_of_squares;
 use half::f16;
 use rayon::prelude::*;
 
-use crate::buffer::{Buffer, Stored, add_widened, narrow, peak_of};
+use crate::buffer::{Buffer, ScaledBuffer, add_widened, amax_of, narrow};
 use crate::engine::Engine;
 use crate::graph::{MOST_ROWS, Shape, padded};
-use crate::lower::WEIGHT_TARGET;
-use crate::scaling::{Scale, TARGET};
+use crate::scaling::{Scale, TARGET, WEIGHT_TARGET};
 
 /// Elements in a block: its weights, gradients and moments together fill 128 kB.
 const BLOCK: usize = 8192;
@@ -28,12 +29,6 @@ const HIGHEST_EMBEDDING_EXPONENT: i32 = 14;
 /// Whether this is the embedding or the classifier.
 pub fn is_table(program: &Program, id: ParamId) -> bool {
     id == program.embedding || id == program.classifier
-}
-
-pub fn read_param(program: &Program, id: ParamId, weights: &dyn Weights) -> Result<Vec<f32>> {
-    let mut values = vec![0.0; program.param(id).elements()];
-    weights.read(id, &mut values)?;
-    Ok(values)
 }
 
 /// How a parameter's rows divide among surfaces. Only the vocabulary's tables have several.
@@ -84,38 +79,31 @@ impl Sharding {
         (rows * self.columns, rows * padded(self.columns))
     }
 
-    /// Narrows whole rows into a surface, and returns the bits of their peak, which order as it does.
+    /// Narrows whole rows into a surface, and returns the bits of their amax, which order as it does.
     fn store(self, values: &[f32], factor: f32, into: &mut [f16]) -> u32 {
         let rows = values.chunks(self.columns).zip(into.chunks_mut(padded(self.columns)));
         rows.for_each(|(row, into)| narrow(row, factor, into));
-        peak_of(values).to_bits()
+        amax_of(values).to_bits()
     }
 }
+
+/// All but those that are compiled in.
+pub type Parameters = BTreeMap<ParamId, Parameter>;
 
 pub struct Parameter {
     param: Param,
     sharding: Sharding,
-    pub shards: Vec<Stored>,
+    pub shards: Vec<ScaledBuffer>,
     /// Empty for a frozen parameter, which lives only in fp16.
     master: Vec<f32>,
-    /// Empty unless AdamW trains it.
-    moments: [Vec<f32>; 2],
-    /// The lane that computes weight gradients adds to it while the other lane runs on.
-    gradient: Mutex<Gradient>,
+    /// `None` for a frozen parameter. Both lanes of the backward pass reach it, so it has a lock.
+    training: Option<Mutex<Training>>,
 }
 
-#[derive(Default)]
-struct Gradient {
-    values: Vec<f32>,
-    shards: Vec<Contents>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Contents {
-    /// Logically zero. The next sum overwrites it, which saves a pass.
-    Stale,
-    /// With its sum of squares, if that is known.
-    Current(Option<f64>),
+struct Training {
+    buffers: OptimizerState,
+    /// By shard.
+    status: Vec<GradientStatus>,
 }
 
 impl Parameter {
@@ -125,19 +113,21 @@ impl Parameter {
         sharding: Sharding,
         optimizer: Option<Optimizer>,
     ) -> Result<Self> {
-        let zeros =
-            |wanted: bool| vec![0.0; if wanted && param.trainable { param.elements() } else { 0 }];
+        let training = |optimizer| {
+            let buffers = OptimizerState::new(optimizer, param.elements())?;
+            Ok::<_, Error>(Mutex::new(Training {
+                buffers,
+                status: vec![GradientStatus::Stale; sharding.count()],
+            }))
+        };
+        let training = optimizer.filter(|_| param.trainable).map(training).transpose()?;
         let shard = |_| Ok(engine.buffer(sharding.shape(param.ty))?.unscaled(0.0));
         Ok(Self {
             param: param.clone(),
             sharding,
             shards: (0..sharding.count()).map(shard).collect::<Result<_>>()?,
-            master: zeros(optimizer.is_some()),
-            moments: [(); 2].map(|()| zeros(matches!(optimizer, Some(Optimizer::AdamW { .. })))),
-            gradient: Mutex::new(Gradient {
-                values: zeros(optimizer.is_some()),
-                shards: vec![Contents::Stale; sharding.count()],
-            }),
+            master: vec![0.0; if training.is_some() { param.elements() } else { 0 }],
+            training,
         })
     }
 
@@ -151,7 +141,7 @@ impl Parameter {
     ) -> Result<Self> {
         let mut parameter =
             Self::new(engine, program.param(id), Sharding::of(program, id), optimizer)?;
-        parameter.write(Slot::Weight(id), &read_param(program, id, weights)?)?;
+        parameter.write(Slot::Weight(id), &weights.values(id, program.param(id))?)?;
         Ok(parameter)
     }
 
@@ -165,19 +155,18 @@ impl Parameter {
             Slot::Weight(_) => {
                 for (index, shard) in self.shards.iter_mut().enumerate() {
                     let values = &data[self.sharding.elements_of(index)];
-                    shard.scale = weight_scale(&self.param, peak_of(values))?;
+                    shard.scale = weight_scale(&self.param, amax_of(values))?;
                     rewrite(self.sharding, values, shard)?;
                 }
                 let kept = self.master.len();
                 self.master.copy_from_slice(&data[..kept]);
             }
             Slot::Gradient(_) => {
-                let mut gradient = self.lock();
-                gradient.values.copy_from_slice(data);
-                gradient.shards.fill(Contents::Current(None));
+                let mut training = self.lock();
+                training.buffers.buffer_mut(GRADIENT).copy_from_slice(data);
+                training.status.fill(GradientStatus::Unmeasured);
             }
-            Slot::FirstMoment(_) => self.moments[0].copy_from_slice(data),
-            Slot::SecondMoment(_) => self.moments[1].copy_from_slice(data),
+            Slot::State(_, name) => self.lock().buffers.buffer_mut(name).copy_from_slice(data),
         }
         Ok(())
     }
@@ -186,9 +175,10 @@ impl Parameter {
     pub fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
         match slot {
             Slot::Weight(_) => return self.read_rows(0..self.sharding.rows, into),
-            Slot::Gradient(_) => into.copy_from_slice(&self.current_gradient().values),
-            Slot::FirstMoment(_) => into.copy_from_slice(&self.moments[0]),
-            Slot::SecondMoment(_) => into.copy_from_slice(&self.moments[1]),
+            Slot::Gradient(_) => {
+                into.copy_from_slice(self.current_gradient().buffers.buffer(GRADIENT))
+            }
+            Slot::State(_, name) => into.copy_from_slice(self.lock().buffers.buffer(name)),
         }
         Ok(())
     }
@@ -200,7 +190,7 @@ impl Parameter {
             if self.is_trained() {
                 into.copy_from_slice(&self.master[row * columns..][..columns]);
             } else {
-                let Stored { buffer, scale } = &self.shards[row / shard_rows];
+                let ScaledBuffer { buffer, scale } = &self.shards[row / shard_rows];
                 into.fill(0.0);
                 buffer.read(|data| {
                     add_widened(
@@ -215,12 +205,14 @@ impl Parameter {
     }
 
     /// Adds `weight` times a gradient from the engine to one shard's.
-    pub fn accumulate(&self, shard: usize, addend: &Stored, weight: f32) -> Result<()> {
+    pub fn accumulate(&self, shard: usize, addend: &ScaledBuffer, weight: f32) -> Result<()> {
         let (sharding, factor) = (self.sharding, weight / addend.scale.factor());
         let mut gradient = self.lock();
-        let is_stale = gradient.shards[shard] == Contents::Stale;
-        let (values, (block, stored_block)) =
-            (&mut gradient.values[sharding.elements_of(shard)], sharding.block());
+        let is_stale = gradient.status[shard] == GradientStatus::Stale;
+        let (values, (block, stored_block)) = (
+            &mut gradient.buffers.buffer_mut(GRADIENT)[sharding.elements_of(shard)],
+            sharding.block(),
+        );
         let add_block = |(sums, halves): (&mut [f32], &[f16])| {
             if is_stale {
                 sums.fill(0.0);
@@ -233,16 +225,16 @@ impl Parameter {
         let squares: Vec<f64> = addend.buffer.read(|data| {
             values.par_chunks_mut(block).zip(data.par_chunks(stored_block)).map(add_block).collect()
         })?;
-        gradient.shards[shard] = Contents::Current(Some(squares.iter().sum()));
+        gradient.status[shard] = GradientStatus::Measured(squares.iter().sum());
         Ok(())
     }
 
     /// Writes the rows for `tokens` into the columns of `into`.
-    pub fn embed(&self, tokens: &[u32], into: &Buffer) -> Result<Stored> {
+    pub fn embed(&self, tokens: &[u32], into: &Buffer) -> Result<ScaledBuffer> {
         let width = self.sharding.columns;
         let mut rows = vec![0.0; tokens.len() * width];
         self.read_rows(tokens.iter().map(|&token| token as usize), &mut rows)?;
-        let mut scale = Scale::fitting(peak_of(&rows), TARGET);
+        let mut scale = Scale::fitting(amax_of(&rows), TARGET);
         scale.exponent = scale.exponent.min(HIGHEST_EMBEDDING_EXPONENT);
         let factor = scale.factor();
         into.fill(
@@ -250,7 +242,7 @@ impl Parameter {
                 if channel < width { rows[token * width + channel] * factor } else { 0.0 }
             },
         )?;
-        Ok(Stored { buffer: into.clone(), scale })
+        Ok(ScaledBuffer { buffer: into.clone(), scale })
     }
 
     /// The gradient of [`Parameter::embed`]: adds each column, times `weight`, to its token's row, if
@@ -258,18 +250,18 @@ impl Parameter {
     pub fn accumulate_rows(
         &self,
         rows: &[Option<usize>],
-        addend: &Stored,
+        addend: &ScaledBuffer,
         weight: f32,
     ) -> Result<()> {
         let (columns, width) = (addend.to_vec()?, self.sharding.columns);
         let mut gradient = self.current_gradient();
         for (token, &row) in rows.iter().enumerate() {
             let Some(row) = row else { continue };
-            gradient.values[row * width..][..width]
+            gradient.buffers.buffer_mut(GRADIENT)[row * width..][..width]
                 .iter_mut()
                 .zip(columns[token..].iter().step_by(rows.len()))
                 .for_each(|(sum, x)| *sum += weight * x);
-            gradient.shards[row / self.sharding.shard_rows] = Contents::Current(None);
+            gradient.status[row / self.sharding.shard_rows] = GradientStatus::Unmeasured;
         }
         Ok(())
     }
@@ -277,8 +269,13 @@ impl Parameter {
     /// Adds `weight` times a gradient that the host computed.
     pub fn accumulate_from_host(&self, addend: &[f32], weight: f32) {
         let mut gradient = self.current_gradient();
-        gradient.values.iter_mut().zip(addend).for_each(|(sum, x)| *sum += weight * x);
-        gradient.shards.fill(Contents::Current(None));
+        gradient
+            .buffers
+            .buffer_mut(GRADIENT)
+            .iter_mut()
+            .zip(addend)
+            .for_each(|(sum, x)| *sum += weight * x);
+        gradient.status.fill(GradientStatus::Unmeasured);
     }
 
     pub fn lend_gradient(&self) -> Box<dyn Loan + '_> {
@@ -287,71 +284,65 @@ impl Parameter {
 
     pub fn gradient_squares(&self) -> f64 {
         let gradient = self.lock();
-        let of_shard = |(shard, contents): (usize, &Contents)| match *contents {
-            Contents::Stale => 0.0,
-            Contents::Current(Some(squares)) => squares,
-            Contents::Current(None) => {
-                let blocks = gradient.values[self.sharding.elements_of(shard)]
+        let of_shard = |(shard, status): (usize, &GradientStatus)| match *status {
+            GradientStatus::Stale => 0.0,
+            GradientStatus::Measured(squares) => squares,
+            GradientStatus::Unmeasured => {
+                let blocks = gradient.buffers.buffer(GRADIENT)[self.sharding.elements_of(shard)]
                     .par_chunks(self.sharding.block().0);
                 blocks.map(sum_of_squares).collect::<Vec<_>>().iter().sum()
             }
         };
-        gradient.shards.iter().enumerate().map(of_shard).sum()
+        gradient.status.iter().enumerate().map(of_shard).sum()
     }
 
-    pub fn update(&mut self, optimizer: Optimizer, update: &Update) -> Result<()> {
+    pub fn update(&mut self, update: &Update) -> Result<()> {
         drop(self.current_gradient());
-        let gradient = self.gradient.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let training = self.training.as_mut().expect("the parameter trains");
+        let Training { buffers, status } =
+            training.get_mut().unwrap_or_else(PoisonError::into_inner);
         let (sharding, decays) = (self.sharding, matches!(self.param.ty, Type::Matrix(..)));
         let (block, stored_block) = sharding.block();
         for (index, shard) in self.shards.iter_mut().enumerate() {
             let (elements, factor) = (sharding.elements_of(index), shard.scale.factor());
-            let (weights, gradients) =
-                (&mut self.master[elements.clone()], &gradient.values[elements.clone()]);
-            let [mut first, mut second] = self.moments.each_mut().map(|moment| {
-                moment.get_mut(elements.clone()).unwrap_or_default().chunks_mut(block)
-            });
-            let moments: Vec<_> = weights
-                .chunks(block)
-                .map(|_| [first.next().unwrap_or_default(), second.next().unwrap_or_default()])
-                .collect();
-            let peak = shard.buffer.write(|data| {
-                let blocks = (
-                    weights.par_chunks_mut(block),
-                    gradients.par_chunks(block),
-                    moments,
-                    data.par_chunks_mut(stored_block),
-                );
-                let step = |(weights, gradients, moments, into): (&mut [f32], _, _, _)| {
-                    optimizer_step(optimizer, update, decays, weights, gradients, moments);
-                    sharding.store(weights, factor, into)
-                };
-                blocks.into_par_iter().map(step).max()
+            let weights = &mut self.master[elements.clone()];
+            let step = |(index, (weights, into)): (usize, (&mut [f32], &mut [f16]))| {
+                // SAFETY: each task has its own block.
+                unsafe { buffers.step(update, decays, elements.start + index * block, weights) };
+                sharding.store(weights, factor, into)
+            };
+            let amax = shard.buffer.write(|data| {
+                let blocks = weights.par_chunks_mut(block).zip(data.par_chunks_mut(stored_block));
+                blocks.enumerate().map(step).max()
             })?;
             // The scale depends only on the weights, so that a resumed run finds the same one.
             let earlier = std::mem::replace(
                 &mut shard.scale,
-                weight_scale(&self.param, f32::from_bits(peak.unwrap_or(0)))?,
+                weight_scale(&self.param, f32::from_bits(amax.unwrap_or(0)))?,
             );
             if earlier.exponent != shard.scale.exponent {
                 rewrite(sharding, weights, shard)?;
             }
         }
-        gradient.shards.fill(Contents::Stale);
+        status.fill(GradientStatus::Stale);
         Ok(())
     }
 
-    fn lock(&self) -> MutexGuard<'_, Gradient> {
-        self.gradient.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Training> {
+        self.training
+            .as_ref()
+            .expect("the parameter trains")
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The gradient, with real zeros in its stale shards.
-    fn current_gradient(&self) -> MutexGuard<'_, Gradient> {
+    fn current_gradient(&self) -> MutexGuard<'_, Training> {
         let mut gradient = self.lock();
         for shard in 0..self.sharding.count() {
-            if gradient.shards[shard] == Contents::Stale {
-                gradient.values[self.sharding.elements_of(shard)].fill(0.0);
-                gradient.shards[shard] = Contents::Current(Some(0.0));
+            if gradient.status[shard] == GradientStatus::Stale {
+                gradient.buffers.buffer_mut(GRADIENT)[self.sharding.elements_of(shard)].fill(0.0);
+                gradient.status[shard] = GradientStatus::Measured(0.0);
             }
         }
         gradient
@@ -363,24 +354,24 @@ struct LentGradient<'a>(&'a Parameter);
 impl Loan for LentGradient<'_> {
     fn read(&self, row: usize, into: &mut [f32]) {
         let (gradient, start) = (self.0.current_gradient(), row * self.0.sharding.columns);
-        into.copy_from_slice(&gradient.values[start..][..into.len()]);
+        into.copy_from_slice(&gradient.buffers.buffer(GRADIENT)[start..][..into.len()]);
     }
 
     fn write(&mut self, row: usize, from: &[f32]) {
         let (mut gradient, start) = (self.0.current_gradient(), row * self.0.sharding.columns);
-        gradient.values[start..][..from.len()].copy_from_slice(from);
-        gradient.shards.fill(Contents::Current(None));
+        gradient.buffers.buffer_mut(GRADIENT)[start..][..from.len()].copy_from_slice(from);
+        gradient.status.fill(GradientStatus::Unmeasured);
     }
 }
 
-pub fn weight_scale(param: &Param, peak: f32) -> Result<Scale> {
-    if !peak.is_finite() {
+pub fn weight_scale(param: &Param, amax: f32) -> Result<Scale> {
+    if !amax.is_finite() {
         return Err(Error::Numeric(format!("{} is no longer finite; lower --lr", param.name)));
     }
-    Ok(Scale::fitting(peak, WEIGHT_TARGET))
+    Ok(Scale::fitting(amax, WEIGHT_TARGET))
 }
 
-fn rewrite(sharding: Sharding, values: &[f32], shard: &Stored) -> Result<()> {
+fn rewrite(sharding: Sharding, values: &[f32], shard: &ScaledBuffer) -> Result<()> {
     let ((block, stored_block), factor) = (sharding.block(), shard.scale.factor());
     shard.buffer.write(|data| {
         values.par_chunks(block).zip(data.par_chunks_mut(stored_block)).for_each(

@@ -9,64 +9,68 @@ use std::time::{Duration, Instant};
 use anetrain_ane_sys::{DriverError, ErrorKind};
 use anetrain_ir::{Error, Result};
 
-use crate::buffer::{Buffer, Stored, device_error, peak_of};
+use crate::buffer::{Buffer, ScaledBuffer, amax_of, device_error};
 use crate::engine::Engine;
 use crate::form::Form;
-use crate::kernel::{Kernel, Ports, Site};
-use crate::layout::Layout;
+use crate::kernel::{CallSite, Kernel, Ports};
+use crate::kernel_spec::KernelSpec;
 use crate::lower::{Feed, Input, Lowered};
-use crate::recipe::Recipe;
-use crate::route::{Failure, Route};
+use crate::partition::Partition;
+use crate::runner::{Failure, Runner};
 use crate::tables::Tables;
 
 /// The relative error allowed in a result. Rounding to fp16 gives about 0.1%, int8 codes that
 /// round the other way about 1%, and a fault about 100%.
 const TOLERANCE: f64 = 0.03;
 
-/// Builds a kernel on the first rung that gives the right numbers. It keeps the CPU as its spare.
-pub fn checked_kernel(engine: &Arc<Engine>, recipe: Recipe, tables: &mut Tables) -> Result<Kernel> {
-    let lowered = recipe.lower();
-    let mut kernel = Kernel::on_cpu(engine, recipe, &lowered, tables)?;
+/// Builds a kernel in the first form that gives the right numbers. It keeps the CPU's as its spare.
+pub fn checked_kernel(
+    engine: &Arc<Engine>,
+    spec: KernelSpec,
+    tables: &mut Tables,
+) -> Result<Kernel> {
+    let lowered = spec.lower();
+    let mut kernel = Kernel::on_cpu(engine, spec, &lowered, tables)?;
     let probe = Probe::new(engine, &mut kernel, &lowered)?;
-    let mut rejections: Vec<(Layout, String)> = Vec::new();
+    let mut rejections: Vec<(Partition, String)> = Vec::new();
     for form in engine.options.form.ladder() {
-        let mut route = Route::new(Layout::new(&kernel.recipe, &lowered, Some(form)));
+        let mut runner = Runner::new(Partition::new(&kernel.spec, &lowered, Some(form)));
         let verdict =
-            route.load(engine).and_then(|()| probe.compare(engine, &kernel.ports, &mut route));
+            runner.load(engine).and_then(|()| probe.compare(engine, &kernel.ports, &mut runner));
         let error = match verdict {
             Ok(time) => {
                 kernel.engine_time = time;
-                kernel.spare = Some(std::mem::replace(&mut kernel.route, route));
+                kernel.spare = Some(std::mem::replace(&mut kernel.runner, runner));
                 break;
             }
             Err(Failure::Program(error)) if error.kind != ErrorKind::Unavailable => error,
             Err(Failure::Program(error)) => return Err(device_error(error)),
             Err(Failure::Fatal(error)) => return Err(error),
         };
-        rejections.push((route.layout, error.message));
+        rejections.push((runner.partition, error.message));
         // A plainer form is more programs, which helps neither a full engine nor a dead compiler.
         if matches!(error.kind, ErrorKind::OutOfResources | ErrorKind::CompilerCrashed) {
             break;
         }
     }
-    report(engine, &kernel.recipe.name, &rejections, kernel.route.layout.form)?;
+    report(engine, &kernel.spec.name, &rejections, kernel.runner.partition.form)?;
     Ok(kernel)
 }
 
 fn report(
     engine: &Engine,
     name: &str,
-    rejections: &[(Layout, String)],
+    rejections: &[(Partition, String)],
     accepted: Option<Form>,
 ) -> Result<()> {
     if rejections.is_empty() {
         return Ok(());
     }
-    let describe = |(layout, why): &(Layout, String)| {
-        format!("{} form: {why}", layout.form.unwrap_or_default())
+    let describe = |(partition, why): &(Partition, String)| {
+        format!("{} form: {why}", partition.form.unwrap_or_default())
     };
     let reasons = rejections.iter().map(describe).collect::<Vec<_>>().join("; ");
-    let saved = match engine.save_sources(name, rejections.iter().map(|(layout, _)| layout)) {
+    let saved = match engine.save_sources(name, rejections.iter().map(|(partition, _)| partition)) {
         Ok(folder) => format!("Its MIL is saved in {}", folder.display()),
         Err(error) => format!("Its MIL could not be saved ({error})"),
     };
@@ -88,10 +92,10 @@ fn report(
 
 /// Inputs for one program, and what the CPU made of them.
 struct Probe {
-    operands: Vec<Stored>,
+    operands: Vec<ScaledBuffer>,
     results: Vec<Buffer>,
     expected: Vec<Vec<f32>>,
-    expected_peaks: Vec<f32>,
+    expected_amaxes: Vec<f32>,
 }
 
 impl Probe {
@@ -103,40 +107,45 @@ impl Probe {
             .map(|(input, seed)| random(engine, input, seed))
             .collect::<Result<Vec<_>>>()?;
         let results = engine.buffers(&lowered.result_shapes())?;
-        let site = Site { index: 0, name: "the self-check's probe" };
-        kernel.settle(site, &operands, &results)?;
+        let site = CallSite { index: 0, name: "the self-check's probe" };
+        kernel.run_in_range(site, &operands, &results)?;
         if !engine.info.simulated {
             let start = Instant::now();
-            kernel.settle(site, &operands, &results)?;
+            kernel.run_in_range(site, &operands, &results)?;
             kernel.cpu_time = start.elapsed();
         }
         kernel.history.clear();
-        kernel.route.forget_requests();
+        kernel.runner.forget_requests();
         Ok(Self {
             expected: results.iter().map(Buffer::to_vec).collect::<Result<_>>()?,
-            expected_peaks: kernel.ports.gauges.iter().map(Buffer::peak).collect::<Result<_>>()?,
+            expected_amaxes: kernel
+                .ports
+                .amax_outputs
+                .iter()
+                .map(Buffer::amax)
+                .collect::<Result<_>>()?,
             operands,
             results,
         })
     }
 
-    /// Returns the time of a call, if the route gives the expected results.
+    /// Returns the time of a call, if the runner gives the expected results.
     fn compare(
         &self,
         engine: &Engine,
         ports: &Ports,
-        route: &mut Route,
+        runner: &mut Runner,
     ) -> Result<Duration, Failure> {
         // Otherwise a program that wrote nothing would pass.
-        self.results.iter().chain(&ports.gauges).try_for_each(Buffer::clear)?;
+        self.results.iter().chain(&ports.amax_outputs).try_for_each(Buffer::clear)?;
         let mut time = Duration::ZERO;
         // The hardware's first call is slow (R49).
         for _ in 0..if engine.info.simulated { 1 } else { 2 } {
             let start = Instant::now();
-            ports.call(route, &self.operands, &self.results)?;
+            ports.call(runner, &self.operands, &self.results)?;
             time = start.elapsed();
         }
-        route.forget_requests();
+        runner.forget_requests();
         let mismatch =
             |what: String| Err(Failure::Program(DriverError::new(ErrorKind::Failed, what)));
         for (index, (result, expected)) in self.results.iter().zip(&self.expected).enumerate() {
@@ -148,9 +157,9 @@ impl Probe {
                 ));
             }
         }
-        for (gauge, &expected) in ports.gauges.iter().zip(&self.expected_peaks) {
-            // A gauge on a sum over sequences adds their peaks up, and so reads high.
-            let (actual, rounds) = (gauge.peak()?, route.layout.rounds as f32);
+        for (amax_output, &expected) in ports.amax_outputs.iter().zip(&self.expected_amaxes) {
+            // Run a sequence at a time, the amaxes of a sum over sequences add up, and so read high.
+            let (actual, rounds) = (amax_output.amax()?, runner.partition.rounds as f32);
             if !(0.8 * expected..=1.25 * rounds * expected).contains(&actual) {
                 return mismatch(format!(
                     "it reports a magnitude of {actual} where the CPU finds {expected}"
@@ -161,7 +170,7 @@ impl Probe {
     }
 }
 
-fn random(engine: &Engine, input: &Input, seed: u64) -> Result<Stored> {
+fn random(engine: &Engine, input: &Input, seed: u64) -> Result<ScaledBuffer> {
     let buffer = engine.buffer(input.shape)?;
     let (low, high, width) = (input.probe.start, input.probe.end, buffer.width);
     buffer.fill(|row, column| {
@@ -173,12 +182,14 @@ fn random(engine: &Engine, input: &Input, seed: u64) -> Result<Stored> {
         let bits = mix(mix(mix((seed << 48) + (row * width + column) as u64))) >> 40;
         low + (high - low) * bits as f32 / (1 << 24) as f32
     })?;
-    Ok(buffer.unscaled(half::f16::from_f32(peak_of(&[low, high])).to_f32()))
+    Ok(buffer.unscaled(half::f16::from_f32(amax_of(&[low, high])).to_f32()))
 }
 
 fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
     let differences: Vec<f32> = actual.iter().zip(expected).map(|(a, b)| a - b).collect();
-    let (error, size) =
-        (anetrain_cpu::sum_of_squares(&differences), anetrain_cpu::sum_of_squares(expected));
+    let (error, size) = (
+        anetrain_kernels::sum_of_squares(&differences),
+        anetrain_kernels::sum_of_squares(expected),
+    );
     if error == 0.0 { 0.0 } else { (error / size).sqrt() }
 }

@@ -4,23 +4,8 @@ use anetrain_ane_sys::Driver;
 use anetrain_ir::Result;
 
 use crate::buffer::Buffer;
-use crate::graph::{Shape, padded};
+use crate::graph::padded;
 use crate::lower::{Geometry, Span, Table};
-
-pub fn layout(table: &Table, geometry: Geometry) -> (Shape, Span) {
-    let Geometry { sequences, seq } = geometry;
-    match *table {
-        Table::Cosines(ref rotation) | Table::Sines(ref rotation) => {
-            ([1, 1, padded(rotation.head_size()), geometry.tokens()], Span::Columns)
-        }
-        Table::QuarterTurn(size) => ([1, 1, padded(size), padded(size)], Span::Whole),
-        Table::Spread { count, size } => {
-            ([1, 1, count * padded(size), padded(count * size)], Span::Whole)
-        }
-        Table::Mask => ([sequences, 1, seq, seq], Span::Rows),
-        Table::CacheMask(length) => ([1, 1, seq, length], Span::Rows),
-    }
-}
 
 /// One element of a table, for tokens at these positions.
 pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column: usize) -> f32 {
@@ -73,7 +58,7 @@ impl Tables {
         if let Some((_, buffer)) = self.buffers.iter().find(|(other, _)| other == table) {
             return Ok(buffer.clone());
         }
-        let buffer = Buffer::new(driver, layout(table, self.geometry).0)?;
+        let buffer = Buffer::new(driver, table.shape_and_span(self.geometry).0)?;
         self.refresh(table, &buffer)?;
         self.buffers.push((table.clone(), buffer.clone()));
         Ok(buffer)
@@ -85,7 +70,7 @@ impl Tables {
             return Ok(());
         }
         self.positions.copy_from_slice(positions);
-        let varies = |table: &Table| layout(table, self.geometry).1 != Span::Whole;
+        let varies = |table: &Table| table.shape_and_span(self.geometry).1 != Span::Whole;
         self.buffers
             .iter()
             .filter(|(table, _)| varies(table))

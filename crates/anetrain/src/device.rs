@@ -36,6 +36,12 @@ impl DeviceKind {
     pub const GPU: Self = Self(Kind::Gpu);
     /// The simulator of an M4's Neural Engine. Parse `sim:m1` and so on for other chips.
     pub const SIM: Self = Self(Kind::Sim(Chip::M4));
+
+    /// The chip whose rules apply on the device, such as `m4`. `None` if it is no Neural Engine, or
+    /// if this machine has none.
+    pub fn chip(self) -> Option<String> {
+        driver(self).ok().map(|driver| driver.info().chip.to_string())
+    }
 }
 
 impl FromStr for DeviceKind {
@@ -43,13 +49,13 @@ impl FromStr for DeviceKind {
 
     fn from_str(name: &str) -> Result<Self> {
         match (name, name.strip_prefix("sim:")) {
-            (_, Some(chip)) => Ok(Self(Kind::Sim(chip.parse().map_err(Error::new)?))),
+            (_, Some(chip)) => Ok(Self(Kind::Sim(chip.parse().map_err(Error::options)?))),
             ("auto", _) => Ok(Self::AUTO),
             ("ane", _) => Ok(Self::ANE),
             ("cpu", _) => Ok(Self::CPU),
             ("gpu", _) => Ok(Self::GPU),
             ("sim", _) => Ok(Self::SIM),
-            _ => Err(Error::new(format!(
+            _ => Err(Error::options(format!(
                 "unknown device {name:?}; use auto, ane, cpu, gpu, sim, or sim:m1 to sim:m5"
             ))),
         }
@@ -89,7 +95,7 @@ impl FromStr for AneForm {
             "auto" => Ok(Self::Auto),
             "plain" => Ok(Self::Plain),
             "packed" => Ok(Self::Packed),
-            _ => Err(Error::new(format!("unknown form {name:?}; use auto, plain or packed"))),
+            _ => Err(Error::options(format!("unknown form {name:?}; use auto, plain or packed"))),
         }
     }
 }
@@ -121,7 +127,7 @@ impl FromStr for WeightGrads {
             "auto" => Ok(Self::Auto),
             "ane" => Ok(Self::Ane),
             "cpu" => Ok(Self::Cpu),
-            _ => Err(Error::new(format!("unknown place {name:?}; use auto, ane or cpu"))),
+            _ => Err(Error::options(format!("unknown place {name:?}; use auto, ane or cpu"))),
         }
     }
 }
@@ -211,15 +217,20 @@ pub fn driver(kind: DeviceKind) -> Result<Arc<dyn Driver>> {
     match kind.0 {
         Kind::Sim(chip) => Ok(Arc::new(anetrain_ane_sim::Simulator::new(chip))),
         Kind::Auto | Kind::Ane => apple_driver().map_err(|reason| {
-            Error::new(format!(
+            Error::device(format!(
                 "there is no Neural Engine ({reason}); use --device cpu, or --device sim to run \
                  the same programs on the simulator"
             ))
         }),
-        Kind::Cpu | Kind::Gpu => Err(Error::new(format!(
+        Kind::Cpu | Kind::Gpu => Err(Error::device(format!(
             "this needs a Neural Engine, and {kind} is not one; use --device ane or --device sim"
         ))),
     }
+}
+
+/// The device `kind`, over a driver of the caller's such as one with a planted fault.
+pub fn over_driver(driver: Arc<dyn Driver>, kind: DeviceKind, options: &DeviceOptions) -> Device {
+    Device { inner: ane(driver, options), kind, notice: None, request: (kind, options.clone()) }
 }
 
 fn apple_driver() -> Result<Arc<dyn Driver>, String> {
@@ -247,7 +258,7 @@ fn cpu() -> Box<dyn anetrain_ir::Device> {
 
 #[cfg(feature = "gpu")]
 fn gpu(notice: &mut Option<String>) -> Result<Box<dyn anetrain_ir::Device>> {
-    let gpu = anetrain_gpu::Gpu::new().map_err(Error::new)?;
+    let gpu = anetrain_gpu::Gpu::new()?;
     *notice = gpu.is_software().then(|| {
         format!("The only GPU is {}, which is software; --device cpu is faster.", gpu.adapter())
     });
@@ -256,5 +267,5 @@ fn gpu(notice: &mut Option<String>) -> Result<Box<dyn anetrain_ir::Device>> {
 
 #[cfg(not(feature = "gpu"))]
 fn gpu(_: &mut Option<String>) -> Result<Box<dyn anetrain_ir::Device>> {
-    Err(Error::new("this build lacks the `gpu` feature; use --device cpu"))
+    Err(Error::device("this build lacks the `gpu` feature; use --device cpu"))
 }

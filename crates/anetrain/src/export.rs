@@ -8,9 +8,10 @@ use anetrain_data::{DataOptions, Dataset, ReadOptions};
 use anetrain_formats::Float;
 use anetrain_formats::export::{self, GgufType};
 use anetrain_ir::Weights;
-use anetrain_train::{Calibration, Subject, memory};
 
-use crate::{Error, Model, Result};
+use crate::int8::{Calibration, quantized};
+use crate::options::positive;
+use crate::{Error, Model, Result, memory};
 
 /// The tokens that a Core ML package takes, unless another length is given.
 const CORE_ML_SEQ: usize = 128;
@@ -88,19 +89,24 @@ impl Dtype {
 }
 
 /// How to export. Start from `ExportOptions::default()`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(about = None, long_about = None)]
 #[non_exhaustive]
 pub struct ExportOptions {
-    /// The type of the weights. Each [`Format`] has its default.
+    /// f32, f16, bf16 or int8 [default: f16 for gguf and coreml, else f32].
+    #[arg(long, value_name = "TYPE")]
     pub dtype: Option<Dtype>,
-    /// Core ML only: the fixed number of tokens. The default is 128.
+    /// Core ML only: the fixed number of tokens [default: 128].
+    #[arg(long, value_name = "S", value_parser = positive::<usize>, help_heading = "Core ML")]
     pub seq: Option<usize>,
-    /// Core ML only: data like that which the app will see, to calibrate scales on. The default is
-    /// the built-in sample.
+    /// Core ML only: data like your app's, to calibrate scales on [default: the built-in sample].
+    #[arg(long, value_name = "P", help_heading = "Core ML")]
     pub data: Option<PathBuf>,
-    /// The field of `data` that holds each example's text.
+    /// The column or key of each plain text.
+    #[arg(long, value_name = "NAME", conflicts_with = "prompt_field", help_heading = "Data")]
     pub text_field: Option<String>,
     /// How `data` is read otherwise.
+    #[command(flatten)]
     pub reading: DataOptions,
 }
 
@@ -115,17 +121,17 @@ impl Model {
         out: impl AsRef<Path>,
         options: &ExportOptions,
     ) -> Result<Vec<String>> {
-        let (Subject { model, tokenizer, .. }, out) = (&self.subject, out.as_ref());
+        let (Model { stored: model, tokenizer, .. }, out) = (self, out.as_ref());
         if format != Format::CoreMl && (options.seq.is_some() || options.data.is_some()) {
-            return Err(Error::new(
+            return Err(Error::options(
                 "--seq and --data apply to `--format coreml` only; leave them out",
             ));
         }
         // A Core ML package is built whole, and the other formats are streamed.
-        memory::check_export(model, u64::from(format == Format::CoreMl)).map_err(Error::new)?;
+        memory::check_export(model, u64::from(format == Format::CoreMl))?;
         let is_half = matches!(format, Format::Gguf | Format::CoreMl);
         let dtype = options.dtype.unwrap_or(if is_half { Dtype::F16 } else { Dtype::F32 });
-        let refuse = |rule: &str| Err(Error::new(rule));
+        let refuse = |rule: &str| Err(Error::options(rule));
         let written = match (format, dtype.float()) {
             (Format::HuggingFace, Some(float)) => export::hugging_face(model, out, float),
             (Format::Peft, Some(float)) => export::peft(model, out, float),
@@ -140,20 +146,20 @@ impl Model {
             }
             (Format::Gguf, float) => {
                 let ty = float.map_or(GgufType::Q8_0, GgufType::Float);
-                return export::gguf(model, tokenizer.as_ref(), out, ty).map_err(Error::new);
+                return Ok(export::gguf(model, tokenizer.as_ref(), out, ty)?);
             }
             (Format::CoreMl, Some(Float::F16) | None) => {
-                return core_ml(&self.subject, out, dtype, options).map_err(Error::new);
+                return core_ml(self, out, dtype, options);
             }
             (Format::CoreMl, _) => return refuse("coreml takes --dtype f16 or int8; choose one"),
         };
-        written.map_err(Error::new)?;
-        Ok(limits_of(format, &self.subject))
+        written?;
+        Ok(limits_of(format, self))
     }
 }
 
 /// What a format's own program will not take from the export.
-fn limits_of(format: Format, Subject { model, tokenizer, .. }: &Subject) -> Vec<String> {
+fn limits_of(format: Format, Model { stored: model, tokenizer, .. }: &Model) -> Vec<String> {
     let chats = tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.chat_template().is_some());
     let has_new_tokens = model.lora().is_some_and(|lora| !lora.tokens.is_empty());
     let limits = [
@@ -177,23 +183,23 @@ fn limits_of(format: Format, Subject { model, tokenizer, .. }: &Subject) -> Vec<
 }
 
 fn core_ml(
-    subject: &Subject,
+    source: &Model,
     out: &Path,
     dtype: Dtype,
     options: &ExportOptions,
-) -> anetrain_train::Result<Vec<String>> {
-    let mut model = subject.model.clone().merged();
+) -> Result<Vec<String>> {
+    let mut model = source.stored.clone().merged();
     let seq = options.seq.unwrap_or(CORE_ML_SEQ.min(model.config().context));
     if !(1..=MAX_CORE_ML_SEQ).contains(&seq) {
-        return Err(anetrain_train::Error(format!(
+        return Err(Error::options(format!(
             "--seq must be from 1 to {MAX_CORE_ML_SEQ} for Core ML"
         )));
     }
     model.config().check_length(seq)?;
-    let (calibration, mut notices) = calibration(subject, seq, options)?;
+    let (calibration, mut notices) = calibration(source, seq, options)?;
     if dtype == Dtype::Int8 {
         let report;
-        (model, report) = anetrain_train::quantized(model, || Ok(calibration.clone()))?;
+        (model, report) = quantized(model, || Ok(calibration.clone()))?;
         notices.push(report);
     }
     let program = model.program()?;
@@ -209,7 +215,7 @@ fn core_ml(
             .kind()
         {
             io::ErrorKind::InvalidInput => {
-                anetrain_train::Error(format!("{cause}; choose another --format"))
+                Error::options(format!("{cause}; choose another --format"))
             }
             _ => anetrain_disk::Error::writing(out)(cause).into(),
         })
@@ -222,15 +228,15 @@ fn core_ml(
 
 /// The user's data, or else the best stand-in, with a notice that says which.
 fn calibration(
-    subject: &Subject,
+    model: &Model,
     seq: usize,
     options: &ExportOptions,
-) -> anetrain_train::Result<(Calibration, Vec<String>)> {
-    let subject = subject.clone().with_template(&options.reading)?;
-    let (tokenizer, vocabulary) = (subject.tokenizer.as_ref(), subject.model.config().vocabulary);
+) -> Result<(Calibration, Vec<String>)> {
+    let model = model.clone().with_template(&options.reading)?;
+    let (tokenizer, vocabulary) = (model.tokenizer.as_ref(), model.stored.config().vocabulary);
     let text_field = options.text_field.as_deref();
     let reading =
-        ReadOptions { text_field, train_on_prompts: true, ..subject.reading(&options.reading) };
+        ReadOptions { text_field, train_on_prompts: true, ..model.reading(&options.reading) };
     let draw = |dataset: Dataset| Calibration::from_rows(&dataset.all_rows(seq)?.0, seq);
     let (calibration, source) = match (&options.data, tokenizer) {
         (Some(data), _) => return Ok((draw(Dataset::open(data, None, &reading)?)?, Vec::new())),

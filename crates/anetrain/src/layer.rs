@@ -6,7 +6,7 @@ use std::ops::{Add, Mul};
 use anetrain_ir::{Heads, Rotation, Type};
 use anetrain_models::{CustomLayer, LayerBuilder};
 
-use crate::{Error, Model, Result};
+use crate::{Model, Result};
 
 impl Model {
     /// Adds a layer after the first `position` layers of the model.
@@ -36,8 +36,8 @@ impl Model {
         let layer = CustomLayer::new(name, position, self.width(), |builder, x| {
             formula(Layer(builder), Tensor(x)).0
         });
-        self.subject.model = self.subject.model.with_layer(layer.map_err(Error::new)?);
-        self.subject.model.architecture().build().map_err(Error::new)?;
+        self.stored = self.stored.with_layer(layer?);
+        self.stored.architecture().build()?;
         Ok(self)
     }
 }
@@ -79,7 +79,7 @@ impl<'a> Layer<'a> {
 /// A value in a layer's formula: activations with a row for each token, or a parameter.
 /// `+` and `*` work element by element, on equal shapes.
 #[derive(Clone, Copy, Debug)]
-pub struct Tensor<'a>(anetrain_ir::Tensor<'a>);
+pub struct Tensor<'a>(anetrain_ir::Expr<'a>);
 
 impl Tensor<'_> {
     /// `self · weightᵀ`, taking `[tokens, inputs]` to `[tokens, outputs]`.

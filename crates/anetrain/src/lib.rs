@@ -23,29 +23,47 @@
 //! ```
 //!
 //! [`Model::generate`] and [`Model::export`] put the result to use. [`Model::with_layer`] adds a
-//! layer of your own, and [`mil`] checks and runs your own MIL.
+//! layer of your own, [`Model::session`] a loss of your own, and [`mil`] checks and runs your own MIL.
 
 mod answers;
 mod device;
+#[doc(hidden)]
+pub mod diagnostics;
 mod error;
+mod evaluate;
 mod export;
 mod generate;
 #[cfg(feature = "hub")]
 mod hub;
+mod int8;
 mod layer;
+mod memory;
 pub mod mil;
 mod model;
+mod options;
+mod plan;
+mod ranks;
+mod run;
+mod session;
+mod store;
+mod tokenize;
 
 pub use anetrain_data::{DataOptions, HoldOut};
-pub use anetrain_train::answers::{Answer, AnswerOptions, Answering, Matches};
-pub use anetrain_train::generate::{Finish, GenerateOptions, Generation};
-pub use anetrain_train::{EvalOptions, Optimizer, Quantization, Schedule, Score, TrainOptions};
+pub use anetrain_ir::Batch;
+pub use answers::{Answer, AnswerOptions, Answering, Matches};
 pub use device::{AneForm, Device, DeviceKind, DeviceOptions, WeightGrads};
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
+pub use evaluate::{EvalOptions, Score};
 pub use export::{Dtype, ExportOptions, Format};
-pub use generate::{Conversation, Generator};
+pub use generate::{Conversation, Finish, GenerateOptions, Generation, Generator};
 pub use layer::{Init, Layer, Tensor};
 pub use model::{LoadOptions, Model};
+pub use options::{Optimizer, Quantization, Schedule, TrainOptions};
+pub use plan::Plan;
+pub use ranks::Ranks;
+pub use run::SavedRun;
+pub use session::Session;
+pub use tokenize::{Example, TokenizeOptions, Tokenized};
 
 /// What a run reports as it goes. `events.jsonl` and `--json` hold the same events as JSON.
 pub mod events {
@@ -53,21 +71,4 @@ pub mod events {
         Checkpoint, DataSummary, End, Evaluation, Event, Notice, Outcome, Placement, Power, Sample,
         Start, Step,
     };
-}
-
-/// What the command line needs beyond the library. None of it is a stable interface.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::device::driver;
-    pub use crate::model::{open, train, with_tokenizer};
-
-    /// The device as the internal crates know it.
-    pub fn device(device: &crate::Device) -> &dyn anetrain_ir::Device {
-        &*device.inner
-    }
-
-    /// The model and its tokenizer as the internal crates know them.
-    pub fn subject(model: &crate::Model) -> &anetrain_train::Subject {
-        &model.subject
-    }
 }

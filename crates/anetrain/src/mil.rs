@@ -4,15 +4,18 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anetrain_ane_sys::{Chip, Driver, Model, Request, Surface};
+use anetrain_ane_sys::{Chip, CompiledProgram, Driver, Request, Surface};
 use anetrain_mil::graph::{Graph, Value};
 use anetrain_mil_eval::{HostDriver, read_port, write_port};
 
 use crate::device::driver;
 use crate::{DeviceKind, Error, Result};
+
+/// The longest text that is taken as a program.
+pub const MAX_TEXT_BYTES: usize = anetrain_mil::MAX_TEXT_BYTES;
 
 /// One place where a program is malformed or breaks a rule of the hardware.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,7 +44,21 @@ pub struct Diagnostic {
 /// Parses and type-checks `text`, and applies the rules of `chip`, which is `m1` to `m5`.
 /// It needs no weight file. The findings are in order of the text; only an unknown chip fails.
 pub fn check(text: &str, chip: &str) -> Result<Vec<Diagnostic>> {
-    Ok(located(text, findings(text, Some(chip.parse().map_err(Error::new)?))))
+    Ok(located(text, findings(text, Some(chip.parse().map_err(Error::options)?))))
+}
+
+/// Like [`check`] under no chip's rules, so that only syntax and types count.
+pub fn check_types(text: &str) -> Vec<Diagnostic> {
+    located(text, findings(text, None))
+}
+
+/// The weight files that a well-typed program reads, if `model_path` is what `@model_path` stands for.
+pub fn weight_files(text: &str, model_path: impl AsRef<Path>) -> Vec<PathBuf> {
+    let graph = anetrain_mil::parse(text).ok().and_then(|tree| anetrain_mil::resolve(&tree).ok());
+    graph
+        .into_iter()
+        .flat_map(|graph| anetrain_mil::weight_files(&graph, model_path.as_ref()))
+        .collect()
 }
 
 /// With no chip, only syntax and types count.
@@ -85,7 +102,7 @@ pub struct Program {
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     device: DeviceKind,
-    model: Box<dyn Model>,
+    model: Box<dyn CompiledProgram>,
     request: Box<dyn Request>,
     /// Of the inputs and of the outputs, in the driver's order.
     surfaces: [Vec<Arc<dyn Surface>>; 2],
@@ -102,25 +119,25 @@ impl Program {
         if let Some(Diagnostic { line, message, rule, remedy, .. }) =
             located(text, refusals).first()
         {
-            return Err(Error::new(format!("line {line}: {message} ({rule}); {remedy}")));
+            return Err(Error::model(format!("line {line}: {message} ({rule}); {remedy}")));
         }
-        let mut tree = anetrain_mil::parse(text).map_err(Error::new)?;
-        let graph = anetrain_mil::resolve(&tree).map_err(|errors| Error::new(&errors[0]))?;
+        let mut tree = anetrain_mil::parse(text).map_err(Error::model)?;
+        let graph = anetrain_mil::resolve(&tree).map_err(|errors| Error::model(&errors[0]))?;
         let written = tree.clone();
-        let blob =
-            anetrain_mil::join_weight_files(&mut tree, model_path.as_ref()).map_err(Error::new)?;
+        let blob = anetrain_mil::join_weight_files(&mut tree, model_path.as_ref())
+            .map_err(Error::model)?;
         // Whoever studies the compiler wants it to see their own text, wherever that can be.
         let text =
             if tree == written { text.trim_start_matches('\u{feff}') } else { &tree.to_string() };
 
-        let model = driver.load(text, blob.as_deref()).map_err(Error::new)?;
+        let model = driver.load(text, blob.as_deref()).map_err(Error::device)?;
         let [given, results] = [model.inputs(), model.outputs()].map(|ports| {
             let surfaces =
-                ports.iter().map(|port| driver.surface(port.bytes()).map_err(Error::new));
+                ports.iter().map(|port| driver.surface(port.bytes()).map_err(Error::device));
             surfaces.collect::<Result<Vec<_>>>()
         });
         let surfaces = [given?, results?];
-        let request = model.bind(&surfaces[0], &surfaces[1]).map_err(Error::new)?;
+        let request = model.bind(&surfaces[0], &surfaces[1]).map_err(Error::device)?;
         let (inputs, outputs) = (ports(&graph, &graph.inputs), ports(&graph, &graph.outputs));
         Ok(Self { inputs, outputs, device, model, request, surfaces })
     }
@@ -144,22 +161,22 @@ impl Program {
     pub fn run(&mut self, inputs: &[(&str, &[f32])]) -> Result<BTreeMap<String, Vec<f32>>> {
         let is_port = |name: &str| self.inputs.iter().any(|port| port.name == name);
         if let Some((name, _)) = inputs.iter().find(|(name, _)| !is_port(name)) {
-            return Err(Error::new(format!("the program has no input {name:?}; leave it out")));
+            return Err(Error::data(format!("the program has no input {name:?}; leave it out")));
         }
         for (port, surface) in self.model.inputs().iter().zip(&self.surfaces[0]) {
             let (name, count) = (&port.name, port.shape.iter().product::<usize>());
             let given = inputs.iter().find(|(key, _)| key == name).map_or(&[][..], |input| input.1);
             if given.len() != count {
                 let found = given.len();
-                return Err(Error::new(format!("give `{name}` {count} numbers, not {found}")));
+                return Err(Error::data(format!("give `{name}` {count} numbers, not {found}")));
             }
-            write_port(port, &**surface, given).map_err(Error::new)?;
+            write_port(port, &**surface, given).map_err(Error::device)?;
         }
-        self.request.evaluate().map_err(Error::new)?;
+        self.request.evaluate().map_err(Error::device)?;
         let mut outputs = BTreeMap::new();
         for (port, surface) in self.model.outputs().iter().zip(&self.surfaces[1]) {
             let mut values = vec![0.0; port.shape.iter().product()];
-            read_port(port, &**surface, &mut values).map_err(Error::new)?;
+            read_port(port, &**surface, &mut values).map_err(Error::device)?;
             outputs.insert(port.name.clone(), values);
         }
         Ok(outputs)
@@ -176,7 +193,7 @@ fn open(device: DeviceKind) -> Result<(Arc<dyn Driver>, DeviceKind)> {
     match device {
         DeviceKind::AUTO => open(DeviceKind::ANE).or_else(|_| open(DeviceKind::CPU)),
         DeviceKind::CPU => Ok((Arc::new(HostDriver::new()), device)),
-        DeviceKind::GPU => Err(Error::new("MIL does not run on the GPU; use ane, sim or cpu")),
+        DeviceKind::GPU => Err(Error::device("MIL does not run on the GPU; use ane, sim or cpu")),
         _ => Ok((driver(device)?, device)),
     }
 }

@@ -1,15 +1,15 @@
 //! A function's values with no rounding. Products go to the CPU's kernels, and the cheap ops to
 //! the interpreter.
 
-use anetrain_cpu::{Matrix, gemm};
-use anetrain_ir::{Function, Heads, Node, Op, Value, interpret};
+use anetrain_ir::{Function, Heads, Op, Result, Value, interpret};
+use anetrain_kernels::{Matrix, gemm};
 
 /// Every value of `function`, by index. `FakeQuant` passes its operand on.
 pub(crate) fn trace(
     function: &Function,
     inputs: Vec<Vec<f32>>,
     positions: &[u32],
-) -> Vec<Vec<f32>> {
+) -> Result<Vec<Vec<f32>>> {
     let mut values = inputs;
     for node in function.nodes() {
         let matrix = |value: Value, transpose: bool| {
@@ -25,31 +25,17 @@ pub(crate) fn trace(
         };
         let result = if let Op::FakeQuant { x, .. } = node.op {
             values[x.index()].clone()
-        } else if let Op::Linear { x, w } = node.op {
-            product(matrix(x, false), matrix(w, true))
         } else if let Op::MatMul { a, b, transpose_a, transpose_b } = node.op {
             product(matrix(a, transpose_a), matrix(b, transpose_b))
         } else if let Op::Attention { q, k, v, heads } = node.op {
             attention([q, k, v].map(|value| &values[value.index()][..]), heads, positions)
         } else {
-            interpreted(function, node, &values, positions)
+            let read = |value: Value| Ok(values[value.index()].clone());
+            interpret::value_of(function, node.results[0], &node.op.operands(), read, positions)?
         };
         values.push(result);
     }
-    values
-}
-
-fn interpreted(
-    function: &Function,
-    node: &Node,
-    values: &[Vec<f32>],
-    positions: &[u32],
-) -> Vec<f32> {
-    let operands = node.op.operands();
-    let widened = |value: &Value| values[value.index()].iter().map(|&x| f64::from(x)).collect();
-    let alone = function.extract(node.op.name(), &operands, &node.results);
-    let results = interpret::run(&alone, operands.iter().map(widened).collect(), positions);
-    results[0].iter().map(|&x| x as f32).collect()
+    Ok(values)
 }
 
 fn attention([q, k, v]: [&[f32]; 3], heads: Heads, positions: &[u32]) -> Vec<f32> {
@@ -107,7 +93,7 @@ mod tests {
 
         let wide = inputs.iter().map(|input| input.iter().map(|&x| x.into()).collect()).collect();
         let expected = interpret::run(&function, wide, &positions).remove(0);
-        let actual = trace(&function, inputs, &positions).pop().unwrap();
+        let actual = trace(&function, inputs, &positions).unwrap().pop().unwrap();
         assert_eq!(actual.len(), expected.len());
         for (actual, expected) in actual.into_iter().zip(expected) {
             assert!((f64::from(actual) - expected).abs() < 1e-4 * (1.0 + expected.abs()));

@@ -8,8 +8,11 @@
 mod forward;
 mod search;
 
+use std::collections::HashMap;
+
 use anetrain_ir::{
-    Call, Error, Function, Op, ParamId, Program, Result, Value, Weights, WithTokenRows,
+    Action, Error, Function, Op, ParamId, Program, Result, Schedule, Value, ValueId, Weights,
+    WithTokenRows,
 };
 
 use crate::search::Reader;
@@ -31,45 +34,47 @@ pub fn calibrate(
     tokens: &[u32],
     positions: &[u32],
 ) -> Result<Vec<Finding>> {
-    let weights = WithTokenRows(program, weights);
-    let read = |id: ParamId| {
-        let mut values = vec![0.0; program.param(id).elements()];
-        weights.read(id, &mut values).map(|()| values)
-    };
     anetrain_ir::Batch::check_ids(tokens, program.vocabulary())?;
-    let embed = |table: Vec<f32>| {
-        let row = |&token: &u32| &table[token as usize * program.width()..][..program.width()];
-        tokens.iter().flat_map(row).copied().collect()
-    };
-    let mut hidden: Vec<f32> = embed(read(program.embedding)?);
+    let (weights, schedule) = (WithTokenRows(program, weights), Schedule::forward(program));
+    let (mut activations, last_uses) = (HashMap::<ValueId, Vec<f32>>::new(), schedule.last_uses());
     let mut findings = Vec::new();
-    for call in &program.calls {
-        let function = &program.functions[call.function];
-        let params = call.params.iter().map(|&id| read(id));
-        let inputs = std::iter::once(Ok(hidden)).chain(params).collect::<Result<_>>()?;
-        let mut values = forward::trace(function, inputs, positions);
-        if !values[function.outputs()[0].index()].iter().all(|value| value.is_finite()) {
+    for (index, step) in
+        schedule.steps.iter().enumerate().take_while(|(_, step)| step.action != Action::Score)
+    {
+        let read = |&value: &ValueId| match activations.get(&value) {
+            Some(activation) => Ok(activation.clone()),
+            None => weights.values(ParamId(value), &program.params[value]),
+        };
+        let operands = step.operands.iter().map(read).collect::<Result<Vec<_>>>()?;
+        activations.retain(|&value, _| last_uses[value] > index);
+        let Some(callee) = step.callee() else {
+            let row =
+                |&token: &u32| &operands[0][token as usize * program.width()..][..program.width()];
+            activations.insert(step.results[0], tokens.iter().flat_map(row).copied().collect());
+            continue;
+        };
+        let function = &schedule.functions[callee.function];
+        let values = forward::trace(function, operands, positions)?;
+        let outputs = || function.outputs().iter().map(|output| &values[output.index()]);
+        if !outputs().flatten().all(|value| value.is_finite()) {
             return Err(Error::Numeric(format!(
                 "{} overflows while int8 scales are calibrated; check the model's weights, or \
                  train with a lower --lr",
-                call.name
+                callee.name
             )));
         }
-        findings.extend(examine(function, call, &values));
-        hidden = values.swap_remove(function.outputs()[0].index());
+        findings.extend(examine(function, &step.operands, &values));
+        activations.extend(step.results.iter().copied().zip(outputs().cloned()));
     }
     Ok(findings)
 }
 
-fn examine(function: &Function, call: &Call, values: &[Vec<f32>]) -> Vec<Finding> {
+/// `operands` are those of the function's call.
+fn examine(function: &Function, operands: &[ValueId], values: &[Vec<f32>]) -> Vec<Finding> {
     // The parameter that holds the scale of a value, if the value is rounded.
-    let scale_of = |value: Value| {
-        function.nodes().iter().find_map(|node| match node.op {
-            Op::FakeQuant { scale, .. } if node.results[0] == value => {
-                Some(call.params[scale.index() - 1])
-            }
-            _ => None,
-        })
+    let scale_of = |value: Value| match function.maker(value)? {
+        Op::FakeQuant { scale, .. } => Some(ParamId(operands[scale.index()])),
+        _ => None,
     };
     let results = function.nodes().iter().map(|node| node.results[0]);
     let activations = results.filter(|&value| function.ty(value).is_activation());
@@ -77,7 +82,7 @@ fn examine(function: &Function, call: &Call, values: &[Vec<f32>]) -> Vec<Finding
         let mut scales = vec![(scale_of(input)?, 0.0)];
         let mut readers = Vec::new();
         for node in function.nodes() {
-            if let Op::Linear { x, w } = node.op
+            if let Some((x, w)) = node.op.as_linear()
                 && x == input
             {
                 let reader = Reader::new(&values[w.index()], &values[node.results[0].index()]);

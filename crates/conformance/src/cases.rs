@@ -3,7 +3,7 @@
 //! A layer adds its input back only where that is the point, so that nothing dilutes an error.
 
 use anetrain_ir::{
-    Batch, Function, Heads, Op, Optimizer, ParamId, Program, Tensor, TokenRows, Type, Workload,
+    Batch, Expr, Float, Heads, Op, Optimizer, ParamId, Program, Skip, TokenRows, Type, Workload,
 };
 
 use crate::layers::{Layer, Params, assemble, param, rotation};
@@ -82,7 +82,7 @@ fn of_layer(layer: Layer) -> Case {
     Case::new(&name, assemble(VOCABULARY, false, vec![layer], [("layer".into(), 0)]))
 }
 
-fn case(name: &str, body: impl for<'b> FnOnce(Tensor<'b>, &Params<'b>) -> Tensor<'b>) -> Case {
+fn case(name: &str, body: impl for<'b> FnOnce(Expr<'b>, &Params<'b>) -> Expr<'b>) -> Case {
     of_layer(Layer::new(name, WIDTH, body))
 }
 
@@ -114,30 +114,23 @@ fn single_ops() -> Vec<Case> {
         // The squares of these inputs are past fp16's largest number.
         case("rms_norm_large_input", |x, p| x.scale(900.0).rms_norm(p.vector("gain", WIDTH), 1e-5)),
         case("rope", |x, _| x.rope(&rotation(6))),
-        inverse_rope(),
+        case("rope_inverse", |x, _| {
+            Expr::apply([x], |[x]| Op::Rope { x, rotation: rotation(6), inverse: true })
+        }),
+        case("glu", |x, p| x.glu(p.linear("gate", x, WIDTH).scale(3.0))),
         case("swiglu", |x, p| p.linear("gate", x, WIDTH).swiglu(p.linear("up", x, WIDTH))),
         case("swiglu_saturated", |x, _| x.scale(70.0).swiglu(x).scale(0.02)),
     ]
 }
 
-/// The builder has no transposed product, so this layer is pushed node by node.
 fn transposed_matmul(transpose_a: bool, transpose_b: bool) -> Case {
-    let (tall, wide) = (Type::Matrix(WIDTH, 7), Type::Matrix(7, WIDTH));
-    let (a, b) = (if transpose_a { wide } else { tall }, if transpose_b { tall } else { wide });
-    let name = format!("matmul_transposed_{transpose_a}_{transpose_b}");
-    let params = vec![param("a", a), param("b", b)];
-    let mut function = Function::new(&name, &[Type::Activation(WIDTH), a, b]);
-    let inputs @ [x, a, b] = [0, 1, 2].map(|index| function.inputs()[index]);
-    let w = function.push(Op::MatMul { a, b, transpose_a, transpose_b }).expect("a product")[0];
-    let y = function.push(Op::Linear { x, w }).expect("a linear layer");
-    of_layer(Layer { function: function.extract(name, &inputs, &y), params })
-}
-
-fn inverse_rope() -> Case {
-    let mut function = Function::new("rope_inverse", &[Type::Activation(WIDTH)]);
-    let x = function.inputs()[0];
-    let y = function.push(Op::Rope { x, rotation: rotation(6), inverse: true }).expect("RoPE");
-    of_layer(Layer { function: function.extract("rope_inverse", &[x], &y), params: Vec::new() })
+    case(&format!("matmul_transposed_{transpose_a}_{transpose_b}"), |x, p| {
+        let matrix = |name, is_wide| {
+            if is_wide { p.matrix(name, 7, WIDTH) } else { p.matrix(name, WIDTH, 7) }
+        };
+        let operands = [matrix("a", transpose_a), matrix("b", !transpose_b)];
+        x.linear(Expr::apply(operands, |[a, b]| Op::MatMul { a, b, transpose_a, transpose_b }))
+    })
 }
 
 fn attentions() -> Vec<Case> {
@@ -235,6 +228,12 @@ fn models() -> Vec<Case> {
         llama("llama_only_classifier_trains", odd).frozen(|name| name != "classifier"),
         llama("llama_only_embedding_trains", odd).frozen(|name| name != "embedding"),
         shared_layers(),
+        skipping_layers(),
+        skipping_layers()
+            .named("skips_from_frozen_layers")
+            .frozen(|name| name == "embedding" || name.starts_with("first")),
+        stored_in(Float::F16),
+        stored_in(Float::Bf16),
         token_rows(true),
         token_rows(false),
         token_rows(true).named("token_rows_alone").frozen(|name| !name.ends_with("rows")),
@@ -271,4 +270,38 @@ pub(crate) fn shared_layers() -> Case {
     again.name = "again".into();
     program.calls.insert(2, again);
     Case::new("llama_shared_layer", program)
+}
+
+/// Layers that differ, of which the later ones read the first one's keys and the embedding.
+fn skipping_layers() -> Case {
+    let heads = Heads { query: 3, key_value: 1, size: 6 };
+    let maker = Layer::with_outputs("maker", WIDTH, |x, p| {
+        vec![p.linear("w", x, WIDTH), p.linear("keys", x, heads.size)]
+    });
+    let reader = Layer::new("reader", WIDTH, |x, p| {
+        let q = p.linear("q", x, WIDTH);
+        let (keys, embedded) = (p.skipped(heads.size), p.skipped(WIDTH));
+        q.attention(keys, keys, heads) + embedded.scale(0.5)
+    });
+    let calls =
+        [("first", 0), ("middle", 1), ("last", 1)].map(|(name, layer)| (name.into(), layer));
+    let mut program = assemble(VOCABULARY, false, vec![maker, reader], calls);
+    for call in &mut program.calls[1..] {
+        call.skips = vec![Skip::Output { call: 0, output: 1 }, Skip::Embedding];
+    }
+    Case::new("skips", program)
+}
+
+/// An adapter on frozen weights that are kept in two bytes.
+fn stored_in(storage: Float) -> Case {
+    let program = Llama { lora: Some(2), layers: 1, ..Llama::ODD }.program();
+    let mut case = Case::new(&format!("stored_in_{}", storage.name()), program);
+    for (param, values) in case.program.params.iter_mut().zip(&mut case.weights) {
+        if !param.trainable {
+            param.storage = storage;
+            // Both types hold the multiples of 1/64 that are under 4.
+            values.iter_mut().for_each(|value| *value = (*value * 64.0).round() / 64.0);
+        }
+    }
+    case
 }

@@ -64,7 +64,7 @@ pub(crate) fn trained(program: &Program) -> impl Iterator<Item = ParamId> {
 pub(crate) fn read_trained(
     executable: &dyn Executable,
     program: &Program,
-    slot: fn(ParamId) -> Slot,
+    slot: impl Fn(ParamId) -> Slot + Copy,
 ) -> Outcome<Vec<Vec<f32>>> {
     trained(program).map(|id| Ok(read_slot(executable, program, slot(id))?)).collect()
 }
@@ -95,7 +95,7 @@ pub(crate) fn slots_agree(
     what: &str,
     program: &Program,
     both: &[Box<dyn Executable>; 2],
-    slot: fn(ParamId) -> Slot,
+    slot: impl Fn(ParamId) -> Slot + Copy,
     tolerance: f64,
 ) -> Outcome {
     let actual = read_trained(&*both[0], program, slot)?;

@@ -7,7 +7,7 @@ use anetrain_ir::{
 
 use crate::cases::{shared_layers, token_rows};
 use crate::compare::{Outcome, ensure, read_trained, trained};
-use crate::optimizer::{adapted, model, update};
+use crate::optimizer::{adapted, kept_slots, model, update};
 use crate::{ADAMW, Case, Llama, Suite, read_slot};
 
 impl Suite<'_> {
@@ -39,6 +39,7 @@ impl Suite<'_> {
                 ("failing_sum", Self::passes_on_a_failing_sum),
                 ("bad_batches", Self::refuses_to_train_on_bad_batches),
                 ("no_targets", Self::learns_nothing_without_targets),
+                ("order_of_passes", Self::refuses_a_stray_backward_pass),
                 ("missing_slots", Self::refuses_missing_slots),
                 ("repeatable_bits", Self::repeats_bit_for_bit),
             ],
@@ -147,13 +148,32 @@ impl Suite<'_> {
         ensure(device.gradient_norm()? == 0.0, "a batch with no targets has a gradient")
     }
 
+    fn refuses_a_stray_backward_pass(&self) -> Outcome {
+        let case = model();
+        let mut device = self.load(&case, Some(Optimizer::Sgd))?;
+        let (batch, weights) = (case.batch(3), vec![0.05; case.rows * case.seq]);
+        let interruptions: [&dyn Fn(&mut dyn Executable) -> Result<()>; 4] = [
+            &|it| it.backward(&weights, None),
+            &|it| it.score(&batch).map(drop),
+            &|it| it.write(Slot::Weight(ParamId(0)), &case.weights[0]),
+            &|it| it.update(&update(1)),
+        ];
+        for interrupt in interruptions {
+            device.forward(&batch)?;
+            ensure(is_refusal(device.backward(&weights[1..], None)), "too few weights are taken")?;
+            interrupt(&mut *device)?;
+            ensure(is_refusal(device.backward(&weights, None)), "a stale forward pass is used")?;
+        }
+        Ok(())
+    }
+
     fn refuses_missing_slots(&self) -> Outcome {
         let case = adapted();
         let mut device = self.load(&case, Some(Optimizer::Sgd))?;
         let adapter = trained(&case.program).next().ok_or("the case trains nothing")?;
         let length = case.weights[adapter.0].len();
         refuses_slot(&mut *device, Slot::Gradient(ParamId(0)), case.weights[0].len())?;
-        refuses_slot(&mut *device, Slot::FirstMoment(adapter), length)?;
+        refuses_slot(&mut *device, Slot::State(adapter, "first_moment"), length)?;
         refuses_slot(&mut *device, Slot::Gradient(adapter), length + 1)
     }
 
@@ -188,7 +208,7 @@ impl Suite<'_> {
         let mut resumed = self.load(case, Some(ADAMW))?;
         resumed.restore_state(b"the state of some other device")?;
         for id in trained(&case.program) {
-            for slot in [Slot::Weight(id), Slot::FirstMoment(id), Slot::SecondMoment(id)] {
+            for slot in kept_slots(id) {
                 resumed.write(slot, &read_slot(&*original, &case.program, slot)?)?;
             }
         }

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use anetrain_ir::{Builder, Call, Function, Param, ParamId, Program, Rotation, Tensor, Type};
+use anetrain_ir::{Builder, Call, Expr, Function, Param, ParamId, Program, Rotation, Type};
 
 /// A function, and the parameters that each of its calls needs.
 pub(crate) struct Layer {
@@ -17,30 +17,35 @@ pub(crate) struct Params<'b> {
 }
 
 pub(crate) fn param(name: &str, ty: Type) -> Param {
-    Param { name: name.into(), ty, trainable: true }
+    Param::new(name, ty, true)
 }
 
 impl<'b> Params<'b> {
-    fn declare(&self, param: Param) -> Tensor<'b> {
+    fn declare(&self, param: Param) -> Expr<'b> {
         let tensor = self.builder.input(param.ty);
         self.declared.borrow_mut().push(param);
         tensor
     }
 
-    pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Tensor<'b> {
+    pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Expr<'b> {
         self.declare(param(name, Type::Matrix(rows, columns)))
     }
 
-    pub fn vector(&self, name: &str, length: usize) -> Tensor<'b> {
+    pub fn vector(&self, name: &str, length: usize) -> Expr<'b> {
         self.declare(param(name, Type::Vector(length)))
     }
 
     /// The scale of a `FakeQuant`, which never trains.
-    pub fn scale(&self, name: &str) -> Tensor<'b> {
+    pub fn scale(&self, name: &str) -> Expr<'b> {
         self.declare(Param { trainable: false, ..param(name, Type::Vector(1)) })
     }
 
-    pub fn linear(&self, name: &str, x: Tensor<'b>, outputs: usize) -> Tensor<'b> {
+    /// An activation from an earlier layer. It must be declared after every parameter.
+    pub fn skipped(&self, width: usize) -> Expr<'b> {
+        self.builder.input(Type::Activation(width))
+    }
+
+    pub fn linear(&self, name: &str, x: Expr<'b>, outputs: usize) -> Expr<'b> {
         x.linear(self.matrix(name, outputs, x.ty().width()))
     }
 }
@@ -49,12 +54,20 @@ impl Layer {
     pub fn new(
         name: &str,
         width: usize,
-        body: impl for<'b> FnOnce(Tensor<'b>, &Params<'b>) -> Tensor<'b>,
+        body: impl for<'b> FnOnce(Expr<'b>, &Params<'b>) -> Expr<'b>,
+    ) -> Self {
+        Self::with_outputs(name, width, |x, params| vec![body(x, params)])
+    }
+
+    pub fn with_outputs(
+        name: &str,
+        width: usize,
+        body: impl for<'b> FnOnce(Expr<'b>, &Params<'b>) -> Vec<Expr<'b>>,
     ) -> Self {
         let builder = Builder::new(name);
         let params = Params { builder: &builder, declared: RefCell::default() };
-        let output = body(builder.input(Type::Activation(width)), &params);
-        let function = builder.finish(output).expect("a well-typed test layer");
+        let outputs = body(builder.input(Type::Activation(width)), &params);
+        let function = builder.finish_all(&outputs).expect("a well-typed test layer");
         Self { function, params: params.declared.into_inner() }
     }
 }
@@ -73,7 +86,8 @@ pub(crate) fn assemble(
         let start = params.len();
         let own = |param: &Param| Param { name: format!("{name}.{}", param.name), ..param.clone() };
         params.extend(layers[function].params.iter().map(own));
-        Call { name, function, params: (start..params.len()).map(ParamId).collect() }
+        let params = (start..params.len()).map(ParamId).collect();
+        Call { name, function, params, skips: Vec::new() }
     };
     let calls = calls.into_iter().map(call).collect();
     let classifier = ParamId(if tied { 0 } else { params.len() });

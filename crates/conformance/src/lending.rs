@@ -1,8 +1,8 @@
 //! What a device promises to the sum of gradients across machines.
 
 use anetrain_ir::{
-    BackwardPass, GradientSum, Optimizer, PART_ROWS, ParamId, Program, Result, Slot, Stage,
-    Unfinished, Update,
+    Action, BackwardPass, GradientSum, Optimizer, PART_ROWS, ParamId, Program, Result, Schedule,
+    Slot, Update,
 };
 
 use crate::compare::{Outcome, ensure, trained};
@@ -51,8 +51,10 @@ impl Suite<'_> {
                 summed.accumulate(batch, 0.05, (index + 1 == batches.len()).then_some(&mut sum))?;
             }
 
-            let order = Unfinished::new(program).finish(Stage::Embedding);
-            ensure(sum.order == order, "the gradients are not lent in the order of every device")?;
+            let steps = Schedule::training(program, false).steps.into_iter();
+            let order = steps.map(|step| step.action).filter(|it| matches!(it, Action::Finish(_)));
+            let is_ordered = sum.order.iter().map(|&id| Action::Finish(id)).eq(order);
+            ensure(is_ordered, "the gradients are not lent in the order of the schedule")?;
             sum.order.sort();
             let once_each = sum.order.iter().copied().eq(trained(program));
             ensure(once_each, "the gradient of each trained parameter is not lent once")?;

@@ -1,6 +1,6 @@
 //! A small model of the Llama family, with each feature that its relatives add.
 
-use anetrain_ir::{Heads, Program, Tensor};
+use anetrain_ir::{Expr, Heads, Program};
 
 use crate::layers::{Layer, Params, assemble, rotation};
 
@@ -70,7 +70,7 @@ impl Llama {
         program
     }
 
-    fn attention<'b>(&self, x: Tensor<'b>, params: &Params<'b>) -> Tensor<'b> {
+    fn attention<'b>(&self, x: Expr<'b>, params: &Params<'b>) -> Expr<'b> {
         let Heads { query, key_value, size } = self.heads;
         let normed = norm(params, "gain", x, self.width);
         let heads = |name: &str, count: usize| {
@@ -88,7 +88,7 @@ impl Llama {
         x + self.project(params, "o", q.attention(k, v, self.heads), self.width)
     }
 
-    fn mlp<'b>(&self, x: Tensor<'b>, params: &Params<'b>) -> Tensor<'b> {
+    fn mlp<'b>(&self, x: Expr<'b>, params: &Params<'b>) -> Expr<'b> {
         let normed = norm(params, "gain", x, self.width);
         let [gate, up] = ["gate", "up"].map(|name| self.project(params, name, normed, self.hidden));
         x + self.project(params, "down", gate.swiglu(up), self.width)
@@ -98,9 +98,9 @@ impl Llama {
         &self,
         params: &Params<'b>,
         name: &str,
-        x: Tensor<'b>,
+        x: Expr<'b>,
         outputs: usize,
-    ) -> Tensor<'b> {
+    ) -> Expr<'b> {
         let y = params.linear(name, x, outputs);
         let Some(rank) = self.lora else { return y };
         let narrow = params.linear(&format!("{name}_lora_a"), x, rank);
@@ -108,6 +108,6 @@ impl Llama {
     }
 }
 
-fn norm<'b>(params: &Params<'b>, name: &str, x: Tensor<'b>, size: usize) -> Tensor<'b> {
+fn norm<'b>(params: &Params<'b>, name: &str, x: Expr<'b>, size: usize) -> Expr<'b> {
     x.rms_norm(params.vector(name, size), EPSILON)
 }

@@ -23,6 +23,11 @@ pub(crate) fn update(step: u64) -> Update {
     Update { step, learning_rate: 0.03, weight_decay: 0.2, gradient_scale: 0.7 }
 }
 
+/// What a checkpoint holds for a parameter that [`ADAMW`] trains.
+pub(crate) fn kept_slots(id: ParamId) -> impl Iterator<Item = Slot> {
+    ADAMW.state_names().iter().map(move |name| Slot::State(id, name)).chain([Slot::Weight(id)])
+}
+
 impl Suite<'_> {
     /// SGD and AdamW, from given gradients and from the device's own, and reads and writes of slots.
     pub fn optimizer(&self) {
@@ -58,9 +63,8 @@ impl Suite<'_> {
             on_both(&mut both, |it| it.update(&update(step)))?;
         }
         changes_agree(&case, &both, F32_TOLERANCE)?;
-        if optimizer != Optimizer::Sgd {
-            slots_agree("first moment", &case.program, &both, Slot::FirstMoment, F32_TOLERANCE)?;
-            slots_agree("second moment", &case.program, &both, Slot::SecondMoment, F32_TOLERANCE)?;
+        for name in optimizer.state_names() {
+            slots_agree(name, &case.program, &both, |id| Slot::State(id, name), F32_TOLERANCE)?;
         }
         let gradients = read_trained(&*both[0], &case.program, Slot::Gradient)?.concat();
         ensure(gradients.iter().all(|&x| x == 0.0), "gradients are not zero after an update")?;
@@ -99,8 +103,8 @@ impl Suite<'_> {
             self.device.load(&case.program, &case.workload(Some(ADAMW)), &case.weights)?;
         let mut written = Vec::new();
         for id in trained(&case.program) {
-            for slot in [Slot::Weight, Slot::Gradient, Slot::FirstMoment, Slot::SecondMoment] {
-                let (slot, given) = (slot(id), &case.weights[id.0]);
+            for slot in kept_slots(id).chain([Slot::Gradient(id)]) {
+                let given = &case.weights[id.0];
                 let first =
                     if slot == Slot::Weight(id) { given.clone() } else { vec![0.0; given.len()] };
                 let starts_right = read_slot(&*device, &case.program, slot)? == first;

@@ -1,12 +1,10 @@
 //! The forward and backward passes of every case.
 
-use anetrain_ir::{Batch, Executable, Optimizer, Slot, Workload};
+use anetrain_ir::{Batch, Executable, Optimizer, Slot, Workload, cross_entropy};
 
-use crate::compare::{Outcome, loss_error, on_both, scalars_agree, slots_agree, within};
+use crate::compare::{Outcome, ensure, loss_error, on_both, scalars_agree, slots_agree, within};
+use crate::random::{generator, uniform};
 use crate::{Case, Suite};
-
-/// How many tokens of a batch have their loss compared on its own.
-const PROBES: usize = 8;
 
 impl Suite<'_> {
     /// Evaluates every case, with no optimizer: the whole loss, and that of single tokens.
@@ -14,7 +12,7 @@ impl Suite<'_> {
         self.each_case("forward", |case| self.check_forward(case));
     }
 
-    /// Compares every trained parameter's gradient in every case, after one batch and after two.
+    /// Compares every trained parameter's gradient in every case, after each of three batches.
     pub fn gradients(&self) {
         self.each_case("gradients", |case| self.check_gradients(case, false));
     }
@@ -28,24 +26,20 @@ impl Suite<'_> {
         self.losses_agree(&mut self.load_both(case, &case.workload(None))?, &case.batch(3))
     }
 
-    /// Errors cancel in a sum over tokens, so some tokens are also made the only target in turn.
+    /// Errors cancel in a sum over tokens, so each token's score is compared too.
     pub(crate) fn losses_agree(
         &self,
         both: &mut [Box<dyn Executable>; 2],
         batch: &Batch,
     ) -> Outcome {
         scalars_agree("the loss", on_both(both, |it| it.evaluate(batch))?, self.tolerance)?;
-        let count = batch.tokens.len();
-        let trained: Vec<usize> =
-            (0..count).rev().filter(|&token| batch.targets[token] != Batch::UNTRAINED).collect();
-        let (mut actual, mut expected) = (Vec::new(), Vec::new());
-        for &token in trained.iter().step_by(trained.len().div_ceil(PROBES)) {
-            let mut probe = Batch { targets: vec![Batch::UNTRAINED; count], ..batch.clone() };
-            probe.targets[token] = batch.targets[token];
-            let losses = on_both(both, |it| it.evaluate(&probe))?;
-            actual.push(losses[0] as f32);
-            expected.push(losses[1] as f32);
-        }
+        let [actual, expected] = on_both(both, |it| {
+            let scores = it.score(batch)?.iter().zip(&batch.targets);
+            let kept =
+                scores.filter(|&(&score, &target)| score != 0.0 || target != Batch::UNTRAINED);
+            Ok(kept.map(|(&score, _)| score as f32).collect::<Vec<_>>())
+        })?;
+        ensure(actual.len() == expected.len(), "a token with no target has a score")?;
         within("the loss of single tokens", loss_error(&actual, &expected), self.tolerance)
     }
 
@@ -59,6 +53,14 @@ impl Suite<'_> {
             scalars_agree("the training loss", losses, self.tolerance)?;
             slots_agree(what, &case.program, &both, Slot::Gradient, self.tolerance)?;
         }
+        // A weight of its own for each token, of either sign, as other objectives give.
+        let batch = case.batch(6);
+        let size = 1.0 / batch.trained_tokens() as f32;
+        let weights = uniform(&mut generator(4), batch.tokens.len(), 0.5 * size, size);
+        let losses = on_both(&mut both, |it| it.forward(&batch).map(cross_entropy))?;
+        scalars_agree("the loss of a forward pass", losses, self.tolerance)?;
+        on_both(&mut both, |it| it.backward(&weights, None))?;
+        slots_agree("weighted gradient", &case.program, &both, Slot::Gradient, self.tolerance)?;
         let norms = on_both(&mut both, |it| it.gradient_norm())?;
         scalars_agree("the gradient norm", norms, self.tolerance)
     }

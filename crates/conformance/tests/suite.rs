@@ -5,8 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anetrain_conformance::{F32_TOLERANCE, FP16_TOLERANCE, Suite, cases};
 use anetrain_ir::{
-    Decoder, Device, Executable, Function, Op, Plan, Program, Reference, Result, Weights, Workload,
+    Decoder, Device, Executable, Function, Fused, Op, Plan, Program, Reference, Result, Weights,
+    Workload, passes,
 };
+use strum::VariantNames;
 
 /// The reference, after each op of the program has been through a rewrite.
 struct Faulty(fn(Op) -> Op);
@@ -84,14 +86,21 @@ fn the_reference_runs_every_case() {
     suite.forward_on_random_shapes(2);
 }
 
+/// A new op or fused op with no case fails here.
 #[test]
-fn the_cases_use_all_eighteen_ops() {
-    let mut names = BTreeSet::new();
+fn the_cases_use_every_op() {
+    let mut names = BTreeSet::<&str>::new();
     for derivative in cases().iter().flat_map(|case| case.program.derivatives(false)) {
-        let nodes = derivative.forward.nodes().iter().chain(derivative.backward.nodes());
-        names.extend(nodes.map(|node| node.op.name()));
+        let written = [derivative.forward, derivative.backward];
+        let fused = written.each_ref().map(|function| passes::fuse(function, &|_| true));
+        for node in written.iter().chain(&fused).flat_map(Function::nodes) {
+            names.insert((&node.op).into());
+            if let Op::Fused { kind, .. } = &node.op {
+                names.insert(kind.into());
+            }
+        }
     }
-    assert_eq!(names.len(), 18, "{names:?}");
+    assert_eq!(names, Op::VARIANTS.iter().chain(Fused::VARIANTS).copied().collect());
 }
 
 #[test]

@@ -1,20 +1,20 @@
 //! Generation with a cache of keys and values: prompts in chunks, then a token at a time.
 
-use std::rc::Rc;
+use std::ops::Deref;
 
 use anetrain_ir::{
     Decoder, Error, Heads, KvCache, Result, check_caches, check_capacity, check_feed,
 };
 use half::f16;
 
-use crate::device::check_token_count;
-use crate::kernels::attention::Attention;
-use crate::kernels::{Panels, one_token};
-use crate::memory::Memory;
-use crate::model::Model;
+use crate::model::LoadedModel;
+use crate::ops::attention::Attention;
+use crate::ops::one_token;
 use crate::pass::{Pass, Tokens};
-use crate::schedule::{Action, Id, Kernel, Schedule, Sizes, Step};
-use crate::simd::{Simd, with_isa};
+use crate::schedule::{Action, Kernel, Sizes, Step, Unrolled, ValueId};
+use anetrain_kernels::Panels;
+use anetrain_kernels::memory::Memory;
+use anetrain_kernels::simd::{Simd, with_isa};
 
 /// The most tokens of a prompt in one pass, which bounds the activations.
 const CHUNK: usize = 528;
@@ -26,9 +26,10 @@ struct Cache {
     values: Panels,
 }
 
-pub(crate) struct CachedDecoder {
-    model: Rc<Model>,
-    schedule: Schedule,
+/// `M` owns the model, or borrows it from a trainer.
+pub(crate) struct CachedDecoder<M> {
+    model: M,
+    schedule: Unrolled,
     sizes: Sizes,
     arena: Memory,
     caches: Vec<Cache>,
@@ -41,13 +42,12 @@ pub(crate) struct CachedDecoder {
     position: usize,
 }
 
-impl CachedDecoder {
-    pub(crate) fn new(model: Rc<Model>, capacity: usize) -> Result<Self> {
-        check_token_count(Some(capacity))?;
+impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
+    pub(crate) fn new(model: M, capacity: usize) -> Result<Self> {
         let (program, lanes) = (&model.program, model.isa.lanes());
         let tokens = capacity.min(CHUNK).next_multiple_of(lanes);
-        let sizes = Sizes { tokens, span: capacity, threads: model.pool.threads(), lanes };
-        let schedule = Schedule::decoding(program, sizes);
+        let sizes = Sizes { tokens, ..Sizes::new(1, capacity, model.pool.threads(), lanes)? };
+        let schedule = Unrolled::decoding(program, sizes);
 
         let attentions = schedule.steps.iter().filter_map(|step| match step.action {
             Action::Compute(Kernel::Attention(heads)) => Some(heads),
@@ -111,7 +111,7 @@ impl CachedDecoder {
                     pass.compute_one_token::<S>(kernel, step)
                 }
                 (Action::Compute(kernel), _) => pass.compute::<S>(kernel, step),
-                (Action::Classify, Some(logits)) => self.classify::<S>(step, logits),
+                (Action::Score, Some(logits)) => self.classify::<S>(step, logits),
                 _ => {}
             }
         }
@@ -123,7 +123,7 @@ impl CachedDecoder {
     }
 
     /// Copies one token's row of an activation to `to`, `stride` floats apart.
-    unsafe fn copy_token<S: Simd>(&self, id: Id, token: usize, to: *mut f32, stride: usize) {
+    unsafe fn copy_token<S: Simd>(&self, id: ValueId, token: usize, to: *mut f32, stride: usize) {
         let from = self.pass().tensor(id);
         let (first, apart) = if self.is_one_token() {
             (from.data, 1)
@@ -190,7 +190,7 @@ impl CachedDecoder {
     }
 }
 
-impl Decoder for CachedDecoder {
+impl<M: Deref<Target = LoadedModel>> Decoder for CachedDecoder<M> {
     fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
         self.check(tokens, logits, self.position)?;
         let end = self.position + tokens.len();

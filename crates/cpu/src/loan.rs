@@ -2,9 +2,9 @@
 
 use anetrain_ir::{Loan, PART_ROWS};
 
-use crate::kernels::Panels;
-use crate::kernels::panels::{Strided, pack, unpack};
-use crate::simd::{Isa, MAX_LANES, Simd, with_isa};
+use anetrain_kernels::Panels;
+use anetrain_kernels::panels::{Strided, pack, unpack};
+use anetrain_kernels::simd::{Isa, MAX_LANES, Simd, with_isa};
 
 const _: () = assert!(PART_ROWS.is_multiple_of(MAX_LANES), "a part must be whole panels");
 

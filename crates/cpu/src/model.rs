@@ -1,20 +1,21 @@
 //! A program's weights in memory, and the threads that work on them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anetrain_ir::{Param, ParamId, Program, Result, Type, Weights};
 
-use crate::Cpu;
-use crate::kernels::panels::{Strided, pack, unpack};
-use crate::kernels::{Panels, embedding};
-use crate::memory::Memory;
-use crate::pool::Pool;
+use crate::ops::embedding;
 use crate::schedule::{floats, view};
-use crate::simd::{Isa, Simd, with_isa};
+use anetrain_kernels::Panels;
+use anetrain_kernels::memory::Memory;
+use anetrain_kernels::panels::{Strided, pack, unpack};
+use anetrain_kernels::pool::Pool;
+use anetrain_kernels::simd::{Isa, Simd, with_isa};
 
 /// Where each parameter lies. Trained matrices come first, then trained vectors and token rows, so
-/// that gradients and moments can share the offsets, and the optimizer sees three flat ranges.
-pub(crate) struct Layout {
+/// that gradients and the optimizer's state can share the offsets, and the optimizer sees three flat ranges.
+pub(crate) struct WeightOffsets {
     spans: Vec<Range<usize>>,
     /// Where each of the four groups ends, in floats.
     pub(crate) trained_matrices: usize,
@@ -23,7 +24,7 @@ pub(crate) struct Layout {
     pub(crate) all: usize,
 }
 
-impl Layout {
+impl WeightOffsets {
     pub(crate) fn new(program: &Program, lanes: usize) -> Self {
         let mut spans = vec![0..0; program.params.len()];
         let mut end = 0;
@@ -48,23 +49,28 @@ impl Layout {
     }
 }
 
-pub(crate) struct Model {
-    pub(crate) program: Program,
+pub(crate) struct LoadedModel {
+    pub(crate) program: Arc<Program>,
     pub(crate) isa: Isa,
     pub(crate) pool: Pool,
-    pub(crate) layout: Layout,
+    pub(crate) offsets: WeightOffsets,
     pub(crate) weights: Memory,
 }
 
-impl Model {
-    pub(crate) fn load(cpu: &Cpu, program: &Program, source: &dyn Weights) -> Result<Self> {
-        let layout = Layout::new(program, cpu.isa.lanes());
-        let weights = Memory::new(layout.all, "the weights")?;
+impl LoadedModel {
+    pub(crate) fn load(
+        isa: Isa,
+        threads: usize,
+        program: &Program,
+        source: &dyn Weights,
+    ) -> Result<Self> {
+        let offsets = WeightOffsets::new(program, isa.lanes());
+        let weights = Memory::new(offsets.all, "the weights")?;
         let model = Self {
-            program: program.clone(),
-            isa: cpu.isa,
-            pool: Pool::new(cpu.threads)?,
-            layout,
+            program: Arc::new(program.clone()),
+            isa,
+            pool: Pool::new(threads)?,
+            offsets,
             weights,
         };
         for (id, param) in program.each_param() {
@@ -95,7 +101,7 @@ impl Model {
 
     /// A parameter's part of a buffer that has the weights' layout.
     pub(crate) fn param_in(&self, buffer: *mut f32, param: ParamId) -> Panels {
-        let data = buffer.wrapping_add(self.layout.span(param).start);
+        let data = buffer.wrapping_add(self.offsets.span(param).start);
         view(data, self.program.param(param).ty, 0, self.isa.lanes())
     }
 
@@ -109,7 +115,7 @@ impl Model {
     }
 
     /// # Safety
-    /// As for [`Model::write`].
+    /// As for [`LoadedModel::write`].
     pub(crate) unsafe fn read(&self, from: Panels, plain: &mut [f32]) {
         let plain = Strided::row_major(plain.as_mut_ptr(), from.columns);
         with_isa!(self.isa, S => {

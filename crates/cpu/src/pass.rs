@@ -2,14 +2,15 @@
 
 use anetrain_ir::{Batch, Heads, Type};
 
-use crate::kernels::attention::Attention;
-use crate::kernels::elementwise::Map;
-use crate::kernels::tile::Product;
-use crate::kernels::{Panels, elementwise, embedding, norm, one_token, product, rope};
-use crate::memory::Memory;
-use crate::model::Model;
-use crate::schedule::{Home, Id, Kernel, Orientation, Schedule, Sizes, Step, view};
-use crate::simd::Simd;
+use crate::model::LoadedModel;
+use crate::ops::attention::Attention;
+use crate::ops::elementwise::Elementwise;
+use crate::ops::{elementwise, embedding, norm, one_token, rope};
+use crate::schedule::{Home, Kernel, Orientation, Sizes, Step, Unrolled, ValueId, view};
+use anetrain_kernels::memory::Memory;
+use anetrain_kernels::simd::Simd;
+use anetrain_kernels::tile::Product;
+use anetrain_kernels::{Panels, product};
 
 /// What kernels know about each token. The lists are padded to whole panels, so that every row of
 /// an activation is computed alike and stays finite.
@@ -49,8 +50,8 @@ impl Tokens {
 
 /// A schedule, bound to memory and to tokens.
 pub(crate) struct Pass<'a> {
-    pub(crate) model: &'a Model,
-    pub(crate) schedule: &'a Schedule,
+    pub(crate) model: &'a LoadedModel,
+    pub(crate) schedule: &'a Unrolled,
     /// Has the schedule's size.
     pub(crate) arena: &'a Memory,
     /// Those that the schedule was placed for.
@@ -60,8 +61,8 @@ pub(crate) struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    pub(crate) fn tensor(&self, id: Id) -> Panels {
-        let tensor = self.schedule.tensors[id];
+    pub(crate) fn tensor(&self, id: ValueId) -> Panels {
+        let tensor = self.schedule.values[id];
         let (tokens, lanes) = (self.tokens.positions.len(), self.sizes.lanes);
         match tensor.home {
             Home::Weight(param) => self.model.weight(param),
@@ -70,16 +71,16 @@ impl Pass<'_> {
     }
 
     /// A tensor in a pass over one token, where an activation is a plain vector.
-    pub(crate) fn one_token_tensor(&self, id: Id) -> Panels {
+    pub(crate) fn one_token_tensor(&self, id: ValueId) -> Panels {
         let tensor = self.tensor(id);
-        if self.schedule.tensors[id].ty.is_activation() {
+        if self.schedule.values[id].ty.is_activation() {
             Panels::new(tensor.data, tensor.columns, 1, self.sizes.lanes)
         } else {
             tensor
         }
     }
 
-    pub(crate) fn tensors<const N: usize>(&self, ids: &[Id]) -> [Panels; N] {
+    pub(crate) fn tensors<const N: usize>(&self, ids: &[ValueId]) -> [Panels; N] {
         std::array::from_fn(|index| self.tensor(ids[index]))
     }
 
@@ -165,7 +166,7 @@ impl Pass<'_> {
                 one_token::angles(rotation, self.tokens.positions[0], out.as_slice())
             }
             Kernel::Map(map) => {
-                let map = if map == Map::AddBias { Map::Add } else { map };
+                let map = if map == Elementwise::AddBias { Elementwise::Add } else { map };
                 elementwise::map::<S>(pool, map, operand(0), operand(step.operands.len() - 1), out);
             }
             Kernel::Product(Orientation { factor, .. }) => {

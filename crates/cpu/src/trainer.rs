@@ -1,42 +1,95 @@
 //! A loaded program that evaluates and trains.
 
-use std::rc::Rc;
 use std::time::Instant;
 
 use anetrain_ir::{
-    Activity, BackwardPass, Batch, Decoder, Error, Executable, GradientSum, Lend, ParamId,
-    Placement, Program, Result, Slot, Update, Weights, Workload,
+    Activity, BackwardPass, Batch, Decoder, Executable, GradientSum, Lend, ParamId, Placement,
+    Program, Result, Schedule, Slot, Update, Weights, Workload, cross_entropy, take_forward,
 };
+use anetrain_kernels::memory::Memory;
+use anetrain_kernels::optimizer::GradientStatus;
+use anetrain_kernels::simd::{Isa, Simd, with_isa};
+use anetrain_kernels::tile::Product;
+use anetrain_kernels::{Panels, product};
 
-use crate::Cpu;
 use crate::decoder::CachedDecoder;
-use crate::device::{Blueprint, placement};
-use crate::kernels::classifier::{Backward, classify};
-use crate::kernels::elementwise::{Map, map};
-use crate::kernels::tile::Product;
-use crate::kernels::{Panels, embedding, product};
 use crate::loan::LentGradient;
-use crate::memory::Memory;
-use crate::model::{Layout, Model};
+use crate::model::{LoadedModel, WeightOffsets};
+use crate::ops::classifier::{Backward, classify};
+use crate::ops::elementwise::{Elementwise, map};
+use crate::ops::embedding;
 use crate::pass::{Pass, Tokens};
-use crate::schedule::{Action, Step};
-use crate::simd::{Simd, with_isa};
-use crate::state::{Contents, State};
+use crate::schedule::{Action, Sizes, Step, Unrolled};
+use crate::state::State;
 
 /// The spans kept until somebody takes them.
 const MOST_SPANS: usize = 4096;
 
+/// The schedules of a workload, which share one arena.
+pub(crate) struct Schedules {
+    sizes: Sizes,
+    scoring: Unrolled,
+    /// Empty if the workload only evaluates.
+    training: Unrolled,
+    pub(crate) placement: Vec<Placement>,
+}
+
+impl Schedules {
+    pub(crate) fn new(
+        threads: usize,
+        lanes: usize,
+        program: &Program,
+        workload: &Workload,
+    ) -> Result<Self> {
+        program.verify()?;
+        let sizes = Sizes::new(workload.batch, workload.seq, threads, lanes)?;
+        let schedule = Schedule::of(program, workload);
+        let training = workload.optimizer.map(|_| Unrolled::new(program, &schedule, sizes));
+        Ok(Self {
+            sizes,
+            scoring: Unrolled::new(program, &Schedule::forward(program), sizes),
+            training: training.unwrap_or_default(),
+            placement: schedule.placement(program, "cpu", workload.batch, workload.seq),
+        })
+    }
+
+    pub(crate) fn arena_floats(&self) -> usize {
+        self.scoring.floats.max(self.training.floats)
+    }
+}
+
+/// Which steps one call runs.
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    Scoring,
+    Forward,
+    Backward,
+    /// Both passes but for `Score`, whose work `ScoreGrad` does again.
+    Both,
+}
+
 pub(crate) struct Trainer {
-    model: Rc<Model>,
+    model: LoadedModel,
     workload: Workload,
-    blueprint: Blueprint,
+    schedules: Schedules,
     arena: Memory,
     /// `None` if the workload only evaluates.
     state: Option<State>,
     tokens: Tokens,
-    /// The tokens that have a target, and those targets.
-    trained: (Vec<u32>, Vec<u32>),
+    targets: Targets,
+    /// Set while the arena holds a forward pass that a backward pass can follow.
+    kept: Option<()>,
     spans: Spans,
+}
+
+/// What the classifier reads and writes for one batch.
+struct Targets {
+    /// The tokens that have a target, and those targets.
+    tokens: Vec<u32>,
+    ids: Vec<u32>,
+    /// These two are by token of the batch.
+    weights: Vec<f32>,
+    log_probabilities: Vec<f64>,
 }
 
 /// The phases so far, and the one that is under way.
@@ -58,81 +111,100 @@ impl Spans {
 /// What a backward pass works with, besides the forward pass's.
 struct Training<'a, 's> {
     state: &'a mut State,
-    weight: f32,
     /// `None` if the gradients stay here.
     lend: Option<Lend<'s, 'static>>,
 }
 
 impl Trainer {
     pub(crate) fn load(
-        cpu: &Cpu,
+        isa: Isa,
+        threads: usize,
         program: &Program,
         workload: &Workload,
         weights: &dyn Weights,
     ) -> Result<Self> {
-        let blueprint = Blueprint::new(cpu.threads, cpu.isa.lanes(), program, workload)?;
-        let arena = Memory::new(blueprint.arena_floats(), "the activations")?;
-        let layout = Layout::new(program, blueprint.sizes.lanes);
+        let schedules = Schedules::new(threads, isa.lanes(), program, workload)?;
+        let arena = Memory::new(schedules.arena_floats(), "the activations")?;
+        let offsets = WeightOffsets::new(program, isa.lanes());
         let state = workload
             .optimizer
-            .map(|optimizer| State::new(&layout, program.params.len(), optimizer));
-        let tokens = blueprint.sizes.tokens;
+            .map(|optimizer| State::new(&offsets, program.params.len(), optimizer));
+        let tokens = workload.tokens();
         Ok(Self {
             state: state.transpose()?,
-            model: Rc::new(Model::load(cpu, program, weights)?),
+            model: LoadedModel::load(isa, threads, program, weights)?,
             workload: *workload,
-            blueprint,
+            tokens: Tokens::with_capacity(schedules.sizes.tokens),
+            schedules,
             arena,
-            tokens: Tokens::with_capacity(tokens),
-            trained: (Vec::with_capacity(tokens), Vec::with_capacity(tokens)),
+            targets: Targets {
+                tokens: Vec::with_capacity(tokens),
+                ids: Vec::with_capacity(tokens),
+                weights: vec![0.0; tokens],
+                log_probabilities: vec![0.0; tokens],
+            },
+            kept: None,
             spans: Spans { closed: Vec::with_capacity(MOST_SPANS), open: None },
         })
     }
 
     fn take_batch(&mut self, batch: &Batch) -> Result<()> {
         batch.check(&self.workload, self.model.program.vocabulary())?;
-        self.tokens.take_batch(batch, self.blueprint.sizes.lanes);
-        let (trained, targets) = &mut self.trained;
-        trained.clear();
-        targets.clear();
+        self.kept = None;
+        self.tokens.take_batch(batch, self.schedules.sizes.lanes);
+        let Targets { tokens, ids, log_probabilities, .. } = &mut self.targets;
+        tokens.clear();
+        ids.clear();
+        log_probabilities.fill(0.0);
         for (token, &target) in (0..).zip(&batch.targets) {
             if target != Batch::UNTRAINED {
-                trained.push(token);
-                targets.push(target);
+                tokens.push(token);
+                ids.push(target);
             }
         }
         Ok(())
     }
 
-    /// Runs the forward pass, and with a `weight` the backward pass too.
-    fn run(
-        &mut self,
-        batch: &Batch,
-        weight: Option<f32>,
-        lend: Option<Lend<'_, 'static>>,
-    ) -> Result<f64> {
-        self.take_batch(batch)?;
-        let (mut training, schedule) = match weight {
-            None => (None, &self.blueprint.evaluation),
-            Some(weight) => {
-                let state = self.state.as_mut().ok_or_else(only_evaluates)?;
-                (Some(Training { state, weight, lend }), &self.blueprint.training)
+    /// Runs steps on the batch that was last taken.
+    fn run(&mut self, extent: Extent, lend: Option<Lend<'_, 'static>>) {
+        let Schedules { sizes, scoring, training, .. } = &self.schedules;
+        let schedule = if extent == Extent::Scoring { scoring } else { training };
+        let score = schedule.steps.iter().position(|step| step.action == Action::Score);
+        let score = score.expect("every schedule has a score");
+        let (model, tokens) = (&self.model, &self.tokens);
+        let pass = Pass { model, schedule, arena: &self.arena, sizes: *sizes, tokens };
+        let mut training = self.state.as_mut().map(|state| Training { state, lend });
+        for (index, step) in schedule.steps.iter().enumerate() {
+            let is_wanted = match extent {
+                Extent::Scoring | Extent::Forward => index <= score,
+                Extent::Backward => index > score,
+                // The step before the score begins its phase.
+                Extent::Both => index + 1 != score && index != score,
+            };
+            if let (true, Action::Phase(phase)) = (is_wanted, &step.action) {
+                self.spans.switch(Some(phase));
+            } else if is_wanted {
+                let (targets, training) = (&mut self.targets, training.as_mut());
+                // SAFETY: the schedule was placed for this model, arena and number of tokens, and
+                // the batch's ids and positions were checked.
+                with_isa!(model.isa, S => unsafe { run_step::<S>(&pass, step, targets, training) });
             }
-        };
-        let (model, sizes) = (&*self.model, self.blueprint.sizes);
-        let pass = Pass { model, schedule, arena: &self.arena, sizes, tokens: &self.tokens };
-        let (trained, spans) = ((&self.trained.0[..], &self.trained.1[..]), &mut self.spans);
-        let losses = schedule.steps.iter().map(|step| {
-            if let Action::Phase(phase) = step.action {
-                spans.switch(Some(phase));
-            }
-            // SAFETY: the schedule was placed for this model, arena and number of tokens, and the
-            // batch's ids and positions were checked.
-            with_isa!(model.isa, S => unsafe { run_step::<S>(&pass, step, trained, training.as_mut()) })
-        });
-        let loss = losses.sum();
+        }
         self.spans.switch(None);
-        Ok(loss)
+    }
+
+    /// Likewise for steps that end with the backward pass.
+    fn run_and_sum(&mut self, extent: Extent, sum: Option<&mut dyn GradientSum>) -> Result<()> {
+        let Some(sum) = sum else {
+            self.run(extent, None);
+            return Ok(());
+        };
+        let program = self.model.program.clone();
+        let pass: BackwardPass<'_, '_> = Box::new(|lend| {
+            self.run(extent, Some(lend));
+            Ok(())
+        });
+        sum.during(&program, pass)
     }
 
     fn slot(&self, slot: Slot, length: usize) -> Result<Panels> {
@@ -142,42 +214,49 @@ impl Trainer {
             None => self.model.weight(slot.param()),
         })
     }
+
+    fn optimize<R>(&mut self, work: impl FnOnce(&mut State, &LoadedModel) -> R) -> Result<R> {
+        self.workload.trains()?;
+        self.spans.switch(Some("optimizer"));
+        let result =
+            work(self.state.as_mut().expect("a workload that trains has state"), &self.model);
+        self.spans.switch(None);
+        Ok(result)
+    }
 }
 
-fn only_evaluates() -> Error {
-    Error::Input("the model was loaded with no optimizer, so it cannot train".into())
-}
-
-/// Returns what the step adds to the loss.
 unsafe fn run_step<S: Simd>(
     pass: &Pass<'_>,
     step: &Step,
-    trained: (&[u32], &[u32]),
+    targets: &mut Targets,
     training: Option<&mut Training<'_, '_>>,
-) -> f64 {
-    let (model, table) = (pass.model, pass.model.program.trained_classifier());
+) {
+    let Targets { tokens, ids, weights, log_probabilities } = targets;
+    let model = pass.model;
+    let mut classify = |backward| {
+        let (operands, workspace) = (pass.tensors(&step.operands), pass.workspace(step).data);
+        classify::<S>(&model.pool, operands, (tokens, ids), backward, workspace, log_probabilities)
+    };
     match (&step.action, training) {
         (Action::Compute(kernel), _) => pass.compute::<S>(kernel, step),
-        (Action::Classify, training) => {
-            let backward = training.as_ref().map(|training| {
-                let gradient = table.map(|table| training.state.gradient(model, table));
-                let d_table = gradient.map(|(gradient, sums)| (gradient, sums.is_some()));
-                let d_hidden = step.results.first().map(|&id| pass.tensor(id));
-                let token_rows = model.program.token_row_ids();
-                Backward { weight: training.weight, d_hidden, d_table, token_rows }
-            });
-            let (operands, workspace) = (pass.tensors(&step.operands), pass.workspace(step).data);
-            let (loss, squares) =
-                classify::<S>(&model.pool, operands, trained, backward, workspace);
-            if let (Some(training), Some(table), Some(squares)) = (training, table, squares) {
-                training.state.contents[table.0] = Contents::Measured(squares);
+        (Action::Score, _) => _ = classify(None),
+        (Action::ScoreGrad, Some(Training { state, .. })) => {
+            let table = model.program.trained_classifier();
+            let gradient = table.map(|table| state.gradient(model, table));
+            let squares = classify(Some(Backward {
+                weights,
+                d_hidden: step.results.first().map(|&id| pass.tensor(id)),
+                d_table: gradient.map(|(gradient, sums)| (gradient, sums.is_some())),
+                token_rows: model.program.token_row_ids(),
+            }));
+            if let (Some(table), Some(squares)) = (table, squares) {
+                state.status[table.0] = GradientStatus::Measured(squares);
             }
-            return loss;
         }
-        (_, Some(training)) => training.run_step::<S>(pass, step),
-        (_, None) => {}
+        (_, training) => {
+            training.expect("only training has backward steps").run_step::<S>(pass, step)
+        }
     }
-    0.0
 }
 
 impl Training<'_, '_> {
@@ -188,42 +267,45 @@ impl Training<'_, '_> {
             Action::Accumulate(param) => {
                 let (term, (gradient, sums)) =
                     (pass.tensor(step.operands[0]), state.gradient(model, param));
-                let add_or_copy = if sums.is_some() { Map::Add } else { Map::Scale(1.0) };
+                let add_or_copy =
+                    if sums.is_some() { Elementwise::Add } else { Elementwise::Scale(1.0) };
                 map::<S>(pool, add_or_copy, term, gradient, gradient);
-                state.contents[param.0] = Contents::Unmeasured;
+                state.status[param.0] = GradientStatus::Unmeasured;
             }
             Action::AccumulateProduct(param, orientation) => {
                 let (gradient, addend) = state.gradient(model, param);
                 let product =
                     Product { addend, measure: true, ..pass.product(step, orientation, gradient) };
-                state.contents[param.0] =
-                    Contents::Measured(product::parallel::<S>(pool, &product));
+                state.status[param.0] =
+                    GradientStatus::Measured(product::parallel::<S>(pool, &product));
             }
             Action::AccumulateRows(param) => {
-                state.settle(model, param);
+                state.zero_if_stale(model, param);
                 let (rows, (gradient, _)) =
                     (pass.tensor(step.operands[0]), state.gradient(model, param));
                 let program = &model.program;
                 let places = pass.tokens.ids.iter().map(|&id| program.trained_row(id));
                 let growth = embedding::scatter_add::<S>(pool, rows, places, gradient);
-                state.contents[param.0] = match state.contents[param.0] {
+                state.status[param.0] = match state.status[param.0] {
                     // A sum that mostly cancels has lost its precision.
-                    Contents::Measured(squares) if growth > -0.9 * squares => {
-                        Contents::Measured(squares + growth)
+                    GradientStatus::Measured(squares) if growth > -0.9 * squares => {
+                        GradientStatus::Measured(squares + growth)
                     }
-                    _ => Contents::Unmeasured,
+                    _ => GradientStatus::Unmeasured,
                 };
             }
-            Action::Finished(param) => self.hand_over(model, param),
-            Action::Compute(_) | Action::Classify | Action::Phase(_) => {}
+            Action::Finish(param) => self.lend_gradient(model, param),
+            Action::Compute(_) | Action::Score | Action::ScoreGrad | Action::Phase(_) => {
+                unreachable!("the caller runs it")
+            }
         }
     }
 
-    unsafe fn hand_over(&mut self, model: &Model, param: ParamId) {
+    unsafe fn lend_gradient(&mut self, model: &LoadedModel, param: ParamId) {
         let Some(lend) = &mut self.lend else { return };
-        self.state.settle(model, param);
-        self.state.contents[param.0] = Contents::Unmeasured;
-        // No later step uses this gradient, and the loan ends before `accumulate` returns.
+        self.state.zero_if_stale(model, param);
+        self.state.status[param.0] = GradientStatus::Unmeasured;
+        // No later step uses this gradient, and the loan ends with the backward pass.
         lend(param, Box::new(LentGradient::new(self.state.gradient(model, param).0, model.isa)));
     }
 }
@@ -232,11 +314,12 @@ impl Executable for Trainer {
     fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
         // SAFETY: `slot` checks that the slot exists and has this length.
         unsafe { self.model.write(data, self.slot(slot, data.len())?) };
+        self.kept = None;
         if let Slot::Weight(_) = slot {
             self.model.place_token_rows();
         }
         if let (Slot::Gradient(param), Some(state)) = (slot, &mut self.state) {
-            state.contents[param.0] = Contents::Unmeasured;
+            state.status[param.0] = GradientStatus::Unmeasured;
         }
         Ok(())
     }
@@ -244,7 +327,9 @@ impl Executable for Trainer {
     fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
         let from = self.slot(slot, into.len())?;
         match (slot, &self.state) {
-            (Slot::Gradient(param), Some(state)) if state.contents[param.0] == Contents::Stale => {
+            (Slot::Gradient(param), Some(state))
+                if state.status[param.0] == GradientStatus::Stale =>
+            {
                 into.fill(0.0)
             }
             // SAFETY: `slot` checked that the slot exists and has this length.
@@ -253,8 +338,24 @@ impl Executable for Trainer {
         Ok(())
     }
 
-    fn evaluate(&mut self, batch: &Batch) -> Result<f64> {
-        self.run(batch, None, None)
+    fn score(&mut self, batch: &Batch) -> Result<&[f64]> {
+        self.take_batch(batch)?;
+        self.run(Extent::Scoring, None);
+        Ok(&self.targets.log_probabilities)
+    }
+
+    fn forward(&mut self, batch: &Batch) -> Result<&[f64]> {
+        self.workload.trains()?;
+        self.take_batch(batch)?;
+        self.run(Extent::Forward, None);
+        self.kept = Some(());
+        Ok(&self.targets.log_probabilities)
+    }
+
+    fn backward(&mut self, weights: &[f32], sum: Option<&mut dyn GradientSum>) -> Result<()> {
+        take_forward(&mut self.kept, weights, &self.workload)?;
+        self.targets.weights.copy_from_slice(weights);
+        self.run_and_sum(Extent::Backward, sum)
     }
 
     fn accumulate(
@@ -263,38 +364,28 @@ impl Executable for Trainer {
         weight: f32,
         sum: Option<&mut dyn GradientSum>,
     ) -> Result<f64> {
-        let Some(sum) = sum else { return self.run(batch, Some(weight), None) };
-        let (model, mut loss) = (self.model.clone(), 0.0);
-        let pass: BackwardPass<'_, '_> = Box::new(|lend| {
-            loss = self.run(batch, Some(weight), Some(lend))?;
-            Ok(())
-        });
-        sum.during(&model.program, pass)?;
-        Ok(loss)
+        self.workload.trains()?;
+        self.take_batch(batch)?;
+        self.targets.weights.fill(weight);
+        self.run_and_sum(Extent::Both, sum)?;
+        Ok(cross_entropy(&self.targets.log_probabilities))
     }
 
     fn gradient_norm(&mut self) -> Result<f64> {
-        let state = self.state.as_ref().ok_or_else(only_evaluates)?;
-        self.spans.switch(Some("optimizer"));
-        let norm = state.gradient_norm(&self.model);
-        self.spans.switch(None);
-        Ok(norm)
+        self.optimize(|state, model| state.gradient_norm(model))
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {
-        let state = self.state.as_mut().ok_or_else(only_evaluates)?;
-        self.spans.switch(Some("optimizer"));
-        state.update(&self.model, update);
-        self.spans.switch(None);
-        Ok(())
+        self.kept = None;
+        self.optimize(|state, model| state.update(model, update))
     }
 
     fn decoder(&mut self, capacity: usize) -> Result<Option<Box<dyn Decoder + '_>>> {
-        Ok(Some(Box::new(CachedDecoder::new(self.model.clone(), capacity)?)))
+        Ok(Some(Box::new(CachedDecoder::new(&self.model, capacity)?)))
     }
 
     fn placement(&self) -> Vec<Placement> {
-        placement(&self.model.program, &self.workload)
+        self.schedules.placement.clone()
     }
 
     fn take_activity(&mut self, into: &mut Vec<Activity>) {

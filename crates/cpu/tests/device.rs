@@ -202,6 +202,6 @@ fn sizes_that_no_machine_can_hold_are_errors() {
     };
     let huge = Llama { hidden: 1 << 28, ..Llama::ALIGNED };
     assert!(refusal(huge, training(1000, 1000)).contains("MiB of memory for the activations"));
-    assert!(refusal(Llama::ODD, training(usize::MAX, 2)).contains("at most 16000000 tokens"));
+    assert!(refusal(Llama::ODD, training(usize::MAX, 2)).contains("at most 16777216 tokens"));
     assert!(refusal(Llama::ODD, training(0, 2)).contains("at least one token"));
 }

@@ -25,6 +25,9 @@ pub enum Error {
     /// A setting is out of range, or names what is not there.
     #[error("{0}")]
     Setting(String),
+    /// The hub did not give a data set.
+    #[error("{0}")]
+    Download(String),
     /// Tokens that are too many for memory cannot be written to a temporary file.
     #[error("cannot keep the tokens in a temporary file: {0}; set TMPDIR to a folder with room")]
     Spill(io::Error),

@@ -2,34 +2,58 @@
 
 use anetrain_text::Tokenizer;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::source::FetchDataset;
 use crate::{Error, Result};
 
 /// Which rows are read, and how each becomes an example. Start from `DataOptions::default()`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, clap::Args, Serialize, Deserialize)]
+#[command(about = None, long_about = None)]
 #[non_exhaustive]
 pub struct DataOptions {
-    /// The column or key that holds each question.
+    /// The column or key of each question.
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
     pub prompt_field: Option<String>,
-    /// The column or key that holds each answer.
+    /// The column or key of each answer.
+    #[arg(long, value_name = "NAME", requires = "prompt_field", help_heading = "Data")]
     pub completion_field: Option<String>,
-    /// A system message for the rows that have none.
+    /// A system message for chats that have none [default: the template's own].
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Data")]
     pub system: Option<String>,
-    /// A Jinja file, a model to take the template from, `chatml`, or `none` to join prompt and
-    /// completion as they are. The default is the model's own, and ChatML if it has none.
+    /// A Jinja file, a model to take it from, chatml, or none to join prompt and completion as
+    /// they are [default: the model's own; without one, chatml, but `prompt` and `completion` are
+    /// joined].
+    #[arg(long, value_name = "T", help_heading = "Data")]
     pub chat_template: Option<String>,
-    /// Arguments for the template, such as `enable_thinking`.
+    /// Arguments for the template, such as '{"enable_thinking": false}'.
+    #[arg(long, value_name = "JSON", value_parser = json_object, help_heading = "Data")]
     pub chat_template_kwargs: Option<Map<String, Value>>,
-    /// The split of a folder or data set. Training reads `train` by default, and all else reads
-    /// the first of `test`, `validation` and `train` that is there.
+    /// The split of a folder or data set [default: train to train or tokenize, and otherwise the
+    /// first of test, validation and train].
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
     pub split: Option<String>,
     /// The configuration of a data set that has several.
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
     pub subset: Option<String>,
 }
 
+fn json_object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text)
+        .map_err(|_| r#"give a JSON object, such as '{"enable_thinking": false}'"#.into())
+}
+
 impl DataOptions {
+    /// These options, with those of `other` where they give none.
+    pub fn or(self, other: Self) -> Self {
+        let [Value::Object(mut merged), Value::Object(given)] = [other, self].map(|it| json!(it))
+        else {
+            unreachable!("a struct is a JSON object")
+        };
+        merged.extend(given.into_iter().filter(|(_, value)| !value.is_null()));
+        serde_json::from_value(merged.into()).expect("the fields are this struct's")
+    }
+
     /// Whether prompts and completions are joined with no template.
     pub fn joins(&self) -> bool {
         self.chat_template.as_deref() == Some("none")

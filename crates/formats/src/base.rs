@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::llama2c::ROPE_TABLES;
-use crate::tensors::{Stored, Tensors};
+use crate::tensors::{StoredTensor, Tensors};
 use crate::{Error, Result};
 
 /// A file of its own, because PEFT warns of keys in its config that it does not know.
@@ -108,7 +108,7 @@ impl Base {
 }
 
 /// `stored` is any tensor of the file to name.
-fn changed(fingerprint: &Path, stored: &Stored, tensor: &str) -> Error {
+fn changed(fingerprint: &Path, stored: &StoredTensor, tensor: &str) -> Error {
     Error::Refused(format!(
         "the adapter's base has changed since the adapter was trained: {} differs in {tensor}. \
          Set `base_model_name_or_path` in its adapter_config.json to the original base, or delete \

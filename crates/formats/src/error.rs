@@ -12,6 +12,9 @@ pub enum Error {
     /// The request cannot be met for this model.
     #[error("{0}")]
     Refused(String),
+    /// The hub did not give a model.
+    #[error("{0}")]
+    Download(String),
     /// The model cannot be built.
     #[error(transparent)]
     Model(#[from] anetrain_models::Error),

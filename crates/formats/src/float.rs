@@ -1,6 +1,7 @@
-//! The types that weights are stored in.
+//! Writes weights in the types that they are stored in.
 
 use anetrain_disk::Output;
+use anetrain_ir::Float;
 
 use crate::{Error, Result, rounding};
 
@@ -9,59 +10,33 @@ const _: () = assert!(cfg!(target_endian = "little"), "tensors are copied as the
 /// Elements that are converted at a time, few enough to stay in the cache.
 pub(crate) const CHUNK: usize = 1 << 16;
 
-/// A floating-point type that weights are stored in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Float {
-    /// IEEE single precision.
-    F32,
-    /// IEEE half precision.
-    F16,
-    /// The upper half of an f32.
-    Bf16,
+/// Writes `values`, with [`rounding`] if need be, or refuses the tensor `name` if one overflows.
+pub(crate) fn write(float: Float, name: &str, values: &[f32], output: &mut Output) -> Result<()> {
+    for chunk in values.chunks(CHUNK) {
+        check_range(float, name, chunk)?;
+        match float {
+            Float::F32 => output.put(bytemuck::cast_slice(chunk))?,
+            Float::F16 => output.put(bytemuck::cast_slice(&rounding::to_f16(chunk)))?,
+            Float::Bf16 => output.put(bytemuck::cast_slice(&rounding::to_bf16(chunk)))?,
+        }
+    }
+    Ok(())
 }
 
-impl Float {
-    pub(crate) fn bytes(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
-    }
-
-    /// As safetensors spells it.
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "F32",
-            Self::F16 => "F16",
-            Self::Bf16 => "BF16",
-        }
-    }
-
-    /// Writes `values`, with [`rounding`] if need be, or refuses the tensor `name` if one overflows.
-    pub(crate) fn write(self, name: &str, values: &[f32], output: &mut Output) -> Result<()> {
-        for chunk in values.chunks(CHUNK) {
-            self.check_range(name, chunk)?;
-            match self {
-                Self::F32 => output.put(bytemuck::cast_slice(chunk))?,
-                Self::F16 => output.put(bytemuck::cast_slice(&rounding::to_f16(chunk)))?,
-                Self::Bf16 => output.put(bytemuck::cast_slice(&rounding::to_bf16(chunk)))?,
-            }
-        }
-        Ok(())
-    }
-
-    fn check_range(self, name: &str, values: &[f32]) -> Result<()> {
-        // The least magnitudes that round to infinity.
-        let limit = match self {
-            Self::F32 => f32::INFINITY,
-            Self::F16 => 65_520.0,
-            Self::Bf16 => f32::from_bits(0x7f7f_8000),
-        };
-        let Some(value) = first_beyond(values, limit) else { return Ok(()) };
-        Err(Error::Refused(if value.is_finite() {
-            let float = self.name().to_lowercase();
-            format!("{name} holds {value}, which overflows {float}; use `--dtype f32`")
-        } else {
-            format!("{name} holds {value}, so the model was not written; train with a lower `--lr`")
-        }))
-    }
+fn check_range(float: Float, name: &str, values: &[f32]) -> Result<()> {
+    // The least magnitudes that round to infinity.
+    let limit = match float {
+        Float::F32 => f32::INFINITY,
+        Float::F16 => 65_520.0,
+        Float::Bf16 => f32::from_bits(0x7f7f_8000),
+    };
+    let Some(value) = first_beyond(values, limit) else { return Ok(()) };
+    Err(Error::Refused(if value.is_finite() {
+        let float = float.name().to_lowercase();
+        format!("{name} holds {value}, which overflows {float}; use `--dtype f32`")
+    } else {
+        format!("{name} holds {value}, so the model was not written; train with a lower `--lr`")
+    }))
 }
 
 /// The first value that is not a number, or whose magnitude is at least `limit`.

@@ -8,7 +8,7 @@ use anetrain_ir::{Param, ParamId, Weights};
 use anetrain_models::{Architecture, CLASSIFIER, Config, EMBEDDING};
 
 use crate::float::CHUNK;
-use crate::tensors::{Stored, Tensors, check_complete};
+use crate::tensors::{StoredTensor, Tensors, check_complete};
 use crate::{Error, Float, Result, safetensors};
 
 /// The file that describes the model.
@@ -104,7 +104,7 @@ fn tie(tensors: &mut Tensors) -> Result<()> {
     }
 }
 
-pub(crate) fn equal(embedding: &Stored, classifier: &Stored) -> Result<bool> {
+pub(crate) fn equal(embedding: &StoredTensor, classifier: &StoredTensor) -> Result<bool> {
     if embedding.shape != classifier.shape {
         return Ok(false);
     }

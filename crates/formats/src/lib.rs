@@ -1,6 +1,6 @@
 //! Model files: reading whatever `--model` names, and writing a model for other programs.
 //!
-//! A [`Model`] holds open files and no weights. Each tensor is read when a device asks for it and
+//! A [`StoredModel`] holds open files and no weights. Each tensor is read when a device asks for it and
 //! written as soon as it is fetched, so no second copy of a model is ever resident.
 //!
 //! Internal to anetrain: nothing here is a stable interface.
@@ -26,8 +26,8 @@ mod source;
 mod tensors;
 mod vocabulary;
 
+pub use anetrain_ir::Float;
 pub use error::{Error, Result};
-pub use float::Float;
-pub use model::{Kind, Model, ModelWeights, Trained};
+pub use model::{Kind, ModelWeights, StoredModel, Trained};
 pub use open::{Resolver, is_hub_id, is_plain_name};
 pub use side_files::SideFiles;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anetrain_models::{CLASSIFIER, Config, EMBEDDING, FINAL_NORM, Linear};
 
 use crate::source::Source;
-use crate::tensors::{Stored, Tensors};
+use crate::tensors::{StoredTensor, Tensors};
 use crate::{Float, Result};
 
 /// Starts every version but 0.
@@ -101,14 +101,15 @@ pub(crate) fn locate(
     let (mut offset, mut tensors) = (header, Tensors::new());
     for (part, bytes) in parts {
         if let Part::Tensor(name, shape, linear) = part {
-            let mut stored = Stored::new(source, offset, Float::F32, shape);
+            let mut stored = StoredTensor::new(source, offset, Float::F32, shape);
             if matches!(linear, Some(Linear::Query | Linear::Key)) {
                 stored.rows = Some(neighbour_rows(stored.shape[0], config.heads.size).into());
             }
             tensors.insert(name, stored);
         } else {
             let shape = vec![config.context, config.heads.size];
-            tensors.insert(ROPE_TABLES.into(), Stored::new(source, offset, Float::F32, shape));
+            tensors
+                .insert(ROPE_TABLES.into(), StoredTensor::new(source, offset, Float::F32, shape));
         }
         offset += bytes;
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anetrain_ir::{self as ir, Executable, ParamId, Program, Slot, Weights};
+use anetrain_ir::{self as ir, Executable, Float, ParamId, Program, Slot, Weights};
 use anetrain_models::{
     Architecture, CLASSIFIER, CUSTOM_PREFIX, Config, CustomLayer, EMBEDDING, Init, Lora, Scales,
 };
@@ -31,14 +31,14 @@ pub enum Kind {
 
 /// An architecture, and the way to each of its weights. Cloning copies no weights.
 #[derive(Clone, Debug)]
-pub struct Model {
+pub struct StoredModel {
     /// Where the base came from.
     pub kind: Kind,
     /// The folder that its tokenizer is in, if it came from one.
     pub folder: Option<PathBuf>,
     /// What is saved beside the weights.
     pub files: SideFiles,
-    /// The int8 scales that it was trained with. Only [`Model::with_int8`] puts them to use.
+    /// The int8 scales that it was trained with. Only [`StoredModel::with_int8`] puts them to use.
     pub scales: Option<Scales>,
     /// What the user should be told about it once.
     pub notices: Vec<String>,
@@ -57,7 +57,7 @@ pub struct Model {
     pub(crate) seed: u64,
 }
 
-impl Model {
+impl StoredModel {
     /// A model with random weights.
     pub fn random(config: Config, seed: u64) -> Self {
         Self {
@@ -87,7 +87,7 @@ impl Model {
         self.base.as_ref().map_or(self.config(), |base| &base.config)
     }
 
-    /// What [`Model::program`] builds.
+    /// What [`StoredModel::program`] builds.
     pub fn architecture(&self) -> &Architecture {
         &self.architecture
     }
@@ -156,7 +156,19 @@ impl Model {
 
     /// The program for devices to run.
     pub fn program(&self) -> Result<Program> {
-        let (program, _) = self.architecture.build()?;
+        let (mut program, _) = self.architecture.build()?;
+        // Token rows, and new rows for a larger vocabulary, are values that no file's type holds.
+        let changes_tables = program.token_rows.is_some() || self.adapter.is_some();
+        for param in program.params.iter_mut().filter(|param| !param.trainable) {
+            let is_changed = changes_tables && [EMBEDDING, CLASSIFIER].contains(&&*param.name);
+            let stored = self.base.as_ref().and_then(|base| base.tensors.get(&param.name));
+            let is_replaced =
+                self.adapter.as_ref().is_some_and(|it| it.tensors.contains_key(&param.name));
+            let exact = stored.filter(|it| {
+                it.factor == 1.0 && it.elements() == param.elements() && !is_changed && !is_replaced
+            });
+            param.storage = exact.map_or(Float::F32, |stored| stored.float);
+        }
         let of_base = self.base.iter().map(|base| &base.tensors);
         let stored = of_base.chain(self.adapter.iter().map(|adapter| &adapter.tensors));
         for (name, stored) in stored.flatten().filter(|(name, _)| name.starts_with(CUSTOM_PREFIX)) {
@@ -171,7 +183,7 @@ impl Model {
         Ok(program)
     }
 
-    /// The values of the parameters of `program`, which [`Model::program`] gave.
+    /// The values of the parameters of `program`, which [`StoredModel::program`] gave.
     pub fn weights<'a>(&'a self, program: &'a Program) -> ModelWeights<'a> {
         let named = |(built, inits): (Program, Vec<Init>)| {
             built.params.into_iter().map(|param| param.name).zip(inits).collect()
@@ -182,9 +194,9 @@ impl Model {
     }
 }
 
-/// A [`Model`]'s weights, each read from its file or drawn when it is asked for.
+/// A [`StoredModel`]'s weights, each read from its file or drawn when it is asked for.
 pub struct ModelWeights<'a> {
-    model: &'a Model,
+    model: &'a StoredModel,
     program: &'a Program,
     inits: HashMap<String, Init>,
 }
@@ -238,7 +250,7 @@ fn unknown(name: &str) -> Error {
 impl Weights for ModelWeights<'_> {
     fn read(&self, param: ParamId, into: &mut [f32]) -> ir::Result<()> {
         let name = &self.program.param(param).name;
-        self.fill(name, into).map_err(|error| ir::Error::Device(error.to_string()))
+        self.fill(name, into).map_err(|error| ir::Error::Weights(error.to_string()))
     }
 }
 

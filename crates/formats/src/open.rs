@@ -8,13 +8,15 @@ use anetrain_models::{PRESETS, preset};
 
 use crate::base::Base;
 use crate::source::Source;
-use crate::{Error, Kind, Model, Result, SideFiles, hugging_face, llama2c, maderix, peft, scales};
+use crate::{
+    Error, Kind, Result, SideFiles, StoredModel, hugging_face, llama2c, maderix, peft, scales,
+};
 
 /// Turns a hub id, which may end in `@revision`, into a folder that holds the model, or into the
 /// reason why it cannot.
 pub type Resolver<'a> = &'a dyn Fn(&str) -> Result<PathBuf, String>;
 
-impl Model {
+impl StoredModel {
     /// Opens a Hugging Face folder, an adapter, a llama2.c model, a maderix/ANE checkpoint, a bare
     /// config, a preset or a hub id. `seed` decides the parameters that no file holds.
     pub fn open(name: &Path, seed: u64, resolve: Resolver<'_>) -> Result<Self> {
@@ -79,7 +81,7 @@ fn locate(
     match parts.filter(|(id, _)| is_hub_id(id)) {
         Some((id, asked)) => {
             let spelt = asked.map_or(id.into(), |asked| format!("{id}@{asked}"));
-            let folder = resolve(&spelt).map_err(Error::Refused)?;
+            let folder = resolve(&spelt).map_err(Error::Download)?;
             // An adapter keeps the revision that it names. Otherwise the commit pins the base.
             let revision = revision.or(commit_of(&folder)).or(asked).map(String::from);
             Ok((folder, Reference { name: id.into(), revision }))
@@ -119,7 +121,7 @@ fn open_weights(
     reference: Option<Reference>,
     adapter: Option<&Path>,
     seed: u64,
-) -> Result<Model> {
+) -> Result<StoredModel> {
     let mut notices = Vec::new();
     let (kind, (config, tensors)) = if path.is_dir() {
         if !path.join(hugging_face::CONFIG).exists() {
@@ -143,7 +145,7 @@ fn open_weights(
     if let Some(adapter) = adapter {
         base.expect_fingerprint(adapter)?;
     }
-    let mut model = Model::random(config, seed);
+    let mut model = StoredModel::random(config, seed);
     (model.kind, model.notices, model.base) = (kind, notices, Some(Arc::new(base)));
     if let Some(Reference { name, revision }) = reference {
         (model.reference, model.revision) = (Some(name), revision);
@@ -171,7 +173,7 @@ fn refuse_known_strangers(source: &Source) -> Result<()> {
     Err(source.problem(problem))
 }
 
-fn open_adapter(folder: &Path, seed: u64, resolve: Resolver<'_>) -> Result<Model> {
+fn open_adapter(folder: &Path, seed: u64, resolve: Resolver<'_>) -> Result<StoredModel> {
     let settings = peft::Settings::read(folder)?;
     let config = folder.join(peft::CONFIG);
     let mut model = if folder.join(peft::BASE).join(hugging_face::CONFIG).exists() {

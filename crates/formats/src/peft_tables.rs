@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::peft::{CONFIG, Settings, add_product};
-use crate::tensors::{Stored, Tensors};
+use crate::tensors::{StoredTensor, Tensors};
 use crate::vocabulary::resized;
 use crate::{Error, Result, hugging_face};
 
@@ -22,13 +22,13 @@ const MERGE: &str = "merge the adapter with PEFT's `merge_and_unload` and use th
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Change {
     /// Replaces the base's table, and may have another number of rows.
-    pub whole: Option<Stored>,
+    pub whole: Option<StoredTensor>,
     /// Whether that is a trained copy, which a tied model's other table does not share.
     is_trained_copy: bool,
     /// A and B.
-    factors: Option<[Stored; 2]>,
+    factors: Option<[StoredTensor; 2]>,
     /// Ids in any order, and a row for each.
-    rows: Option<(Vec<u32>, Stored)>,
+    rows: Option<(Vec<u32>, StoredTensor)>,
 }
 
 /// An adapter's changes to both tables.
@@ -93,9 +93,9 @@ impl Tables {
         let of_factors = [[(rank, vocabulary), (width, rank)], [(rank, width), (vocabulary, rank)]];
         for (table, of_factors) in [EMBEDDING, CLASSIFIER].into_iter().zip(of_factors) {
             let Change { whole, factors, rows, .. } = self.of(table);
-            let check = |part: &str, stored: &Stored, (rows, columns)| {
+            let check = |part: &str, stored: &StoredTensor, (rows, columns)| {
                 let (name, ty) = (format!("{part} {table}"), Type::Matrix(rows, columns));
-                stored.check_shape(&Param { name, ty, trainable: false })
+                stored.check_shape(&Param::new(name, ty, false))
             };
             whole.iter().try_for_each(|it| check("the copy of", it, (vocabulary, width)))?;
             for (factor, shape) in factors.iter().flatten().zip(of_factors) {

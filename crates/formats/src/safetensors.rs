@@ -10,7 +10,7 @@ use safetensors::tensor::Metadata;
 use serde_json::json;
 
 use crate::source::Source;
-use crate::tensors::{Stored, Tensors, shape};
+use crate::tensors::{StoredTensor, Tensors, shape};
 use crate::{Float, Result};
 
 /// A header takes about 100 bytes a tensor.
@@ -55,7 +55,7 @@ pub(crate) fn read(path: &Path) -> Result<Tensors> {
             }
         };
         let offset = 8 + header + info.data_offsets.0 as u64;
-        tensors.insert(name, Stored::new(&source, offset, float, info.shape.clone()));
+        tensors.insert(name, StoredTensor::new(&source, offset, float, info.shape.clone()));
     }
     Ok(tensors)
 }
@@ -83,7 +83,7 @@ pub(crate) fn write(
     for &(id, param) in params {
         let mut values = vec![0.0; param.elements()];
         weights.read(id, &mut values)?;
-        float.write(&param.name, &values, &mut output)?;
+        crate::float::write(float, &param.name, &values, &mut output)?;
     }
     Ok(output.finish()?)
 }

@@ -1,4 +1,4 @@
-//! Writes a model as a folder that [`Model::open`] reads: Hugging Face's, or an adapter.
+//! Writes a model as a folder that [`StoredModel::open`] reads: Hugging Face's, or an adapter.
 
 use std::path::Path;
 
@@ -6,9 +6,9 @@ use anetrain_disk as disk;
 use anetrain_ir::{Program, Weights};
 use anetrain_models::{Architecture, Scales};
 
-use crate::{Float, Model, Result, hugging_face, peft, scales};
+use crate::{Float, Result, StoredModel, hugging_face, peft, scales};
 
-impl Model {
+impl StoredModel {
     /// Atomically replaces `folder` with this model at other `weights`, in f32: an adapter if it
     /// has one, else a Hugging Face folder. Opening that gives the same bits back.
     pub fn save(&self, folder: &Path, program: &Program, weights: &dyn Weights) -> Result<()> {

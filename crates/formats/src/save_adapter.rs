@@ -8,7 +8,7 @@ use anetrain_models::{CLASSIFIER, EMBEDDING, Lora};
 use serde_json::json;
 
 use crate::vocabulary::gather;
-use crate::{Float, Model, ModelWeights, Result, peft, safetensors};
+use crate::{Float, ModelWeights, Result, StoredModel, peft, safetensors};
 
 /// How the tables are written.
 enum Tables {
@@ -19,7 +19,7 @@ enum Tables {
     Whole,
 }
 
-impl Model {
+impl StoredModel {
     /// Writes the adapter's config and its tensors. `base` is the name that finds the base.
     pub(crate) fn write_adapter(
         &self,
@@ -103,7 +103,7 @@ impl Contents<'_> {
                 Tables::Whole => (format!("base_model.model.{table}"), program.vocabulary()),
             };
             let ty = Type::Matrix(rows, program.width());
-            tensors.push((id, Param { name, ty, trainable: true }));
+            tensors.push((id, Param::new(name, ty, true)));
         }
         tensors
     }

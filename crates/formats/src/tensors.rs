@@ -6,8 +6,6 @@ use std::sync::Arc;
 
 use anetrain_ir::{Param, Type};
 use anetrain_models::{CLASSIFIER, CUSTOM_PREFIX};
-use half::f16;
-use half::slice::HalfFloatSliceExt;
 
 use crate::float::{CHUNK, first_beyond};
 use crate::source::Source;
@@ -15,7 +13,7 @@ use crate::{Error, Float, Result};
 
 /// Where a tensor lies, and how its values become those of the standard model.
 #[derive(Clone, Debug)]
-pub(crate) struct Stored {
+pub(crate) struct StoredTensor {
     pub source: Arc<Source>,
     pub offset: u64,
     pub float: Float,
@@ -28,7 +26,7 @@ pub(crate) struct Stored {
     pub factor: f32,
 }
 
-impl Stored {
+impl StoredTensor {
     pub fn new(source: &Arc<Source>, offset: u64, float: Float, shape: Vec<usize>) -> Self {
         Self {
             source: source.clone(),
@@ -65,7 +63,7 @@ impl Stored {
         Ok(())
     }
 
-    /// [`Stored::read`] into a new vector.
+    /// [`StoredTensor::read`] into a new vector.
     pub fn values(&self, name: &str) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.elements()];
         self.read(name, &mut values)?;
@@ -83,12 +81,7 @@ impl Stored {
             } else {
                 let halves = &mut halves[..chunk.len()];
                 self.source.fill(offset, bytemuck::cast_slice_mut(halves))?;
-                if self.float == Float::F16 {
-                    bytemuck::cast_slice::<_, f16>(halves).convert_to_f32_slice(chunk);
-                } else {
-                    let widen = |bits: u16| f32::from_bits(u32::from(bits) << 16);
-                    chunk.iter_mut().zip(&*halves).for_each(|(value, &bits)| *value = widen(bits));
-                }
+                self.float.widen(halves, chunk);
             }
             if let Some(value) = first_beyond(chunk, f32::INFINITY) {
                 return Err(self.source.problem(format!(
@@ -115,7 +108,7 @@ impl Stored {
 }
 
 /// Tensors by their names in a program.
-pub(crate) type Tensors = BTreeMap<String, Stored>;
+pub(crate) type Tensors = BTreeMap<String, StoredTensor>;
 
 /// A parameter's shape, as files give it.
 pub(crate) fn shape(ty: Type) -> Vec<usize> {

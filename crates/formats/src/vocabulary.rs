@@ -5,7 +5,7 @@ use anetrain_ir::Batch;
 use anetrain_models::{CLASSIFIER, Config, EMBEDDING, Init};
 
 use crate::peft_tables::Change;
-use crate::{Model, Result};
+use crate::{Result, StoredModel};
 
 /// A row is untrained if it has a twin within this share of a typical row's distance from the mean.
 ///
@@ -34,7 +34,7 @@ pub(crate) fn resized(config: &Config, vocabulary: usize, tied: bool) -> Result<
     Ok(Config::from_json(json)?)
 }
 
-impl Model {
+impl StoredModel {
     /// Grows the embedding and the classifier to at least `ids` rows. A new row starts at the mean
     /// of the stored ones, so that its token is neither favoured nor shunned.
     pub fn with_vocabulary(mut self, ids: usize) -> Result<Self> {

@@ -7,26 +7,17 @@ use std::sync::{Mutex, PoisonError, mpsc};
 use anetrain_ir::{Error, Result};
 use wgpu::{Buffer, BufferUsages, ComputePipeline};
 
-use crate::GpuOptions;
-use crate::kernels::Kernel;
+use crate::kernels::{Kernel, Limits};
 
-/// What the adapter allows, as far as it shapes a plan.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
-    /// Whether matrices and caches are kept in f16.
-    pub half: bool,
-    /// The largest buffer that a kernel can bind.
-    pub buffer_bytes: usize,
-    pub workgroup_bytes: usize,
-    /// Workgroups along one axis of a dispatch.
-    pub workgroups: usize,
-}
-
-impl Limits {
-    /// The size of an element of a matrix or a cache.
-    pub fn stored_bytes(&self) -> usize {
-        if self.half { 2 } else { 4 }
-    }
+/// Makes an adapter act as a lesser one. The default uses all that it has.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GpuOptions {
+    /// Keeps matrices and caches in f32, as on an adapter without f16.
+    pub full_precision: bool,
+    /// Lowers the limit on the size of a buffer that a kernel binds.
+    pub max_buffer_bytes: Option<u64>,
+    /// Lowers the limit on workgroups along one axis of a dispatch.
+    pub max_workgroups: Option<u32>,
 }
 
 pub(crate) struct Context {

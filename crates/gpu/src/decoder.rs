@@ -17,8 +17,8 @@ impl GpuDecoder {
     }
 
     fn check(&self, tokens: &[u32], logits: &[f32], position: usize) -> Result<()> {
-        let Engine { layout, program, .. } = &self.engine;
-        check_feed(tokens, logits, position, layout.capacity, program.vocabulary())
+        let Engine { sizes, program, .. } = &self.engine;
+        check_feed(tokens, logits, position, sizes.capacity, program.vocabulary())
     }
 
     fn run(&self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
@@ -28,7 +28,7 @@ impl GpuDecoder {
             .zip(self.position as u32..)
             .map(|(&id, position)| [id, position])
             .collect();
-        let mut passes = placed.chunks(engine.layout.pass_tokens);
+        let mut passes = placed.chunks(engine.sizes.pass_tokens);
         let last = passes.next_back().expect("there is at least one token");
         let start = |pass: &[[u32; 2]]| engine.start_pass(pass, pass[0][1] as usize);
         for pass in passes {

@@ -4,22 +4,11 @@ use std::sync::Arc;
 
 use anetrain_ir::{Decoder, Device, Error, Executable, Plan, Program, Result, Weights, Workload};
 
-use crate::context::Context;
+use crate::context::{Context, GpuOptions};
 use crate::decoder::GpuDecoder;
 use crate::engine::{Engine, Output};
 use crate::evaluator::{Evaluator, cannot_train};
-use crate::layout::{Layout, MAX_PASS_TOKENS};
-
-/// Makes an adapter act as a lesser one. The default uses all that it has.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct GpuOptions {
-    /// Keeps matrices and caches in f32, as on an adapter without f16.
-    pub full_precision: bool,
-    /// Lowers the limit on the size of a buffer that a kernel binds.
-    pub max_buffer_bytes: Option<u64>,
-    /// Lowers the limit on workgroups along one axis of a dispatch.
-    pub max_workgroups: Option<u32>,
-}
+use crate::sizes::{MAX_PASS_TOKENS, Sizes};
 
 /// The machine's fastest adapter. It is a software one only if there is no other.
 pub struct Gpu {
@@ -49,7 +38,7 @@ impl Gpu {
     }
 
     /// The caches hold as many whole rows as make one pass, and at least one.
-    fn evaluation_layout(&self, program: &Program, workload: &Workload) -> Result<Layout> {
+    fn evaluation_sizes(&self, program: &Program, workload: &Workload) -> Result<Sizes> {
         if workload.optimizer.is_some() {
             return Err(cannot_train());
         }
@@ -57,7 +46,7 @@ impl Gpu {
             return Err(Error::Input("a batch needs at least one token".into()));
         }
         let capacity = (MAX_PASS_TOKENS / workload.seq).clamp(1, workload.batch) * workload.seq;
-        Layout::new(program, &self.context.limits, capacity, capacity)
+        Sizes::new(program, &self.context.limits, capacity, capacity)
     }
 }
 
@@ -67,8 +56,8 @@ impl Device for Gpu {
     }
 
     fn plan(&self, program: &Program, workload: &Workload) -> Result<Plan> {
-        let layout = self.evaluation_layout(program, workload)?;
-        Ok(layout.plan(program, &self.context.limits, workload.batch, workload.seq))
+        let sizes = self.evaluation_sizes(program, workload)?;
+        Ok(sizes.plan(program, &self.context.limits, workload.batch, workload.seq))
     }
 
     fn load(
@@ -77,9 +66,9 @@ impl Device for Gpu {
         workload: &Workload,
         weights: &dyn Weights,
     ) -> Result<Box<dyn Executable>> {
-        let (context, layout) = (&self.context, self.evaluation_layout(program, workload)?);
+        let (context, sizes) = (&self.context, self.evaluation_sizes(program, workload)?);
         let engine =
-            context.guarded(|| Engine::load(context, program, layout, Output::Losses, weights))?;
+            context.guarded(|| Engine::load(context, program, sizes, Output::Losses, weights))?;
         Ok(Box::new(Evaluator::new(engine, *workload, weights)?))
     }
 
@@ -90,8 +79,8 @@ impl Device for Gpu {
         weights: &dyn Weights,
     ) -> Result<Box<dyn Decoder>> {
         let context = &self.context;
-        let layout = Layout::new(program, &context.limits, capacity, 1)?;
-        let load = || Engine::load(context, program, layout, Output::Logits, weights);
+        let sizes = Sizes::new(program, &context.limits, capacity, 1)?;
+        let load = || Engine::load(context, program, sizes, Output::Logits, weights);
         Ok(Box::new(context.guarded(|| load().map(GpuDecoder::new))?))
     }
 }

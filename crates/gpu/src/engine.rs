@@ -9,8 +9,8 @@ use crate::context::Context;
 use crate::kernels::{Grid, Kernel};
 use crate::launch::{Sequence, View, shape};
 use crate::layers::{Binder, BoundProduct, Cache};
-use crate::layout::{Layout, row_bytes};
-use crate::weights::{Source, Tensor};
+use crate::sizes::{Sizes, row_bytes};
+use crate::weights::{PackedWeights, Source};
 
 /// What becomes of the logits.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,8 +22,8 @@ pub(crate) enum Output {
 pub(crate) struct Engine {
     pub context: Arc<Context>,
     pub program: Program,
-    pub layout: Layout,
-    pub tensors: Vec<Tensor>,
+    pub sizes: Sizes,
+    pub tensors: Vec<PackedWeights>,
     pub caches: Vec<Cache>,
     tokens: Buffer,
     layers: Sequence,
@@ -42,18 +42,20 @@ impl Engine {
     pub fn load(
         context: &Arc<Context>,
         program: &Program,
-        layout: Layout,
+        sizes: Sizes,
         output: Output,
         weights: &dyn Weights,
     ) -> Result<Self> {
-        let mut binder = Binder::new(context, program, &layout);
+        let mut binder = Binder::new(context, program, &sizes);
         let (layers, hidden) = binder.layers();
-        let head = Head::new(context, program, &mut binder, &hidden, layout.picks, output);
+        let head = Head::new(context, program, &mut binder, &hidden, sizes.picks, output);
         let Binder { tokens, tensors, caches, .. } = binder;
         let weights = WithTokenRows(program, weights);
-        tensors.iter().try_for_each(|tensor| tensor.upload(context, program, &weights))?;
+        tensors
+            .iter()
+            .try_for_each(|tensor| tensor.upload(context, program, &sizes.schedule, &weights))?;
         let (context, program) = (context.clone(), program.clone());
-        Ok(Self { context, program, layout, tensors, caches, tokens, layers, head })
+        Ok(Self { context, program, sizes, tensors, caches, tokens, layers, head })
     }
 
     /// Starts the layers on up to `pass_tokens` tokens, each an id and a position, that follow
@@ -64,7 +66,7 @@ impl Engine {
     }
 
     /// Submits `encoder`, and classifies `picks`: each a token of the last pass, and its target.
-    /// `into` receives one token's logits, or every pick's loss.
+    /// `into` receives one token's logits, or every pick's negative log-probability.
     pub fn classify(
         &self,
         encoder: CommandEncoder,

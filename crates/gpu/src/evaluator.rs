@@ -20,6 +20,7 @@ pub(crate) struct Evaluator {
     engine: Engine,
     workload: Workload,
     placement: Vec<Placement>,
+    log_probabilities: Vec<f64>,
     /// The parameters that the GPU holds only as part of something else, such as a merged adapter.
     kept: BTreeMap<ParamId, Vec<f32>>,
 }
@@ -27,13 +28,17 @@ pub(crate) struct Evaluator {
 impl Evaluator {
     pub fn new(engine: Engine, workload: Workload, weights: &dyn Weights) -> Result<Self> {
         let (program, limits) = (&engine.program, &engine.context.limits);
-        let placement = engine.layout.plan(program, limits, workload.batch, workload.seq).placement;
-        let mut evaluator = Self { engine, workload, placement, kept: BTreeMap::new() };
+        let placement = engine.sizes.plan(program, limits, workload.batch, workload.seq).placement;
+        let mut evaluator = Self {
+            engine,
+            workload,
+            placement,
+            log_probabilities: Vec::new(),
+            kept: BTreeMap::new(),
+        };
         for (id, param) in evaluator.engine.program.each_param() {
             if evaluator.find(id).is_none() {
-                let mut values = vec![0.0; param.elements()];
-                weights.read(id, &mut values)?;
-                evaluator.kept.insert(id, values);
+                evaluator.kept.insert(id, weights.values(id, param)?);
             }
         }
         Ok(evaluator)
@@ -47,9 +52,10 @@ impl Evaluator {
         })
     }
 
-    /// The summed loss of `batch`'s tokens from `first` on, which follow `base` cached ones.
-    fn score_pass(&self, batch: &Batch, first: usize, count: usize, base: usize) -> Result<f64> {
-        let engine = &self.engine;
+    /// Scores as many of `batch`'s tokens as `into` has room for, from `first` on. They follow `base`
+    /// cached ones.
+    fn score_pass(&self, batch: &Batch, first: usize, base: usize, into: &mut [f64]) -> Result<()> {
+        let (engine, count) = (&self.engine, into.len());
         let tokens: Vec<_> =
             (first..first + count).map(|i| [batch.tokens[i], batch.positions[i]]).collect();
         engine.context.queue.submit([engine.start_pass(&tokens, base).finish()]);
@@ -58,11 +64,14 @@ impl Evaluator {
         let trained = targets.filter(|&(_, &target)| target != Batch::UNTRAINED);
         let picks: Vec<_> = trained.map(|(token, &target)| [token, target]).collect();
         let mut losses = vec![0.0; picks.len()];
-        let rows = engine.layout.picks;
+        let rows = engine.sizes.picks;
         for (picks, losses) in picks.chunks(rows).zip(losses.chunks_mut(rows)) {
             engine.classify(engine.context.encoder(), picks, losses)?;
         }
-        Ok(losses.into_iter().map(f64::from).sum())
+        for ([token, _], loss) in picks.into_iter().zip(losses) {
+            into[token as usize] = -f64::from(loss);
+        }
+        Ok(())
     }
 }
 
@@ -85,15 +94,16 @@ impl Weights for Rewritten<'_> {
 
 impl Executable for Evaluator {
     fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
-        let Engine { context, program, tensors, .. } = &self.engine;
+        let Engine { context, program, sizes, tensors, .. } = &self.engine;
         slot.check(program, &self.workload, data.len())?;
         let id = slot.param();
         let weights = Rewritten { evaluator: self, id, values: data };
         let weights = WithTokenRows(program, &weights);
         let changed = program.table_of_rows(id).unwrap_or(id);
         for tensor in tensors {
-            if tensor.sources.iter().any(|source| source.params(program).contains(&changed)) {
-                context.guarded(|| tensor.upload(context, program, &weights))?;
+            if tensor.sources.iter().any(|source| source.params(&sizes.schedule).contains(&changed))
+            {
+                context.guarded(|| tensor.upload(context, program, &sizes.schedule, &weights))?;
             }
         }
         self.kept.entry(id).and_modify(|kept| kept.copy_from_slice(data));
@@ -101,33 +111,41 @@ impl Executable for Evaluator {
     }
 
     fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
-        let Engine { context, program, tensors, .. } = &self.engine;
+        let Engine { context, program, sizes, tensors, .. } = &self.engine;
         slot.check(program, &self.workload, into.len())?;
         let Some((tensor, source)) = self.find(slot.param()) else {
             into.copy_from_slice(&self.kept[&slot.param()]);
             return Ok(());
         };
-        context.guarded(|| tensors[tensor].download(context, program, source, into))
+        context.guarded(|| tensors[tensor].download(context, &sizes.schedule, source, into))
     }
 
     /// The caches hold a whole number of rows. Each such group goes through in one pass or more.
-    fn evaluate(&mut self, batch: &Batch) -> Result<f64> {
-        let Engine { context, program, layout, .. } = &self.engine;
+    fn score(&mut self, batch: &Batch) -> Result<&[f64]> {
+        let Engine { context, program, sizes, .. } = &self.engine;
         batch.check(&self.workload, program.vocabulary())?;
+        let mut scores = vec![0.0; batch.tokens.len()];
         context.guarded(|| {
-            let mut loss = 0.0;
-            for group in (0..batch.tokens.len()).step_by(layout.capacity) {
-                let length = layout.capacity.min(batch.tokens.len() - group);
-                for base in (0..length).step_by(layout.pass_tokens) {
-                    let count = layout.pass_tokens.min(length - base);
-                    loss += self.score_pass(batch, group + base, count, base)?;
+            for (first, group) in
+                (0..).step_by(sizes.capacity).zip(scores.chunks_mut(sizes.capacity))
+            {
+                for (base, pass) in
+                    (0..).step_by(sizes.pass_tokens).zip(group.chunks_mut(sizes.pass_tokens))
+                {
+                    self.score_pass(batch, first + base, base, pass)?;
                 }
             }
-            Ok(loss)
-        })
+            Ok(())
+        })?;
+        self.log_probabilities = scores;
+        Ok(&self.log_probabilities)
     }
 
-    fn accumulate(&mut self, _: &Batch, _: f32, _: Option<&mut dyn GradientSum>) -> Result<f64> {
+    fn forward(&mut self, _: &Batch) -> Result<&[f64]> {
+        Err(cannot_train())
+    }
+
+    fn backward(&mut self, _: &[f32], _: Option<&mut dyn GradientSum>) -> Result<()> {
         Err(cannot_train())
     }
 

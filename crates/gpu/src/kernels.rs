@@ -2,7 +2,24 @@
 
 use anetrain_ir::Heads;
 
-use crate::context::Limits;
+/// What the adapter allows, as far as it shapes a plan.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    /// Whether matrices and caches are kept in f16.
+    pub half: bool,
+    /// The largest buffer that a kernel can bind.
+    pub buffer_bytes: usize,
+    pub workgroup_bytes: usize,
+    /// Workgroups along one axis of a dispatch.
+    pub workgroups: usize,
+}
+
+impl Limits {
+    /// The size of an element of a matrix or a cache.
+    pub fn stored_bytes(&self) -> usize {
+        if self.half { 2 } else { 4 }
+    }
+}
 
 /// The most channels in a head: the kernel for few tokens gives each of its threads four.
 pub(crate) const MAX_HEAD_SIZE: usize = 1024;

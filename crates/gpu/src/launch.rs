@@ -9,7 +9,7 @@ use crate::kernels::Grid;
 const LAUNCHES_PER_SUBMISSION: usize = 48;
 
 /// Columns `first .. first + width` of a row-major buffer, as `View` in `common.wgsl`.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct View {
     pub first: usize,
     pub stride: usize,

@@ -1,14 +1,14 @@
 //! Allocates a program's buffers, and binds each step of each call to them.
 
-use anetrain_ir::{Heads, Program, Rotation, Value};
+use anetrain_ir::{Action, Heads, Program, Rotation, Value};
 use wgpu::Buffer;
 
 use crate::context::Context;
-use crate::fuse::{Attention, Elementwise, Place, Product, Step};
 use crate::kernels::{Grid, Kernel, attention_grids, product_grids};
 use crate::launch::{Sequence, View, shape};
-use crate::layout::{Layout, cache_row_bytes, row_bytes};
-use crate::weights::{Packing, Source, Tensor};
+use crate::sizes::{Sizes, cache_row_bytes, row_bytes};
+use crate::steps::{Attention, Elementwise, Place, Product, Step, Steps};
+use crate::weights::{PackedWeights, Packing, Source};
 
 /// The keys and values of one attention op.
 pub(crate) struct Cache {
@@ -30,8 +30,9 @@ pub(crate) struct BoundProduct<'a> {
     pub y: Operand<'a>,
 }
 
-/// One call of a function, with a buffer for its input and for each of its steps.
+/// One call of a function, with a buffer for each of its inputs and steps.
 struct Frame {
+    /// An index into the schedule's steps.
     call: usize,
     buffers: Vec<Buffer>,
 }
@@ -46,10 +47,10 @@ impl Frame {
 pub(crate) struct Binder<'a> {
     context: &'a Context,
     program: &'a Program,
-    layout: &'a Layout,
+    sizes: &'a Sizes,
     /// The id and position of each token of a pass.
     pub tokens: Buffer,
-    pub tensors: Vec<Tensor>,
+    pub tensors: Vec<PackedWeights>,
     pub caches: Vec<Cache>,
     angles: Vec<(Rotation, bool, Buffer)>,
     /// Bound where a kernel has an input that this launch does not use.
@@ -57,12 +58,12 @@ pub(crate) struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    pub fn new(context: &'a Context, program: &'a Program, layout: &'a Layout) -> Self {
+    pub fn new(context: &'a Context, program: &'a Program, sizes: &'a Sizes) -> Self {
         Self {
             context,
             program,
-            layout,
-            tokens: context.storage(8 * layout.pass_tokens),
+            sizes,
+            tokens: context.storage(8 * sizes.pass_tokens),
             tensors: Vec::new(),
             caches: Vec::new(),
             angles: Vec::new(),
@@ -72,26 +73,41 @@ impl<'a> Binder<'a> {
 
     /// The embedding and every call, and the buffer that they leave the hidden state in.
     pub fn layers(&mut self) -> (Sequence, Buffer) {
-        let (context, program, layout) = (self.context, self.program, self.layout);
-        let activation = |width: usize| context.storage(layout.pass_tokens * row_bytes(width));
-        // Calls of one function share its inner buffers. The hidden state alternates between two.
-        let inner = |steps: &Vec<(Step, usize)>| -> Vec<Buffer> {
-            steps[..steps.len() - 1].iter().map(|(_, width)| activation(*width)).collect()
-        };
-        let inner: Vec<_> = layout.functions.iter().map(inner).collect();
-        let (mut hidden, mut next) = (activation(program.width()), activation(program.width()));
+        let (context, sizes) = (self.context, self.sizes);
+        let activation = |width: usize| context.storage(sizes.pass_tokens * row_bytes(width));
+        let (schedule, placed) = (&sizes.schedule, &sizes.buffers);
+        let shared: Vec<Buffer> = placed.types.iter().map(|ty| activation(ty.width())).collect();
+        // Calls of one function share its inner buffers.
+        let inner =
+            |steps: &Steps| steps.inner_widths().map(|width| width.map(activation)).collect();
+        let inner: Vec<Vec<Option<Buffer>>> = sizes.functions.iter().map(inner).collect();
+        let unused = self.unused.clone();
+        let buffer =
+            |&value: &usize| placed.of_value[value].map_or(&unused, |index| &shared[index]).clone();
 
-        let mut sequence = Sequence::new(context, layout.pass_tokens);
-        self.embed(&mut sequence, &hidden);
-        for (call, function) in program.calls.iter().map(|call| call.function).enumerate() {
-            let buffers = [&hidden].into_iter().chain(&inner[function]).chain([&next]);
-            let frame = Frame { call, buffers: buffers.cloned().collect() };
-            for ((step, width), y) in layout.functions[function].iter().zip(&frame.buffers[1..]) {
-                self.step(&mut sequence, &frame, step, (y, View::whole(*width)));
+        let mut sequence = Sequence::new(context, sizes.pass_tokens);
+        for (call, step) in schedule.steps.iter().enumerate() {
+            let function = match &step.action {
+                Action::Call(callee) => callee.function,
+                Action::Embed => {
+                    self.embed(&mut sequence, &buffer(&step.results[0]));
+                    continue;
+                }
+                Action::Score => return (sequence, buffer(&step.operands[0])),
+                Action::ScoreGrad | Action::EmbedGrad(_) | Action::Finish(_) => break,
+            };
+            let Steps { steps, outputs } = &sizes.functions[function];
+            let mut filled = inner[function].clone();
+            for (&output, result) in outputs.iter().zip(&step.results) {
+                filled[output] = Some(buffer(result));
             }
-            std::mem::swap(&mut hidden, &mut next);
+            let buffers = step.operands.iter().map(buffer).chain(filled.into_iter().flatten());
+            let frame = Frame { call, buffers: buffers.collect() };
+            for ((kernel, width), y) in steps.iter().zip(&frame.buffers[step.operands.len()..]) {
+                self.step(&mut sequence, &frame, kernel, (y, View::whole(*width)));
+            }
         }
-        (sequence, hidden)
+        unreachable!("a forward pass ends with the score")
     }
 
     fn embed(&mut self, sequence: &mut Sequence, hidden: &Buffer) {
@@ -116,8 +132,9 @@ impl<'a> Binder<'a> {
             Step::Attention(ref attention) => self.attention(sequence, frame, attention, y),
             Step::Elementwise(a, op) => self.elementwise(sequence, frame, a, op, y),
             Step::Norm { x, gain, epsilon } => {
-                let function = &self.program.functions[self.program.calls[frame.call].function];
-                let size = function.ty(gain).width();
+                let size = Source::of(&self.sizes.schedule, frame.call, gain)
+                    .ty(&self.sizes.schedule)
+                    .width();
                 let gain = self.vector(frame, gain, Packing::Vector);
                 sequence.push(
                     self.context,
@@ -144,7 +161,7 @@ impl<'a> Binder<'a> {
         product: &Product,
         y: Operand<'f>,
     ) -> BoundProduct<'f> {
-        let source = |&weight: &Value| Source::of(self.program, frame.call, weight);
+        let source = |&weight: &Value| Source::of(&self.sizes.schedule, frame.call, weight);
         BoundProduct {
             x: frame.operand(product.x),
             weights: product.weights.iter().map(source).collect(),
@@ -186,7 +203,7 @@ impl<'a> Binder<'a> {
     ) {
         let (context, heads) = (self.context, op.heads);
         let [q, k, v] = [op.q.0, op.k.0, op.v].map(|place| frame.operand(place));
-        let bytes = self.layout.capacity * cache_row_bytes(heads, &context.limits);
+        let bytes = self.sizes.capacity * cache_row_bytes(heads, &context.limits);
         let (keys, values) = (context.storage(bytes), context.storage(bytes));
 
         let (angles, pairs) = self.angles(op.k.1.as_ref(), false);
@@ -226,8 +243,9 @@ impl<'a> Binder<'a> {
             Elementwise::Mul(b) => (1, of(b), 0.0),
             Elementwise::Scale(factor) => (2, (self.unused.clone(), every_row), factor),
             Elementwise::SwiGlu(up) => (3, of(up), 0.0),
+            Elementwise::Glu(gate) => (4, of(gate), 0.0),
             Elementwise::FakeQuant(scale) => {
-                (4, (self.vector(frame, scale, Packing::Scale), every_row), 0.0)
+                (5, (self.vector(frame, scale, Packing::Scale), every_row), 0.0)
             }
         };
         sequence.push(
@@ -240,15 +258,21 @@ impl<'a> Binder<'a> {
 
     /// An index into `tensors`. Equal requests share one, as a tied classifier and embedding do.
     fn tensor(&mut self, sources: Vec<Source>, packing: Packing) -> usize {
-        let equal = |tensor: &Tensor| tensor.sources == sources && tensor.packing == packing;
+        let equal = |tensor: &PackedWeights| tensor.sources == sources && tensor.packing == packing;
         self.tensors.iter().position(equal).unwrap_or_else(|| {
-            self.tensors.push(Tensor::new(self.context, self.program, sources, packing));
+            self.tensors.push(PackedWeights::new(
+                self.context,
+                &self.sizes.schedule,
+                sources,
+                packing,
+            ));
             self.tensors.len() - 1
         })
     }
 
     fn vector(&mut self, frame: &Frame, value: Value, packing: Packing) -> Buffer {
-        let tensor = self.tensor(vec![Source::of(self.program, frame.call, value)], packing);
+        let tensor =
+            self.tensor(vec![Source::of(&self.sizes.schedule, frame.call, value)], packing);
         self.tensors[tensor].shards[0].buffer.clone()
     }
 
@@ -266,7 +290,7 @@ impl<'a> Binder<'a> {
             let (sin, cos) = rotation.sin_cos((index / pairs) as u32, index % pairs);
             [cos as f32, if inverse { -sin } else { sin } as f32]
         };
-        let angles: Vec<[f32; 2]> = (0..self.layout.capacity * pairs).map(angle).collect();
+        let angles: Vec<[f32; 2]> = (0..self.sizes.capacity * pairs).map(angle).collect();
         let table = self.context.storage(size_of_val(&angles[..]));
         self.context.write(&table, &angles);
         self.angles.push((rotation.clone(), inverse, table.clone()));

@@ -1,8 +1,8 @@
 //! The weights on the GPU, packed as the kernels read them.
 
-use std::collections::BTreeSet;
-
-use anetrain_ir::{Error, ParamId, Program, Result, Type, Value, Weights, int8, interpret};
+use anetrain_ir::{
+    Error, Function, ParamId, Program, Result, Schedule, Type, Value, Weights, int8, interpret,
+};
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use wgpu::Buffer;
@@ -13,61 +13,58 @@ use crate::context::Context;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     Param(ParamId),
-    Derived { call: usize, value: Value },
+    /// `call` is an index into the schedule's steps, and `value` belongs to its function.
+    Derived {
+        call: usize,
+        value: Value,
+    },
 }
 
 impl Source {
     /// What `value` stands for in one call of its function.
-    pub fn of(program: &Program, call: usize, value: Value) -> Self {
-        let param = program.calls[call].params.get(value.index() - 1);
-        param.map_or(Self::Derived { call, value }, |&id| Self::Param(id))
+    pub fn of(schedule: &Schedule, call: usize, value: Value) -> Self {
+        let param = schedule.steps[call].operands.get(value.index());
+        param.map_or(Self::Derived { call, value }, |&id| Self::Param(ParamId(id)))
     }
 
-    fn ty(self, program: &Program) -> Type {
+    pub fn ty(self, schedule: &Schedule) -> Type {
         match self {
-            Self::Param(id) => program.param(id).ty,
-            Self::Derived { call, value } => {
-                program.functions[program.calls[call].function].ty(value)
-            }
+            Self::Param(id) => schedule.types[id.0],
+            Self::Derived { call, value } => function_of(schedule, call).ty(value),
         }
-    }
-
-    /// The inputs of its function that a derived value depends on.
-    fn inputs(program: &Program, call: usize, value: Value) -> Vec<Value> {
-        let function = &program.functions[program.calls[call].function];
-        let nodes = function.nodes_needed(&[value], |_| false);
-        let operands: BTreeSet<Value> = nodes.iter().flat_map(|node| node.op.operands()).collect();
-        operands.into_iter().filter(|operand| function.inputs().contains(operand)).collect()
     }
 
     /// The parameters that it is made from.
-    pub fn params(self, program: &Program) -> Vec<ParamId> {
+    pub fn params(self, schedule: &Schedule) -> Vec<ParamId> {
         match self {
             Self::Param(id) => vec![id],
-            Self::Derived { call, value } => Self::inputs(program, call, value)
-                .iter()
-                .map(|input| program.calls[call].params[input.index() - 1])
-                .collect(),
-        }
-    }
-
-    fn values(self, program: &Program, weights: &dyn Weights) -> Result<Vec<f32>> {
-        let read = |id: ParamId| {
-            let mut values = vec![0.0; program.param(id).elements()];
-            weights.read(id, &mut values).map(|()| values)
-        };
-        match self {
-            Self::Param(id) => read(id),
             Self::Derived { call, value } => {
-                let function = &program.functions[program.calls[call].function];
-                let part =
-                    function.extract("weight", &Self::inputs(program, call, value), &[value]);
-                let widen = |id| Ok(read(id)?.into_iter().map(f64::from).collect());
-                let inputs = self.params(program).into_iter().map(widen).collect::<Result<_>>()?;
-                Ok(interpret::run(&part, inputs, &[])[0].iter().map(|&x| x as f32).collect())
+                let inputs = function_of(schedule, call).inputs_of(value).into_iter();
+                inputs.map(|input| ParamId(schedule.steps[call].operands[input.index()])).collect()
             }
         }
     }
+
+    fn values(
+        self,
+        program: &Program,
+        schedule: &Schedule,
+        weights: &dyn Weights,
+    ) -> Result<Vec<f32>> {
+        match self {
+            Self::Param(id) => weights.values(id, program.param(id)),
+            Self::Derived { call, value } => {
+                let function = function_of(schedule, call);
+                let read =
+                    |input| Self::of(schedule, call, input).values(program, schedule, weights);
+                interpret::value_of(function, value, &function.inputs_of(value), read, &[])
+            }
+        }
+    }
+}
+
+fn function_of(schedule: &Schedule, call: usize) -> &Function {
+    &schedule.functions[schedule.steps[call].callee().expect("the step is a call").function]
 }
 
 /// How a tensor's sources are laid out. Rows are padded with zeros to a multiple of four columns.
@@ -91,7 +88,7 @@ pub(crate) struct Shard {
 }
 
 /// One or more sources, packed together for one launch to read.
-pub(crate) struct Tensor {
+pub(crate) struct PackedWeights {
     pub sources: Vec<Source>,
     pub packing: Packing,
     pub shards: Vec<Shard>,
@@ -102,16 +99,16 @@ pub(crate) struct Tensor {
     row_bytes: usize,
 }
 
-impl Tensor {
-    /// Allocates the tensor; [`Tensor::upload`] fills it.
+impl PackedWeights {
+    /// Allocates the tensor; [`PackedWeights::upload`] fills it.
     pub fn new(
         context: &Context,
-        program: &Program,
+        schedule: &Schedule,
         sources: Vec<Source>,
         packing: Packing,
     ) -> Self {
         let heights: Vec<usize> =
-            sources.iter().map(|source| source.ty(program).dims(0).0).collect();
+            sources.iter().map(|source| source.ty(schedule).dims(0).0).collect();
         let stacked =
             |count: usize| heights[..count].iter().map(|rows| rows.next_multiple_of(4)).sum();
         let (starts, rows) = match packing {
@@ -122,7 +119,7 @@ impl Tensor {
         let half =
             context.limits.half && matches!(packing, Packing::Stacked | Packing::Interleaved);
         let row_bytes =
-            sources[0].ty(program).width().next_multiple_of(4) * if half { 2 } else { 4 };
+            sources[0].ty(schedule).width().next_multiple_of(4) * if half { 2 } else { 4 };
         let shard_rows = (context.limits.buffer_bytes / row_bytes / 4).max(1) * 4;
         let shard = |first_row: usize| {
             let rows = shard_rows.min(rows - first_row);
@@ -150,19 +147,20 @@ impl Tensor {
         &self,
         context: &Context,
         program: &Program,
+        schedule: &Schedule,
         weights: &dyn Weights,
     ) -> Result<()> {
         let read = |source: &Source| {
-            let mut values = source.values(program, weights)?;
+            let mut values = source.values(program, schedule, weights)?;
             if self.packing == Packing::Scale {
                 values.push(int8::round_half_away(1.0 / values[0]));
             } else if self.half && values.iter().any(|x| x.abs() > f16::MAX.to_f32()) {
-                let name = &program.param(source.params(program)[0]).name;
+                let name = &program.param(source.params(schedule)[0]).name;
                 return Err(Error::Numeric(format!(
                     "{name} has values too large for the GPU's f16 weights; use --device cpu"
                 )));
             }
-            Ok((values, source.ty(program).dims(0).0))
+            Ok((values, source.ty(schedule).dims(0).0))
         };
         let sources = self.sources.iter().map(read).collect::<Result<Vec<_>>>()?;
         for shard in &self.shards {
@@ -184,11 +182,11 @@ impl Tensor {
     pub fn download(
         &self,
         context: &Context,
-        program: &Program,
+        schedule: &Schedule,
         source: usize,
         into: &mut [f32],
     ) -> Result<()> {
-        let (height, width) = self.sources[source].ty(program).dims(0);
+        let (height, width) = self.sources[source].ty(schedule).dims(0);
         for shard in &self.shards {
             let mut words = vec![0u32; shard.rows * self.row_bytes / 4];
             let staging = context.staging(4 * words.len());

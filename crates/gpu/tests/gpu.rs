@@ -154,11 +154,13 @@ impl Weights for Table {
 #[ignore = "needs a Vulkan or Metal adapter"]
 fn an_embedding_larger_than_a_binding_is_looked_up_and_classified() {
     let ty = Type::Matrix(Table::ROWS, Table::WIDTH);
+    let builder = Builder::new("same");
+    let same = builder.finish(builder.input(Type::Activation(Table::WIDTH)).scale(1.0)).unwrap();
     let program = Program {
-        params: vec![Param { name: "table".into(), ty, trainable: false }],
-        functions: Vec::new(),
+        params: vec![Param::new("table", ty, false)],
+        functions: vec![same],
         embedding: ParamId(0),
-        calls: Vec::new(),
+        calls: vec![Call { name: "same".into(), function: 0, params: vec![], skips: vec![] }],
         classifier: ParamId(0),
         token_rows: None,
     };
@@ -211,13 +213,18 @@ fn int8_rounding_is_exact_at_ties_and_past_the_ends() {
     const WIDTH: usize = 640;
     let builder = Builder::new("round");
     let y = builder.input(Type::Activation(WIDTH)).fake_quant(builder.input(Type::Vector(1)));
-    let param = |name: &str, ty| Param { name: name.into(), ty, trainable: false };
+    let param = |name: &str, ty| Param::new(name, ty, false);
     let table = Type::Matrix(WIDTH, WIDTH);
     let program = Program {
         params: vec![param("x", table), param("identity", table), param("scale", Type::Vector(1))],
         functions: vec![builder.finish(y).unwrap()],
         embedding: ParamId(0),
-        calls: vec![Call { name: "round".into(), function: 0, params: vec![ParamId(2)] }],
+        calls: vec![Call {
+            name: "round".into(),
+            function: 0,
+            params: vec![ParamId(2)],
+            skips: vec![],
+        }],
         classifier: ParamId(1),
         token_rows: None,
     };
@@ -257,13 +264,16 @@ fn reference_caches(case: &Case, tokens: &[u32]) -> Vec<Vec<f64>> {
     for call in &case.program.calls {
         let function = &case.program.functions[call.function];
         let inputs = [hidden].into_iter().chain(call.params.iter().map(weight)).collect();
-        let values = interpret::trace(function, inputs, &positions);
+        let mut wanted = function.outputs().to_vec();
         for node in function.nodes() {
             if let Op::Attention { k, v, .. } = node.op {
-                caches.extend([k, v].map(|value| values[value.index()].clone()));
+                wanted.extend([k, v]);
             }
         }
-        hidden = values[function.outputs()[0].index()].clone();
+        let watched = function.extract("watched", function.inputs(), &wanted);
+        let mut values = interpret::run(&watched, inputs, &positions);
+        hidden = values.remove(0);
+        caches.extend(values);
     }
     caches
 }

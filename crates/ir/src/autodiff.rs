@@ -1,64 +1,62 @@
 //! Reverse-mode differentiation: one function in, a forward and a backward function out.
 
-use crate::{Function, Op, Type, Value};
+use crate::{Function, Op, Value};
 
 /// Where an input of a backward function comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operand {
-    /// The gradient of the forward function's first output.
-    Gradient,
-    /// The forward function's input with this index: 0 is the hidden state, then parameters.
+    /// The gradient of the layer's output with this index.
+    Gradient(usize),
+    /// The forward function's input with this index.
     Input(usize),
-    /// The forward function's output with this index, which is never 0.
+    /// The forward function's output with this index.
     Saved(usize),
 }
 
 /// A layer's two passes.
 #[derive(Clone, Debug)]
 pub struct Derivative {
-    /// Takes the layer's inputs. Returns its output, then the activations that `backward` needs.
+    /// Takes the layer's inputs. Returns its outputs, then the activations that `backward` needs.
     pub forward: Function,
-    /// Returns the gradient of the hidden state, then those of the inputs in `trained`.
+    /// Returns the gradients of the layer's activations, then those of its trained parameters.
     pub backward: Function,
-    /// The source of each input of `backward`. The first is [`Operand::Gradient`].
+    /// The source of each input of `backward`.
     pub operands: Vec<Operand>,
-    /// For each output of `backward` after the first, the index of the layer input that it is for.
-    pub trained: Vec<usize>,
+    /// For each output of `backward`, the index of the layer's input that it is the gradient of.
+    pub gradient_of: Vec<usize>,
 }
 
-/// Differentiates a layer: a function of the hidden state and parameters, with one output.
+/// Differentiates a layer. `varies` has a flag for each input: set for an activation and for a
+/// trained parameter.
 ///
-/// `trainable` has a flag for each parameter. The backward pass repeats cheap ops (norms, SwiGLU,
-/// anything on weights alone) rather than have their results saved. With `recompute` it repeats
-/// the whole layer, and nothing is saved.
+/// The backward pass repeats cheap ops (norms, gates, anything on weights alone) rather than have
+/// their results saved. With `recompute` it repeats the whole layer, and nothing is saved.
 ///
 /// # Panics
 /// If the layer would not pass [`crate::Program::verify`].
-pub fn differentiate(layer: &Function, trainable: &[bool], recompute: bool) -> Derivative {
-    let (mut joint, dy) = Joint::new(layer, trainable);
-    for node in joint.function.nodes().to_vec().iter().rev() {
-        if let Some(dy) = joint.gradients[node.results[0].index()] {
-            joint.pull_back(&node.op, node.results[0], dy);
-        }
-    }
-    let inputs = joint.function.inputs()[..layer.inputs().len()].to_vec();
-    let dx = joint.gradients[0].unwrap_or_else(|| joint.push(Op::Scale { x: dy, factor: 0.0 }));
-    let (trained, param_gradients): (Vec<usize>, Vec<Value>) =
-        (1..inputs.len()).filter_map(|index| Some((index, joint.gradients[index]?))).unzip();
-    let gradients = [vec![dx], param_gradients].concat();
+pub fn differentiate(layer: &Function, varies: &[bool], recompute: bool) -> Derivative {
+    let mut joint = Joint::new(layer, varies);
+    let inputs = joint.function.inputs()[..varies.len()].to_vec();
+    let (activations, params): (Vec<Value>, Vec<Value>) =
+        inputs.iter().partition(|&&input| layer.ty(input).is_activation());
+    let trained = params.into_iter().filter(|param| joint.gradients[param.index()].is_some());
+    let differentiated: Vec<Value> = activations.into_iter().chain(trained).collect();
+    let gradients: Vec<Value> = differentiated.iter().map(|&input| joint.gradient(input)).collect();
 
-    let forward_nodes = &joint.function.nodes()[..layer.nodes().len()];
+    let function = &joint.function;
     let worth_saving = |value: Value| {
-        let produces = |node: &crate::Node| node.results[0] == value && !is_cheap(&node.op);
-        !recompute && joint.function.ty(value).is_activation() && forward_nodes.iter().any(produces)
+        let is_forward = value.index() < joint.gradients.len();
+        let is_costly = function.maker(value).is_some_and(|op| !is_cheap(function, op));
+        !recompute && is_forward && is_costly && function.ty(value).is_activation()
     };
-    let backward_nodes = joint.function.nodes_needed(&gradients, worth_saving);
+    let backward_nodes = function.nodes_needed(&gradients, worth_saving);
     let mut read: Vec<Value> = backward_nodes.iter().flat_map(|node| node.op.operands()).collect();
     read.sort();
     read.dedup();
 
-    let (mut outputs, mut sources, mut operands) =
-        (vec![joint.output], vec![dy], vec![Operand::Gradient]);
+    let mut outputs = joint.outputs.clone();
+    let mut sources = function.inputs()[inputs.len()..].to_vec();
+    let mut operands: Vec<Operand> = (0..sources.len()).map(Operand::Gradient).collect();
     for value in read {
         if inputs.contains(&value) {
             operands.push(Operand::Input(value.index()));
@@ -71,64 +69,84 @@ pub fn differentiate(layer: &Function, trainable: &[bool], recompute: bool) -> D
         sources.push(value);
     }
     Derivative {
-        forward: joint.function.extract(format!("{}_forward", layer.name()), &inputs, &outputs),
-        backward: joint.function.extract(
-            format!("{}_backward", layer.name()),
-            &sources,
-            &gradients,
-        ),
+        forward: function.extract(format!("{}_forward", layer.name()), &inputs, &outputs),
+        backward: function.extract(format!("{}_backward", layer.name()), &sources, &gradients),
         operands,
-        trained,
+        gradient_of: differentiated.iter().map(|input| input.index()).collect(),
     }
 }
 
+/// The function from the gradients of `forward`'s outputs, and then its inputs, to the gradient
+/// of every input.
+pub(crate) fn gradient_function(forward: &Function) -> Function {
+    let mut joint = Joint::new(forward, &vec![true; forward.inputs().len()]);
+    let gradients: Vec<Value> =
+        forward.inputs().iter().map(|&input| joint.gradient(input)).collect();
+    let mut inputs = joint.function.inputs().to_vec();
+    inputs.rotate_left(forward.inputs().len());
+    joint.function.extract(format!("{}_grad", forward.name()), &inputs, &gradients)
+}
+
 /// Whether repeating the op costs less than keeping its result.
-fn is_cheap(op: &Op) -> bool {
-    matches!(op, Op::RmsNorm { .. } | Op::SwiGlu { .. } | Op::FakeQuant { .. })
+fn is_cheap(function: &Function, op: &Op) -> bool {
+    let has_no_product = function.decomposition(op).is_some_and(|parts| parts.flops(1, 1) == 0);
+    has_no_product || matches!(op, Op::RmsNorm { .. } | Op::Glu { .. } | Op::FakeQuant { .. })
 }
 
-/// Whether a layer may use the op.
-pub(crate) fn has_gradient(op: &Op) -> bool {
-    !matches!(
-        op,
-        Op::LinearInputGrad { .. }
-            | Op::LinearWeightGrad { .. }
-            | Op::SumTokens(..)
-            | Op::RmsNormInputGrad { .. }
-            | Op::RmsNormGainGrad { .. }
-            | Op::AttentionGrad { .. }
-            | Op::SwiGluGrad { .. }
-    )
+/// Whether a layer may use this primitive. Tokens meet only in attention, so the one product that
+/// takes activations is a linear layer.
+pub(crate) fn is_forward_op(function: &Function, op: &Op) -> bool {
+    match *op {
+        Op::MatMul { a, .. } => op.as_linear().is_some() || !function.ty(a).is_activation(),
+        Op::SumTokens(..)
+        | Op::RmsNormInputGrad { .. }
+        | Op::RmsNormGainGrad { .. }
+        | Op::AttentionGrad { .. } => false,
+        _ => true,
+    }
 }
 
-/// The layer's nodes followed by their gradients, in one function that is then cut in two.
+/// The layer's nodes followed by their gradients, in one function that is then cut in two. Its
+/// inputs are the layer's, then the gradient of each of the layer's outputs.
 struct Joint {
     function: Function,
-    output: Value,
-    /// By forward value: whether it depends on the hidden state or on a trained parameter.
+    outputs: Vec<Value>,
+    /// By forward value: whether it depends on an activation or on a trained parameter.
     varies: Vec<bool>,
     /// By forward value: the sum of the gradients that have reached it so far.
     gradients: Vec<Option<Value>>,
 }
 
 impl Joint {
-    /// Copies the layer, with the gradient of its output as one more input.
-    fn new(layer: &Function, trainable: &[bool]) -> (Self, Value) {
-        let values = layer.inputs().iter().chain(&layer.outputs()[..1]);
-        let types: Vec<Type> = values.map(|&value| layer.ty(value)).collect();
+    fn new(layer: &Function, varying_inputs: &[bool]) -> Self {
+        let types = layer.types_of(&[layer.inputs(), layer.outputs()].concat());
         let mut function = Function::new(layer.name(), &types);
-        let mut renamed = function.inputs().to_vec();
-        let dy = renamed.pop().expect("the gradient is the last input");
-        let mut varies = [&[true], trainable, &[false]].concat();
-        for node in layer.nodes() {
-            let op = node.op.map_operands(|value| renamed[value.index()]);
-            varies.push(op.operands().iter().any(|value| varies[value.index()]));
-            renamed.extend(function.push(op).expect("the node was verified in the layer"));
+        let output_gradients = function.inputs()[layer.inputs().len()..].to_vec();
+        let outputs = function.inline(layer, layer.inputs());
+        let nodes = function.nodes().to_vec();
+
+        let mut varies = varying_inputs.to_vec();
+        varies.resize(types.len(), false);
+        for node in &nodes {
+            varies.push(node.op.operands().iter().any(|value| varies[value.index()]));
         }
-        let output = renamed[layer.outputs()[0].index()];
-        let mut gradients = vec![None; varies.len()];
-        gradients[output.index()] = Some(dy);
-        (Self { function, output, varies, gradients }, dy)
+        let gradients = vec![None; varies.len()];
+        let mut joint = Self { function, outputs: outputs.clone(), varies, gradients };
+        for (output, dy) in outputs.into_iter().zip(output_gradients) {
+            joint.accumulate(output, dy);
+        }
+        for node in nodes.iter().rev() {
+            if let Some(dy) = joint.gradients[node.results[0].index()] {
+                joint.pull_back(&node.op, node.results[0], dy);
+            }
+        }
+        joint
+    }
+
+    /// The gradient of an input, which is zero if no output depends on it.
+    fn gradient(&mut self, input: Value) -> Value {
+        self.gradients[input.index()]
+            .unwrap_or_else(|| self.push(Op::Scale { x: input, factor: 0.0 }))
     }
 
     /// Sends `dy`, the gradient of `y = op(..)`, back to the operands of `op`.
@@ -147,9 +165,12 @@ impl Joint {
                 self.accumulate(x, dy);
                 self.send(bias, Op::SumTokens(dy));
             }
-            Op::Linear { x, w } => {
-                self.send(w, Op::LinearWeightGrad { dy, x });
-                self.send(x, Op::LinearInputGrad { dy, w });
+            Op::Glu { x, gate } => {
+                self.send(x, Op::Glu { x: dy, gate });
+                // The slope of `sigmoid(gate)` is `sigmoid(gate) · sigmoid(-gate)`.
+                let gated = self.push(Op::Mul(dy, y));
+                let negated = self.push(Op::Scale { x: gate, factor: -1.0 });
+                self.send(gate, Op::Glu { x: gated, gate: negated });
             }
             Op::MatMul { a, b, transpose_a, transpose_b } => {
                 // The gradient of a transposed operand is the transpose of the usual product.
@@ -164,8 +185,8 @@ impl Joint {
                         transpose_b: !transpose_a,
                     },
                 };
-                self.send(a, product((dy, false), (b, !transpose_b), transpose_a));
                 self.send(b, product((a, !transpose_a), (dy, false), transpose_b));
+                self.send(a, product((dy, false), (b, !transpose_b), transpose_a));
             }
             Op::RmsNorm { x, gain, epsilon } => {
                 let size = self.function.ty(gain).width();
@@ -178,15 +199,15 @@ impl Joint {
             Op::Attention { q, k, v, heads } => {
                 self.send_each(&[q, k, v], Op::AttentionGrad { dy, q, k, v, y, heads })
             }
-            Op::SwiGlu { gate, up } => self.send_each(&[gate, up], Op::SwiGluGrad { dy, gate, up }),
+            Op::Fused { kind, ref operands } => {
+                self.send_each(operands, Op::FusedGrad { kind, dy, operands: operands.clone() })
+            }
             Op::FakeQuant { x, .. } => self.accumulate(x, dy),
-            Op::LinearInputGrad { .. }
-            | Op::LinearWeightGrad { .. }
-            | Op::SumTokens(..)
+            Op::SumTokens(..)
             | Op::RmsNormInputGrad { .. }
             | Op::RmsNormGainGrad { .. }
             | Op::AttentionGrad { .. }
-            | Op::SwiGluGrad { .. } => unreachable!("a verified layer has no {}", op.name()),
+            | Op::FusedGrad { .. } => unreachable!("a verified layer has no {}", op.name()),
         }
     }
 

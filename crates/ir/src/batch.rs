@@ -20,12 +20,25 @@ impl Batch {
     /// The target of a token that adds nothing to the loss.
     pub const UNTRAINED: u32 = u32::MAX;
 
+    /// So many tokens of padding.
+    pub fn padding(tokens: usize) -> Self {
+        let (zeros, targets) = (vec![0; tokens], vec![Self::UNTRAINED; tokens]);
+        Self { tokens: zeros.clone(), targets, positions: zeros }
+    }
+
     /// The number of tokens that have a target.
     pub fn trained_tokens(&self) -> usize {
         self.targets.iter().filter(|&&target| target != Self::UNTRAINED).count()
     }
 
+    /// Whether a token is padding, which is an example of one token that does not train.
+    pub fn is_padding(&self, token: usize) -> bool {
+        self.targets[token] == Self::UNTRAINED
+            && self.positions[token..].iter().take(2).all(|&position| position == 0)
+    }
+
     /// Checks all that kernels rely on to stay in bounds. It allocates only to report a failure.
+    #[doc(hidden)]
     pub fn check(&self, workload: &Workload, vocabulary: usize) -> Result<()> {
         let (batch, seq) = (workload.batch, workload.seq);
         if [&self.tokens, &self.targets, &self.positions]
@@ -53,6 +66,7 @@ impl Batch {
     }
 
     /// Checks that every id has a row in the embedding.
+    #[doc(hidden)]
     pub fn check_ids<'a>(ids: impl IntoIterator<Item = &'a u32>, vocabulary: usize) -> Result<()> {
         match ids.into_iter().find(|&&id| id as usize >= vocabulary) {
             Some(id) => Err(Error::Input(format!(

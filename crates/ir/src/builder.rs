@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::{Add, Mul};
 
-use crate::{Error, Function, Heads, Op, Result, Rotation, Type, Value};
+use crate::{Error, Function, Fused, Heads, Op, Result, Rotation, Type, Value};
 
 /// Collects the nodes of one function.
 ///
@@ -31,7 +31,7 @@ struct Definition {
 
 /// A value under construction. It is cheap to copy, and `+` and `*` work elementwise.
 #[derive(Clone, Copy, Debug)]
-pub struct Tensor<'b> {
+pub struct Expr<'b> {
     builder: &'b Builder,
     handle: usize,
 }
@@ -43,13 +43,18 @@ impl Builder {
     }
 
     /// Declares the next input.
-    pub fn input(&self, ty: Type) -> Tensor<'_> {
+    pub fn input(&self, ty: Type) -> Expr<'_> {
         self.define(Definition { ty, op: None })
     }
 
     /// The function that returns `output`, or the first error met in building it.
-    pub fn finish(&self, output: Tensor<'_>) -> Result<Function> {
-        self.check_owner(output);
+    pub fn finish(&self, output: Expr<'_>) -> Result<Function> {
+        self.finish_all(&[output])
+    }
+
+    /// Likewise for several outputs.
+    pub fn finish_all(&self, outputs: &[Expr<'_>]) -> Result<Function> {
+        outputs.iter().for_each(|&output| _ = self.check_owner(output));
         let mut state = self.state.borrow_mut();
         if let Some(error) = state.error.take() {
             return Err(error);
@@ -67,10 +72,11 @@ impl Builder {
                 }
             });
         }
-        Ok(function.extract(&self.name, function.inputs(), &[values[output.handle]]))
+        let outputs: Vec<Value> = outputs.iter().map(|output| values[output.handle]).collect();
+        Ok(function.extract(&self.name, function.inputs(), &outputs))
     }
 
-    fn check_owner(&self, tensor: Tensor<'_>) -> bool {
+    fn check_owner(&self, tensor: Expr<'_>) -> bool {
         let owned = std::ptr::eq(tensor.builder, self);
         if !owned {
             self.fail(Error::Invalid(format!(
@@ -85,37 +91,34 @@ impl Builder {
         self.state.borrow_mut().error.get_or_insert(error);
     }
 
-    fn define(&self, definition: Definition) -> Tensor<'_> {
+    fn define(&self, definition: Definition) -> Expr<'_> {
         let definitions = &mut self.state.borrow_mut().definitions;
         definitions.push(definition);
-        Tensor { builder: self, handle: definitions.len() - 1 }
+        Expr { builder: self, handle: definitions.len() - 1 }
     }
 }
 
-/// Appends `op` on `operands`. After an error, the first operand stands in for the result.
-fn apply<'b, const N: usize>(
-    operands: [Tensor<'b>; N],
-    op: impl FnOnce([Value; N]) -> Op,
-) -> Tensor<'b> {
-    let builder = operands[0].builder;
-    if !operands.iter().all(|&operand| builder.check_owner(operand)) {
-        return operands[0];
-    }
-    let mut alone = Function::new(&builder.name, &operands.map(Tensor::ty));
-    let op = op(std::array::from_fn(|i| alone.inputs()[i]));
-    match alone.push(op.clone()) {
-        Ok(results) => {
-            let handles = operands.iter().map(|operand| operand.handle).collect();
-            builder.define(Definition { ty: alone.ty(results[0]), op: Some((op, handles)) })
+impl Expr<'_> {
+    /// Appends `op` on `operands`. After an error, the first operand stands in for the result.
+    pub fn apply<const N: usize>(operands: [Self; N], op: impl FnOnce([Value; N]) -> Op) -> Self {
+        let builder = operands[0].builder;
+        if !operands.iter().all(|&operand| builder.check_owner(operand)) {
+            return operands[0];
         }
-        Err(error) => {
-            builder.fail(error);
-            operands[0]
+        let mut alone = Function::new(&builder.name, &operands.map(Self::ty));
+        let op = op(std::array::from_fn(|i| alone.inputs()[i]));
+        match alone.push(op.clone()) {
+            Ok(results) => {
+                let handles = operands.iter().map(|operand| operand.handle).collect();
+                builder.define(Definition { ty: alone.ty(results[0]), op: Some((op, handles)) })
+            }
+            Err(error) => {
+                builder.fail(error);
+                operands[0]
+            }
         }
     }
-}
 
-impl Tensor<'_> {
     /// The tensor's shape.
     pub fn ty(self) -> Type {
         self.builder.state.borrow().definitions[self.handle].ty
@@ -123,62 +126,77 @@ impl Tensor<'_> {
 
     /// See [`Op::Scale`].
     pub fn scale(self, factor: f32) -> Self {
-        apply([self], |[x]| Op::Scale { x, factor })
+        Self::apply([self], |[x]| Op::Scale { x, factor })
     }
 
     /// See [`Op::AddBias`].
     pub fn add_bias(self, bias: Self) -> Self {
-        apply([self, bias], |[x, bias]| Op::AddBias { x, bias })
+        Self::apply([self, bias], |[x, bias]| Op::AddBias { x, bias })
     }
 
-    /// See [`Op::Linear`].
+    /// See [`Op::linear`].
     pub fn linear(self, weight: Self) -> Self {
-        apply([self, weight], |[x, w]| Op::Linear { x, w })
+        Self::apply([self, weight], |[x, w]| Op::linear(x, w))
     }
 
     /// See [`Op::MatMul`].
     pub fn matmul(self, other: Self) -> Self {
-        apply([self, other], |[a, b]| Op::MatMul { a, b, transpose_a: false, transpose_b: false })
+        Self::apply([self, other], |[a, b]| Op::MatMul {
+            a,
+            b,
+            transpose_a: false,
+            transpose_b: false,
+        })
     }
 
     /// See [`Op::RmsNorm`].
     pub fn rms_norm(self, gain: Self, epsilon: f32) -> Self {
-        apply([self, gain], |[x, gain]| Op::RmsNorm { x, gain, epsilon })
+        Self::apply([self, gain], |[x, gain]| Op::RmsNorm { x, gain, epsilon })
     }
 
     /// See [`Op::Rope`].
     pub fn rope(self, rotation: &Rotation) -> Self {
-        apply([self], |[x]| Op::Rope { x, rotation: rotation.clone(), inverse: false })
+        Self::apply([self], |[x]| Op::Rope { x, rotation: rotation.clone(), inverse: false })
     }
 
     /// See [`Op::Attention`]. This tensor holds the queries.
     pub fn attention(self, keys: Self, values: Self, heads: Heads) -> Self {
-        apply([self, keys, values], |[q, k, v]| Op::Attention { q, k, v, heads })
+        Self::apply([self, keys, values], |[q, k, v]| Op::Attention { q, k, v, heads })
     }
 
-    /// See [`Op::SwiGlu`]. This tensor is the gate.
+    /// See [`Op::Glu`].
+    pub fn glu(self, gate: Self) -> Self {
+        Self::apply([self, gate], |[x, gate]| Op::Glu { x, gate })
+    }
+
+    /// See [`Fused::SwiGlu`]. This tensor is the gate.
     pub fn swiglu(self, up: Self) -> Self {
-        apply([self, up], |[gate, up]| Op::SwiGlu { gate, up })
+        Self::fused(Fused::SwiGlu, [self, up])
+    }
+
+    /// A fused op on these operands.
+    pub fn fused<const N: usize>(kind: Fused, operands: [Self; N]) -> Self {
+        Self::apply(operands, |operands| Op::Fused { kind, operands: operands.into() })
     }
 
     /// See [`Op::FakeQuant`].
     pub fn fake_quant(self, scale: Self) -> Self {
-        apply([self, scale], |[x, scale]| Op::FakeQuant { x, scale })
+        Self::apply([self, scale], |[x, scale]| Op::FakeQuant { x, scale })
     }
 }
 
-impl Add for Tensor<'_> {
+impl Add for Expr<'_> {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        apply([self, other], |[a, b]| Op::Add(a, b))
+        Self::apply([self, other], |[a, b]| Op::Add(a, b))
     }
 }
 
-impl Mul for Tensor<'_> {
+impl Mul for Expr<'_> {
     type Output = Self;
 
     fn mul(self, other: Self) -> Self {
-        apply([self, other], |[a, b]| Op::Mul(a, b))
+        Self::apply([self, other], |[a, b]| Op::Mul(a, b))
     }
 }

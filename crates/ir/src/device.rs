@@ -5,10 +5,12 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Batch, Decoder, Error, GradientSum, ParamId, Placement, Plan, Program, Result};
+use crate::{
+    Batch, Decoder, Error, GradientSum, ParamId, Placement, Plan, Program, Result, Weights,
+};
 
 /// Something that can run programs.
-pub trait Device {
+pub trait Device: Send + Sync {
     /// The name that `--device` knows it by, such as `cpu` or `sim:m1`.
     fn name(&self) -> String;
 
@@ -32,20 +34,6 @@ pub trait Device {
     ) -> Result<Box<dyn Decoder>>;
 }
 
-/// The first values of a program's parameters. A device asks for one at a time, so that no
-/// second copy of a model need exist.
-pub trait Weights {
-    /// Fills `into`, which has the parameter's length.
-    fn read(&self, param: ParamId, into: &mut [f32]) -> Result<()>;
-}
-
-impl Weights for Vec<Vec<f32>> {
-    fn read(&self, param: ParamId, into: &mut [f32]) -> Result<()> {
-        into.copy_from_slice(&self[param.0]);
-        Ok(())
-    }
-}
-
 /// The work that an [`Executable`] is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Workload {
@@ -64,6 +52,11 @@ impl Workload {
     pub fn tokens(&self) -> usize {
         self.batch * self.seq
     }
+
+    /// The optimizer, or the error of a call that needs one.
+    pub fn trains(&self) -> Result<Optimizer> {
+        self.optimizer.ok_or_else(|| Error::Input("the model was loaded only to evaluate".into()))
+    }
 }
 
 /// How gradients become updates, as in PyTorch.
@@ -80,6 +73,16 @@ pub enum Optimizer {
     },
 }
 
+impl Optimizer {
+    /// The names of what it keeps for each trained parameter, each a tensor of that shape.
+    pub fn state_names(self) -> &'static [&'static str] {
+        match self {
+            Optimizer::Sgd => &[],
+            Optimizer::AdamW { .. } => &["first_moment", "second_moment"],
+        }
+    }
+}
+
 /// The settings of one optimizer step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Update {
@@ -94,26 +97,21 @@ pub struct Update {
 }
 
 /// A tensor of an executable's state, with the shape of its parameter. Only the first exists for
-/// a frozen parameter, and the moments only under AdamW.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// a frozen parameter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Slot {
     /// The parameter itself. A frozen one may have been rounded to the device's precision.
     Weight(ParamId),
     /// The sum of its gradients since the last update.
     Gradient(ParamId),
-    /// AdamW's running mean of the gradient.
-    FirstMoment(ParamId),
-    /// AdamW's running mean of its square.
-    SecondMoment(ParamId),
+    /// One of [`Optimizer::state_names`].
+    State(ParamId, &'static str),
 }
 
 impl Slot {
     /// The parameter that the slot belongs to.
     pub fn param(self) -> ParamId {
-        let (Slot::Weight(id)
-        | Slot::Gradient(id)
-        | Slot::FirstMoment(id)
-        | Slot::SecondMoment(id)) = self;
+        let (Slot::Weight(id) | Slot::Gradient(id) | Slot::State(id, _)) = self;
         id
     }
 
@@ -123,8 +121,9 @@ impl Slot {
             let kept = match self {
                 Slot::Weight(_) => true,
                 Slot::Gradient(_) => param.trainable && workload.optimizer.is_some(),
-                Slot::FirstMoment(_) | Slot::SecondMoment(_) => {
-                    param.trainable && matches!(workload.optimizer, Some(Optimizer::AdamW { .. }))
+                Slot::State(_, name) => {
+                    param.trainable
+                        && workload.optimizer.is_some_and(|it| it.state_names().contains(&name))
                 }
             };
             kept && param.elements() == length
@@ -140,27 +139,44 @@ impl Slot {
 /// A loaded program with its weights, gradients and optimizer state.
 ///
 /// The same calls on the same device and thread count give the same bits.
-pub trait Executable {
+pub trait Executable: Send {
     /// Replaces a slot, and any packed or fp16 copy of it.
     fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()>;
 
     /// Copies a slot out.
     fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()>;
 
-    /// The sum of the losses of the trained tokens. It changes nothing that training depends on.
-    fn evaluate(&mut self, batch: &Batch) -> Result<f64>;
+    /// For each token, the log-probability of its target, or 0 if it has none. It changes nothing
+    /// that training depends on.
+    fn score(&mut self, batch: &Batch) -> Result<&[f64]>;
 
-    /// Returns the same loss, and adds its gradients times `weight` to the gradient slots. With a
-    /// `sum`, the slots then hold the totals of all machines.
+    /// The same, keeping what [`Executable::backward`] needs until the next score, write or update.
+    fn forward(&mut self, batch: &Batch) -> Result<&[f64]>;
+
+    /// Adds the gradient of `-Σ weight · log-probability` to the gradient slots, with a weight for
+    /// each token of the last forward pass. With a `sum`, the slots then hold the totals of all
+    /// machines.
     ///
     /// A device that meets an overflow redoes the work at another scale, so what it adds is
     /// always sound. After an error the gradients are undefined and the weights are untouched.
+    fn backward(&mut self, weights: &[f32], sum: Option<&mut dyn GradientSum>) -> Result<()>;
+
+    /// The cross-entropy of the batch, summed over its tokens.
+    fn evaluate(&mut self, batch: &Batch) -> Result<f64> {
+        self.score(batch).map(cross_entropy)
+    }
+
+    /// Returns the same loss, and adds its gradient times `weight`. The weights are known before
+    /// the forward pass here, which can save a device some work.
     fn accumulate(
         &mut self,
         batch: &Batch,
         weight: f32,
         sum: Option<&mut dyn GradientSum>,
-    ) -> Result<f64>;
+    ) -> Result<f64> {
+        let loss = cross_entropy(self.forward(batch)?);
+        self.backward(&vec![weight; batch.tokens.len()], sum).map(|()| loss)
+    }
 
     /// The Euclidean norm of all gradients together.
     fn gradient_norm(&mut self) -> Result<f64>;
@@ -203,6 +219,21 @@ pub trait Executable {
     fn take_notices(&mut self) -> Vec<String> {
         Vec::new()
     }
+}
+
+/// The loss of next-token training, from the log-probabilities of the targets.
+pub fn cross_entropy(log_probabilities: &[f64]) -> f64 {
+    log_probabilities.iter().fold(0.0, |loss, log_probability| loss - log_probability)
+}
+
+/// Checks the weights of [`Executable::backward`], and takes out what the forward pass `kept`.
+pub fn take_forward<T>(kept: &mut Option<T>, weights: &[f32], workload: &Workload) -> Result<T> {
+    let tokens = workload.tokens();
+    if weights.len() != tokens || !weights.iter().all(|weight| weight.is_finite()) {
+        return Err(Error::Input(format!("give a finite weight for each of the {tokens} tokens")));
+    }
+    kept.take()
+        .ok_or_else(|| Error::Input("a backward pass must directly follow a forward pass".into()))
 }
 
 /// A span of time that a device spent on one thing.

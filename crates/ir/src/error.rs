@@ -15,7 +15,13 @@ pub enum Error {
     /// Values left the range that the device can hold.
     #[error("{0}")]
     Numeric(String),
-    /// The device, its driver or a source of weights failed.
+    /// The system has too little memory.
+    #[error("{0}")]
+    Memory(String),
+    /// A source of weights failed.
+    #[error("{0}")]
+    Weights(String),
+    /// The device or its driver failed.
     #[error("{0}")]
     Device(String),
 }

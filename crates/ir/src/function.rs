@@ -59,7 +59,7 @@ impl Type {
 pub struct Node {
     /// What is computed.
     pub op: Op,
-    /// One value, except for `AttentionGrad` and `SwiGluGrad`.
+    /// One value, except for `AttentionGrad` and `FusedGrad`.
     pub results: Vec<Value>,
 }
 
@@ -94,8 +94,8 @@ impl Function {
                 "{op} in {function} reads {unknown}, which is not defined"
             )));
         }
-        let operands: Vec<Type> = operands.iter().map(|&value| self.ty(value)).collect();
-        let Some(types) = result_types(&op, &operands) else {
+        let operands = self.types_of(&operands);
+        let Some(types) = self.result_types(&op, &operands) else {
             let shapes: Vec<String> = operands.iter().map(Type::to_string).collect();
             let (function, shapes) = (&self.name, shapes.join(" and "));
             return Err(Error::Invalid(format!("in {function}, `{op}` cannot take {shapes}")));
@@ -107,14 +107,31 @@ impl Function {
         Ok(results)
     }
 
+    /// Appends the nodes of `callee`, reading `arguments` for its inputs, and returns its outputs.
+    ///
+    /// # Panics
+    /// If the arguments do not have the types of those inputs.
+    pub fn inline(&mut self, callee: &Function, arguments: &[Value]) -> Vec<Value> {
+        let mut values = arguments.to_vec();
+        for node in &callee.nodes {
+            let op = node.op.map_operands(|value| values[value.index()]);
+            values.extend(self.push(op).expect("the node was verified in the callee"));
+        }
+        callee.outputs.iter().map(|output| values[output.index()]).collect()
+    }
+
+    /// Gives a node another op, which must read only earlier values and give the same types.
+    pub(crate) fn replace(&mut self, node: usize, op: Op) {
+        self.nodes[node].op = op;
+    }
+
     /// A function that computes `outputs` from `inputs`, which may be any of this one's values.
     /// Nodes that the outputs do not need are left out.
     ///
     /// # Panics
     /// If an output depends on an input of this function that `inputs` leaves out.
     pub fn extract(&self, name: impl Into<String>, inputs: &[Value], outputs: &[Value]) -> Self {
-        let types: Vec<Type> = inputs.iter().map(|&value| self.ty(value)).collect();
-        let mut part = Self::new(name, &types);
+        let mut part = Self::new(name, &self.types_of(inputs));
         let mut renamed = vec![None; self.types.len()];
         for (old, &new) in inputs.iter().zip(&part.inputs) {
             renamed[old.index()] = Some(new);
@@ -129,6 +146,17 @@ impl Function {
         part.outputs =
             outputs.iter().map(|old| renamed[old.index()].expect("an extracted output")).collect();
         part
+    }
+
+    /// The inputs that a value depends on.
+    pub fn inputs_of(&self, value: Value) -> Vec<Value> {
+        let nodes = self.nodes_needed(&[value], |_| false);
+        let read: Vec<Value> = nodes.iter().flat_map(|node| node.op.operands()).collect();
+        self.inputs
+            .iter()
+            .copied()
+            .filter(|input| *input == value || read.contains(input))
+            .collect()
     }
 
     /// The nodes, in order, that compute `outputs` from the values that are `given`.
@@ -171,6 +199,22 @@ impl Function {
         self.types[value.index()]
     }
 
+    /// The type of each of these values.
+    pub fn types_of(&self, values: &[Value]) -> Vec<Type> {
+        values.iter().map(|&value| self.ty(value)).collect()
+    }
+
+    /// The op that defines a value, unless that is an input.
+    pub fn maker(&self, value: Value) -> Option<&Op> {
+        self.nodes.iter().find(|node| node.results.contains(&value)).map(|node| &node.op)
+    }
+
+    /// How often a value is an operand or an output.
+    pub fn use_count(&self, value: Value) -> usize {
+        let operands = self.nodes.iter().flat_map(|node| node.op.operands());
+        operands.chain(self.outputs.iter().copied()).filter(|&used| used == value).count()
+    }
+
     /// The number of inputs and results.
     pub fn value_count(&self) -> usize {
         self.types.len()
@@ -180,11 +224,11 @@ impl Function {
     /// Attention counts only the half of its scores that the causal mask keeps.
     pub fn flops(&self, tokens: usize, seq: usize) -> u64 {
         let elements = |value| self.ty(value).elements(tokens) as u64;
-        let width = |value| self.ty(value).width() as u64;
         let of_node = |node: &Node| match node.op {
-            Op::Linear { w, .. } | Op::LinearInputGrad { w, .. } => 2 * tokens as u64 * elements(w),
-            Op::LinearWeightGrad { dy, x } => 2 * elements(dy) * width(x),
-            Op::MatMul { a, .. } => 2 * elements(a) * width(node.results[0]),
+            Op::MatMul { a, .. } => 2 * elements(a) * self.ty(node.results[0]).width() as u64,
+            Op::Fused { .. } | Op::FusedGrad { .. } => {
+                self.decomposition(&node.op).map_or(0, |parts| parts.flops(tokens, seq))
+            }
             Op::Attention { q, .. } => 2 * elements(q) * seq as u64,
             Op::AttentionGrad { q, .. } => 4 * elements(q) * seq as u64,
             Op::Add(..)
@@ -193,70 +237,78 @@ impl Function {
             | Op::AddBias { .. }
             | Op::RmsNorm { .. }
             | Op::Rope { .. }
-            | Op::SwiGlu { .. }
+            | Op::Glu { .. }
             | Op::FakeQuant { .. }
             | Op::SumTokens(..)
             | Op::RmsNormInputGrad { .. }
-            | Op::RmsNormGainGrad { .. }
-            | Op::SwiGluGrad { .. } => 0,
+            | Op::RmsNormGainGrad { .. } => 0,
         };
         self.nodes.iter().map(of_node).sum()
     }
-}
 
-/// The types of `op`'s results, or `None` if it cannot take these operands.
-fn result_types(op: &Op, operands: &[Type]) -> Option<Vec<Type>> {
-    use Type::{Activation, Matrix, Vector};
-    let activation = |i: usize| operands[i].is_activation().then(|| operands[i].width());
-    let matrix = |i: usize, transposed: bool| match operands[i] {
-        Matrix(rows, columns) if transposed => Some((columns, rows)),
-        Matrix(rows, columns) => Some((rows, columns)),
-        Activation(_) | Vector(_) => None,
-    };
-    let vector =
-        |i: usize| (operands[i] == Vector(operands[i].width())).then(|| operands[i].width());
-    let divides = |part: usize, whole: usize| part > 0 && whole.is_multiple_of(part);
-    let attends = |heads: Heads, first: usize| {
-        let (query, key_value) = (heads.query * heads.size, heads.key_value * heads.size);
-        divides(heads.key_value, heads.query)
-            && operands[first..first + 3] == [query, key_value, key_value].map(Activation)
-    };
-    let first = operands[0];
-    let all_equal = operands.iter().all(|&ty| ty == first);
-    let (legal, results) = match *op {
-        Op::Add(..) | Op::Mul(..) => (all_equal, vec![first]),
-        Op::Scale { factor, .. } => (factor.is_finite(), vec![first]),
-        Op::AddBias { .. } => (activation(0)? == vector(1)?, vec![first]),
-        Op::Linear { .. } | Op::LinearInputGrad { .. } => {
-            let (produced, consumed) = matrix(1, matches!(op, Op::LinearInputGrad { .. }))?;
-            (activation(0)? == consumed, vec![Activation(produced)])
-        }
-        Op::MatMul { transpose_a, transpose_b, .. } => {
-            let (a, b) = (matrix(0, transpose_a)?, matrix(1, transpose_b)?);
-            (a.1 == b.0, vec![Matrix(a.0, b.1)])
-        }
-        Op::RmsNorm { epsilon, .. } => {
-            (epsilon > 0.0 && divides(vector(1)?, activation(0)?), vec![first])
-        }
-        Op::Rope { ref rotation, .. } => {
-            (divides(rotation.head_size(), activation(0)?), vec![first])
-        }
-        Op::Attention { heads, .. } => (attends(heads, 0), vec![first]),
-        Op::SwiGlu { .. } => (first.is_activation() && all_equal, vec![first]),
-        Op::FakeQuant { .. } => (vector(0).is_none() && vector(1)? == 1, vec![first]),
-        Op::LinearWeightGrad { .. } => (true, vec![Matrix(activation(0)?, activation(1)?)]),
-        Op::SumTokens(..) => (true, vec![Vector(activation(0)?)]),
-        Op::RmsNormInputGrad { .. } => {
-            (first == operands[1] && divides(vector(2)?, activation(0)?), vec![first])
-        }
-        Op::RmsNormGainGrad { size, .. } => {
-            (all_equal && divides(size, activation(0)?), vec![Vector(size)])
-        }
-        Op::AttentionGrad { heads, .. } => (
-            attends(heads, 1) && first == operands[1] && first == operands[4],
-            operands[1..4].to_vec(),
-        ),
-        Op::SwiGluGrad { .. } => (first.is_activation() && all_equal, vec![first; 2]),
-    };
-    legal.then_some(results)
+    /// The types of `op`'s results, or `None` if it cannot take these operands.
+    fn result_types(&self, op: &Op, operands: &[Type]) -> Option<Vec<Type>> {
+        use Type::{Activation, Matrix, Vector};
+        let activation = |i: usize| operands[i].is_activation().then(|| operands[i].width());
+        // An operand's rows and columns in a product. `None` stands for the number of tokens.
+        let axes = |i: usize, transposed: bool| {
+            let (rows, columns) = match operands[i] {
+                Activation(width) => (None, Some(width)),
+                Matrix(rows, columns) => (Some(rows), Some(columns)),
+                Vector(_) => return None,
+            };
+            Some(if transposed { (columns, rows) } else { (rows, columns) })
+        };
+        let vector =
+            |i: usize| (operands[i] == Vector(operands[i].width())).then(|| operands[i].width());
+        let divides = |part: usize, whole: usize| part > 0 && whole.is_multiple_of(part);
+        let attends = |heads: Heads, first: usize| {
+            let (query, key_value) = (heads.query * heads.size, heads.key_value * heads.size);
+            divides(heads.key_value, heads.query)
+                && operands[first..first + 3] == [query, key_value, key_value].map(Activation)
+        };
+        let first = *operands.first()?;
+        let all_equal = operands.iter().all(|&ty| ty == first);
+        let (legal, results) = match *op {
+            Op::Add(..) | Op::Mul(..) => (all_equal, vec![first]),
+            Op::Scale { factor, .. } => (factor.is_finite(), vec![first]),
+            Op::AddBias { .. } => (activation(0)? == vector(1)?, vec![first]),
+            Op::Glu { .. } => (first.is_activation() && all_equal, vec![first]),
+            Op::MatMul { transpose_a, transpose_b, .. } => {
+                let ((rows, depth), (b_depth, columns)) =
+                    (axes(0, transpose_a)?, axes(1, transpose_b)?);
+                let columns = columns?;
+                (
+                    depth == b_depth,
+                    vec![rows.map_or(Activation(columns), |rows| Matrix(rows, columns))],
+                )
+            }
+            Op::RmsNorm { epsilon, .. } => {
+                (epsilon > 0.0 && divides(vector(1)?, activation(0)?), vec![first])
+            }
+            Op::Rope { ref rotation, .. } => {
+                (divides(rotation.head_size(), activation(0)?), vec![first])
+            }
+            Op::Attention { heads, .. } => (attends(heads, 0), vec![first]),
+
+            Op::FakeQuant { .. } => (vector(0).is_none() && vector(1)? == 1, vec![first]),
+
+            Op::SumTokens(..) => (true, vec![Vector(activation(0)?)]),
+            Op::RmsNormInputGrad { .. } => {
+                (first == operands[1] && divides(vector(2)?, activation(0)?), vec![first])
+            }
+            Op::RmsNormGainGrad { size, .. } => {
+                (all_equal && divides(size, activation(0)?), vec![Vector(size)])
+            }
+            Op::AttentionGrad { heads, .. } => (
+                attends(heads, 1) && first == operands[1] && first == operands[4],
+                operands[1..4].to_vec(),
+            ),
+            Op::Fused { .. } | Op::FusedGrad { .. } => {
+                let parts = self.decomposition(op)?;
+                (true, parts.types_of(parts.outputs()))
+            }
+        };
+        legal.then_some(results)
+    }
 }

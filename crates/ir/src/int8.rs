@@ -26,7 +26,7 @@ pub fn fake_quantize(x: f32, scale: f32) -> f32 {
     dequantize(quantize(x, scale), scale)
 }
 
-/// The scale that puts `peak` at code 127, as a normal fp16 number.
-pub fn scale_for(peak: f32) -> f32 {
-    round_half_away((peak / 127.0).clamp(f16::MIN_POSITIVE.to_f32(), 511.0))
+/// The scale that puts `amax` at code 127, as a normal fp16 number.
+pub fn scale_for(amax: f32) -> f32 {
+    round_half_away((amax / 127.0).clamp(f16::MIN_POSITIVE.to_f32(), 511.0))
 }

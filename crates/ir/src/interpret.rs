@@ -1,23 +1,32 @@
 //! What each op means, in plain f64 loops. Nothing here is meant to be fast.
 
-use crate::{Function, Heads, Op, Type, int8};
+use crate::{Function, Heads, Op, Result, Type, Value, int8};
 
 /// Runs `function` on row-major `inputs`, for as many tokens as there are `positions`.
 pub fn run(function: &Function, inputs: Vec<Vec<f64>>, positions: &[u32]) -> Vec<Vec<f64>> {
-    let values = trace(function, inputs, positions);
+    let mut values = inputs;
+    for node in function.nodes() {
+        let view = |value: &Value| Rows::new(&values[value.index()], function.ty(*value));
+        let operands: Vec<Rows<'_>> = node.op.operands().iter().map(view).collect();
+        let results = evaluate(function, &node.op, &operands, positions);
+        values.extend(results);
+    }
     function.outputs().iter().map(|output| values[output.index()].clone()).collect()
 }
 
-/// Like [`run`], but returns every value of the function, by index.
-pub fn trace(function: &Function, inputs: Vec<Vec<f64>>, positions: &[u32]) -> Vec<Vec<f64>> {
-    let mut values = inputs;
-    for node in function.nodes() {
-        let operands = node.op.operands();
-        let view = |value: &crate::Value| Rows::new(&values[value.index()], function.ty(*value));
-        let results = evaluate(&node.op, &operands.iter().map(view).collect::<Vec<_>>(), positions);
-        values.extend(results);
-    }
-    values
+/// One value of a function, in f32. `given` has the values that it is computed from, and `read`
+/// supplies each of those.
+pub fn value_of(
+    function: &Function,
+    value: Value,
+    given: &[Value],
+    read: impl Fn(Value) -> Result<Vec<f32>>,
+    positions: &[u32],
+) -> Result<Vec<f32>> {
+    let widen = |&source: &Value| Ok(read(source)?.into_iter().map(f64::from).collect());
+    let inputs = given.iter().map(widen).collect::<Result<_>>()?;
+    let part = function.extract(function.name(), given, &[value]);
+    Ok(run(&part, inputs, positions)[0].iter().map(|&x| x as f32).collect())
 }
 
 /// A row-major matrix.
@@ -50,15 +59,18 @@ impl<'a> Rows<'a> {
     }
 }
 
-fn evaluate(op: &Op, operands: &[Rows<'_>], positions: &[u32]) -> Vec<Vec<f64>> {
+fn evaluate(
+    function: &Function,
+    op: &Op,
+    operands: &[Rows<'_>],
+    positions: &[u32],
+) -> Vec<Vec<f64>> {
     let first = operands[0];
     let result = match *op {
         Op::Add(..) | Op::AddBias { .. } => first.zip(operands[1], |a, b| a + b),
         Op::Mul(..) => first.zip(operands[1], |a, b| a * b),
         Op::Scale { factor, .. } => first.data.iter().map(|x| x * f64::from(factor)).collect(),
-        Op::Linear { .. } => product(first, false, operands[1], true),
-        Op::LinearInputGrad { .. } => product(first, false, operands[1], false),
-        Op::LinearWeightGrad { .. } => product(first, true, operands[1], false),
+        Op::Glu { .. } => first.zip(operands[1], |x, gate| x / (1.0 + (-gate).exp())),
         Op::MatMul { transpose_a, transpose_b, .. } => {
             product(first, transpose_a, operands[1], transpose_b)
         }
@@ -90,23 +102,19 @@ fn evaluate(op: &Op, operands: &[Rows<'_>], positions: &[u32]) -> Vec<Vec<f64>> 
         }
         Op::Attention { heads, .. } => attention(first, operands[1], operands[2], heads, positions),
         Op::AttentionGrad { heads, .. } => return attention_grad(operands, heads, positions),
-        Op::SwiGlu { .. } => first.zip(operands[1], |gate, up| gate * sigmoid(gate) * up),
-        Op::SwiGluGrad { .. } => {
-            let slope = |gate: f64| sigmoid(gate) * (1.0 + gate * (1.0 - sigmoid(gate)));
-            let dy_up = first.zip(operands[2], |dy, up| dy * up);
-            let d_gate =
-                operands[1].zip(Rows { data: &dy_up, ..first }, |gate, dy_up| slope(gate) * dy_up);
-            return vec![d_gate, first.zip(operands[1], |dy, gate| dy * gate * sigmoid(gate))];
+        Op::Fused { .. } | Op::FusedGrad { .. } => {
+            let parts = function.decomposition(op).expect("a verified node");
+            return run(
+                &parts,
+                operands.iter().map(|rows| rows.data.to_vec()).collect(),
+                positions,
+            );
         }
         Op::FakeQuant { .. } => {
             first.zip(operands[1], |x, scale| int8::fake_quantize(x as f32, scale as f32).into())
         }
     };
     vec![result]
-}
-
-fn sigmoid(x: f64) -> f64 {
-    1.0 / (1.0 + (-x).exp())
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {

@@ -1,8 +1,9 @@
-//! The tensor IR, its autodiff and the seam that devices implement.
+//! The tensor IR, its autodiff and passes, and the seam that devices implement.
 //!
-//! A model is a [`Program`]: an embedding, a chain of calls to [`Function`]s, and a classifier.
-//! [`differentiate`] derives each function's backward pass once, and a [`Device`] compiles the
-//! result. [`Reference`] is the f64 interpreter that every device answers to.
+//! A model is a [`Program`]: an embedding, calls to [`Function`]s, and a classifier.
+//! [`differentiate`] derives each function's backward pass once, and a [`Schedule`] puts both passes
+//! of the whole model in order. A [`Device`] runs [`passes`] on that and compiles the result.
+//! [`Reference`] is the f64 interpreter that every device answers to.
 //!
 //! Internal to anetrain: nothing here is a stable interface.
 
@@ -13,26 +14,35 @@ mod decoder;
 mod device;
 mod error;
 mod function;
+mod fused;
 pub mod int8;
 pub mod interpret;
 mod op;
+pub mod passes;
 mod plan;
 mod program;
 mod reference;
+mod schedule;
 mod sum;
 mod text;
 mod token_rows;
+mod weights;
 
 pub use autodiff::{Derivative, Operand, differentiate};
 pub use batch::Batch;
-pub use builder::{Builder, Tensor};
+pub use builder::{Builder, Expr};
 pub use decoder::{Decoder, KvCache, check_caches, check_capacity, check_feed};
-pub use device::{Activity, Device, Executable, Optimizer, Slot, Update, Weights, Workload};
+pub use device::{
+    Activity, Device, Executable, Optimizer, Slot, Update, Workload, cross_entropy, take_forward,
+};
 pub use error::{Error, Result};
 pub use function::{Function, Node, Type, Value};
+pub use fused::Fused;
 pub use op::{Heads, Op, Rotation};
 pub use plan::{Placement, Plan};
-pub use program::{Call, Param, ParamId, Program};
+pub use program::{Call, Param, ParamId, Program, Skip};
 pub use reference::Reference;
-pub use sum::{BackwardPass, GradientSum, Lend, Loan, PART_ROWS, Stage, Unfinished};
+pub use schedule::{Action, Buffers, Callee, Schedule, Step, ValueId};
+pub use sum::{BackwardPass, GradientSum, Lend, Loan, PART_ROWS};
 pub use token_rows::{TokenRows, WithTokenRows};
+pub use weights::{Float, Weights};

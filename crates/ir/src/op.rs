@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::Value;
+use crate::{Fused, Value};
 
 /// How attention splits its operands. Query head `h` reads key/value head `h / group()`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +46,10 @@ impl Rotation {
 
 /// What a node computes. Below, `T` is the number of tokens.
 ///
-/// The ops from `LinearInputGrad` on are made only by autodiff, and have no gradient themselves.
-#[derive(Clone, Debug, PartialEq)]
+/// All but `Fused` and `FusedGrad` are primitives, which every device implements. The ops from
+/// `SumTokens` on are made only by autodiff, and have no gradient themselves.
+#[derive(Clone, Debug, PartialEq, strum::IntoStaticStr, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
 #[expect(missing_docs, reason = "each op's comment describes its fields")]
 pub enum Op {
     /// Elementwise, on equal types.
@@ -58,10 +60,11 @@ pub enum Op {
     Scale { x: Value, factor: f32 },
     /// `[T, n] + [n]`.
     AddBias { x: Value, bias: Value },
-    /// `x · wᵀ`, taking `[T, in]` and `[out, in]` to `[T, out]`.
-    Linear { x: Value, w: Value },
-    /// The product of two weight matrices, each transposed first if its flag is set.
-    /// It merges a low-rank adapter into the weight that is then quantised.
+    /// `x · sigmoid(gate)`, on activations. Unlike a bare sigmoid, it keeps a device's padding zero.
+    Glu { x: Value, gate: Value },
+    /// `a · b`, each transposed first if its flag is set. The operands are activations and a
+    /// matrix, two matrices, or two activations whose product sums over the tokens.
+    #[strum(serialize = "matmul")]
     MatMul { a: Value, b: Value, transpose_a: bool, transpose_b: bool },
     /// `x / sqrt(mean(x²) + epsilon) · gain`, over each run of channels as long as `gain`.
     RmsNorm { x: Value, gain: Value, epsilon: f32 },
@@ -69,16 +72,12 @@ pub enum Op {
     Rope { x: Value, rotation: Rotation, inverse: bool },
     /// Causal `softmax(q · kᵀ / sqrt(size)) · v` within each example.
     Attention { q: Value, k: Value, v: Value, heads: Heads },
-    /// `silu(gate) · up`.
-    SwiGlu { gate: Value, up: Value },
     /// Rounds activations or a matrix to the int8 grid, by [`crate::int8::fake_quantize`].
     /// `scale` is a vector of one element. The gradient passes straight through to `x`.
     FakeQuant { x: Value, scale: Value },
+    /// An op that is defined by its decomposition into other ops.
+    Fused { kind: Fused, operands: Vec<Value> },
 
-    /// `dy · w`, taking `[T, out]` and `[out, in]` to `[T, in]`.
-    LinearInputGrad { dy: Value, w: Value },
-    /// `dyᵀ · x`, taking `[T, out]` and `[T, in]` to `[out, in]`.
-    LinearWeightGrad { dy: Value, x: Value },
     /// Sums `[T, n]` over its tokens.
     SumTokens(Value),
     /// The gradient of `RmsNorm` for `x`.
@@ -87,32 +86,29 @@ pub enum Op {
     RmsNormGainGrad { dy: Value, x: Value, size: usize, epsilon: f32 },
     /// The gradients of `y = Attention` for `q`, `k` and `v`: three results.
     AttentionGrad { dy: Value, q: Value, k: Value, v: Value, y: Value, heads: Heads },
-    /// The gradients of `SwiGlu` for `gate` and `up`: two results.
-    SwiGluGrad { dy: Value, gate: Value, up: Value },
+    /// The gradients of a fused op: a result for each of its operands.
+    FusedGrad { kind: Fused, dy: Value, operands: Vec<Value> },
 }
 
 impl Op {
+    /// A linear layer `x · wᵀ`, taking `[T, in]` and `[out, in]` to `[T, out]`.
+    pub fn linear(x: Value, w: Value) -> Self {
+        Op::MatMul { a: x, b: w, transpose_a: false, transpose_b: true }
+    }
+
+    /// The operands of an op that [`Op::linear`] could have made.
+    pub fn as_linear(&self) -> Option<(Value, Value)> {
+        let Op::MatMul { a, b, transpose_a: false, transpose_b: true } = *self else { return None };
+        Some((a, b))
+    }
+
     /// The op's name in the text form.
-    pub fn name(&self) -> &'static str {
+    pub fn name(&self) -> String {
         match self {
-            Op::Add(..) => "add",
-            Op::Mul(..) => "mul",
-            Op::Scale { .. } => "scale",
-            Op::AddBias { .. } => "add_bias",
-            Op::Linear { .. } => "linear",
-            Op::MatMul { .. } => "matmul",
-            Op::RmsNorm { .. } => "rms_norm",
-            Op::Rope { .. } => "rope",
-            Op::Attention { .. } => "attention",
-            Op::SwiGlu { .. } => "swiglu",
-            Op::FakeQuant { .. } => "fake_quant",
-            Op::LinearInputGrad { .. } => "linear_input_grad",
-            Op::LinearWeightGrad { .. } => "linear_weight_grad",
-            Op::SumTokens(..) => "sum_tokens",
-            Op::RmsNormInputGrad { .. } => "rms_norm_input_grad",
-            Op::RmsNormGainGrad { .. } => "rms_norm_gain_grad",
-            Op::AttentionGrad { .. } => "attention_grad",
-            Op::SwiGluGrad { .. } => "swiglu_grad",
+            Op::Fused { kind, .. } => <&str>::from(kind).into(),
+            Op::FusedGrad { kind, .. } => format!("{}_grad", <&str>::from(kind)),
+            _ if self.as_linear().is_some() => "linear".into(),
+            _ => <&str>::from(self).into(),
         }
     }
 
@@ -133,16 +129,15 @@ impl Op {
             Op::Scale { x, .. } | Op::Rope { x, .. } | Op::SumTokens(x) => vec![x],
             Op::Add(a, b) | Op::Mul(a, b) | Op::MatMul { a, b, .. } => vec![a, b],
             Op::AddBias { x, bias } => vec![x, bias],
-            Op::Linear { x, w } => vec![x, w],
+            Op::Glu { x, gate } => vec![x, gate],
             Op::RmsNorm { x, gain, .. } => vec![x, gain],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
-            Op::SwiGlu { gate, up } => vec![gate, up],
             Op::FakeQuant { x, scale } => vec![x, scale],
-            Op::LinearInputGrad { dy, w } => vec![dy, w],
-            Op::LinearWeightGrad { dy, x } | Op::RmsNormGainGrad { dy, x, .. } => vec![dy, x],
+            Op::Fused { operands, .. } => operands.iter_mut().collect(),
+            Op::RmsNormGainGrad { dy, x, .. } => vec![dy, x],
             Op::RmsNormInputGrad { dy, x, gain, .. } => vec![dy, x, gain],
             Op::AttentionGrad { dy, q, k, v, y, .. } => vec![dy, q, k, v, y],
-            Op::SwiGluGrad { dy, gate, up } => vec![dy, gate, up],
+            Op::FusedGrad { dy, operands, .. } => [dy].into_iter().chain(operands).collect(),
         };
         for operand in operands {
             *operand = map(*operand);

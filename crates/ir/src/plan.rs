@@ -24,6 +24,8 @@ pub struct Plan {
     pub host_activation_bytes: u64,
     /// The file name and text of each program that would be compiled from source.
     pub sources: Vec<(String, String)>,
+    /// Likewise for what each stage of the compiler made of them on the way.
+    pub stages: Vec<(String, String)>,
 }
 
 impl Plan {

@@ -1,8 +1,11 @@
-//! A whole model: parameters, and the chain of layers that reads them.
+//! A whole model: parameters, and the layers that read them.
 
 use std::collections::HashSet;
 
-use crate::{Derivative, Error, Function, Op, Result, TokenRows, Type, differentiate};
+use crate::{
+    Derivative, Error, Float, Function, Op, Result, Schedule, TokenRows, Type, autodiff,
+    differentiate, passes,
+};
 
 /// An index into [`Program::params`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,29 +20,50 @@ pub struct Param {
     pub ty: Type,
     /// A frozen parameter has no gradient and no optimizer state.
     pub trainable: bool,
+    /// A type that holds every value exactly, in which [`crate::Weights::read_raw`] gives them. It
+    /// is f32 for a parameter that trains.
+    pub storage: Float,
 }
 
 impl Param {
+    /// A parameter in f32.
+    pub fn new(name: impl Into<String>, ty: Type, trainable: bool) -> Self {
+        Self { name: name.into(), ty, trainable, storage: Float::F32 }
+    }
+
     /// The number of elements.
     pub fn elements(&self) -> usize {
         self.ty.elements(0)
     }
 }
 
-/// One use of a function, which maps the hidden state and `params` to the next hidden state.
+/// An activation that a call reads beside the hidden state, from further back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the variant's comment describes its fields")]
+pub enum Skip {
+    /// The embedded tokens.
+    Embedding,
+    /// An output of an earlier call, both by index. Output 0 is the hidden state after that call.
+    Output { call: usize, output: usize },
+}
+
+/// One use of a function. It takes the hidden state, then `params`, then `skips`. It returns the
+/// next hidden state, then any activations for later calls to read.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Call {
     /// Names the layer in messages, such as `model.layers.3.mlp`.
     pub name: String,
     /// An index into [`Program::functions`].
     pub function: usize,
-    /// The function's inputs after the first.
+    /// Its matrices and vectors.
     pub params: Vec<ParamId>,
+    /// Values that skip the layers between their maker and this one, such as shared keys.
+    pub skips: Vec<Skip>,
 }
 
 /// Embeds tokens, passes them through `calls` in order, and classifies the result.
 ///
-/// The classifier is a linear layer with no bias, fused with the cross-entropy loss. A parameter
+/// The classifier is a linear layer with no bias, fused with a log-softmax. A parameter
 /// may be used any number of times; a tied model's classifier is its embedding.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Program {
@@ -91,28 +115,20 @@ impl Program {
     /// frozen.
     pub fn derivatives(&self, recompute: bool) -> Vec<Derivative> {
         let derive = |(index, function): (usize, &Function)| {
-            let trainable = match self.calls.iter().find(|call| call.function == index) {
-                Some(call) => self.trainable_params(call),
-                None => vec![false; function.inputs().len() - 1],
-            };
-            differentiate(function, &trainable, recompute)
+            let types = function.types_of(function.inputs());
+            let mut varies: Vec<bool> = types.into_iter().map(Type::is_activation).collect();
+            if let Some(call) = self.calls.iter().find(|call| call.function == index) {
+                varies[1..1 + call.params.len()].copy_from_slice(&self.trainable_params(call));
+            }
+            differentiate(function, &varies, recompute)
         };
         self.functions.iter().enumerate().map(derive).collect()
     }
 
     /// The useful multiplies and adds of one forward and backward pass over `batch` rows of `seq`.
     pub fn training_flops(&self, batch: usize, seq: usize) -> u64 {
-        let (tokens, first) = (batch * seq, self.first_trained_call());
-        let derivatives = self.derivatives(false);
-        let of_call = |(index, call): (usize, &Call)| {
-            let backward = derivatives[call.function].backward.flops(tokens, seq);
-            self.functions[call.function].flops(tokens, seq)
-                + if index >= first { backward } else { 0 }
-        };
-        let classifier = self.param(self.classifier);
-        let products = 2 + usize::from(classifier.trainable);
-        self.calls.iter().enumerate().map(of_call).sum::<u64>()
-            + (2 * products * tokens * classifier.elements()) as u64
+        let parts = Schedule::training(self, false).placement(self, "", batch, seq);
+        parts.iter().map(|part| part.flops).sum()
     }
 
     /// Checks everything that devices rely on and that [`Function`] does not hold by itself.
@@ -123,6 +139,8 @@ impl Program {
             require(names.insert(name), || format!("two parameters are named {name}"))?;
             let is_weight = !param.ty.is_activation() && param.elements() > 0;
             require(is_weight, || format!("parameter {name} cannot have shape {}", param.ty))?;
+            let is_exact = !param.trainable || param.storage == Float::F32;
+            require(is_exact, || format!("parameter {name} trains, so it must be kept in f32"))?;
         }
         let ty = |id: ParamId| self.params.get(id.0).map(|param| param.ty);
         let tables = matches!(ty(self.embedding), Some(Type::Matrix(..)))
@@ -130,9 +148,10 @@ impl Program {
         require(tables, || {
             "the embedding and the classifier must be matrices of one shape".into()
         })?;
+        require(!self.calls.is_empty(), || "a model needs at least one layer".into())?;
         self.token_rows.iter().try_for_each(|rows| self.verify_token_rows(rows))?;
         self.functions.iter().try_for_each(|function| self.verify_layer(function))?;
-        self.calls.iter().try_for_each(|call| self.verify_call(call))
+        (0..self.calls.len()).try_for_each(|index| self.verify_call(index))
     }
 
     fn verify_token_rows(&self, rows: &TokenRows) -> Result<()> {
@@ -160,15 +179,19 @@ impl Program {
     fn verify_layer(&self, function: &Function) -> Result<()> {
         let (name, hidden) = (function.name(), Type::Activation(self.width()));
         let maps_hidden = match (function.inputs().first(), function.outputs()) {
-            (Some(&x), &[y]) => function.ty(x) == hidden && function.ty(y) == hidden,
+            (Some(&x), &[y, ..]) => function.ty(x) == hidden && function.ty(y) == hidden,
             _ => false,
         };
         require(maps_hidden, || format!("{name} must take {hidden} first, and return that shape"))?;
         require(!function.nodes().is_empty(), || format!("{name} returns its input unchanged"))?;
+        let gives_activations =
+            function.types_of(function.outputs()).into_iter().all(Type::is_activation);
+        require(gives_activations, || format!("{name} must return only activations"))?;
+        let function = &passes::decompose(function, &|_| false);
         for node in function.nodes() {
             let op = node.op.name();
-            require(crate::autodiff::has_gradient(&node.op), || {
-                format!("{name} uses {op}, which has no gradient")
+            require(autodiff::is_forward_op(function, &node.op), || {
+                format!("{name} uses {op} as only a backward pass may")
             })?;
             if let Op::FakeQuant { scale, .. } = node.op {
                 let is_param = function.inputs().contains(&scale);
@@ -178,14 +201,33 @@ impl Program {
         Ok(())
     }
 
-    fn verify_call(&self, call: &Call) -> Result<()> {
+    fn verify_call(&self, index: usize) -> Result<()> {
+        let call = &self.calls[index];
         let name = &call.name;
         let Some(function) = self.functions.get(call.function) else {
             return Err(Error::Invalid(format!("{name} calls a function that does not exist")));
         };
-        let given = call.params.iter().map(|id| self.params.get(id.0).map(|param| param.ty));
-        let fits = given.eq(function.inputs()[1..].iter().map(|&input| Some(function.ty(input))));
-        require(fits, || format!("the parameters of {name} do not fit {}", function.name()))?;
+        let params = call.params.iter().map(|id| self.params.get(id.0).map(|param| param.ty));
+        let skips = call.skips.iter().map(|skip| match *skip {
+            Skip::Embedding => Some(Type::Activation(self.width())),
+            Skip::Output { call, output } => {
+                let maker = &self.functions[self.calls[..index].get(call)?.function];
+                Some(maker.ty(*maker.outputs().get(output)?))
+            }
+        });
+        let fits = params
+            .chain(skips)
+            .eq(function.inputs()[1..].iter().map(|&input| Some(function.ty(input))));
+        require(fits, || format!("the inputs of {name} do not fit {}", function.name()))?;
+        // The backward function takes a gradient for each output, so each needs a reader.
+        let is_read = |output| {
+            self.calls
+                .iter()
+                .any(|later| later.skips.contains(&Skip::Output { call: index, output }))
+        };
+        require((1..function.outputs().len()).all(is_read), || {
+            format!("an output of {name} is never read")
+        })?;
         let first = self.calls.iter().find(|other| other.function == call.function).unwrap_or(call);
         require(self.trainable_params(first) == self.trainable_params(call), || {
             format!(

@@ -1,10 +1,12 @@
 //! The f64 interpreter as a device, so that any test can swap it for a real one.
 
+use std::collections::HashMap;
+
 use crate::interpret::{self, Rows, add_scaled, log_sum_exp, product, softmax};
 use crate::{
-    BackwardPass, Batch, Call, Decoder, Derivative, Device, Executable, GradientSum, Loan, Operand,
-    Optimizer, ParamId, Placement, Plan, Program, Result, Slot, Stage, Type, Unfinished, Update,
-    Weights, Workload,
+    Action, BackwardPass, Batch, Callee, Decoder, Device, Executable, GradientSum, Loan, Optimizer,
+    Param, ParamId, Placement, Plan, Program, Result, Schedule, Slot, Step, Type, Update, Weights,
+    Workload, take_forward,
 };
 
 /// Runs programs in f64 with no cache, no fusion and no threads.
@@ -17,7 +19,7 @@ impl Device for Reference {
     }
 
     fn plan(&self, program: &Program, _: &Workload) -> Result<Plan> {
-        let elements: usize = program.params.iter().map(crate::Param::elements).sum();
+        let elements: usize = program.params.iter().map(Param::elements).sum();
         Ok(Plan { memory: vec![("state", 4 * 8 * elements as u64)], ..Plan::default() })
     }
 
@@ -27,15 +29,15 @@ impl Device for Reference {
         workload: &Workload,
         weights: &dyn Weights,
     ) -> Result<Box<dyn Executable>> {
-        let model = Model::new(program, weights)?;
-        let zeros: Vec<Vec<f64>> =
-            model.weights.iter().map(|weight| vec![0.0; weight.len()]).collect();
+        let model = Interpreter::new(program, weights, || Schedule::of(program, workload))?;
+        let (slots, log_probabilities, logits) = Default::default();
         Ok(Box::new(Trainer {
-            derivatives: program.derivatives(workload.recompute),
-            workload: *workload,
-            gradients: zeros.clone(),
-            moments: [zeros.clone(), zeros],
             model,
+            workload: *workload,
+            slots,
+            log_probabilities,
+            logits,
+            kept: None,
         }))
     }
 
@@ -45,139 +47,136 @@ impl Device for Reference {
         capacity: usize,
         weights: &dyn Weights,
     ) -> Result<Box<dyn Decoder>> {
-        Ok(Box::new(Uncached {
-            model: Model::new(program, weights)?,
-            tokens: Vec::new(),
-            capacity,
-        }))
+        let model = Interpreter::new(program, weights, || Schedule::forward(program))?;
+        Ok(Box::new(Uncached { model, tokens: Vec::new(), capacity }))
     }
 }
 
-struct Model {
+struct Interpreter {
     program: Program,
-    weights: Vec<Vec<f64>>,
+    schedule: Schedule,
+    /// Every value of the schedule: the weights, and the activations of the last pass.
+    values: Vec<Vec<f64>>,
 }
 
-impl Model {
-    fn new(program: &Program, source: &dyn Weights) -> Result<Self> {
+impl Interpreter {
+    fn new(
+        program: &Program,
+        source: &dyn Weights,
+        schedule: impl Fn() -> Schedule,
+    ) -> Result<Self> {
         program.verify()?;
-        let read = |(id, param): (ParamId, &crate::Param)| {
+        let schedule = schedule();
+        let mut values = vec![Vec::new(); schedule.types.len()];
+        for (id, param) in program.each_param() {
             let mut weight = vec![0.0; param.elements()];
-            source.read(id, &mut weight)?;
-            Ok(weight.into_iter().map(f64::from).collect())
-        };
-        let weights = program.each_param().map(read).collect::<Result<_>>()?;
-        let mut model = Self { program: program.clone(), weights };
+            param.storage.widen(&source.read_raw(id, param)?, &mut weight);
+            values[id.0] = weight.into_iter().map(f64::from).collect();
+        }
+        let mut model = Self { program: program.clone(), schedule, values };
         model.place_token_rows();
         Ok(model)
     }
 
     fn place_token_rows(&mut self) {
         for (table, rows) in self.program.tables_with_rows() {
-            let rows = self.weights[rows.0].clone();
-            self.program.place_token_rows(&rows, &mut self.weights[table.0]);
+            let rows = self.values[rows.0].clone();
+            self.program.place_token_rows(&rows, &mut self.values[table.0]);
         }
     }
 
-    fn embed(&self, tokens: &[u32]) -> Vec<f64> {
-        let (table, width) = (&self.weights[self.program.embedding.0], self.program.width());
-        tokens
-            .iter()
-            .flat_map(|&token| &table[token as usize * width..][..width])
-            .copied()
-            .collect()
+    fn rows(&self, value: usize) -> Rows<'_> {
+        Rows::new(&self.values[value], self.schedule.types[value])
     }
 
-    fn inputs(&self, call: &Call, hidden: Vec<f64>) -> Vec<Vec<f64>> {
-        std::iter::once(hidden)
-            .chain(call.params.iter().map(|id| self.weights[id.0].clone()))
-            .collect()
+    /// Sets the results of a call, and returns its outputs after those.
+    fn call(&mut self, step: &Step, callee: &Callee, positions: &[u32]) -> Vec<Vec<f64>> {
+        let operands = step.operands.iter().map(|&value| self.values[value].clone()).collect();
+        let mut outputs =
+            interpret::run(&self.schedule.functions[callee.function], operands, positions);
+        for (&value, output) in step.results.iter().zip(outputs.drain(..step.results.len())) {
+            self.values[value] = output;
+        }
+        outputs
     }
 
-    fn wide<'a>(&self, data: &'a [f64]) -> Rows<'a> {
-        Rows::new(data, Type::Activation(self.program.width()))
+    /// Runs the forward pass, and returns every token's logits.
+    fn logits(&mut self, tokens: &[u32], positions: &[u32]) -> Vec<f64> {
+        let mut logits = Vec::new();
+        for step @ Step { action, operands, results } in &self.schedule.halves().0.to_vec() {
+            match action {
+                Action::Embed => {
+                    let (table, width) = (&self.values[operands[0]], self.program.width());
+                    let rows =
+                        tokens.iter().flat_map(|&token| &table[token as usize * width..][..width]);
+                    self.values[results[0]] = rows.copied().collect();
+                }
+                Action::Call(callee) => drop(self.call(step, callee, positions)),
+                Action::Score => {
+                    logits = product(self.rows(operands[0]), false, self.rows(operands[1]), true)
+                }
+                Action::ScoreGrad | Action::EmbedGrad(_) | Action::Finish(_) => {
+                    unreachable!("a backward step")
+                }
+            }
+        }
+        logits
     }
-
-    fn classifier(&self) -> Rows<'_> {
-        self.wide(&self.weights[self.program.classifier.0])
-    }
-
-    fn logits(&self, tokens: &[u32], positions: &[u32]) -> Vec<f64> {
-        let hidden = self.program.calls.iter().fold(self.embed(tokens), |hidden, call| {
-            let function = &self.program.functions[call.function];
-            interpret::run(function, self.inputs(call, hidden), positions).remove(0)
-        });
-        product(self.wide(&hidden), false, self.classifier(), true)
-    }
-
-    fn loss(&self, logits: &[f64], targets: &[u32]) -> f64 {
-        let rows = logits.chunks(self.program.vocabulary()).zip(targets);
-        let trained = rows.filter(|&(_, &target)| target != Batch::UNTRAINED);
-        trained.map(|(row, &target)| log_sum_exp(row) - row[target as usize]).sum()
-    }
-}
-
-/// What one call read and wrote in the forward pass.
-struct Taped {
-    inputs: Vec<Vec<f64>>,
-    outputs: Vec<Vec<f64>>,
 }
 
 struct Trainer {
-    model: Model,
+    model: Interpreter,
     workload: Workload,
-    derivatives: Vec<Derivative>,
-    gradients: Vec<Vec<f64>>,
-    moments: [Vec<Vec<f64>>; 2],
+    /// The gradients and the optimizer's state. One that is absent is zero.
+    slots: HashMap<Slot, Vec<f64>>,
+    log_probabilities: Vec<f64>,
+    logits: Vec<f64>,
+    /// The batch of the last forward pass, until a backward pass can no longer follow.
+    kept: Option<Batch>,
 }
 
 impl Trainer {
-    fn trained(&self) -> Vec<ParamId> {
-        let params = self.model.program.each_param();
-        params.filter(|(_, param)| param.trainable).map(|(id, _)| id).collect()
-    }
-
-    /// Returns the loss and the gradient of `hidden`, and adds to that of the classifier.
-    fn classify(&mut self, hidden: &[f64], targets: &[u32], weight: f64) -> (f64, Vec<f64>) {
-        let (model, vocabulary) = (&self.model, self.model.program.vocabulary());
-        let logits = product(model.wide(hidden), false, model.classifier(), true);
-        let mut d_logits = vec![0.0; logits.len()];
-        for ((gradient, row), &target) in
-            d_logits.chunks_mut(vocabulary).zip(logits.chunks(vocabulary)).zip(targets)
-        {
-            if target != Batch::UNTRAINED {
-                add_scaled(gradient, weight, &softmax(row));
-                gradient[target as usize] -= weight;
+    fn slot(&mut self, slot: Slot) -> &mut Vec<f64> {
+        let elements = self.model.program.param(slot.param()).elements();
+        match slot {
+            Slot::Weight(id) => &mut self.model.values[id.0],
+            Slot::Gradient(_) | Slot::State(..) => {
+                self.slots.entry(slot).or_insert_with(|| vec![0.0; elements])
             }
         }
-        let d_logits = Rows::new(&d_logits, Type::Activation(vocabulary));
-        let d_classifier = product(d_logits, true, model.wide(hidden), false);
-        if let Some(id) = model.program.trained_classifier() {
-            add_rows(&model.program, 0.., &d_classifier, &mut self.gradients[id.0]);
-        }
-        (model.loss(&logits, targets), product(d_logits, false, model.classifier(), false))
     }
 
-    /// Takes the `gradient` of the last hidden state back through the calls and the embedding.
-    fn backward(&mut self, batch: &Batch, tape: Vec<Taped>, mut gradient: Vec<f64>) {
-        let program = &self.model.program;
-        for (call, Taped { inputs, outputs }) in program.calls.iter().zip(tape).rev() {
-            let derivative = &self.derivatives[call.function];
-            let fetch = |operand: &Operand| match *operand {
-                Operand::Gradient => gradient.clone(),
-                Operand::Input(index) => inputs[index].clone(),
-                Operand::Saved(index) => outputs[index].clone(),
-            };
-            let operands = derivative.operands.iter().map(fetch).collect();
-            let mut results = interpret::run(&derivative.backward, operands, &batch.positions);
-            gradient = results.remove(0);
-            for (input, result) in derivative.trained.iter().zip(results) {
-                add_scaled(&mut self.gradients[call.params[input - 1].0], 1.0, &result);
+    /// Runs the backward pass from the gradient of the logits. Returns the trained parameters in
+    /// the order in which they were finished.
+    fn run_backward(&mut self, batch: &Batch, d_logits: Rows<'_>) -> Vec<ParamId> {
+        let (program, mut finished) = (&self.model.program.clone(), Vec::new());
+        for step @ Step { action, operands, results } in &self.model.schedule.halves().1.to_vec() {
+            match *action {
+                Action::ScoreGrad => {
+                    let (hidden, table) =
+                        (self.model.rows(operands[0]), self.model.rows(operands[1]));
+                    let d_table = product(d_logits, true, hidden, false);
+                    self.model.values[results[0]] = product(d_logits, false, table, false);
+                    if let Some(id) = program.trained_classifier() {
+                        add_rows(program, 0.., &d_table, self.slot(Slot::Gradient(id)));
+                    }
+                }
+                Action::Call(ref callee) => {
+                    let gradients = self.model.call(step, callee, &batch.positions);
+                    for (&id, gradient) in callee.trained.iter().zip(gradients) {
+                        add_scaled(self.slot(Slot::Gradient(id)), 1.0, &gradient);
+                    }
+                }
+                Action::EmbedGrad(id) => {
+                    let (tokens, rows) =
+                        (batch.tokens.iter().copied(), self.model.values[operands[0]].clone());
+                    add_rows(program, tokens, &rows, self.slot(Slot::Gradient(id)));
+                }
+                Action::Finish(id) => finished.push(id),
+                Action::Embed | Action::Score => unreachable!("a forward step"),
             }
         }
-        if let Some(id) = program.trained_embedding() {
-            add_rows(program, batch.tokens.iter().copied(), &gradient, &mut self.gradients[id.0]);
-        }
+        finished
     }
 }
 
@@ -210,103 +209,112 @@ impl Loan for LentGradient<'_> {
 impl Executable for Trainer {
     fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
         slot.check(&self.model.program, &self.workload, data.len())?;
-        let table = match slot {
-            Slot::Weight(_) => &mut self.model.weights,
-            Slot::Gradient(_) => &mut self.gradients,
-            Slot::FirstMoment(_) => &mut self.moments[0],
-            Slot::SecondMoment(_) => &mut self.moments[1],
-        };
-        table[slot.param().0] = data.iter().copied().map(f64::from).collect();
+        *self.slot(slot) = data.iter().copied().map(f64::from).collect();
         self.model.place_token_rows();
+        self.kept = None;
         Ok(())
     }
 
     fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
         slot.check(&self.model.program, &self.workload, into.len())?;
-        let table = match slot {
-            Slot::Weight(_) => &self.model.weights,
-            Slot::Gradient(_) => &self.gradients,
-            Slot::FirstMoment(_) => &self.moments[0],
-            Slot::SecondMoment(_) => &self.moments[1],
+        let values = match slot {
+            Slot::Weight(id) => Some(&self.model.values[id.0]),
+            Slot::Gradient(_) | Slot::State(..) => self.slots.get(&slot),
         };
-        into.iter_mut().zip(&table[slot.param().0]).for_each(|(out, &x)| *out = x as f32);
+        into.fill(0.0);
+        into.iter_mut().zip(values.into_iter().flatten()).for_each(|(out, &x)| *out = x as f32);
         Ok(())
     }
 
-    fn evaluate(&mut self, batch: &Batch) -> Result<f64> {
-        batch.check(&self.workload, self.model.program.vocabulary())?;
-        Ok(self.model.loss(&self.model.logits(&batch.tokens, &batch.positions), &batch.targets))
+    fn score(&mut self, batch: &Batch) -> Result<&[f64]> {
+        let vocabulary = self.model.program.vocabulary();
+        batch.check(&self.workload, vocabulary)?;
+        let logits = self.model.logits(&batch.tokens, &batch.positions);
+        let of_token = |(row, &target): (&[f64], &u32)| match target {
+            Batch::UNTRAINED => 0.0,
+            target => row[target as usize] - log_sum_exp(row),
+        };
+        self.log_probabilities =
+            logits.chunks(vocabulary).zip(&batch.targets).map(of_token).collect();
+        self.logits = logits;
+        self.kept = None;
+        Ok(&self.log_probabilities)
     }
 
-    fn accumulate(
-        &mut self,
-        batch: &Batch,
-        weight: f32,
-        sum: Option<&mut dyn GradientSum>,
-    ) -> Result<f64> {
-        batch.check(&self.workload, self.model.program.vocabulary())?;
-        let mut hidden = self.model.embed(&batch.tokens);
-        let mut tape = Vec::new();
-        for call in &self.model.program.calls {
-            let inputs = self.model.inputs(call, hidden);
-            let forward = &self.derivatives[call.function].forward;
-            let outputs = interpret::run(forward, inputs.clone(), &batch.positions);
-            hidden = outputs[0].clone();
-            tape.push(Taped { inputs, outputs });
+    fn forward(&mut self, batch: &Batch) -> Result<&[f64]> {
+        self.workload.trains()?;
+        self.score(batch)?;
+        self.kept = Some(batch.clone());
+        Ok(&self.log_probabilities)
+    }
+
+    fn backward(&mut self, weights: &[f32], sum: Option<&mut dyn GradientSum>) -> Result<()> {
+        let batch = take_forward(&mut self.kept, weights, &self.workload)?;
+        let vocabulary = self.model.program.vocabulary();
+        let mut d_logits = vec![0.0; self.logits.len()];
+        for (token, gradient) in d_logits.chunks_mut(vocabulary).enumerate() {
+            let (target, weight) = (batch.targets[token], f64::from(weights[token]));
+            if target != Batch::UNTRAINED {
+                add_scaled(
+                    gradient,
+                    weight,
+                    &softmax(&self.logits[token * vocabulary..][..vocabulary]),
+                );
+                gradient[target as usize] -= weight;
+            }
         }
-        let (loss, gradient) = self.classify(&hidden, &batch.targets, weight.into());
-        self.backward(batch, tape, gradient);
-        if let Some(sum) = sum {
-            let program = &self.model.program;
-            let mut gradients: Vec<_> = self.gradients.iter_mut().map(Vec::as_mut_slice).collect();
-            let pass: BackwardPass<'_, '_> = Box::new(|lend| {
-                for id in Unfinished::new(program).finish(Stage::Embedding) {
-                    let values = std::mem::take(&mut gradients[id.0]);
-                    lend(
-                        id,
-                        Box::new(LentGradient { values, columns: program.param(id).ty.width() }),
-                    );
-                }
-                Ok(())
-            });
-            sum.during(program, pass)?;
-        }
-        Ok(loss)
+        let finished =
+            self.run_backward(&batch, Rows::new(&d_logits, Type::Activation(vocabulary)));
+        let Some(sum) = sum else { return Ok(()) };
+
+        finished.iter().for_each(|&id| _ = self.slot(Slot::Gradient(id)));
+        let program = &self.model.program;
+        let mut slots: HashMap<_, _> = self.slots.iter_mut().collect();
+        let pass: BackwardPass<'_, '_> = Box::new(|lend| {
+            for id in finished {
+                let values = slots.remove(&Slot::Gradient(id)).expect("each is finished once");
+                lend(id, Box::new(LentGradient { values, columns: program.param(id).ty.width() }));
+            }
+            Ok(())
+        });
+        sum.during(program, pass)
     }
 
     fn gradient_norm(&mut self) -> Result<f64> {
-        let gradients = self.trained().into_iter().flat_map(|id| &self.gradients[id.0]);
-        Ok(gradients.map(|x| x * x).sum::<f64>().sqrt())
+        let params = self.model.program.each_param();
+        let gradients = params.filter_map(|(id, _)| self.slots.get(&Slot::Gradient(id))).flatten();
+        Ok(gradients.fold(0.0, |squares, x| squares + x * x).sqrt())
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {
-        let optimizer = self.workload.optimizer.unwrap_or(Optimizer::Sgd);
-        for id in self.trained() {
-            let update = self.model.program.update_of(id, optimizer, update);
-            let rate = f64::from(update.learning_rate);
-            let decays = matches!(self.model.program.param(id).ty, Type::Matrix(..));
+        let (optimizer, program) = (self.workload.trains()?, self.model.program.clone());
+        for (id, param) in program.each_param().filter(|(_, param)| param.trainable) {
+            let update = program.update_of(id, optimizer, update);
+            let decays = matches!(param.ty, Type::Matrix(..));
             let decay = if decays { f64::from(update.weight_decay) } else { 0.0 };
-            for (index, weight) in self.model.weights[id.0].iter_mut().enumerate() {
-                let gradient = std::mem::take(&mut self.gradients[id.0][index])
+            for index in 0..param.elements() {
+                let gradient = std::mem::take(&mut self.slot(Slot::Gradient(id))[index])
                     * f64::from(update.gradient_scale);
                 let direction = match optimizer {
                     Optimizer::Sgd => gradient,
                     Optimizer::AdamW { betas, epsilon } => {
-                        let mut average = |which: usize, sample: f64| {
-                            let beta = f64::from(betas[which]);
-                            let moment = &mut self.moments[which][id.0][index];
+                        let mut average = |name, beta: f32, sample: f64| {
+                            let (moment, beta) =
+                                (&mut self.slot(Slot::State(id, name))[index], f64::from(beta));
                             *moment = beta * *moment + (1.0 - beta) * sample;
                             *moment / (1.0 - beta.powf(update.step as f64))
                         };
-                        let mean = average(0, gradient);
-                        let square = average(1, gradient * gradient);
+                        let mean = average("first_moment", betas[0], gradient);
+                        let square = average("second_moment", betas[1], gradient * gradient);
                         mean / (square.sqrt() + f64::from(epsilon))
                     }
                 };
-                *weight -= rate * (direction + decay * *weight);
+                let weight = &mut self.model.values[id.0][index];
+                *weight -= f64::from(update.learning_rate) * (direction + decay * *weight);
             }
         }
         self.model.place_token_rows();
+        self.kept = None;
         Ok(())
     }
 
@@ -317,7 +325,7 @@ impl Executable for Trainer {
 
 /// Decodes by running the whole sequence again, which is what a KV cache must agree with.
 struct Uncached {
-    model: Model,
+    model: Interpreter,
     tokens: Vec<u32>,
     capacity: usize,
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Function, Op, Program, Type, Value};
+use crate::{Function, Op, Program, Skip, Type, Value};
 
 fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
@@ -30,6 +30,7 @@ impl Display for Op {
         write!(f, "{} {}", self.name(), list(self.operands()))?;
         match self {
             Op::Scale { factor, .. } => write!(f, " by {factor}"),
+            Op::MatMul { .. } if self.as_linear().is_some() => Ok(()),
             Op::MatMul { transpose_a, transpose_b, .. } => {
                 write!(f, " transposed={transpose_a},{transpose_b}")
             }
@@ -50,13 +51,11 @@ impl Display for Op {
             Op::Add(..)
             | Op::Mul(..)
             | Op::AddBias { .. }
-            | Op::Linear { .. }
-            | Op::SwiGlu { .. }
+            | Op::Glu { .. }
             | Op::FakeQuant { .. }
-            | Op::LinearInputGrad { .. }
-            | Op::LinearWeightGrad { .. }
             | Op::SumTokens(..)
-            | Op::SwiGluGrad { .. } => Ok(()),
+            | Op::Fused { .. }
+            | Op::FusedGrad { .. } => Ok(()),
         }
     }
 }
@@ -85,8 +84,13 @@ impl Display for Program {
         }
         writeln!(f, "x = embed {}", self.param(self.embedding).name)?;
         for call in &self.calls {
-            let params = list(call.params.iter().map(|&id| &self.param(id).name));
-            writeln!(f, "x = {}(x, {params})", self.functions[call.function].name())?;
+            let params = call.params.iter().map(|&id| self.param(id).name.clone());
+            let skips = call.skips.iter().map(|skip| match *skip {
+                Skip::Embedding => "embedded".into(),
+                Skip::Output { call, output } => format!("{}[{output}]", self.calls[call].name),
+            });
+            let function = self.functions[call.function].name();
+            writeln!(f, "x = {function}(x, {})", list(params.chain(skips)))?;
         }
         writeln!(f, "loss = classify x, {}", self.param(self.classifier).name)
     }

@@ -96,9 +96,7 @@ impl Weights for WithTokenRows<'_> {
         let Self(program, weights) = *self;
         weights.read(param, into)?;
         if let Some((_, id)) = program.tables_with_rows().find(|&(table, _)| table == param) {
-            let mut rows = vec![0.0; program.param(id).elements()];
-            weights.read(id, &mut rows)?;
-            program.place_token_rows(&rows, into);
+            program.place_token_rows(&weights.values(id, program.param(id))?, into);
         }
         Ok(())
     }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use anetrain_ane_sys::{
-    Chip, Driver, DriverError, DriverInfo, ErrorKind, MemorySurface, Model, Port, Request, Surface,
+    Chip, CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, MemorySurface, Port,
+    Request, Surface,
 };
 use anetrain_mil::graph::Graph;
 use anetrain_mil::{Diagnostic, parse, resolve};
@@ -25,7 +26,11 @@ impl Evaluator {
     }
 
     /// Reads a program's constants and orders its work.
-    pub fn load(&self, graph: Graph, blob: Option<&[u8]>) -> Result<Box<dyn Model>, DriverError> {
+    pub fn load(
+        &self,
+        graph: Graph,
+        blob: Option<&[u8]>,
+    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
         Ok(Box::new(Loaded(Arc::new(Plan::new(graph, blob, self.0.clone())?))))
     }
 }
@@ -37,7 +42,7 @@ pub fn refusal(diagnostic: &Diagnostic) -> DriverError {
 
 struct Loaded(Arc<Plan>);
 
-impl Model for Loaded {
+impl CompiledProgram for Loaded {
     fn inputs(&self) -> &[Port] {
         &self.0.inputs
     }
@@ -110,7 +115,11 @@ impl Driver for HostDriver {
         DriverInfo { chip: Chip::NEWEST, chip_name: "CPU".into(), os, simulated: true }
     }
 
-    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn Model>, DriverError> {
+    fn load(
+        &self,
+        text: &str,
+        blob: Option<&[u8]>,
+    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
         let program = parse(text).map_err(|error| refusal(&error))?;
         let graph = resolve(&program).map_err(|errors| refusal(&errors[0]))?;
         self.evaluator.load(graph, blob)

@@ -1,8 +1,8 @@
 //! Loops over floats, on wide vectors and on several threads. Work is cut by size alone, never by
 //! the number of threads.
 
+use anetrain_kernels::simd::{self, Isa, MAX_LANES, Simd, with_isa};
 use rayon::prelude::*;
-use rten_simd::{Isa, SimdOp};
 
 /// The floats that are computed and then rounded in one go, while they are in the first cache.
 pub(crate) const CHUNK: usize = 4096;
@@ -12,18 +12,33 @@ pub(crate) const TASK: usize = 16 * CHUNK;
 /// Runs `work`, which must inline, with the widest vectors that this CPU has.
 #[inline(always)]
 pub(crate) fn vectorized<T>(work: impl FnOnce() -> T) -> T {
-    struct Work<F>(F);
+    with_isa!(Isa::best(), S => S::enter(work))
+}
 
-    impl<T, F: FnOnce() -> T> SimdOp for Work<F> {
-        type Output = T;
-
-        #[inline(always)]
-        fn eval<I: Isa>(self, _: I) -> T {
-            self.0()
+/// Replaces each value with `e` to its power.
+pub(crate) fn exp(values: &mut [f32]) {
+    #[inline(always)]
+    fn run<S: Simd>(run: &mut [f32]) {
+        assert!(run.len() >= S::LANES);
+        // SAFETY: the run holds a vector.
+        unsafe {
+            // `Simd::exp` clamps to the normal numbers. A square goes on to zero and to infinity.
+            let half = S::load(run.as_ptr()) * S::splat(0.5);
+            // Zero outright, since an underflow is slow on Intel's cores.
+            let root = half.if_less(S::splat(-52.0), S::zero(), half.exp());
+            (root * root).store(run.as_mut_ptr());
         }
     }
-
-    Work(work).dispatch()
+    with_isa!(Isa::best(), S => simd::vectorized!(S, {
+        let mut runs = values.chunks_exact_mut(S::LANES);
+        for whole in &mut runs {
+            run::<S>(whole);
+        }
+        let (rest, mut padded) = (runs.into_remainder(), [0.0; MAX_LANES]);
+        padded[..rest.len()].copy_from_slice(rest);
+        run::<S>(&mut padded);
+        rest.copy_from_slice(&padded[..rest.len()]);
+    }));
 }
 
 /// `f` should own what it captures. A loop that reads through a reference may not vectorise.

@@ -67,16 +67,16 @@ impl Numerics {
     };
 
     /// Turns the exact results of an op into the engine's.
-    pub(crate) fn settle(&self, values: &mut [f32]) {
+    pub(crate) fn round(&self, values: &mut [f32]) {
         let nan = if self.without_nan { 0.0 } else { f32::NAN };
-        let settled = move |x: f32, ties| {
+        let round = move |x: f32, ties| {
             let rounded = to_fp16(x, ties);
             if x.is_nan() { nan } else { rounded }
         };
         match self.ties {
-            Some(Ties::Even) => map(values, move |x| settled(x, Ties::Even)),
-            Some(Ties::Away) => map(values, move |x| settled(x, Ties::Away)),
-            Some(Ties::Up) => map(values, move |x| settled(x, Ties::Up)),
+            Some(Ties::Even) => map(values, move |x| round(x, Ties::Even)),
+            Some(Ties::Away) => map(values, move |x| round(x, Ties::Away)),
+            Some(Ties::Up) => map(values, move |x| round(x, Ties::Up)),
             None => {}
         }
     }

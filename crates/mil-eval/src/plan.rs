@@ -7,7 +7,7 @@ use anetrain_mil::graph::{Graph, Op, Origin, Value};
 use anetrain_mil::{DType, Data, Literal, blob};
 
 use crate::kernels::Kernels;
-use crate::pool::{Buffer, Tensor};
+use crate::pool::{Array, Buffer};
 use crate::ports::{fits, read_port, write_port};
 use crate::steps::{Step, steps};
 
@@ -21,7 +21,7 @@ pub(crate) struct Plan {
     graph: Graph,
     kernels: Kernels,
     /// For each value, its elements if it is a constant that the steps use.
-    constants: Vec<Option<Tensor>>,
+    constants: Vec<Option<Array>>,
     steps: Vec<Step>,
 }
 

@@ -68,25 +68,25 @@ impl DerefMut for Buffer {
 
 /// A value's elements, row-major. A reshape or a contiguous slice shares its operand's buffer.
 #[derive(Clone)]
-pub(crate) struct Tensor {
+pub(crate) struct Array {
     buffer: Arc<Buffer>,
     range: Range<usize>,
 }
 
-impl Tensor {
+impl Array {
     pub fn part(&self, start: usize, length: usize) -> Self {
         let start = self.range.start + start;
         Self { buffer: self.buffer.clone(), range: start..start + length }
     }
 }
 
-impl From<Buffer> for Tensor {
+impl From<Buffer> for Array {
     fn from(buffer: Buffer) -> Self {
         Self { range: 0..buffer.len(), buffer: Arc::new(buffer) }
     }
 }
 
-impl Deref for Tensor {
+impl Deref for Array {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {

@@ -1,7 +1,7 @@
 //! The strided, chunked and threaded kernels against plain index arithmetic.
 //! `checks/test_mil.py` compares each op's meaning with `coremltools` and PyTorch.
 
-use anetrain_ane_sys::{Driver, Model};
+use anetrain_ane_sys::{CompiledProgram, Driver};
 use anetrain_mil::{Builder, Value};
 use anetrain_mil_eval::{HostDriver, read_port, write_port};
 use proptest::prelude::*;
@@ -21,7 +21,10 @@ fn indices(shape: Shape) -> impl Iterator<Item = Shape> {
         .map(move |at: usize| [at / (c * h * w), at / (h * w) % c, at / w % h, at % w])
 }
 
-fn load(shapes: &[Shape], body: impl FnOnce(&mut Builder, &[Value]) -> Value) -> Box<dyn Model> {
+fn load(
+    shapes: &[Shape],
+    body: impl FnOnce(&mut Builder, &[Value]) -> Value,
+) -> Box<dyn CompiledProgram> {
     let mut builder = Builder::new();
     let inputs = shapes.iter().enumerate();
     let inputs: Vec<_> =
@@ -35,7 +38,7 @@ fn load(shapes: &[Shape], body: impl FnOnce(&mut Builder, &[Value]) -> Value) ->
 }
 
 /// Input `i` holds `element(seed + i, ..)`.
-fn run(model: &dyn Model, seed: usize) -> Vec<f32> {
+fn run(model: &dyn CompiledProgram, seed: usize) -> Vec<f32> {
     let surface = |bytes| HostDriver::new().surface(bytes).unwrap();
     let inputs: Vec<_> = model.inputs().iter().map(|port| surface(port.bytes())).collect();
     for (at, (port, input)) in model.inputs().iter().zip(&inputs).enumerate() {
@@ -49,7 +52,7 @@ fn run(model: &dyn Model, seed: usize) -> Vec<f32> {
     values
 }
 
-fn agrees(model: Box<dyn Model>, shape: Shape, expected: impl Fn(Shape) -> f32) {
+fn agrees(model: Box<dyn CompiledProgram>, shape: Shape, expected: impl Fn(Shape) -> f32) {
     assert_eq!(model.outputs()[0].shape, shape);
     assert!(run(&*model, 0).into_iter().eq(indices(shape).map(expected)), "{shape:?}");
 }

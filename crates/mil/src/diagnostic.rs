@@ -2,25 +2,7 @@
 
 use std::fmt;
 
-use crate::{Rule, Span};
-
-/// How sure it is that the program fails.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Severity {
-    /// The reports conflict, or the outcome depends on the macOS version or on the values.
-    Warning,
-    /// The compiler refuses the program, or its numbers are wrong whatever the inputs.
-    Error,
-}
-
-impl fmt::Display for Severity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Warning => "warning",
-            Self::Error => "error",
-        })
-    }
-}
+use crate::{Rule, Severity, Span};
 
 /// One place where a program breaks a rule.
 #[derive(Clone, Debug)]

@@ -1,13 +1,14 @@
 //! MIL, the language of Apple's Neural Engine compiler, as a typed syntax tree.
 //!
 //! A [`Program`] is what the text says. It comes from a [`Builder`] or from [`parse`], and prints
-//! with `Display`. A [`graph::Graph`] is what a well-typed program means. [`check`] holds a
+//! with `Display`. A [`graph::Graph`] is what a well-typed program means. [`check()`] holds a
 //! program against one chip's [`RULES`].
 //!
 //! Internal to anetrain: nothing here is a stable interface.
 
 pub mod blob;
 mod builder;
+mod check;
 pub mod coreml;
 mod diagnostic;
 pub mod graph;
@@ -21,11 +22,12 @@ mod types;
 mod weight_files;
 
 pub use builder::{Arg, Builder, Module};
-pub use diagnostic::{Diagnostic, Severity};
+pub use check::{Limits, check};
+pub use diagnostic::Diagnostic;
 pub use graph::Value;
 pub use parse::{MAX_TEXT_BYTES, parse};
 pub use resolve::resolve;
-pub use rules::{Limits, RULES, Rule, check};
+pub use rules::{RULES, Rule, Severity};
 pub use tree::{
     Argument, Attribute, Data, Header, Literal, Name, Operand, Program, Span, Statement, Variable,
 };

@@ -51,7 +51,7 @@ impl Architecture {
         }
         let table = |name: &str| {
             let ty = Type::Matrix(config.vocabulary, config.width);
-            let param = Param { name: name.into(), ty, trainable: self.lora.is_none() };
+            let param = Param::new(name, ty, self.lora.is_none());
             (param, Init::Random(config.deviation))
         };
         let mut chain = Chain::default();
@@ -83,7 +83,7 @@ impl Architecture {
         }
         let mut declare = |table| {
             let (name, ty) = (Lora::token_rows_of(table), Type::Matrix(ids.len(), width));
-            chain.declare((Param { name, ty, trainable: true }, Init::Constant(0.0)))
+            chain.declare((Param::new(name, ty, true), Init::Constant(0.0)))
         };
         let embedding = declare(EMBEDDING);
         let classifier = if tied { embedding } else { declare(CLASSIFIER) };
@@ -131,7 +131,7 @@ impl Chain {
         let params = layer.params.into_iter().map(|param| self.declare(param)).collect();
         let known = self.written.iter().position(|function| *function == layer.function);
         let function = known.unwrap_or_else(|| self.add(layer.function));
-        self.calls.push(Call { name: layer.name, function, params });
+        self.calls.push(Call { name: layer.name, function, params, skips: Vec::new() });
     }
 
     fn add(&mut self, function: Function) -> usize {

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use anetrain_ir::{Builder, Function, Param, Tensor, Type};
+use anetrain_ir::{Builder, Expr, Function, Param, Type};
 
 use crate::{Init, Result};
 
@@ -19,18 +19,12 @@ pub struct LayerBuilder {
 
 impl LayerBuilder {
     /// Declares a trained matrix or vector. `name` need only be unique within the layer.
-    pub fn parameter(&self, name: &str, ty: Type, init: Init) -> Tensor<'_> {
+    pub fn parameter(&self, name: &str, ty: Type, init: Init) -> Expr<'_> {
         self.declare(format!("{}{name}", self.prefix), ty, init, true)
     }
 
-    pub(crate) fn declare(
-        &self,
-        name: String,
-        ty: Type,
-        init: Init,
-        trainable: bool,
-    ) -> Tensor<'_> {
-        self.params.borrow_mut().push((Param { name, ty, trainable }, init));
+    pub(crate) fn declare(&self, name: String, ty: Type, init: Init, trainable: bool) -> Expr<'_> {
+        self.params.borrow_mut().push((Param::new(name, ty, trainable), init));
         self.builder.input(ty)
     }
 }
@@ -48,7 +42,7 @@ impl Layer {
         name: String,
         function: &str,
         width: usize,
-        body: impl for<'b> FnOnce(&'b LayerBuilder, Tensor<'b>) -> Tensor<'b>,
+        body: impl for<'b> FnOnce(&'b LayerBuilder, Expr<'b>) -> Expr<'b>,
     ) -> Result<Self> {
         let layer = LayerBuilder {
             builder: Builder::new(function),
@@ -76,7 +70,7 @@ impl CustomLayer {
         name: &str,
         position: usize,
         width: usize,
-        body: impl for<'b> FnOnce(&'b LayerBuilder, Tensor<'b>) -> Tensor<'b>,
+        body: impl for<'b> FnOnce(&'b LayerBuilder, Expr<'b>) -> Expr<'b>,
     ) -> Result<Self> {
         // The name ends up in MIL programs and in the names of their files.
         let plain = |c: char| c.is_ascii_alphanumeric() || c == '_';

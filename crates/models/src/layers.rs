@@ -1,6 +1,6 @@
 //! The two halves of a decoder layer, as every family computes them.
 
-use anetrain_ir::{Tensor, Type};
+use anetrain_ir::{Expr, Type};
 
 use crate::{Architecture, Init, LayerBuilder, Linear, Lora, Site};
 
@@ -13,7 +13,7 @@ pub(crate) struct Block<'a, 'b> {
 }
 
 impl<'b> Block<'_, 'b> {
-    pub fn attention(self, x: Tensor<'b>) -> Tensor<'b> {
+    pub fn attention(self, x: Expr<'b>) -> Expr<'b> {
         let config = &self.model.config;
         let rotation = config.rope.rotation(config.heads.size);
         let normed = self.layer_norm(x, "input_layernorm", config.width);
@@ -27,31 +27,31 @@ impl<'b> Block<'_, 'b> {
         x + output
     }
 
-    pub fn ffn(self, x: Tensor<'b>) -> Tensor<'b> {
+    pub fn ffn(self, x: Expr<'b>) -> Expr<'b> {
         let normed = self.layer_norm(x, "post_attention_layernorm", self.model.config.width);
         let [gate, up] = self.project(normed, Site::FfnInput);
         let [down] = self.project(gate.swiglu(up), Site::FfnHidden);
         x + down
     }
 
-    pub fn norm(self, x: Tensor<'b>, gain: String, size: usize) -> Tensor<'b> {
+    pub fn norm(self, x: Expr<'b>, gain: String, size: usize) -> Expr<'b> {
         let gain = self.base_parameter(gain, Type::Vector(size), Init::Constant(1.0));
         x.rms_norm(gain, self.model.config.epsilon)
     }
 
-    fn layer_norm(self, x: Tensor<'b>, module: &str, size: usize) -> Tensor<'b> {
+    fn layer_norm(self, x: Expr<'b>, module: &str, size: usize) -> Expr<'b> {
         self.norm(x, format!("model.layers.{}.{module}.weight", self.index), size)
     }
 
     /// Applies each linear that reads a site.
-    fn project<const N: usize>(self, x: Tensor<'b>, site: Site) -> [Tensor<'b>; N] {
+    fn project<const N: usize>(self, x: Expr<'b>, site: Site) -> [Expr<'b>; N] {
         let rounded = self.rounded(x, site.input_scale(self.index));
         std::array::from_fn(|i| {
             self.linear(rounded.unwrap_or(x), site.linears()[i], rounded.is_some())
         })
     }
 
-    fn linear(self, x: Tensor<'b>, linear: Linear, int8: bool) -> Tensor<'b> {
+    fn linear(self, x: Expr<'b>, linear: Linear, int8: bool) -> Expr<'b> {
         let config = &self.model.config;
         let (rows, columns) = config.shape(linear);
         // The projections that write to the residual stream start smaller, so that its variance
@@ -79,7 +79,7 @@ impl<'b> Block<'_, 'b> {
     }
 
     /// A, B and the factor on their product, if the linear is a target.
-    fn adapter(self, linear: Linear) -> Option<(Tensor<'b>, Tensor<'b>, f32)> {
+    fn adapter(self, linear: Linear) -> Option<(Expr<'b>, Expr<'b>, f32)> {
         let lora = self.model.lora.as_ref().filter(|lora| lora.targets.contains(&linear))?;
         let (rows, columns) = self.model.config.shape(linear);
         let [a, b] = Lora::factors(linear, self.index);
@@ -91,7 +91,7 @@ impl<'b> Block<'_, 'b> {
     }
 
     /// `x` on the int8 grid, if the model has a scale of this name.
-    fn rounded(self, x: Tensor<'b>, scale: String) -> Option<Tensor<'b>> {
+    fn rounded(self, x: Expr<'b>, scale: String) -> Option<Expr<'b>> {
         let &value = self.model.int8.as_ref()?.0.get(&scale)?;
         Some(x.fake_quant(self.builder.declare(
             scale,
@@ -101,7 +101,7 @@ impl<'b> Block<'_, 'b> {
         )))
     }
 
-    fn base_parameter(self, name: String, ty: Type, init: Init) -> Tensor<'b> {
+    fn base_parameter(self, name: String, ty: Type, init: Init) -> Expr<'b> {
         self.builder.declare(name, ty, init, self.model.lora.is_none())
     }
 }

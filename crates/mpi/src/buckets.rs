@@ -8,8 +8,8 @@ use std::panic::resume_unwind;
 use std::sync::mpsc;
 use std::thread;
 
-use anetrain_cpu::sum_of_squares;
 use anetrain_ir::{BackwardPass, Error, GradientSum, Loan, PART_ROWS, Program, Result, Type};
+use anetrain_kernels::sum_of_squares;
 
 /// A bucket is summed once it has this many values. 4 MiB take even 10 gigabit Ethernet some
 /// milliseconds, so a call's latency does not count, and they stay in cache between the copies.
@@ -149,7 +149,7 @@ mod tests {
         gradients: &mut [Vec<f32>; 3],
         end: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        let params = TYPES.map(|ty| Param { name: String::new(), ty, trainable: true });
+        let params = TYPES.map(|ty| Param::new("", ty, true));
         let program = Program { params: params.into(), ..Llama::ODD.program() };
         let pass: BackwardPass<'_, '_> = Box::new(|lend| {
             for (index, values) in gradients.iter_mut().enumerate() {

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use anetrain_ane_sys::{Driver, DriverError, ErrorKind, Model, Port, Request, Surface};
+use anetrain_ane_sys::{CompiledProgram, Driver, DriverError, ErrorKind, Port, Request, Surface};
 use anetrain_mil::Module;
 use anetrain_mil_eval::{read_port, write_port};
 
-use crate::tensor::Tensor;
+use crate::tensor::ProbeValues;
 
 pub type Result<T> = std::result::Result<T, DriverError>;
 
@@ -23,7 +23,7 @@ pub fn output_name(index: usize) -> String {
     format!("out{index:03}")
 }
 
-pub fn load(driver: &dyn Driver, module: &Module) -> Result<Box<dyn Model>> {
+pub fn load(driver: &dyn Driver, module: &Module) -> Result<Box<dyn CompiledProgram>> {
     driver.load(&module.program.to_string(), module.blob.as_deref())
 }
 
@@ -39,7 +39,7 @@ impl Buffer {
         Ok(Self { port: port.clone(), surface: driver.surface(port.bytes())? })
     }
 
-    fn expect_shape(&self, tensor: &Tensor) -> Result<()> {
+    fn expect_shape(&self, tensor: &ProbeValues) -> Result<()> {
         let Port { name, shape, .. } = &self.port;
         if *shape == tensor.shape {
             return Ok(());
@@ -47,13 +47,13 @@ impl Buffer {
         Err(failed(format!("port {name} has shape {shape:?}, not {:?}", tensor.shape)))
     }
 
-    pub fn write(&self, tensor: &Tensor) -> Result<()> {
+    pub fn write(&self, tensor: &ProbeValues) -> Result<()> {
         self.expect_shape(tensor)?;
         write_port(&self.port, &*self.surface, &tensor.data)
     }
 
     /// The elements, which must have the shape of `like`.
-    pub fn read(&self, like: &Tensor) -> Result<Vec<f32>> {
+    pub fn read(&self, like: &ProbeValues) -> Result<Vec<f32>> {
         self.expect_shape(like)?;
         let mut data = vec![0.0; like.data.len()];
         read_port(&self.port, &*self.surface, &mut data)?;
@@ -73,7 +73,11 @@ pub struct Session {
 
 impl Session {
     /// Makes the surfaces, and fills those of the inputs.
-    pub fn new(driver: &dyn Driver, model: &dyn Model, inputs: &[Tensor]) -> Result<Self> {
+    pub fn new(
+        driver: &dyn Driver,
+        model: &dyn CompiledProgram,
+        inputs: &[ProbeValues],
+    ) -> Result<Self> {
         let buffers = |ports: &[Port], name: fn(usize) -> String| -> Result<Vec<Buffer>> {
             let names: Vec<_> = ports.iter().map(|port| port.name.clone()).collect();
             if names.iter().cloned().ne((0..ports.len()).map(name)) {
@@ -89,12 +93,12 @@ impl Session {
         Ok(session)
     }
 
-    pub fn write(&self, inputs: &[Tensor]) -> Result<()> {
+    pub fn write(&self, inputs: &[ProbeValues]) -> Result<()> {
         same_count(&self.inputs, inputs)?;
         self.inputs.iter().zip(inputs).try_for_each(|(buffer, tensor)| buffer.write(tensor))
     }
 
-    pub fn bind(&self, model: &dyn Model) -> Result<Box<dyn Request>> {
+    pub fn bind(&self, model: &dyn CompiledProgram) -> Result<Box<dyn Request>> {
         let surfaces = |buffers: &[Buffer]| -> Vec<_> {
             buffers.iter().map(|buffer| buffer.surface.clone()).collect()
         };
@@ -102,13 +106,13 @@ impl Session {
     }
 
     /// Every output, which must have the shapes of `like`.
-    pub fn read(&self, like: &[Tensor]) -> Result<Vec<Vec<f32>>> {
+    pub fn read(&self, like: &[ProbeValues]) -> Result<Vec<Vec<f32>>> {
         same_count(&self.outputs, like)?;
         self.outputs.iter().zip(like).map(|(buffer, tensor)| buffer.read(tensor)).collect()
     }
 }
 
-fn same_count(buffers: &[Buffer], tensors: &[Tensor]) -> Result<()> {
+fn same_count(buffers: &[Buffer], tensors: &[ProbeValues]) -> Result<()> {
     if buffers.len() == tensors.len() {
         return Ok(());
     }

@@ -8,13 +8,13 @@ use rand_chacha::ChaCha8Rng;
 pub type Index = [usize; 4];
 
 #[derive(Clone, Debug)]
-pub struct Tensor {
+pub struct ProbeValues {
     pub shape: Index,
     /// Row-major.
     pub data: Vec<f32>,
 }
 
-impl Tensor {
+impl ProbeValues {
     pub fn from_fn(shape: Index, mut element: impl FnMut(Index) -> f32) -> Self {
         let [_, channels, height, width] = shape;
         let index = |at: usize| {

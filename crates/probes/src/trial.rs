@@ -4,7 +4,7 @@ use anetrain_ane_sys::{Chip, Driver};
 use anetrain_mil::{Builder, Diagnostic, Module, Value};
 
 use crate::session::{self, Result, Session, input_name, output_name};
-use crate::tensor::{Index, Tensor, relative_error, round};
+use crate::tensor::{Index, ProbeValues, relative_error, round};
 
 /// The elements of each output port.
 pub type Outputs = Vec<Vec<f32>>;
@@ -15,8 +15,8 @@ pub type Procedure = fn(&dyn Driver, &Trial) -> Result<Outputs>;
 /// A [`Trial`] as it is written.
 pub struct Draft {
     pub mil: Builder,
-    pub inputs: Vec<Tensor>,
-    expected: Vec<Tensor>,
+    pub inputs: Vec<ProbeValues>,
+    expected: Vec<ProbeValues>,
     /// The largest relative error that is right. The default allows four fp16 roundings.
     pub tolerance: f64,
     pub procedure: Procedure,
@@ -29,24 +29,24 @@ impl Draft {
     }
 
     /// The next input port, and its numbers.
-    pub fn given(&mut self, tensor: Tensor) -> (Value, Tensor) {
+    pub fn given(&mut self, tensor: ProbeValues) -> (Value, ProbeValues) {
         let value = self.mil.input(&input_name(self.inputs.len()), &tensor.shape);
         self.inputs.push(tensor.clone());
         (value, tensor)
     }
 
-    pub fn input(&mut self, shape: Index, element: impl Fn(Index) -> f32) -> (Value, Tensor) {
-        self.given(Tensor::from_fn(shape, |at| round(element(at))))
+    pub fn input(&mut self, shape: Index, element: impl Fn(Index) -> f32) -> (Value, ProbeValues) {
+        self.given(ProbeValues::from_fn(shape, |at| round(element(at))))
     }
 
     /// An input of numbers between -1 and 1.
-    pub fn noise(&mut self, shape: Index) -> (Value, Tensor) {
-        self.given(Tensor::noise(shape, self.inputs.len()))
+    pub fn noise(&mut self, shape: Index) -> (Value, ProbeValues) {
+        self.given(ProbeValues::noise(shape, self.inputs.len()))
     }
 
     /// An input of numbers between `low` and `high`.
-    pub fn between(&mut self, shape: Index, low: f32, high: f32) -> (Value, Tensor) {
-        let noise = Tensor::noise(shape, self.inputs.len());
+    pub fn between(&mut self, shape: Index, low: f32, high: f32) -> (Value, ProbeValues) {
+        let noise = ProbeValues::noise(shape, self.inputs.len());
         self.input(shape, |at| low + (high - low) * (noise.at(at) + 1.0) / 2.0)
     }
 
@@ -54,7 +54,7 @@ impl Draft {
     pub fn expect(&mut self, value: Value, element: impl FnMut(Index) -> f32) {
         let shape = self.mil.shape(value).try_into().expect("ports have rank 4");
         self.mil.output(&output_name(self.expected.len()), value);
-        self.expected.push(Tensor::from_fn(shape, element));
+        self.expected.push(ProbeValues::from_fn(shape, element));
     }
 
     pub fn finish(self) -> Trial {
@@ -65,8 +65,8 @@ impl Draft {
 
 pub struct Trial {
     pub module: Module,
-    pub inputs: Vec<Tensor>,
-    pub expected: Vec<Tensor>,
+    pub inputs: Vec<ProbeValues>,
+    pub expected: Vec<ProbeValues>,
     pub tolerance: f64,
     pub procedure: Procedure,
 }

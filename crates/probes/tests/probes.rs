@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anetrain_ane_sim::{Fault, Faulty, Simulator};
-use anetrain_ane_sys::{Chip, Driver, DriverError, DriverInfo, Model, Surface};
+use anetrain_ane_sys::{Chip, CompiledProgram, Driver, DriverError, DriverInfo, Surface};
 use anetrain_cpu::Cpu;
 use anetrain_ir::Reference;
 use anetrain_mil_eval::HostDriver;
@@ -60,7 +60,11 @@ impl Driver for Impostor {
         DriverInfo { chip: Chip::M4, ..self.0.info() }
     }
 
-    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn Model>, DriverError> {
+    fn load(
+        &self,
+        text: &str,
+        blob: Option<&[u8]>,
+    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
         self.0.load(text, blob)
     }
 

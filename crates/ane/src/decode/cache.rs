@@ -7,7 +7,7 @@ use anetrain_ir::{Error, Heads, KvCache, Result};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::buffer::{Buffer, Stored, peak_of};
+use crate::buffer::{Buffer, ScaledBuffer, amax_of};
 use crate::engine::Engine;
 use crate::graph::{LARGEST_SLICED, padded};
 
@@ -19,7 +19,7 @@ pub struct Caches {
 pub struct Cache {
     heads: Heads,
     /// Keys, then values.
-    halves: [Stored; 2],
+    halves: [ScaledBuffer; 2],
 }
 
 impl Caches {
@@ -58,19 +58,19 @@ impl Caches {
 
     fn measure(&mut self) -> Result<()> {
         self.halves().try_for_each(|half| {
-            half.scale.peak = half.buffer.peak()?;
-            in_range(half.scale.peak, "the prompt")
+            half.scale.amax = half.buffer.amax()?;
+            in_range(half.scale.amax, "the prompt")
         })
     }
 
     fn clear(&mut self) -> Result<()> {
         self.halves().try_for_each(|half| {
-            half.scale.peak = 0.0;
+            half.scale.amax = 0.0;
             half.buffer.clear()
         })
     }
 
-    fn halves(&mut self) -> impl Iterator<Item = &mut Stored> {
+    fn halves(&mut self) -> impl Iterator<Item = &mut ScaledBuffer> {
         self.layers.iter_mut().flat_map(|cache| &mut cache.halves)
     }
 }
@@ -99,11 +99,11 @@ impl Cache {
     /// What is out of range is refused before it is written.
     pub fn append(
         &mut self,
-        new: [&Stored; 2],
+        new: [&ScaledBuffer; 2],
         position: usize,
         tokens: usize,
         layer: &str,
-    ) -> Result<[Stored; 2]> {
+    ) -> Result<[ScaledBuffer; 2]> {
         let Heads { key_value, size, .. } = self.heads;
         for (half, new) in self.halves.iter_mut().zip(new) {
             let factor = new.scale.factor().recip();
@@ -111,9 +111,9 @@ impl Cache {
                 let rows = data.chunks(new.buffer.stride()).take(key_value * size);
                 rows.flat_map(|row| &row[..tokens]).map(|x| x.to_f32() * factor).collect()
             })?;
-            let peak = peak_of(&values);
-            in_range(peak, layer)?;
-            half.scale.peak = half.scale.peak.max(f16::from_f32(peak).to_f32());
+            let amax = amax_of(&values);
+            in_range(amax, layer)?;
+            half.scale.amax = half.scale.amax.max(f16::from_f32(amax).to_f32());
             half.buffer.write(|cache| {
                 for (channel, row) in values.chunks(tokens).enumerate() {
                     let place = channel / size * padded(size) + channel % size;
@@ -127,12 +127,12 @@ impl Cache {
 }
 
 /// The packed form slices the cache out of a wider input.
-fn in_range(peak: f32, source: &str) -> Result<()> {
-    if peak <= LARGEST_SLICED {
+fn in_range(amax: f32, source: &str) -> Result<()> {
+    if amax <= LARGEST_SLICED {
         return Ok(());
     }
     Err(Error::Numeric(format!(
-        "the keys or values of {source} reach {peak}, too large for the Neural Engine's cache; \
+        "the keys or values of {source} reach {amax}, too large for the Neural Engine's cache; \
          use --device cpu"
     )))
 }

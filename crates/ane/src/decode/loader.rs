@@ -1,31 +1,35 @@
-//! Builds the kernels of a script.
+//! Builds the kernels of a model that is cut at its attention ops.
 
 use std::sync::Arc;
 
 use anetrain_ir::{Function, Heads, ParamId, Program, Result, Type, Weights};
 
-use super::script::{Line, Script};
-use super::{CHUNK, SHORTEST_CACHE};
-use crate::Form;
-use crate::buffer::{Buffer, Stored};
+use super::pieces::{CutModel, Piece};
+use crate::buffer::{Buffer, ScaledBuffer};
+use crate::constants::{ConstantWeight, constant_classifier, logits_function};
 use crate::engine::Engine;
-use crate::inline::{known_shards, logits_function};
+use crate::form::Form;
+
+use crate::graph::ALIGN;
 use crate::kernel::Kernel;
-use crate::lower::{Known, port_shape};
-use crate::parameters::{Parameter, Sharding, read_param};
-use crate::recipe::{Recipe, Work};
+use crate::kernel_spec::{KernelSpec, Work};
+use crate::lower::{Geometry, port_shape};
+use crate::parameters::{Parameter, Sharding};
 use crate::self_check::checked_kernel;
 use crate::tables::Tables;
 
+/// The narrowest port that needs no padding. A single token is repeated to fill it.
+pub const CHUNK: Geometry = Geometry { sequences: 1, seq: ALIGN };
+pub const SHORTEST_CACHE: usize = 128;
 /// Reports of the limit range from 112 to 128, and other processes count too (R10).
 const MOST_PROGRAMS: usize = 50;
 
-/// How one line of the script runs.
+/// How one piece runs.
 pub struct Step {
     /// An index into the loader's kernels or, for attention, into a bucket's.
     pub kernel: usize,
     /// The operands after the activations. There are none if weights are compiled in.
-    pub weights: Vec<Stored>,
+    pub weights: Vec<ScaledBuffer>,
     pub results: Vec<Buffer>,
 }
 
@@ -57,9 +61,9 @@ pub fn buckets(engine: &Arc<Engine>, shapes: &[Heads], capacity: usize) -> Resul
 }
 
 fn build(engine: &Arc<Engine>, name: String, work: Work, tables: &mut Tables) -> Result<Kernel> {
-    let recipe = Recipe { name, work, geometry: CHUNK, calls: 1, flops: 0 };
-    let mut kernel = checked_kernel(engine, recipe, tables)?;
-    kernel.shed();
+    let spec = KernelSpec { name, work, geometry: CHUNK, calls: 1, flops: 0 };
+    let mut kernel = checked_kernel(engine, spec, tables)?;
+    kernel.free_unused();
     Ok(kernel)
 }
 
@@ -93,61 +97,68 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn surfaces(&self, id: ParamId) -> Result<Vec<Stored>> {
+    fn surfaces(&self, id: ParamId) -> Result<Vec<ScaledBuffer>> {
         Ok(Parameter::load(self.engine, self.program, id, self.weights, None)?.shards)
     }
 
-    pub fn step(&mut self, line: &Line, script: &Script) -> Result<Step> {
-        let (function, inputs, params) = match line {
-            Line::Part { function, inputs, params, .. } => (function, inputs, params),
-            Line::Attend { shape, .. } => {
-                let heads = script.head_shapes[*shape];
+    pub fn step(&mut self, piece: &Piece, cut: &CutModel) -> Result<Step> {
+        let (function, inputs, params) = match piece {
+            Piece::Weighted { function, inputs, params, .. } => (function, inputs, params),
+            Piece::Attention { shape, .. } => {
+                let heads = cut.head_shapes[*shape];
                 let result = port_shape(Type::Activation(heads.query * heads.size), CHUNK);
                 let results = self.engine.buffers(&[result])?;
                 return Ok(Step { kernel: *shape, weights: Vec::new(), results });
             }
         };
-        let (mut known, mut weights) = (vec![None; inputs.len()], Vec::new());
+        let (mut constants, mut weights) = (vec![None; inputs.len()], Vec::new());
         for &id in params {
             if self.compiles_in {
-                known.push(Some(Known::new(read_param(self.program, id, self.weights)?)));
+                constants.push(Some(ConstantWeight::new(
+                    self.weights.values(id, self.program.param(id))?,
+                )));
             } else {
                 weights.extend(self.surfaces(id)?);
             }
         }
-        self.share_or_build(format!("decode_part_{}", self.kernels.len()), function, known, weights)
+        self.share_or_build(
+            format!("decode_part_{}", self.kernels.len()),
+            function,
+            constants,
+            weights,
+        )
     }
 
     pub fn logits(&mut self, embedding: &Parameter) -> Result<Step> {
         let id = self.program.classifier;
         let sharding = Sharding::of(self.program, id);
-        let (known, weights) = if self.compiles_in {
-            (known_shards(sharding, &read_param(self.program, id, self.weights)?), Vec::new())
+        let (constants, weights) = if self.compiles_in {
+            (constant_classifier(self.program, self.weights)?, Vec::new())
         } else if id == self.program.embedding {
             (Vec::new(), embedding.shards.clone())
         } else {
             (Vec::new(), self.surfaces(id)?)
         };
-        self.share_or_build("decode_logits".into(), &logits_function(sharding), known, weights)
+        self.share_or_build("decode_logits".into(), &logits_function(sharding), constants, weights)
     }
 
     fn share_or_build(
         &mut self,
         name: String,
         function: &Function,
-        known: Vec<Option<Known>>,
-        weights: Vec<Stored>,
+        constants: Vec<Option<ConstantWeight>>,
+        weights: Vec<ScaledBuffer>,
     ) -> Result<Step> {
-        let is_twin = |kernel: &Kernel| matches!(&kernel.recipe.work, Work::Function(other, _) if other == function);
-        let kernel = match self.kernels.iter().position(is_twin).filter(|_| !self.compiles_in) {
-            Some(twin) => twin,
+        let is_equal = |kernel: &Kernel| matches!(&kernel.spec.work, Work::Function(other, _) if other == function);
+        let kernel = match self.kernels.iter().position(is_equal).filter(|_| !self.compiles_in) {
+            Some(equal) => equal,
             None => {
-                let work = Work::Function(function.clone(), known);
+                let work = Work::Function(function.clone(), constants);
                 self.kernels.push(build(self.engine, name, work, &mut self.tables)?);
                 self.kernels.len() - 1
             }
         };
-        let results = self.engine.buffers(&self.kernels[kernel].recipe.result_shapes())?;
+        let results = self.engine.buffers(&self.kernels[kernel].spec.result_shapes())?;
         Ok(Step { kernel, weights, results })
     }
 }

@@ -6,7 +6,7 @@
 
 mod cache;
 mod loader;
-mod script;
+mod pieces;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,27 +15,22 @@ use anetrain_ir::{
     Decoder, Error, KvCache, Program, Result, Type, Weights, check_capacity, check_feed,
 };
 
-use crate::buffer::{Buffer, Stored};
+use crate::buffer::{Buffer, ScaledBuffer};
 use crate::engine::Engine;
-use crate::graph::ALIGN;
-use crate::inline::inline;
-use crate::kernel::{Kernel, Site};
-use crate::lower::{Geometry, port_shape};
+use crate::kernel::{CallSite, Kernel};
+use crate::lower::port_shape;
 use crate::parameters::Parameter;
 use crate::tables::Tables;
 use cache::Caches;
-use loader::{Bucket, Loader, Step, buckets};
-use script::{Line, Script};
+use loader::{Bucket, CHUNK, Loader, SHORTEST_CACHE, Step, buckets};
+use pieces::{CutModel, Piece};
 
-/// The narrowest port that needs no padding. A single token is repeated to fill it.
-const CHUNK: Geometry = Geometry { sequences: 1, seq: ALIGN };
-const SHORTEST_CACHE: usize = 128;
 /// The longest axis of any chip (R11).
 const LONGEST_CACHE: usize = 65536;
 
 pub struct Generator {
     engine: Arc<Engine>,
-    script: Script,
+    cut: CutModel,
     vocabulary: usize,
     capacity: usize,
     position: usize,
@@ -43,7 +38,7 @@ pub struct Generator {
     embedded: Buffer,
     tables: Tables,
     kernels: Vec<Kernel>,
-    /// For each line of the script.
+    /// For each piece.
     steps: Vec<Step>,
     logits: Step,
     buckets: Vec<Bucket>,
@@ -64,20 +59,21 @@ impl Generator {
                  {capacity}; lower --max-tokens, or use --device cpu"
             )));
         }
-        let script = Script::new(program, &inline(program, 0..program.calls.len(), "decode"));
-        let buckets = buckets(&engine, &script.head_shapes, capacity)?;
-        let parts = script.lines.iter().filter(|line| matches!(line, Line::Part { .. })).count();
-        let programs = parts + buckets.len() * script.head_shapes.len() + 1;
+        let cut = CutModel::new(program);
+        let buckets = buckets(&engine, &cut.head_shapes, capacity)?;
+        let parts =
+            cut.pieces.iter().filter(|piece| matches!(piece, Piece::Weighted { .. })).count();
+        let programs = parts + buckets.len() * cut.head_shapes.len() + 1;
         let mut loader = Loader::new(&engine, program, weights, programs);
         let steps =
-            script.lines.iter().map(|line| loader.step(line, &script)).collect::<Result<_>>()?;
+            cut.pieces.iter().map(|piece| loader.step(piece, &cut)).collect::<Result<_>>()?;
         let embedding = Parameter::load(&engine, program, program.embedding, weights, None)?;
         let logits = loader.logits(&embedding)?;
         let Loader { tables, kernels, .. } = loader;
         engine.free_scratch();
-        let heads = script.lines.iter().filter_map(|line| match line {
-            Line::Attend { shape, .. } => Some(script.head_shapes[*shape]),
-            Line::Part { .. } => None,
+        let heads = cut.pieces.iter().filter_map(|piece| match piece {
+            Piece::Attention { shape, .. } => Some(cut.head_shapes[*shape]),
+            Piece::Weighted { .. } => None,
         });
         Ok(Self {
             caches: Caches::new(&engine, heads, SHORTEST_CACHE)?,
@@ -85,7 +81,7 @@ impl Generator {
             vocabulary: program.vocabulary(),
             position: 0,
             engine,
-            script,
+            cut,
             capacity,
             embedding,
             tables,
@@ -105,13 +101,13 @@ impl Generator {
             self.buckets
                 .iter_mut()
                 .flat_map(|bucket| &mut bucket.kernels)
-                .for_each(|kernel| kernel.route.forget_requests());
+                .for_each(|kernel| kernel.runner.forget_requests());
         }
         Ok(bucket)
     }
 
     /// Appends at most a chunk of tokens, and returns their last hidden state.
-    fn feed_chunk(&mut self, tokens: &[u32]) -> Result<Stored> {
+    fn feed_chunk(&mut self, tokens: &[u32]) -> Result<ScaledBuffer> {
         let bucket = self.make_room(self.position + tokens.len())?;
         let bucket = &mut self.buckets[bucket];
         let real = |column: usize| column.min(tokens.len() - 1);
@@ -122,30 +118,32 @@ impl Generator {
 
         let padded: Vec<u32> = (0..CHUNK.seq).map(|column| tokens[real(column)]).collect();
         let embedded = self.embedding.embed(&padded, &self.embedded)?;
-        let mut values = HashMap::from([(self.script.input, embedded)]);
+        let mut values = HashMap::from([(self.cut.input, embedded)]);
         let mut caches = self.caches.layers.iter_mut();
-        for (index, (line, step)) in self.script.lines.iter().zip(&self.steps).enumerate() {
-            match line {
-                Line::Part { name, inputs, outputs, .. } => {
+        for (index, (piece, step)) in self.cut.pieces.iter().zip(&self.steps).enumerate() {
+            match piece {
+                Piece::Weighted { name, inputs, outputs, .. } => {
                     let activations = inputs.iter().map(|input| &values[input]);
-                    let operands: Vec<Stored> = activations.chain(&step.weights).cloned().collect();
+                    let operands: Vec<ScaledBuffer> =
+                        activations.chain(&step.weights).cloned().collect();
                     let kernel = &mut self.kernels[step.kernel];
-                    let results = kernel.run(Site { index, name }, &operands, &step.results)?;
+                    let results = kernel.run(CallSite { index, name }, &operands, &step.results)?;
                     values.extend(outputs.iter().copied().zip(results));
                 }
-                Line::Attend { name, operands: [q, k, v], output, .. } => {
+                Piece::Attention { name, operands: [q, k, v], output, .. } => {
                     let cache = caches.next().expect("a cache for each attention op");
                     let new = [&values[k], &values[v]];
                     let [all_k, all_v] = cache.append(new, self.position, tokens.len(), name)?;
                     let operands = [values[q].clone(), all_k, all_v];
                     let kernel = &mut bucket.kernels[step.kernel];
-                    let mut results = kernel.run(Site { index, name }, &operands, &step.results)?;
+                    let mut results =
+                        kernel.run(CallSite { index, name }, &operands, &step.results)?;
                     values.insert(*output, results.remove(0));
                 }
             }
         }
         self.position += tokens.len();
-        Ok(values[&self.script.output].clone())
+        Ok(values[&self.cut.output].clone())
     }
 }
 
@@ -157,9 +155,9 @@ impl Decoder for Generator {
             operands = vec![self.feed_chunk(chunk)?];
         }
         operands.extend_from_slice(&self.logits.weights);
-        let site = Site { index: 0, name: "the classifier" };
+        let site = CallSite { index: 0, name: "the classifier" };
         let shards = self.kernels[self.logits.kernel].run(site, &operands, &self.logits.results)?;
-        for (Stored { buffer, scale }, into) in
+        for (ScaledBuffer { buffer, scale }, into) in
             shards.iter().zip(logits.chunks_mut(shards[0].buffer.rows))
         {
             // The last column is the last token, or a repeat of it.

@@ -1,4 +1,4 @@
-//! The rungs of the ladder, as passes that cut one lowered graph into stages.
+//! The forms that a lowered graph can run in. Each is a pass that cuts it into subgraphs.
 
 mod packed;
 mod plain;
@@ -31,11 +31,11 @@ impl Form {
     }
 
     /// `graph` must have been lowered for one sequence, unless the form is `Auto`.
-    pub(crate) fn stages(self, graph: &Graph) -> Vec<Stage> {
+    pub(crate) fn subgraphs(self, graph: &Graph) -> Vec<Subgraph> {
         match self {
-            Form::Auto => vec![Stage::whole(graph, false)],
-            Form::Plain => plain::stages(graph),
-            Form::Packed => plain::stages(graph).into_iter().map(packed::pack).collect(),
+            Form::Auto => vec![Subgraph::whole(graph, false)],
+            Form::Plain => plain::subgraphs(graph),
+            Form::Packed => plain::subgraphs(graph).into_iter().map(packed::pack).collect(),
         }
     }
 }
@@ -51,35 +51,35 @@ impl fmt::Display for Form {
 }
 
 /// One program of a form.
-pub struct Stage {
+pub struct Subgraph {
     /// Its inputs are numbered in order.
     pub graph: Graph,
     pub on_host: bool,
-    pub inputs: Vec<Wire>,
-    pub outputs: Vec<Wire>,
+    pub inputs: Vec<Endpoint>,
+    pub outputs: Vec<Endpoint>,
     /// If present, the graph has one input, into which the host copies all of `inputs`.
     pub packing: Option<Packing>,
 }
 
-/// What a stage's port is joined to.
+/// What a subgraph's port is joined to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Wire {
+pub enum Endpoint {
     /// An input of the whole graph.
     Input(usize),
     /// An output of the whole graph.
     Output(usize),
-    /// A node that one stage computes for others.
+    /// A node that one subgraph computes for others.
     Inner(Id),
 }
 
-impl Stage {
+impl Subgraph {
     pub fn whole(graph: &Graph, on_host: bool) -> Self {
-        let mut stage = Self::cut(graph, &graph.outputs, |_| false, &mut BTreeSet::new());
-        stage.on_host = on_host;
-        stage
+        let mut subgraph = Self::cut(graph, &graph.outputs, |_| false, &mut BTreeSet::new());
+        subgraph.on_host = on_host;
+        subgraph
     }
 
-    /// The stage that computes `outputs` from the nodes for which `is_cut` holds. Those that it
+    /// The subgraph that computes `outputs` from the nodes for which `is_cut` holds. Those that it
     /// reads are added to `wanted`.
     fn cut(
         whole: &Graph,
@@ -87,24 +87,24 @@ impl Stage {
         is_cut: impl Fn(Id) -> bool,
         wanted: &mut BTreeSet<Id>,
     ) -> Self {
-        let wire = |id: Id| {
+        let endpoint = |id: Id| {
             if let Kind::Input(index) = whole.node(id).kind {
-                return Wire::Input(index);
+                return Endpoint::Input(index);
             }
             let output = whole.outputs.iter().position(|&output| output == id);
-            output.map_or(Wire::Inner(id), Wire::Output)
+            output.map_or(Endpoint::Inner(id), Endpoint::Output)
         };
         let mut inputs = Vec::new();
         let graph = whole.copy(outputs, is_cut, |graph, id| {
             wanted.insert(id);
-            inputs.push(wire(id));
+            inputs.push(endpoint(id));
             graph.push(Kind::Input(inputs.len() - 1), &[], whole.shape(id))
         });
         Self {
             graph,
             on_host: false,
             inputs,
-            outputs: outputs.iter().map(|&id| wire(id)).collect(),
+            outputs: outputs.iter().map(|&id| endpoint(id)).collect(),
             packing: None,
         }
     }

@@ -1,6 +1,6 @@
 //! Packs all inputs of a program side by side in one, and slices them apart inside.
 
-use super::Stage;
+use super::Subgraph;
 use crate::buffer::rows_of;
 use crate::graph::{Kind, MOST_ROWS, Shape, padded};
 
@@ -12,14 +12,14 @@ pub struct Packing {
     pub corners: Vec<[usize; 2]>,
 }
 
-pub fn pack(stage: Stage) -> Stage {
-    if stage.on_host {
-        return stage;
+pub fn pack(subgraph: Subgraph) -> Subgraph {
+    if subgraph.on_host {
+        return subgraph;
     }
     let (mut shape, mut corners, mut next) = ([1, 0, 1, 0], Vec::new(), [0, 0]);
-    for input in stage.graph.input_shapes() {
+    for input in subgraph.graph.input_shapes() {
         if next[1] + padded(input[3]) > MOST_ROWS {
-            // A new shelf, under all that is packed so far.
+            // The width is used up, so start again below all that is packed so far.
             next = [shape[1], 0];
         }
         corners.push(next);
@@ -27,16 +27,16 @@ pub fn pack(stage: Stage) -> Stage {
         shape = [1, shape[1].max(next[0] + rows_of(input)), 1, shape[3].max(next[1])];
     }
     let mut unpacked = corners.iter();
-    let graph = stage.graph.copy(
-        &stage.graph.outputs,
+    let graph = subgraph.graph.copy(
+        &subgraph.graph.outputs,
         |_| false,
         |graph, id| {
             let (&[row, column], wanted) =
-                (unpacked.next().expect("a corner for each input"), stage.graph.shape(id));
+                (unpacked.next().expect("a corner for each input"), subgraph.graph.shape(id));
             let all = graph.push(Kind::Input(0), &[], shape);
             let part = graph.slice(all, [0, row, 0, column], [1, rows_of(wanted), 1, wanted[3]]);
             graph.reshape(part, wanted)
         },
     );
-    Stage { graph, packing: Some(Packing { shape, corners }), ..stage }
+    Subgraph { graph, packing: Some(Packing { shape, corners }), ..subgraph }
 }

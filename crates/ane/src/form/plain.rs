@@ -4,33 +4,33 @@
 
 use std::collections::BTreeSet;
 
-use super::Stage;
+use super::Subgraph;
 use crate::graph::{Binary, Graph, Id, Kind, Node};
 
 /// A program ends at the first rescaling after this many products.
 const PRODUCTS: usize = 4;
 
-pub fn stages(graph: &Graph) -> Vec<Stage> {
+pub fn subgraphs(graph: &Graph) -> Vec<Subgraph> {
     let levels = levels(graph);
-    // A view or a constant is repeated in each stage that reads it, and never passed between them.
+    // A view or a constant is repeated in each subgraph that reads it, and never passed between them.
     let is_passed = |id: Id| !is_free(graph.node(id)) || graph.outputs.contains(&id);
     let mut wanted: BTreeSet<Id> = graph.outputs.iter().copied().collect();
-    let mut stages = Vec::new();
+    let mut subgraphs = Vec::new();
     for level in (0..=levels.iter().copied().max().unwrap_or(0)).rev() {
         let outputs: Vec<Id> =
             wanted.iter().copied().filter(|&id| levels[id.0] == level && is_passed(id)).collect();
         if !outputs.is_empty() {
-            let stage = Stage::cut(
+            let subgraph = Subgraph::cut(
                 graph,
                 &outputs,
                 |id| levels[id.0] < level && is_passed(id),
                 &mut wanted,
             );
-            stages.push(Stage { on_host: level % 2 == 1, ..stage });
+            subgraphs.push(Subgraph { on_host: level % 2 == 1, ..subgraph });
         }
     }
-    stages.reverse();
-    stages
+    subgraphs.reverse();
+    subgraphs
 }
 
 fn levels(graph: &Graph) -> Vec<usize> {
@@ -43,7 +43,7 @@ fn levels(graph: &Graph) -> Vec<usize> {
         } else if needs_host(node) {
             earliest | 1
         } else {
-            // What enters a rescaling is known to be in range, so it is safe to pass on (R37).
+            // The operand of a rescaling is known to be in range, so it can cross to the next program (R37).
             let ends_program = products >= PRODUCTS && is_rescaling(graph, node);
             let next = earliest.next_multiple_of(2).max(current + if ends_program { 2 } else { 0 });
             if next > current {

@@ -7,13 +7,14 @@ use std::f32::consts::SQRT_2;
 
 use anetrain_ir::{Heads, Rotation, Type};
 
-use super::tensor::{Lowering, Tensor};
-use super::{Geometry, Lowered, Span, Table};
+use super::ports::{Geometry, Lowered, Span, Table};
+use super::scaled::{Lowering, ScaledNode};
 use crate::graph::{Binary, Id, Kind, padded};
 use crate::scaling::{Exponent, TARGET};
 
-/// A pretrained model often gives nearly all of the weight to a first token whose value is about
-/// zero. The result then lies in weights that M1 would flush as subnormal (R36).
+/// Attention's weights are multiplied by 2 to this power before their product with the values. A
+/// pretrained model often gives nearly all of the weight to a first token whose value is about zero.
+/// The result then comes from tiny weights, which an M1 would flush to zero as subnormal (R36).
 const WEIGHTS_EXPONENT: i32 = 6;
 const VALUES_TARGET: i32 = TARGET - WEIGHTS_EXPONENT;
 
@@ -89,11 +90,17 @@ impl Lowering {
         self.join_sequences(x, heads.query, heads.size)
     }
 
-    fn split_keys(&mut self, x: &Tensor, heads: Heads) -> Id {
+    fn split_keys(&mut self, x: &ScaledNode, heads: Heads) -> Id {
         self.split_sequences(x.node, heads.key_value, heads.size)
     }
 
-    pub fn rope(&mut self, x: &Tensor, width: usize, rotation: &Rotation, inverse: bool) -> Tensor {
+    pub fn rope(
+        &mut self,
+        x: &ScaledNode,
+        width: usize,
+        rotation: &Rotation,
+        inverse: bool,
+    ) -> ScaledNode {
         let x = if self.scaling.is_adjustable(&x.exponent) {
             self.bounded(x)
         } else {
@@ -111,7 +118,7 @@ impl Lowering {
         let turned = graph.matmul(quarter_turn, heads, [false, false]);
         let (along, across) = (graph.mul(heads, cosines), graph.mul(turned, sines));
         let y = if inverse { graph.sub(along, across) } else { graph.add(along, across) };
-        let y = Tensor {
+        let y = ScaledNode {
             node: self.join_heads(y, count, size),
             bound: x.bound.map(|bound| bound.times(SQRT_2)),
             ..x
@@ -120,16 +127,20 @@ impl Lowering {
     }
 
     /// The softmax of the scores, `[B, key/value heads, group · S, keys]`.
-    fn attention_weights(&mut self, q: &Tensor, keys: Id, heads: Heads, mask: Table) -> Id {
+    fn attention_weights(&mut self, q: &ScaledNode, keys: Id, heads: Heads, mask: Table) -> Id {
         let q = self.unscale(q, (heads.size as f32).sqrt().recip(), TARGET);
         let queries = self.split_queries(q.node, heads);
         let scores = self.graph.matmul(queries, keys, [false, false]);
         let grouped = self.graph.shape(scores);
-        let gauged =
-            Tensor { node: scores, exponent: Exponent::default(), bound: None, span: Span::Rows };
-        // Far under the mask's penalty. Beyond it fp16 could not tell scores apart anyway.
-        let gauged = self.limit(&gauged, TARGET);
-        self.scaling.scores.extend(gauged.bound);
+        let measured = ScaledNode {
+            node: scores,
+            exponent: Exponent::default(),
+            bound: None,
+            span: Span::Rows,
+        };
+        // This keeps scores far under the mask's penalty. fp16 could not tell larger ones apart anyway.
+        let measured = self.limit(&measured, TARGET);
+        self.scaling.scores.extend(measured.bound);
         let scores =
             self.graph.reshape(scores, [grouped[0], heads.query, self.geometry.seq, grouped[3]]);
         let mask = self.table(mask);
@@ -138,7 +149,7 @@ impl Lowering {
         self.graph.reshape(weights, grouped)
     }
 
-    fn causal_weights(&mut self, q: &Tensor, k: &Tensor, heads: Heads) -> Id {
+    fn causal_weights(&mut self, q: &ScaledNode, k: &ScaledNode, heads: Heads) -> Id {
         let k = self.unscale(k, 1.0, TARGET);
         let keys = self.split_keys(&k, heads);
         self.attention_weights(q, keys, heads, Table::Mask)
@@ -150,12 +161,12 @@ impl Lowering {
     }
 
     /// The weighted mean of `values`, which must be stored at [`VALUES_TARGET`].
-    fn attend(&mut self, weights: Id, values: &Tensor, heads: Heads) -> Tensor {
+    fn attend(&mut self, weights: Id, values: &ScaledNode, heads: Heads) -> ScaledNode {
         let weights = self.raised(weights);
         let y = self.graph.matmul(weights, values.node, [false, true]);
         let exponent = &values.exponent + &Exponent::constant(WEIGHTS_EXPONENT);
         // A mean stays within the bound of its terms.
-        Tensor {
+        ScaledNode {
             node: self.join_queries(y, heads),
             exponent,
             bound: values.bound,
@@ -163,7 +174,13 @@ impl Lowering {
         }
     }
 
-    pub fn attention(&mut self, q: &Tensor, k: &Tensor, v: &Tensor, heads: Heads) -> Tensor {
+    pub fn attention(
+        &mut self,
+        q: &ScaledNode,
+        k: &ScaledNode,
+        v: &ScaledNode,
+        heads: Heads,
+    ) -> ScaledNode {
         let weights = self.causal_weights(q, k, heads);
         let v = self.rescale(v, 1.0, VALUES_TARGET);
         let values = v.viewed(self.split_keys(&v, heads));
@@ -173,21 +190,21 @@ impl Lowering {
     /// The weights are computed again, since saving them would cost `S` times the memory.
     pub fn attention_grad(
         &mut self,
-        dy: &Tensor,
-        [q, k, v]: [&Tensor; 3],
+        dy: &ScaledNode,
+        [q, k, v]: [&ScaledNode; 3],
         heads: Heads,
-    ) -> [Tensor; 3] {
+    ) -> [ScaledNode; 3] {
         let weights = self.causal_weights(q, k, heads);
         let dv = {
             let dy = self.rescale(dy, 1.0, TARGET);
             let (rows, weights) = (self.split_queries(dy.node, heads), self.raised(weights));
             let dv = self.graph.matmul(rows, weights, [true, false]);
             let exponent = &dy.exponent + &Exponent::constant(WEIGHTS_EXPONENT);
-            dy.beside(self.join_sequences(dv, heads.key_value, heads.size), exponent)
+            dy.derived(self.join_sequences(dv, heads.key_value, heads.size), exponent)
         };
         let dv = self.limit(&dv, TARGET);
 
-        // These stay small, so that the gradients, which span far more, can stay large.
+        // q, k and v are stored small, which leaves the range to the gradients. Those spread far wider.
         let root = (heads.size as f32).sqrt().recip();
         let (q, k, v) =
             (self.rescale(q, root, 0), self.rescale(k, root, 0), self.rescale(v, 1.0, 2));
@@ -195,8 +212,12 @@ impl Lowering {
         let (queries, keys) = (self.split_queries(q.node, heads), self.split_keys(&k, heads));
         let (rows, values) = (self.split_queries(dy.node, heads), self.split_keys(&v, heads));
         let node = self.graph.matmul(rows, values, [false, false]);
-        let d_weights =
-            Tensor { node, exponent: &dy.exponent + &v.exponent, bound: None, span: Span::Rows };
+        let d_weights = ScaledNode {
+            node,
+            exponent: &dy.exponent + &v.exponent,
+            bound: None,
+            span: Span::Rows,
+        };
         self.limit(&d_weights, TARGET + 1);
 
         let graph = &mut self.graph;
@@ -206,8 +227,8 @@ impl Lowering {
         let d_scores = d_weights.viewed(graph.mul(weights, centred));
         let dq = self.graph.matmul(d_scores.node, keys, [false, true]);
         let dk = self.graph.matmul(queries, d_scores.node, [true, false]);
-        let dq = dy.beside(self.join_queries(dq, heads), &d_scores.exponent + &k.exponent);
-        let dk = dy.beside(
+        let dq = dy.derived(self.join_queries(dq, heads), &d_scores.exponent + &k.exponent);
+        let dk = dy.derived(
             self.join_sequences(dk, heads.key_value, heads.size),
             &d_scores.exponent + &q.exponent,
         );

@@ -5,8 +5,8 @@
 
 use anetrain_ir::Type;
 
-use super::tensor::{Lowering, Tensor};
-use super::{Geometry, Lowered, Span};
+use super::ports::{Geometry, Lowered, Span};
+use super::scaled::{Lowering, ScaledNode};
 use crate::graph::{Id, Kind};
 use crate::scaling::{Bound, Exponent, Scale, TARGET};
 
@@ -14,7 +14,7 @@ use crate::scaling::{Bound, Exponent, Scale, TARGET};
 ///
 /// At this exponent even the smallest fp16 probability is a normal number. The unlikely tokens
 /// all push one way, so flushing them (R36) would bias the gradient by several percent.
-pub const GRADIENT_SCALE: Scale = Scale { exponent: 11, peak: 1.0 };
+pub const GRADIENT_SCALE: Scale = Scale { exponent: 11, amax: 1.0 };
 
 /// Operands: the hidden state, `rows` rows of the classifier, a one for each of those rows that
 /// is padding, and a one at each token's target.
@@ -34,7 +34,7 @@ pub fn classifier_forward(
     let targets = lowering.per_token(3, rows, (rows as f32).sqrt().recip());
 
     // Unscaling the hidden state instead of the logits saves a pass over the largest tensor.
-    let hidden = lowering.moved(&hidden, 1.0, &-&weight.exponent);
+    let hidden = lowering.stored_at(&hidden, 1.0, &-&weight.exponent);
     let hidden = lowering.limit(&hidden, TARGET + 3);
     let logits = lowering.apply(weight.node, hidden.node, false);
     let scores = lowering.masked(logits, padding.node);
@@ -44,8 +44,12 @@ pub fn classifier_forward(
     let (largest, likeliest, picked) =
         (graph.max(scores, &[1]), graph.max(probabilities, &[1]), graph.sum(picked, &[1]));
 
-    let unscaled =
-        |node, bound| Tensor { node, exponent: Exponent::default(), bound, span: Span::Columns };
+    let unscaled = |node, bound| ScaledNode {
+        node,
+        exponent: Exponent::default(),
+        bound,
+        span: Span::Columns,
+    };
     let at_most_one = Some(Bound::constant(1.0));
     for (node, bound) in [(largest, None), (likeliest, at_most_one), (picked, None)] {
         let result = lowering.limit(&unscaled(node, bound), TARGET);
@@ -73,22 +77,22 @@ pub fn classifier_backward(
     let targets = lowering.per_token(2, rows, 1.0 / rows as f32);
     let weight = lowering.operand(3, Type::Matrix(rows, width));
     let earlier = lowering.operand(4, Type::Activation(width));
-    // As small as the probe's product, or it would hide a wrong one from the self-check.
+    // In the self-check, a larger earlier gradient would hide an error in the product added to it.
     let size = ((rows * width) as f32).sqrt().recip();
     lowering.inputs[4].probe = -size..size;
 
     let graph = &mut lowering.graph;
     let full = graph.scalar(GRADIENT_SCALE.factor());
     let (predicted, wanted) = (graph.mul(probabilities, shares), graph.mul(targets, full));
-    let d_logits = Tensor {
+    let d_logits = ScaledNode {
         node: graph.sub(predicted, wanted),
         exponent: Exponent::constant(GRADIENT_SCALE.exponent),
-        bound: Some(Bound::constant(GRADIENT_SCALE.peak)),
+        bound: Some(Bound::constant(GRADIENT_SCALE.amax)),
         span: Span::Columns,
     };
-    // This needs no knob: a token's gradients add up to at most 2, and weights stay under 1/2.
+    // This cannot overflow: a token's gradients add up to at most 2, and weights stay under 1/2.
     let d_hidden = lowering.apply(weight.node, d_logits.node, true);
-    let d_hidden = d_logits.beside(d_hidden, &d_logits.exponent + &weight.exponent);
+    let d_hidden = d_logits.derived(d_hidden, &d_logits.exponent + &weight.exponent);
     let d_hidden = lowering.add(&d_hidden, &earlier);
     lowering.result(&d_hidden);
     if trained {

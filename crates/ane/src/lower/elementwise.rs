@@ -2,59 +2,66 @@
 
 use anetrain_ir::Type;
 
-use super::Span;
-use super::product::WEIGHT_TARGET;
-use super::tensor::{Lowering, Tensor, matrix_probe};
+use super::ports::Span;
+use super::scaled::{Lowering, ScaledNode, matrix_probe};
 use crate::graph::{Binary, Constant, Id, Kind};
-use crate::scaling::{Bound, Exponent, Mantissa, TARGET};
-
-/// The target for a tensor that must keep its true size: its limit is just under 32,768 (R35).
-pub const TRUE_SIZE_TARGET: i32 = 12;
+use crate::scaling::{Bound, Exponent, Mantissa, TARGET, TRUE_SIZE_TARGET, WEIGHT_TARGET};
 
 impl Lowering {
-    pub fn add(&mut self, a: &Tensor, b: &Tensor) -> Tensor {
+    pub fn add(&mut self, a: &ScaledNode, b: &ScaledNode) -> ScaledNode {
         let addends = [a, b].map(|x| self.bounded(x));
-        let exponent = self.scaling.knob(addends.iter().map(|x| x.exponent.clone()).collect());
+        let exponent =
+            self.scaling.free_exponent(addends.iter().map(|x| x.exponent.clone()).collect());
         // Each addend is limited by itself, since two overflows would cancel unseen (R39).
         let [left, right] = addends.map(|x| {
-            let moved = self.moved(&x, 1.0, &exponent);
-            self.limit(&moved, TARGET - 1).node
+            let stored_at = self.stored_at(&x, 1.0, &exponent);
+            self.limit(&stored_at, TARGET - 1).node
         });
-        a.beside(self.graph.add(left, right), exponent)
+        a.derived(self.graph.add(left, right), exponent)
     }
 
-    pub fn mul(&mut self, a: &Tensor, b: &Tensor) -> Tensor {
+    pub fn mul(&mut self, a: &ScaledNode, b: &ScaledNode) -> ScaledNode {
         let b = self.rescale(b, 1.0, TARGET);
         self.limited_product(a.node, &a.exponent, &b)
     }
 
-    fn limited_product(&mut self, a: Id, exponent: &Exponent, b: &Tensor) -> Tensor {
-        let product = b.beside(self.graph.mul(a, b.node), exponent + &b.exponent);
+    fn limited_product(&mut self, a: Id, exponent: &Exponent, b: &ScaledNode) -> ScaledNode {
+        let product = b.derived(self.graph.mul(a, b.node), exponent + &b.exponent);
         self.limit(&product, TARGET)
     }
 
-    pub fn scale(&mut self, x: &Tensor, factor: f32) -> Tensor {
+    pub fn scale(&mut self, x: &ScaledNode, factor: f32) -> ScaledNode {
         let power = if factor == 0.0 { 0 } else { factor.abs().log2().ceil() as i32 };
         let bound = Some(self.bound(x).times(2f32.powi(power)));
         let shifted =
-            Tensor { exponent: &x.exponent - &Exponent::constant(power), bound, ..x.clone() };
+            ScaledNode { exponent: &x.exponent - &Exponent::constant(power), bound, ..x.clone() };
         self.rescale(&shifted, factor / 2f32.powi(power), TARGET)
     }
 
     /// The gate at its true size, and its sigmoid.
-    fn sigmoid(&mut self, gate: &Tensor) -> (Id, Id) {
+    fn sigmoid(&mut self, gate: &ScaledNode) -> (Id, Id) {
         let gate = self.unscale(gate, 1.0, TRUE_SIZE_TARGET).node;
         (gate, self.graph.map(Kind::Sigmoid, gate))
     }
 
-    pub fn swiglu(&mut self, gate: &Tensor, up: &Tensor) -> Tensor {
+    pub fn glu(&mut self, x: &ScaledNode, gate: &ScaledNode) -> ScaledNode {
+        let (_, sigmoid) = self.sigmoid(gate);
+        x.derived(self.graph.mul(x.node, sigmoid), x.exponent.clone())
+    }
+
+    pub fn swiglu(&mut self, gate: &ScaledNode, up: &ScaledNode) -> ScaledNode {
         let (_, sigmoid) = self.sigmoid(gate);
         let silu = self.graph.mul(gate.node, sigmoid);
         let up = self.rescale(up, 1.0, TARGET);
         self.limited_product(silu, &gate.exponent, &up)
     }
 
-    pub fn swiglu_grad(&mut self, dy: &Tensor, gate: &Tensor, up: &Tensor) -> [Tensor; 2] {
+    pub fn swiglu_grad(
+        &mut self,
+        dy: &ScaledNode,
+        gate: &ScaledNode,
+        up: &ScaledNode,
+    ) -> [ScaledNode; 2] {
         let (true_gate, sigmoid) = self.sigmoid(gate);
         let graph = &mut self.graph;
         let one = graph.scalar(1.0);
@@ -69,14 +76,18 @@ impl Lowering {
         ]
     }
 
-    pub fn sum_tokens(&mut self, dy: &Tensor) -> Tensor {
+    pub fn sum_tokens(&mut self, dy: &ScaledNode) -> ScaledNode {
         let dy = self.rescale(dy, 1.0, TARGET);
-        let sum =
-            Tensor { node: self.graph.sum(dy.node, &[3]), bound: None, span: Span::Whole, ..dy };
+        let sum = ScaledNode {
+            node: self.graph.sum(dy.node, &[3]),
+            bound: None,
+            span: Span::Whole,
+            ..dy
+        };
         self.limit(&sum, TARGET)
     }
 
-    pub fn fake_quant(&mut self, x: &Tensor, scale: &Tensor, ty: Type) -> Tensor {
+    pub fn fake_quant(&mut self, x: &ScaledNode, scale: &ScaledNode, ty: Type) -> ScaledNode {
         let step = self.bound(scale);
         let index = match self.graph.node(scale.node).kind {
             Kind::Constant(Constant::Scalar(step)) => return self.requantize(x, step),
@@ -92,9 +103,9 @@ impl Lowering {
         let inverse = self.factor(Mantissa::InverseOf(step), -&x.exponent, x.span);
         let steps = self.graph.mul(x.node, inverse);
         let codes = self.graph.map(Kind::Requantize(1.0), steps);
-        let exponent = self.scaling.knob(vec![x.exponent.clone()]);
+        let exponent = self.scaling.free_exponent(vec![x.exponent.clone()]);
         let factor = self.factor(Mantissa::Of(step), exponent.clone(), x.span);
-        let rounded = Tensor {
+        let rounded = ScaledNode {
             node: self.graph.mul(codes, factor),
             exponent,
             bound: Some(step.times(128.0)),
@@ -104,9 +115,9 @@ impl Lowering {
     }
 
     /// The deployed form, in which the compiler finds a `dequantize` right before its `conv`.
-    fn requantize(&mut self, x: &Tensor, step: f32) -> Tensor {
+    fn requantize(&mut self, x: &ScaledNode, step: f32) -> ScaledNode {
         let x = self.unscale(x, 1.0, TRUE_SIZE_TARGET);
-        Tensor {
+        ScaledNode {
             node: self.graph.map(Kind::Requantize(step), x.node),
             bound: Some(Bound::constant(128.0 * step)),
             ..x

@@ -2,8 +2,8 @@
 //!
 //! With `unit = x / sqrt(‖x‖² + size · epsilon)`, the norm is `unit · gain · sqrt(size)`.
 
-use super::Span;
-use super::tensor::{Lowering, Tensor};
+use super::ports::Span;
+use super::scaled::{Lowering, ScaledNode};
 use crate::graph::{Binary, Id, padded};
 use crate::scaling::{Bound, Exponent, Mantissa, TARGET};
 
@@ -18,15 +18,21 @@ pub struct Normalized {
     axis: usize,
     unit: Id,
     /// The reciprocal length of the stored `x` is the product of these two.
-    inverse_peak: Id,
+    inverse_amax: Id,
     inverse_length: Id,
     exponent: Exponent,
 }
 
 impl Lowering {
-    pub fn normalize(&mut self, x: &Tensor, width: usize, size: usize, epsilon: f32) -> Normalized {
+    pub fn normalize(
+        &mut self,
+        x: &ScaledNode,
+        width: usize,
+        size: usize,
+        epsilon: f32,
+    ) -> Normalized {
         if self.scaling.is_adjustable(&x.exponent) {
-            // Epsilon is scaled with `x`, so a tiny `x` must not be raised all the way.
+            // Epsilon is stored at the exponent of `x`, and would overflow if a tiny `x` raised that far.
             self.scaling.limit(Bound::constant(epsilon.sqrt()), x.exponent.clone(), TARGET);
         }
         let axis = if size == width { 1 } else { 2 };
@@ -34,16 +40,16 @@ impl Lowering {
         let floor =
             self.factor(Mantissa::Constant(epsilon.sqrt()), x.exponent.clone(), Span::Columns);
         let graph = &mut self.graph;
-        let peak = graph.peak(runs, &[axis]);
-        let peak = graph.binary(Binary::Maximum, peak, floor);
+        let amax = graph.amax(runs, &[axis]);
+        let amax = graph.binary(Binary::Maximum, amax, floor);
         // So that the reciprocal stays under the 4094 of R37.
-        let peak = graph.with_scalar(Binary::Maximum, peak, 2f32.powi(-11));
-        let inverse_peak = graph.with_scalar(Binary::Pow, peak, -1.0);
+        let amax = graph.with_scalar(Binary::Maximum, amax, 2f32.powi(-11));
+        let inverse_amax = graph.with_scalar(Binary::Pow, amax, -1.0);
 
-        let shrunk = graph.mul(runs, inverse_peak);
+        let shrunk = graph.mul(runs, inverse_amax);
         let squares = graph.mul(shrunk, shrunk);
         let squares = graph.sum(squares, &[axis]);
-        let guard = graph.mul(floor, inverse_peak);
+        let guard = graph.mul(floor, inverse_amax);
         let guard = graph.with_scalar(Binary::Mul, guard, (size as f32).sqrt());
         let guard = graph.mul(guard, guard);
         let squares = graph.add(squares, guard);
@@ -54,17 +60,17 @@ impl Lowering {
             size,
             axis,
             unit,
-            inverse_peak,
+            inverse_amax,
             inverse_length,
             exponent: x.exponent.clone(),
         }
     }
 
-    pub fn rms_norm(&mut self, norm: &Normalized, gain: &Tensor) -> Tensor {
+    pub fn rms_norm(&mut self, norm: &Normalized, gain: &ScaledNode) -> ScaledNode {
         let along = self.along_runs(norm, gain.node);
         let along = self.graph.with_scalar(Binary::Mul, along, (norm.size as f32).sqrt());
         let y = self.graph.mul(norm.unit, along);
-        Tensor {
+        ScaledNode {
             node: self.join_runs(norm, y),
             exponent: gain.exponent.clone(),
             bound: None,
@@ -72,7 +78,12 @@ impl Lowering {
         }
     }
 
-    pub fn rms_norm_input_grad(&mut self, norm: &Normalized, dy: &Tensor, gain: &Tensor) -> Tensor {
+    pub fn rms_norm_input_grad(
+        &mut self,
+        norm: &Normalized,
+        dy: &ScaledNode,
+        gain: &ScaledNode,
+    ) -> ScaledNode {
         let dy = self.shared_rescale(dy, GRADIENT_TARGET);
         let (runs, along) =
             (self.split_runs(dy.node, norm.width, norm.size), self.along_runs(norm, gain.node));
@@ -83,26 +94,26 @@ impl Lowering {
         let parallel = graph.mul(norm.unit, overlap);
         let across = graph.sub(weighted, parallel);
 
-        // What remains is a factor for each run, `sqrt(size) / ‖x‖`, with a knob of its own.
+        // What remains is a factor for each run, `sqrt(size) / ‖x‖`, with a free exponent of its own.
         let root = (norm.size as f32).sqrt();
         let power = root.log2().ceil() as i32;
         let natural = &-&norm.exponent - &Exponent::constant(power);
-        let exponent = self.scaling.knob(vec![natural.clone()]);
+        let exponent = self.scaling.free_exponent(vec![natural.clone()]);
         let factor = self.factor(
             Mantissa::Constant(root / 2f32.powi(power)),
             &exponent - &natural,
             Span::Columns,
         );
-        let slope = self.graph.mul(norm.inverse_peak, factor);
-        let slope = dy.beside(self.graph.mul(slope, norm.inverse_length), exponent);
+        let slope = self.graph.mul(norm.inverse_amax, factor);
+        let slope = dy.derived(self.graph.mul(slope, norm.inverse_length), exponent);
         let slope = self.limit(&slope, TARGET);
         let dx = self.graph.mul(across, slope.node);
-        let dx =
-            dy.beside(self.join_runs(norm, dx), &(&dy.exponent + &gain.exponent) + &slope.exponent);
+        let dx = dy
+            .derived(self.join_runs(norm, dx), &(&dy.exponent + &gain.exponent) + &slope.exponent);
         self.limit(&dx, TARGET)
     }
 
-    pub fn rms_norm_gain_grad(&mut self, norm: &Normalized, dy: &Tensor) -> Tensor {
+    pub fn rms_norm_gain_grad(&mut self, norm: &Normalized, dy: &ScaledNode) -> ScaledNode {
         let root = (norm.size as f32).sqrt();
         let dy = self.scale(dy, root);
         let runs = self.split_runs(dy.node, norm.width, norm.size);
@@ -110,7 +121,10 @@ impl Lowering {
         let sum = self.graph.sum(terms, &[3]);
         let sum = self.graph.sum(sum, &[3 - norm.axis]);
         let node = self.graph.reshape(sum, [1, padded(norm.size), 1, 1]);
-        self.limit(&Tensor { node, exponent: dy.exponent, bound: None, span: Span::Whole }, TARGET)
+        self.limit(
+            &ScaledNode { node, exponent: dy.exponent, bound: None, span: Span::Whole },
+            TARGET,
+        )
     }
 
     fn split_runs(&mut self, x: Id, width: usize, size: usize) -> Id {

@@ -1,10 +1,11 @@
 //! What a lowered program takes and gives.
 
+use std::fmt;
 use std::ops::Range;
 
-use anetrain_ir::Rotation;
+use anetrain_ir::{Rotation, Type};
 
-use crate::graph::{Graph, Shape};
+use crate::graph::{Graph, Shape, padded};
 use crate::scaling::Scaling;
 
 /// The tokens of one call.
@@ -85,7 +86,7 @@ impl Input {
 /// A graph, with what the runtime must know to call it.
 #[derive(Clone, Debug)]
 pub struct Lowered {
-    /// Its outputs are the results, then one for each gauge.
+    /// Its outputs are the results, then one for each amax output.
     pub graph: Graph,
     /// The operands come first. The graph need not read every one.
     pub inputs: Vec<Input>,
@@ -99,11 +100,43 @@ impl Lowered {
         self.graph.output_shapes()[..self.result_count()].to_vec()
     }
 
-    pub fn gauge_shapes(&self) -> Vec<Shape> {
+    pub fn amax_shapes(&self) -> Vec<Shape> {
         self.graph.output_shapes()[self.result_count()..].to_vec()
     }
 
     pub fn result_count(&self) -> usize {
-        self.graph.outputs.len() - self.scaling.gauge_count()
+        self.graph.outputs.len() - self.scaling.amax_count()
+    }
+}
+
+/// The shape that a value of this type has at a port.
+pub fn port_shape(ty: Type, geometry: Geometry) -> Shape {
+    match ty {
+        Type::Activation(width) => [1, padded(width), 1, geometry.tokens()],
+        Type::Matrix(rows, columns) => [1, 1, padded(rows), padded(columns)],
+        Type::Vector(length) => [1, padded(length), 1, 1],
+    }
+}
+
+impl Table {
+    pub fn shape_and_span(&self, geometry: Geometry) -> (Shape, Span) {
+        let Geometry { sequences, seq } = geometry;
+        match *self {
+            Table::Cosines(ref rotation) | Table::Sines(ref rotation) => {
+                ([1, 1, padded(rotation.head_size()), geometry.tokens()], Span::Columns)
+            }
+            Table::QuarterTurn(size) => ([1, 1, padded(size), padded(size)], Span::Whole),
+            Table::Spread { count, size } => {
+                ([1, 1, count * padded(size), padded(count * size)], Span::Whole)
+            }
+            Table::Mask => ([sequences, 1, seq, seq], Span::Rows),
+            Table::CacheMask(length) => ([1, 1, seq, length], Span::Rows),
+        }
+    }
+}
+
+impl fmt::Display for Lowered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}\n{}", self.graph, self.scaling)
     }
 }

@@ -1,5 +1,6 @@
 //! The power of two at which a tensor is stored, as it is known before a call.
 
+use std::fmt;
 use std::ops::{Add, Neg, Sub};
 
 /// A constant plus whole multiples of variables.
@@ -19,7 +20,7 @@ impl Exponent {
         Self { multiples: (0..=index).map(|at| i32::from(at == index)).collect(), constant: 0 }
     }
 
-    /// The variable that was made last, which is the one that limits on this exponent act on.
+    /// The newest variable in the sum. A limit on this exponent is met by lowering that one.
     pub(super) fn last_variable(&self) -> Option<usize> {
         self.multiples.len().checked_sub(1)
     }
@@ -59,5 +60,14 @@ impl Sub<&Exponent> for &Exponent {
 
     fn sub(self, other: &Exponent) -> Exponent {
         self + &-other
+    }
+}
+
+/// Such as `0 +1·e0 -1·e3`.
+impl fmt::Display for Exponent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.constant)?;
+        let mut terms = self.multiples.iter().enumerate().filter(|(_, multiple)| **multiple != 0);
+        terms.try_for_each(|(variable, multiple)| write!(f, " {multiple:+}·e{variable}"))
     }
 }

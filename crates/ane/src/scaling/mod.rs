@@ -1,19 +1,31 @@
 //! Keeps every fp16 tensor of a program inside a safe range, with powers of two.
 //!
-//! A tensor is stored as its true value times `2^exponent`. Its exponent is a sum of variables:
-//! those of the program's inputs, and *knobs*, which the host sets for each call through a row of
-//! factors. *Gauges* report the largest magnitude of tensors. From the last readings the host
-//! sets each knob as high as its *limits* allow. If the new readings break a limit, or leave much
-//! of the range unused, it makes the call again. Nothing is ever clamped.
+//! Every tensor is stored as its true value times `2^exponent`. That exponent is a sum of variables:
+//! the exponents of the program's inputs, and *free exponents*, which the host chooses for each
+//! call and passes in as factors to multiply by.
+//!
+//! Beside its results, a program has *amax outputs*, each the largest magnitude of one tensor. From
+//! the last call's, the host sets each free exponent as high as the tensors' *limits* allow. If the
+//! new ones break a limit, or leave much of the range unused, it makes the call again. Nothing is
+//! ever clamped.
 
+mod choose;
 mod exponent;
-mod settle;
 
+use std::fmt;
+
+pub use choose::{Amaxes, OutOfRange};
 pub use exponent::Exponent;
-pub use settle::{OutOfRange, Readings};
 
 /// The usual target for a tensor's largest stored magnitude, as a power of two.
 pub const TARGET: i32 = 9;
+
+/// Weights are stored with their largest magnitude under 1/2. The smaller they are, the larger
+/// the activations beside them can be, and those span far more orders of magnitude.
+pub const WEIGHT_TARGET: i32 = -1;
+/// The target for a tensor that must keep its true size. With the headroom over it, that allows
+/// just under 32,768 (R35).
+pub const TRUE_SIZE_TARGET: i32 = 12;
 
 /// How a buffer holds its values.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,22 +33,22 @@ pub struct Scale {
     /// The stored numbers are the true ones times `2^exponent`.
     pub exponent: i32,
     /// No true value has a larger magnitude.
-    pub peak: f32,
+    pub amax: f32,
 }
 
 impl Scale {
-    /// Zeros fit any exponent. A fixed one cannot drift from layer to layer, and a high one does
-    /// not hold down a sum that they are added to.
-    pub const ZERO: Self = Self { exponent: 14, peak: 0.0 };
+    /// The scale of a tensor of zeros. Any exponent would do. A fixed one cannot drift from layer to
+    /// layer, and a high one does not lower the exponent of a sum that the zeros are added to.
+    pub const ZERO: Self = Self { exponent: 14, amax: 0.0 };
 
     /// Stored as it is.
-    pub fn unscaled(peak: f32) -> Self {
-        Self { exponent: 0, peak }
+    pub fn unscaled(amax: f32) -> Self {
+        Self { exponent: 0, amax }
     }
 
-    /// Puts `peak` just under `2^target`.
-    pub fn fitting(peak: f32, target: i32) -> Self {
-        room(peak, target).map_or(Self::ZERO, |room| Self { exponent: room.clamp(-100, 100), peak })
+    /// Puts `amax` just under `2^target`.
+    pub fn fitting(amax: f32, target: i32) -> Self {
+        room(amax, target).map_or(Self::ZERO, |room| Self { exponent: room.clamp(-100, 100), amax })
     }
 
     /// What a true value is multiplied by.
@@ -45,28 +57,28 @@ impl Scale {
     }
 }
 
-/// The largest exponent that keeps `peak` at or under `2^target`. Zero has none.
-fn room(peak: f32, target: i32) -> Option<i32> {
-    (peak > 0.0).then(|| target - f64::from(peak).log2().ceil().min(200.0) as i32)
+/// The largest exponent that keeps `amax` at or under `2^target`. Zero has none.
+fn room(amax: f32, target: i32) -> Option<i32> {
+    (amax > 0.0).then(|| target - f64::from(amax).log2().ceil().min(200.0) as i32)
 }
 
-/// An upper bound on a tensor's true magnitudes: a known peak, times a constant.
+/// An upper bound on a tensor's true magnitudes: a known amax, times a constant.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Bound {
-    peak: Peak,
+    amax: Amax,
     times: f32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Peak {
+enum Amax {
     One,
     Input(usize),
-    Gauge(usize),
+    Measured(usize),
 }
 
 impl Bound {
-    pub fn constant(peak: f32) -> Self {
-        Self { peak: Peak::One, times: peak }
+    pub fn constant(amax: f32) -> Self {
+        Self { amax: Amax::One, times: amax }
     }
 
     pub fn times(self, factor: f32) -> Self {
@@ -78,7 +90,7 @@ impl Bound {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mantissa {
     Constant(f32),
-    /// The value of a one-element input, which is its peak.
+    /// The value of a one-element input, which is its amax.
     Of(Bound),
     /// The reciprocal of that, rounded as `quantize` rounds it.
     InverseOf(Bound),
@@ -98,15 +110,15 @@ struct Limit {
     target: i32,
 }
 
-/// See [`Scaling::share`].
+/// See [`Scaling::balance`].
 #[derive(Clone, Debug, PartialEq)]
-struct Share {
-    knob: Exponent,
+struct Balance {
+    free_exponent: Exponent,
     bounds: [Bound; 3],
     target: i32,
 }
 
-/// What the knobs aim for.
+/// What the free exponents aim for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Aim {
     /// The top of the range, to lose the least to underflow.
@@ -116,17 +128,17 @@ pub enum Aim {
     FewFactors,
 }
 
-/// The knobs, gauges and limits of one program.
+/// The free exponents, amax outputs and limits of one program.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scaling {
     /// Variables below this are the exponents of inputs.
     inputs: usize,
-    /// For each knob, the exponents of the tensors that it rescales.
-    knobs: Vec<Vec<Exponent>>,
-    /// For each gauge, the exponent of the tensor that it reads.
-    gauges: Vec<Exponent>,
+    /// For each free exponent, the exponents of the tensors that it rescales.
+    free_exponents: Vec<Vec<Exponent>>,
+    /// For each amax output, the exponent of the tensor that it reads.
+    amax_outputs: Vec<Exponent>,
     limits: Vec<Limit>,
-    shares: Vec<Share>,
+    balances: Vec<Balance>,
     factors: Vec<Factor>,
     results: Vec<(Exponent, Bound)>,
     /// The bounds of attention's scores, whose precision no scale can improve.
@@ -140,23 +152,23 @@ impl Scaling {
     }
 
     pub fn input(&self, index: usize) -> (Exponent, Bound) {
-        (Exponent::variable(index), Bound { peak: Peak::Input(index), times: 1.0 })
+        (Exponent::variable(index), Bound { amax: Amax::Input(index), times: 1.0 })
     }
 
     /// A new free exponent, which tensors at `sources` will be brought to.
-    pub fn knob(&mut self, sources: Vec<Exponent>) -> Exponent {
-        self.knobs.push(sources);
-        Exponent::variable(self.inputs + self.knobs.len() - 1)
+    pub fn free_exponent(&mut self, sources: Vec<Exponent>) -> Exponent {
+        self.free_exponents.push(sources);
+        Exponent::variable(self.inputs + self.free_exponents.len() - 1)
     }
 
-    /// Whether a limit on this exponent has a knob to act on.
+    /// Whether a limit on this exponent has a free exponent to act on.
     pub fn is_adjustable(&self, exponent: &Exponent) -> bool {
         exponent.last_variable().is_some_and(|last| last >= self.inputs)
     }
 
-    pub fn gauge(&mut self, exponent: Exponent) -> Bound {
-        self.gauges.push(exponent);
-        Bound { peak: Peak::Gauge(self.gauges.len() - 1), times: 1.0 }
+    pub fn amax_output(&mut self, exponent: Exponent) -> Bound {
+        self.amax_outputs.push(exponent);
+        Bound { amax: Amax::Measured(self.amax_outputs.len() - 1), times: 1.0 }
     }
 
     /// Asks that a tensor with this bound and exponent be stored at about `2^target` at most.
@@ -164,11 +176,12 @@ impl Scaling {
         self.limits.push(Limit { bound, exponent, target });
     }
 
-    /// Keeps the knob of a product's earlier operand from taking more than half of the room that
-    /// the result's target leaves. Two wide operands then lose equally little to underflow (R36).
-    /// `bounds` are those of that operand, of the other, and of the result.
-    pub fn share(&mut self, knob: Exponent, bounds: [Bound; 3], target: i32) {
-        self.shares.push(Share { knob, bounds, target });
+    /// A product's result has a target, so the higher one operand is stored, the lower the other
+    /// must be. This caps the exponent that is chosen first at about half way, so that both operands
+    /// lose equally little to underflow (R36). `bounds` are those of that operand, of the other one,
+    /// and of the result.
+    pub fn balance(&mut self, free_exponent: Exponent, bounds: [Bound; 3], target: i32) {
+        self.balances.push(Balance { free_exponent, bounds, target });
     }
 
     /// The row that holds `mantissa · 2^exponent`.
@@ -188,7 +201,23 @@ impl Scaling {
         self.factors.len()
     }
 
-    pub fn gauge_count(&self) -> usize {
-        self.gauges.len()
+    pub fn amax_count(&self) -> usize {
+        self.amax_outputs.len()
+    }
+}
+
+impl fmt::Display for Scaling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "the first {} exponents are the operands', and the host chooses the rest",
+            self.inputs
+        )?;
+        for (row, Factor { mantissa, exponent }) in self.factors.iter().enumerate() {
+            writeln!(f, "factor {row} = {mantissa:?} · 2^({exponent})")?;
+        }
+        self.limits.iter().try_for_each(|Limit { bound, exponent, target }| {
+            writeln!(f, "limit {:?} · {} · 2^({exponent}) to 2^{target}", bound.amax, bound.times)
+        })
     }
 }

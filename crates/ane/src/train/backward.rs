@@ -1,96 +1,87 @@
 //! The backward pass, in two lanes.
 //!
-//! The calling thread runs the chain of input gradients. After each link it hands a job to a
-//! second thread, which computes that link's weight gradients and adds them up on the host. So two
-//! requests are in flight, and the host's passes over memory overlap the engine's work.
+//! The main lane, on the calling thread, takes the gradients of the activations from layer to
+//! layer. It sends each layer's weight gradients as a job to the side lane, a second thread, which
+//! runs their kernel and adds them up on the host. So two requests are in flight, and the host's
+//! passes over memory overlap the engine's work.
 
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Instant;
 
-use anetrain_ir::{
-    Activity, BackwardPass, Error, GradientSum, Lend, Operand, ParamId, Result, Stage, Unfinished,
-};
+use anetrain_ir::{Action, Activity, Batch, Error, Lend, ParamId, Result, Step};
+use half::f16;
 
-use super::blueprint::Blueprint;
 use super::buffers::Buffers;
-use super::forward::{Pass, Tape, weights_of};
-use super::{Parameters, Trainer, token_rows};
-use crate::buffer::{Buffer, Stored};
-use crate::kernel::{Kernel, Site};
+use super::forward::MainLane;
+use super::token_rows;
+use crate::buffer::{Buffer, ScaledBuffer};
+use crate::kernel::{CallSite, Kernel};
 use crate::lower::GRADIENT_SCALE;
+use crate::parameters::Parameters;
 use crate::scaling::Scale;
 
+/// The tokens' weights, in two factors. The engine differentiates with the relative ones, which
+/// keeps its gradients in range, and the host multiplies the largest in as it sums them.
+pub struct TokenWeights {
+    /// The largest magnitude among the tokens that have a target.
+    pub largest: f32,
+    /// Each weight over that one, as an fp16 number.
+    relative: Vec<f32>,
+}
+
+impl TokenWeights {
+    pub fn new(weights: &[f32], targets: &[u32]) -> Self {
+        let trained = weights.iter().zip(targets);
+        let trained =
+            trained.map(|(&weight, &target)| if target == Batch::UNTRAINED { 0.0 } else { weight });
+        let largest = trained.clone().map(f32::abs).fold(0.0, f32::max);
+        let relative =
+            |weight| if weight == 0.0 { 0.0 } else { f16::from_f32(weight / largest).to_f32() };
+        Self { largest, relative: trained.map(relative).collect() }
+    }
+}
+
+/// One call of a kernel of the side lane.
 struct Job<'a> {
     kernel: usize,
-    site: Site<'a>,
-    operands: Vec<Stored>,
+    site: CallSite<'a>,
+    operands: Vec<ScaledBuffer>,
     /// The parameter and shard that each result is added to.
     sums: Vec<(ParamId, usize)>,
 }
 
-struct Chain<'a, 's> {
-    blueprint: &'a Blueprint,
-    buffers: &'a Buffers<Buffer>,
-    parameters: &'a Parameters,
-    kernels: &'s mut [Kernel],
+struct Backward<'a, 'k, 's> {
+    lane: MainLane<'a, 'k>,
+    weights: &'k TokenWeights,
     /// Has no room, so a send returns only when the job before is done. The buffers rely on that.
     jobs: SyncSender<Option<Job<'a>>>,
-    /// The links run so far.
-    turn: usize,
     lend: Lend<'s, 'a>,
-    unfinished: Unfinished,
-    /// The parameters to which the job that was sent last makes the final addition.
+    /// The gradients that will be whole once the job that was sent last is done.
     finishing: Vec<ParamId>,
 }
 
-impl Trainer {
-    pub(super) fn backward(
-        &mut self,
-        pass: &Pass,
-        tape: &Tape,
-        weight: f32,
-        sum: Option<&mut dyn GradientSum>,
-    ) -> Result<()> {
-        let Self { blueprint, parameters, buffers, chain, side, side_pool, .. } = self;
-        let (blueprint, parameters, buffers) = (&*blueprint, &*parameters, &*buffers);
-        let (side_pool, mut exponent, mut spans) = (side_pool.as_ref(), 0, Vec::new());
-        let both_lanes: BackwardPass<'_, '_> = Box::new(|lend| {
-            let (start, (jobs, queue)) = (Instant::now(), sync_channel(0));
-            (exponent, spans) = std::thread::scope(|scope| {
-                let run = move || run_jobs(queue, side, buffers, parameters, weight);
-                let lane = scope.spawn(move || match side_pool {
-                    Some(pool) => pool.install(run),
-                    None => run(),
-                });
-                let chain = Chain {
-                    blueprint,
-                    buffers,
-                    parameters,
-                    kernels: chain,
-                    jobs,
-                    turn: 0,
-                    lend,
-                    unfinished: Unfinished::new(&blueprint.program),
-                    finishing: Vec::new(),
-                };
-                let exponent = chain.run(pass, tape, weight);
-                // If the side failed, the chain only saw it hang up, so the side's error is first.
-                let spans = lane.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-                Ok::<_, Error>((exponent?, spans))
-            })?;
-            spans.push(Activity { phase: "backward", lane: 0, start, duration: start.elapsed() });
-            Ok(())
+/// Runs both lanes, the side lane on `side_pool` if there is one. Returns the exponent of the
+/// gradient that leaves the classifier, and what the side lane spent its time on.
+pub fn run<'a>(
+    lane: MainLane<'a, '_>,
+    side: &mut [Kernel],
+    side_pool: Option<&rayon::ThreadPool>,
+    weights: &TokenWeights,
+    lend: Lend<'_, 'a>,
+) -> Result<(i32, Vec<Activity>)> {
+    let MainLane { buffers, parameters, .. } = lane;
+    let (jobs, queue) = sync_channel(0);
+    std::thread::scope(|scope| {
+        let run = move || run_jobs(queue, side, buffers, parameters, weights.largest);
+        let side_lane = scope.spawn(move || match side_pool {
+            Some(pool) => pool.install(run),
+            None => run(),
         });
-        match sum {
-            Some(sum) => sum.during(&blueprint.program, both_lanes)?,
-            None => both_lanes(&mut |_, _| ())?,
-        }
-        if tape.shares.iter().flatten().any(|&share| share > 0.0) && weight > 0.0 {
-            self.loss_scale = Some(2f64.powi(exponent) / f64::from(weight));
-        }
-        self.record(spans);
-        Ok(())
-    }
+        let exponent = Backward { lane, weights, jobs, lend, finishing: Vec::new() }.run();
+        // If the side lane failed, the main lane only saw it hang up, so that error comes first.
+        let spans = side_lane.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        Ok((exponent?, spans))
+    })
 }
 
 fn run_jobs(
@@ -101,138 +92,108 @@ fn run_jobs(
     weight: f32,
 ) -> Result<Vec<Activity>> {
     let mut spans = Vec::new();
+    let mut record = |phase, start: Instant| {
+        spans.push(Activity { phase, lane: 1, start, duration: start.elapsed() })
+    };
     for job in queue.into_iter().flatten() {
         let start = Instant::now();
-        let gradients = kernels[job.kernel].run(
-            job.site,
-            &job.operands,
-            &buffers.weight_gradients[job.kernel],
-        )?;
-        let computed = Instant::now();
+        let results = &buffers.weight_gradients[job.kernel];
+        let gradients = kernels[job.kernel].run(job.site, &job.operands, results)?;
+        record("weight gradients", start);
+        let start = Instant::now();
         for ((id, shard), gradient) in job.sums.into_iter().zip(&gradients) {
             parameters[&id].accumulate(shard, gradient, weight)?;
         }
-        spans.push(Activity {
-            phase: "weight gradients",
-            lane: 1,
-            start,
-            duration: computed - start,
-        });
-        spans.push(Activity {
-            phase: "gradient sums",
-            lane: 1,
-            start: computed,
-            duration: computed.elapsed(),
-        });
+        record("gradient sums", start);
     }
     Ok(spans)
 }
 
-impl<'a> Chain<'a, '_> {
-    /// Returns the exponent of the gradient that leaves the classifier.
-    fn run(mut self, pass: &Pass, tape: &Tape, weight: f32) -> Result<i32> {
-        let program = &self.blueprint.program;
-        let mut gradient = self.classifier(pass, tape)?;
-        if let Some(rows) = &program.token_rows {
-            let probabilities = self.buffers.classified.iter().map(|results| &results[3]);
-            let addend =
-                token_rows::classifier_gradient(self.blueprint, pass, tape, probabilities)?;
-            self.parameters[&rows.classifier].accumulate_from_host(&addend, weight);
+impl<'a> Backward<'a, '_, '_> {
+    fn run(mut self) -> Result<i32> {
+        let MainLane { schedule, parameters, group, .. } = self.lane;
+        let mut exponent = 0;
+        for step in schedule.ir.halves().1 {
+            match step.action {
+                Action::ScoreGrad => exponent = self.score_grad(step)?,
+                Action::Call(ref callee) if step.trains() => self.send(Some(Job {
+                    kernel: schedule.kernel_of[callee.function]
+                        .expect("a called function has a kernel"),
+                    site: CallSite { index: callee.call, name: &callee.name },
+                    operands: self.lane.operands(step),
+                    sums: callee.trained.iter().map(|&id| (id, 0)).collect(),
+                }))?,
+                Action::Call(ref callee) => self.lane.call(step, callee)?,
+                Action::EmbedGrad(id) => {
+                    // The side lane may be adding to a tied table, and the order decides the bits.
+                    self.send(None)?;
+                    let rows: Vec<_> =
+                        group.tokens.iter().map(|&id| schedule.program.trained_row(id)).collect();
+                    let gradient = &self.lane.tape.activations[&step.operands[0]];
+                    parameters[&id].accumulate_rows(&rows, gradient, self.weights.largest)?;
+                }
+                Action::Finish(id) => self.finishing.push(id),
+                Action::Embed | Action::Score => unreachable!("a step of the forward pass"),
+            }
         }
-        self.finishing = self.unfinished.finish(Stage::Classifier);
+        self.send(None).map(|()| exponent)
+    }
+
+    /// Sums the hidden state's gradient over the classifier's shards, and returns its exponent.
+    fn score_grad(&mut self, step: &Step) -> Result<i32> {
+        let MainLane { schedule, buffers, parameters, group, .. } = self.lane;
+        let (table, relative) = (schedule.program.classifier, &self.weights.relative);
+        let hidden = self.lane.tape.activations[&step.operands[0]].clone();
+        let kernel = schedule.classifier.backward.expect("the workload trains");
+        // Zeros can be stored at any exponent, and a high one does not lower that of a sum.
+        let mut gradient = ScaledBuffer {
+            buffer: buffers.zeros.clone(),
+            scale: Scale { exponent: 100, amax: 0.0 },
+        };
+        let shards = &parameters[&table].shards;
+        for (index, weight) in shards.iter().enumerate() {
+            let (site, shares) =
+                (CallSite { index, name: "the classifier" }, &self.lane.tape.shares[index]);
+            buffers
+                .shares
+                .fill(|_, token| shares[token] * relative[token] * GRADIENT_SCALE.factor())?;
+            let probabilities = buffers.classified[index][3].unscaled(1.0);
+            let shares = buffers.shares.unscaled(GRADIENT_SCALE.factor());
+            // The two buffers take turns, so that the last shard writes to the step's own.
+            let sum =
+                [&buffers.partial_sum, buffers.of(step.results[0])][(shards.len() - index) % 2];
+            let into: Vec<Buffer> =
+                [sum].into_iter().chain(buffers.d_logits.get(index % 2)).cloned().collect();
+            let mut results = group.with_targets(
+                &buffers.targets,
+                index,
+                |token| relative[token],
+                |targets| {
+                    let operands = [probabilities, shares, targets, weight.clone(), gradient];
+                    self.lane.kernels[kernel].run(site, &operands, &into)
+                },
+            )?;
+            gradient = results.remove(0);
+            if let Some(kernel) = schedule.classifier.weight_grads {
+                let operands = vec![results.remove(0), hidden.clone()];
+                self.send(Some(Job { kernel, site, operands, sums: vec![(table, index)] }))?;
+            }
+        }
+        if let Some(rows) = &schedule.program.token_rows {
+            let addend = token_rows::classifier_gradient(&self.lane, &hidden, relative)?;
+            parameters[&rows.classifier].accumulate_from_host(&addend, self.weights.largest);
+        }
         let exponent = gradient.scale.exponent;
-        for index in (self.blueprint.first_trained_call()..program.calls.len()).rev() {
-            gradient = self.call(index, tape, &gradient)?;
-        }
-        self.hand_over(None, Vec::new())?;
-        if let Some(embedding) = program.trained_embedding() {
-            let rows: Vec<_> = pass.tokens.iter().map(|&id| program.trained_row(id)).collect();
-            self.parameters[&embedding].accumulate_rows(&rows, &gradient, weight)?;
-        }
-        self.finishing = self.unfinished.finish(Stage::Embedding);
-        self.finish();
+        self.lane.tape.activations.insert(step.results[0], gradient);
         Ok(exponent)
     }
 
-    fn classifier(&mut self, pass: &Pass, tape: &Tape) -> Result<Stored> {
-        let (blueprint, buffers) = (self.blueprint, self.buffers);
-        let (id, hidden) =
-            (blueprint.program.classifier, &tape.hidden[blueprint.program.calls.len()]);
-        let kernel =
-            blueprint.classifier.backward.expect("a training blueprint has a backward classifier");
-        // Zeros can be stored at any exponent, and a high one never holds a sum down.
-        let mut gradient =
-            Stored { buffer: buffers.zeros.clone(), scale: Scale { exponent: 100, peak: 0.0 } };
-        for (index, weight) in self.parameters[&id].shards.iter().enumerate() {
-            let site = Site { index, name: "the classifier" };
-            buffers.shares.fill(|_, token| tape.shares[index][token] * GRADIENT_SCALE.factor())?;
-            let (probabilities, shares) = (
-                buffers.classified[index][3].unscaled(1.0),
-                buffers.shares.unscaled(GRADIENT_SCALE.factor()),
-            );
-            let mut results = pass.with_targets(&buffers.targets, index, |targets| {
-                self.link(kernel, site, &[probabilities, shares, targets, weight.clone(), gradient])
-            })?;
-            // What remains is the gradient of the logits, if the side needs it.
-            gradient = results.remove(0);
-            results.push(hidden.clone());
-            let job = blueprint.classifier.side.map(|kernel| Job {
-                kernel,
-                site,
-                operands: results,
-                sums: vec![(id, index)],
-            });
-            self.hand_over(job, Vec::new())?;
-        }
-        Ok(gradient)
-    }
-
-    fn call(&mut self, index: usize, tape: &Tape, gradient: &Stored) -> Result<Stored> {
-        let call = &self.blueprint.program.calls[index];
-        let backward = self.blueprint.layer_of(call).backward.as_ref();
-        let backward = backward.expect("a trained call has a backward pass");
-        let inputs: Vec<Stored> = std::iter::once(tape.hidden[index].clone())
-            .chain(weights_of(call, self.parameters))
-            .collect();
-        let fetch = |operand: &Operand| match *operand {
-            Operand::Gradient => gradient.clone(),
-            Operand::Input(input) => inputs[input].clone(),
-            Operand::Saved(output) => tape.results[index][output].clone(),
-        };
-        let mut operands: Vec<Stored> = backward.derivative.operands.iter().map(fetch).collect();
-        let site = Site { index, name: &call.name };
-        let mut results = self.link(backward.chain, site, &operands)?;
-        operands.extend(results.drain(1..));
-
-        let sums =
-            backward.derivative.trained.iter().map(|input| (call.params[input - 1], 0)).collect();
-        let finishing = self.unfinished.finish(Stage::Call(index));
-        self.hand_over(
-            backward.side.map(|kernel| Job { kernel, site, operands, sums }),
-            finishing,
-        )?;
-        Ok(results.remove(0))
-    }
-
-    /// Runs a kernel of the chain into the buffers whose turn it is.
-    fn link(&mut self, kernel: usize, site: Site<'_>, operands: &[Stored]) -> Result<Vec<Stored>> {
-        self.turn += 1;
-        let mut results = vec![self.buffers.gradients[self.turn % 3].clone()];
-        results.extend_from_slice(&self.buffers.handed[kernel][self.turn % 2]);
-        self.kernels[kernel].run(site, operands, &results)
-    }
-
-    /// Waits for the job before, and starts this one.
-    fn hand_over(&mut self, job: Option<Job<'a>>, finishing: Vec<ParamId>) -> Result<()> {
+    /// Waits for the job before, starts this one, and lends the gradients that are now whole.
+    fn send(&mut self, job: Option<Job<'a>>) -> Result<()> {
         self.jobs.send(job).map_err(|_| Error::Device("the weight gradients failed".into()))?;
-        self.finish();
-        self.finishing = finishing;
-        Ok(())
-    }
-
-    fn finish(&mut self) {
         for id in self.finishing.drain(..) {
-            (self.lend)(id, self.parameters[&id].lend_gradient());
+            (self.lend)(id, self.lane.parameters[&id].lend_gradient());
         }
+        Ok(())
     }
 }

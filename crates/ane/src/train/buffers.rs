@@ -1,87 +1,71 @@
 //! The buffers of a workload. `plan` counts them and the trainer makes them, with the same code.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use anetrain_ir::{Result, Type, ValueId};
 
-use anetrain_ir::{Result, Type};
-
-use super::blueprint::Blueprint;
+use super::schedule::EngineSchedule;
 use crate::graph::Shape;
 use crate::lower::port_shape;
 
 /// Every buffer that passes between kernels.
 pub struct Buffers<B> {
-    pub embedded: B,
-    /// By call: the forward kernel's results.
-    pub forward: Vec<Vec<B>>,
-    /// The hidden state's gradient goes round three: one is written, one is read by the chain,
-    /// and one is still read on the side.
-    pub gradients: Vec<B>,
-    /// By recipe of the chain: its other results, in two sets for the same reason.
-    pub handed: Vec<[Vec<B>; 2]>,
-    /// By recipe of the side: its results.
+    /// By value of the schedule, for the activations. Those that never live at once share one.
+    activations: Vec<Option<B>>,
+    /// By kernel of the side lane: its results.
     pub weight_gradients: Vec<Vec<B>>,
-    /// By shard of the vocabulary: the classifier's forward results, and its padding rows.
+    /// By shard of the vocabulary: the classifier's forward results.
     pub classified: Vec<Vec<B>>,
+    /// By shard: a one for each of its rows that is padding.
     pub padding: Vec<B>,
-    /// A one at each token's target, within one shard.
+    /// Zero but at each token's target, within one shard.
     pub targets: B,
     /// Each token's share of the probability, for one shard.
     pub shares: B,
-    /// The gradient that the first shard adds to.
+    /// The hidden state's gradient is summed over the shards. The sum starts from these zeros, and
+    /// goes back and forth between `partial_sum` and its own buffer.
     pub zeros: B,
+    pub partial_sum: B,
+    /// The gradient of one shard's logits, if the classifier trains. There are two, so that the
+    /// main lane can write one while the side lane reads the other.
+    pub d_logits: Vec<B>,
 }
 
 impl<B: Clone> Buffers<B> {
-    pub fn new(blueprint: &Blueprint, mut make: impl FnMut(Shape) -> Result<B>) -> Result<Self> {
-        let Blueprint { program, geometry, vocabulary, chain, side, classifier, .. } = blueprint;
+    pub fn new(
+        schedule: &EngineSchedule,
+        mut make: impl FnMut(Shape) -> Result<B>,
+    ) -> Result<Self> {
+        let EngineSchedule { program, ir, geometry, vocabulary, main, side, classifier, .. } =
+            schedule;
         let mut all =
             |shapes: &[Shape]| shapes.iter().map(|&shape| make(shape)).collect::<Result<Vec<B>>>();
         let wide = |width| port_shape(Type::Activation(width), *geometry);
         let (hidden, logits) = (wide(program.width()), wide(vocabulary.shard_rows));
 
-        let forward = forward_results(blueprint, &mut all)?;
-        let layers = blueprint.layers.iter().flatten();
-        let backward = layers.filter_map(|layer| Some(layer.backward.as_ref()?.chain));
-        let mut handed = vec![[Vec::new(), Vec::new()]; chain.len()];
-        for recipe in backward.chain(classifier.backward) {
-            let shapes = &chain[recipe].result_shapes()[1..];
-            handed[recipe] = [all(shapes)?, all(shapes)?];
-        }
-        let gradients = if blueprint.workload.optimizer.is_some() { 3 } else { 0 };
-        let (shards, classified) = (vocabulary.count(), chain[classifier.forward].result_shapes());
+        let placed = ir.place(|step| schedule.uses_side_lane(step));
+        let shared = all(&placed.types.iter().map(|ty| wide(ty.width())).collect::<Vec<_>>())?;
+        let (shards, classified) = (vocabulary.count(), main[classifier.forward].result_shapes());
         Ok(Self {
-            forward,
-            handed,
-            gradients: all(&vec![hidden; gradients])?,
+            activations: placed
+                .of_value
+                .iter()
+                .map(|buffer| buffer.map(|index| shared[index].clone()))
+                .collect(),
             weight_gradients: side
                 .iter()
-                .map(|recipe| all(&recipe.result_shapes()))
+                .map(|spec| all(&spec.result_shapes()))
                 .collect::<Result<_>>()?,
             classified: (0..shards).map(|_| all(&classified)).collect::<Result<_>>()?,
             padding: all(&vec![[1, vocabulary.shard_rows, 1, 1]; shards])?,
-            embedded: make(hidden)?,
+            d_logits: all(&[logits; 2][..if classifier.weight_grads.is_some() { 2 } else { 0 }])?,
             zeros: make(hidden)?,
+            partial_sum: make(hidden)?,
             targets: make(logits)?,
             shares: make([1, 1, 1, geometry.tokens()])?,
         })
     }
-}
 
-/// Nothing reads the results of an untrained call twice, so such calls take turns with two sets.
-fn forward_results<B: Clone>(
-    blueprint: &Blueprint,
-    mut make: impl FnMut(&[Shape]) -> Result<Vec<B>>,
-) -> Result<Vec<Vec<B>>> {
-    let (mut sets, mut results) = (HashMap::new(), Vec::new());
-    for (index, call) in blueprint.program.calls.iter().enumerate() {
-        let recipe = blueprint.layer_of(call).forward;
-        let turn = if index + 1 < blueprint.first_trained_call() { index % 2 } else { 2 + index };
-        let set: &mut Vec<B> = match sets.entry((recipe, turn)) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(make(&blueprint.chain[recipe].result_shapes())?),
-        };
-        results.push(set.clone());
+    /// The buffer of an activation.
+    pub fn of(&self, value: ValueId) -> &B {
+        self.activations[value].as_ref().expect("the value is an activation")
     }
-    Ok(results)
 }

@@ -1,152 +1,123 @@
-//! The forward pass and the loss.
+//! The forward pass, up to each target's log-probability.
 
-use anetrain_ir::{Batch, Call, Result};
-use half::f16;
+use std::collections::HashMap;
 
-use super::{Parameters, Trainer};
-use crate::buffer::{Buffer, Stored};
-use crate::kernel::Site;
-use crate::lower::Geometry;
+use anetrain_ir::{Action, Batch, Callee, ParamId, Result, Step, ValueId};
 
-/// One group of a micro-batch's rows, each padded with untrained tokens that see only themselves.
-pub struct Pass {
-    pub tokens: Vec<u32>,
-    pub targets: Vec<u32>,
-    positions: Vec<u32>,
-}
+use super::buffers::Buffers;
+use super::group::RowGroup;
+use super::schedule::EngineSchedule;
+use crate::buffer::{Buffer, ScaledBuffer};
+use crate::kernel::{CallSite, Kernel};
+use crate::parameters::Parameters;
 
-impl Pass {
-    pub fn new(batch: &Batch, seq: usize, geometry: Geometry, index: usize) -> Self {
-        let pad = |values: &[u32], filler: u32| {
-            let mut padded = vec![filler; geometry.tokens()];
-            let rows = values.chunks(seq).skip(index * geometry.sequences);
-            padded
-                .chunks_mut(geometry.seq)
-                .zip(rows)
-                .for_each(|(into, row)| into[..seq].copy_from_slice(row));
-            padded
-        };
-        Self {
-            tokens: pad(&batch.tokens, batch.tokens[0]),
-            targets: pad(&batch.targets, Batch::UNTRAINED),
-            positions: pad(&batch.positions, 0),
-        }
-    }
-
-    /// Runs `work` while `buffer` has a one at each target that lies in this shard.
-    pub fn with_targets<R>(
-        &self,
-        buffer: &Buffer,
-        shard: usize,
-        work: impl FnOnce(Stored) -> Result<R>,
-    ) -> Result<R> {
-        let mark = |value: f16| {
-            buffer.write(|data| {
-                for (token, &target) in self.targets.iter().enumerate() {
-                    if target != Batch::UNTRAINED && target as usize / buffer.rows == shard {
-                        data[target as usize % buffer.rows * buffer.stride() + token] = value;
-                    }
-                }
-            })
-        };
-        mark(f16::ONE)?;
-        let result = work(buffer.unscaled(1.0));
-        mark(f16::ZERO)?;
-        result
-    }
-
-    /// From each shard's log-sum-exp of each token's logits, finds [`Tape::shares`], and adds that
-    /// of the whole vocabulary to `loss`.
-    fn join_shards(&self, log_sums: &[Vec<f64>], loss: &mut f64) -> Vec<Vec<f32>> {
-        let tokens = self.targets.len();
-        let mut shares = vec![vec![0.0; tokens]; log_sums.len()];
-        for token in (0..tokens).filter(|&token| self.targets[token] != Batch::UNTRAINED) {
-            let parts = || log_sums.iter().map(|shard| shard[token]);
-            let largest = parts().fold(f64::NEG_INFINITY, f64::max);
-            let total = largest + parts().map(|part| (part - largest).exp()).sum::<f64>().ln();
-            for (shard, part) in shares.iter_mut().zip(parts()) {
-                shard[token] = (part - total).exp() as f32;
-            }
-            *loss += total;
-        }
-        shares
-    }
-}
-
-/// What the forward pass leaves for the backward pass.
+/// What the steps of one group of rows have computed so far.
+#[derive(Default)]
 pub struct Tape {
-    pub loss: f64,
-    /// The input of each call, then that of the classifier.
-    pub hidden: Vec<Stored>,
-    /// The results of each call.
-    pub results: Vec<Vec<Stored>>,
+    /// Each activation's buffer, with the scale that it was written at.
+    pub activations: HashMap<ValueId, ScaledBuffer>,
     /// By shard and token: the shard's share of the probability, or zero for an untrained token.
     pub shares: Vec<Vec<f32>>,
 }
 
-/// The surfaces of a call's parameters.
-pub fn weights_of<'a>(
-    call: &'a Call,
-    parameters: &'a Parameters,
-) -> impl Iterator<Item = Stored> + 'a {
-    call.params.iter().map(|id| parameters[id].shards[0].clone())
+/// Runs steps on the calling thread, one after another.
+pub struct MainLane<'a, 'k> {
+    pub schedule: &'a EngineSchedule,
+    pub buffers: &'a Buffers<Buffer>,
+    pub parameters: &'a Parameters,
+    pub group: &'a RowGroup,
+    pub kernels: &'k mut [Kernel],
+    pub tape: &'k mut Tape,
 }
 
-impl Trainer {
-    pub(super) fn forward(&mut self, pass: &Pass) -> Result<Tape> {
-        let (hidden, results) = self.timed("forward", |trainer| trainer.run_calls(pass))?;
-        let last = hidden.last().expect("the embedding is the first hidden state");
-        let (loss, shares) = self.timed("classifier", |trainer| trainer.classify(pass, last))?;
-        Ok(Tape { loss, hidden, results, shares })
+impl MainLane<'_, '_> {
+    /// A step's activations, and the surfaces of its weights unless those are compiled in.
+    pub fn operands(&self, step: &Step) -> Vec<ScaledBuffer> {
+        let fetch = |value: &ValueId| match self.tape.activations.get(value) {
+            None if self.schedule.has_constants => None,
+            None => Some(self.parameters[&ParamId(*value)].shards[0].clone()),
+            activation => activation.cloned(),
+        };
+        step.operands.iter().filter_map(fetch).collect()
     }
 
-    fn run_calls(&mut self, pass: &Pass) -> Result<(Vec<Stored>, Vec<Vec<Stored>>)> {
-        let Self { blueprint, parameters, buffers, chain, tables, .. } = self;
-        tables.set_positions(&pass.positions)?;
-        let mut hidden =
-            vec![parameters[&blueprint.program.embedding].embed(&pass.tokens, &buffers.embedded)?];
-        let mut results = Vec::new();
-        for (index, call) in blueprint.program.calls.iter().enumerate() {
-            let mut operands = vec![hidden[index].clone()];
-            if !blueprint.has_constants {
-                operands.extend(weights_of(call, parameters));
+    pub fn call(&mut self, step: &Step, callee: &Callee) -> Result<()> {
+        let operands = self.operands(step);
+        let buffers: Vec<Buffer> =
+            step.results.iter().map(|&value| self.buffers.of(value).clone()).collect();
+        let kernel =
+            self.schedule.kernel_of[callee.function].expect("a called function has a kernel");
+        let site = CallSite { index: callee.call, name: &callee.name };
+        let results = self.kernels[kernel].run(site, &operands, &buffers)?;
+        self.tape.activations.extend(step.results.iter().copied().zip(results));
+        Ok(())
+    }
+
+    /// Runs the steps before the score, and returns the last hidden state.
+    pub fn run_layers(&mut self) -> Result<ScaledBuffer> {
+        for step @ Step { action, operands, results } in &self.schedule.ir.steps {
+            match action {
+                Action::Embed => {
+                    let table = &self.parameters[&ParamId(operands[0])];
+                    let embedded = table.embed(&self.group.tokens, self.buffers.of(results[0]))?;
+                    self.tape.activations.insert(results[0], embedded);
+                }
+                Action::Call(callee) => self.call(step, callee)?,
+                Action::Score => return Ok(self.tape.activations[&operands[0]].clone()),
+                Action::ScoreGrad | Action::EmbedGrad(_) | Action::Finish(_) => break,
             }
-            let kernel = &mut chain[blueprint.layer_of(call).forward];
-            let site = Site { index, name: &call.name };
-            let outputs = kernel.run(site, &operands, &buffers.forward[index])?;
-            hidden.push(outputs[0].clone());
-            results.push(outputs);
         }
-        Ok((hidden, results))
+        unreachable!("a forward pass ends with the score")
     }
 
-    fn classify(&mut self, pass: &Pass, hidden: &Stored) -> Result<(f64, Vec<Vec<f32>>)> {
-        let Self { blueprint, parameters, buffers, chain, .. } = self;
-        let mut log_sums: Vec<Vec<f64>> = Vec::new();
-        let mut loss = 0.0;
-        for (index, weight) in parameters[&blueprint.program.classifier].shards.iter().enumerate() {
-            let results = pass.with_targets(&buffers.targets, index, |targets| {
-                let operands =
-                    [hidden.clone(), weight.clone(), buffers.padding[index].unscaled(1.0), targets];
-                chain[blueprint.classifier.forward].run(
-                    Site { index, name: "the classifier" },
-                    &operands,
-                    &buffers.classified[index],
-                )
-            })?;
-            let (largest, likeliest, picked) =
-                (results[0].to_vec()?, results[1].to_vec()?, results[2].to_vec()?);
+    /// Classifies a shard of the vocabulary at a time, and joins the shards' softmaxes on the host.
+    /// Returns the log-probability of each token's target, or zero.
+    pub fn score(&mut self, hidden: &ScaledBuffer) -> Result<Vec<f64>> {
+        let Self { schedule, buffers, group, .. } = *self;
+        // By token: the target's logit. By shard and token: the log-sum-exp of the shard's logits.
+        let (mut scores, mut log_sums) = (vec![0.0; group.tokens.len()], Vec::new());
+        for (index, weight) in
+            self.parameters[&schedule.program.classifier].shards.iter().enumerate()
+        {
+            let site = CallSite { index, name: "the classifier" };
+            let results = group.with_targets(
+                &buffers.targets,
+                index,
+                |_| 1.0,
+                |targets| {
+                    let operands = [
+                        hidden.clone(),
+                        weight.clone(),
+                        buffers.padding[index].unscaled(1.0),
+                        targets,
+                    ];
+                    self.kernels[schedule.classifier.forward].run(
+                        site,
+                        &operands,
+                        &buffers.classified[index],
+                    )
+                },
+            )?;
+            let (largest, likeliest) = (results[0].to_vec()?, results[1].to_vec()?);
             // The likeliest token has probability `exp(largest - log_sum)`.
-            log_sums.push(
-                largest
-                    .iter()
-                    .zip(likeliest)
-                    .map(|(&logit, p)| f64::from(logit) - f64::from(p).ln())
-                    .collect(),
-            );
-            loss -= picked.into_iter().map(f64::from).sum::<f64>();
+            let log_sum = |(&logit, p): (&f32, f32)| f64::from(logit) - f64::from(p).ln();
+            log_sums.push(largest.iter().zip(likeliest).map(log_sum).collect::<Vec<f64>>());
+            // The target's logit reads zero in every shard but its own.
+            scores
+                .iter_mut()
+                .zip(results[2].to_vec()?)
+                .for_each(|(sum, logit)| *sum += f64::from(logit));
         }
-        let shares = pass.join_shards(&log_sums, &mut loss);
-        Ok((loss, shares))
+        self.tape.shares = vec![vec![0.0; scores.len()]; log_sums.len()];
+        for token in (0..scores.len()).filter(|&token| group.targets[token] != Batch::UNTRAINED) {
+            let parts = || log_sums.iter().map(|shard| shard[token]);
+            let largest = parts().fold(f64::NEG_INFINITY, f64::max);
+            let total = largest + parts().map(|part| (part - largest).exp()).sum::<f64>().ln();
+            for (shares, part) in self.tape.shares.iter_mut().zip(parts()) {
+                shares[token] = (part - total).exp() as f32;
+            }
+            scores[token] -= total;
+        }
+        Ok(scores)
     }
 }

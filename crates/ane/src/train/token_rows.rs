@@ -1,14 +1,13 @@
 //! Token rows, which the host looks after: the engine's programs are those of a frozen table.
 
-use anetrain_cpu::{Matrix, gemm};
 use anetrain_ir::{ParamId, Program, Result, Slot};
+use anetrain_kernels::{Matrix, gemm};
 use half::f16;
 
-use super::Parameters;
-use super::blueprint::Blueprint;
-use super::forward::{Pass, Tape};
-use crate::buffer::{Buffer, Stored, add_widened, narrow, peak_of};
-use crate::parameters::{Sharding, weight_scale};
+use super::forward::MainLane;
+use super::schedule::EngineSchedule;
+use crate::buffer::{ScaledBuffer, add_widened, amax_of, narrow};
+use crate::parameters::{Parameters, Sharding, weight_scale};
 use crate::scaling::Scale;
 
 /// Keeps a copy of a table's token rows in the table's fp16 surfaces.
@@ -31,7 +30,7 @@ struct FrozenShard {
 impl RowsInTable {
     /// The table has just been written.
     pub fn new(table: ParamId, rows: ParamId, parameters: &Parameters) -> Self {
-        let frozen = |shard: &Stored| FrozenShard { scale: shard.scale, halves: None };
+        let frozen = |shard: &ScaledBuffer| FrozenShard { scale: shard.scale, halves: None };
         Self { table, rows, shards: parameters[&table].shards.iter().map(frozen).collect() }
     }
 
@@ -44,8 +43,8 @@ impl RowsInTable {
         for (index, (shard, frozen)) in table.shards.iter_mut().zip(&mut self.shards).enumerate() {
             let (first, ids) = ids_in_shard(program, sharding, index);
             let rows = &rows[first * sharding.columns..][..ids.len() * sharding.columns];
-            // A peak that is not finite must reach `weight_scale`, and `max` would drop a NaN.
-            let scale = weight_scale(param, peak_of(&[frozen.scale.peak, peak_of(rows)]))?;
+            // An amax that is not finite must reach `weight_scale`, and `max` would drop a NaN.
+            let scale = weight_scale(param, amax_of(&[frozen.scale.amax, amax_of(rows)]))?;
             frozen.rescale(shard, scale)?;
             let stride = shard.buffer.stride();
             shard.buffer.write(|data| {
@@ -60,7 +59,7 @@ impl RowsInTable {
 }
 
 impl FrozenShard {
-    fn rescale(&mut self, shard: &mut Stored, scale: Scale) -> Result<()> {
+    fn rescale(&mut self, shard: &mut ScaledBuffer, scale: Scale) -> Result<()> {
         if std::mem::replace(&mut shard.scale, scale).exponent == scale.exponent {
             return Ok(());
         }
@@ -85,17 +84,19 @@ fn ids_in_shard(program: &Program, sharding: Sharding, shard: usize) -> (usize, 
     (first, &ids[first..end])
 }
 
-/// The gradient of the classifier's token rows, `[ids, width]`. `probabilities` gives the forward
-/// pass's result for each shard: `[shard's rows, tokens]`, normalised within the shard.
-pub fn classifier_gradient<'a>(
-    blueprint: &Blueprint,
-    pass: &Pass,
-    tape: &Tape,
-    probabilities: impl Iterator<Item = &'a Buffer>,
+/// The gradient of the classifier's token rows, `[ids, width]`, with a weight for each token.
+pub fn classifier_gradient(
+    lane: &MainLane<'_, '_>,
+    hidden: &ScaledBuffer,
+    weights: &[f32],
 ) -> Result<Vec<f32>> {
-    let Blueprint { program, vocabulary, .. } = blueprint;
+    let MainLane {
+        schedule: EngineSchedule { program, vocabulary, .. }, buffers, group, tape, ..
+    } = lane;
+    // By shard: `[shard's rows, tokens]`, normalised within the shard.
+    let probabilities = buffers.classified.iter().map(|results| &results[3]);
     let (count, tokens, width) =
-        (program.token_row_ids().len(), pass.tokens.len(), program.width());
+        (program.token_row_ids().len(), group.tokens.len(), program.width());
     let mut d_logits = vec![0.0; count * tokens];
     for (shard, (buffer, shares)) in probabilities.zip(&tape.shares).enumerate() {
         let (first, ids) = ids_in_shard(program, *vocabulary, shard);
@@ -103,13 +104,14 @@ pub fn classifier_gradient<'a>(
             for (&id, row) in ids.iter().zip(d_logits.chunks_mut(tokens).skip(first)) {
                 let start = id as usize % vocabulary.shard_rows * buffer.stride();
                 add_widened(&data[start..], 1.0, row);
-                for ((value, share), &target) in row.iter_mut().zip(shares).zip(&pass.targets) {
-                    *value = *value * share - f32::from(u8::from(target == id));
+                for (token, value) in row.iter_mut().enumerate() {
+                    let wanted = f32::from(u8::from(group.targets[token] == id));
+                    *value = (*value * shares[token] - wanted) * weights[token];
                 }
             }
         })?;
     }
-    let hidden = tape.hidden[program.calls.len()].to_vec()?;
+    let hidden = hidden.to_vec()?;
     let hidden = Matrix::new(&hidden, width, tokens).transposed();
     let mut gradient = vec![0.0; count * width];
     gemm(Matrix::new(&d_logits, count, tokens), hidden, &mut gradient, width);

@@ -139,7 +139,7 @@ fn weights_that_are_compiled_in_get_no_surface_and_cannot_be_read() {
     let case = cases().into_iter().find(|case| case.name == "fake_quant_product").unwrap();
     let mut padded = case.clone();
     let ty = Type::Matrix(256, 256);
-    padded.program.params.push(Param { name: "unused".into(), ty, trainable: false });
+    padded.program.params.push(Param::new("unused", ty, false));
     padded.weights.push(vec![1.0; 256 * 256]);
     let [before, after] = [case, padded].map(|case| {
         let (device, simulator, _) = watched();

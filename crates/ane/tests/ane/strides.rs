@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use anetrain_ane::{Ane, AneOptions};
 use anetrain_ane_sim::Simulator;
-use anetrain_ane_sys::{Chip, Driver, DriverError, DriverInfo, Model, Port, Request, Surface};
+use anetrain_ane_sys::{
+    Chip, CompiledProgram, Driver, DriverError, DriverInfo, Port, Request, Surface,
+};
 use anetrain_conformance::{Case, Llama};
 use anetrain_mil_eval::{read_port, write_port};
 
@@ -18,7 +20,7 @@ struct Spaced(Simulator);
 
 struct SpacedModel {
     simulator: Simulator,
-    inner: Box<dyn Model>,
+    inner: Box<dyn CompiledProgram>,
     ports: [Vec<Port>; 2],
 }
 
@@ -33,7 +35,11 @@ impl Driver for Spaced {
         self.0.info()
     }
 
-    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn Model>, DriverError> {
+    fn load(
+        &self,
+        text: &str,
+        blob: Option<&[u8]>,
+    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
         let inner = self.0.load(text, blob)?;
         let space =
             |port: &Port| Port { strides: port.strides.map(|stride| 2 * stride), ..port.clone() };
@@ -47,7 +53,7 @@ impl Driver for Spaced {
     }
 }
 
-impl Model for SpacedModel {
+impl CompiledProgram for SpacedModel {
     fn inputs(&self) -> &[Port] {
         &self.ports[0]
     }

@@ -2,7 +2,6 @@
 
 use std::process::ExitCode;
 
-use super::data_options::command_without_fields;
 use super::output;
 
 /// The result of a command.
@@ -30,7 +29,7 @@ impl Failure {
     /// Prints what there is to say, and gives the exit status.
     pub fn report(self) -> ExitCode {
         if let Self::Error(message) | Self::Usage(message) = &self {
-            let message = message.replace(anetrain_data::SAME_COMMAND, &command_without_fields());
+            let message = message.replace(anetrain::Error::SAME_COMMAND, &command_without_fields());
             output::note(format_args!("error: {message}"));
         }
         ExitCode::from(match self {
@@ -45,4 +44,19 @@ impl<E: std::error::Error> From<E> for Failure {
     fn from(error: E) -> Self {
         Self::Error(error.to_string())
     }
+}
+
+/// The command that was run, without the options that name fields, for an error to add others to.
+fn command_without_fields() -> String {
+    const FIELDS: [&str; 3] = ["--prompt-field", "--completion-field", "--text-field"];
+    let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    let mut command = String::from("anetrain");
+    while let Some(word) = words.next() {
+        if FIELDS.contains(&&*word) {
+            words.next();
+        } else if !word.split_once('=').is_some_and(|(name, _)| FIELDS.contains(&name)) {
+            command = format!("{command} {}", shlex::try_quote(&word).unwrap_or_default());
+        }
+    }
+    command
 }

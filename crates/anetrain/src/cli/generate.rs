@@ -11,8 +11,7 @@ use anetrain::{
 };
 use serde_json::{Value, json};
 
-use super::data_options::DataArgs;
-use super::options::{DeviceArgs, ModelArgs, UnusedShape, non_negative, open_device};
+use super::options::{DeviceArgs, ModelArgs, UnusedShape, open_device};
 use super::{Common, Failure, Outcome, output};
 
 /// Continue a prompt, chat, or answer each row of some data
@@ -27,20 +26,8 @@ pub struct Args {
     /// The text to continue, or the first message of a chat
     #[arg(long, value_name = "P", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// The most new tokens, for each answer in a chat
-    #[arg(long, value_name = "N", default_value_t = GenerateOptions::default().max_tokens)]
-    max_tokens: usize,
-    /// Higher is more random, and 0 always takes the likeliest token
-    #[arg(long, value_name = "T", value_parser = non_negative, allow_negative_numbers = true,
-          default_value_t = GenerateOptions::default().temperature)]
-    temperature: f64,
-    /// Draw from the likeliest tokens that together have this probability
-    #[arg(long, value_name = "P", value_parser = probability, allow_negative_numbers = true,
-          default_value_t = GenerateOptions::default().top_p)]
-    top_p: f64,
-    /// Draw from at most this many tokens [default: all]
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
+    #[command(flatten)]
+    options: GenerateOptions,
     /// Hold a conversation in the model's chat template: one message a line, until Ctrl-D
     #[arg(long)]
     chat: bool,
@@ -48,7 +35,10 @@ pub struct Args {
     #[arg(long, value_name = "P", conflicts_with_all = ["prompt", "prefill_device"], help_heading = "Data")]
     data: Option<PathBuf>,
     #[command(flatten)]
-    reading: DataArgs,
+    reading: DataOptions,
+    /// The column or key of each plain text
+    #[arg(long, value_name = "NAME", conflicts_with = "prompt_field", help_heading = "Data")]
+    text_field: Option<String>,
     /// Read the prompt on this device, such as gpu, and hand its cache to --device
     #[arg(long, value_name = "D")]
     prefill_device: Option<DeviceKind>,
@@ -59,7 +49,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    let reading = args.reading.options();
+    let reading = args.reading.clone();
     check_reading(&args, &reading)?;
     let model = args.model.load(common)?;
     let device = args.device.open()?;
@@ -72,13 +62,12 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         simulated: device.is_simulated(),
         closed: Arc::default(),
     };
-    let mut options = GenerateOptions::default();
-    (options.max_tokens, options.seed) = (args.max_tokens, common.seed.unwrap_or(0));
-    (options.temperature, options.top_p) = (args.temperature, args.top_p);
-    (options.top_k, options.stop) = (args.top_k.unwrap_or(0), Some(screen.closed.clone()));
+    let mut options = args.options;
+    options.seed = common.seed.unwrap_or(0);
+    options.stop = Some(screen.closed.clone());
     if let Some(data) = &args.data {
         let mut answering = AnswerOptions::default();
-        (answering.data, answering.text_field) = (reading, args.reading.text_field);
+        (answering.data, answering.text_field) = (reading, args.text_field);
         answering.generate = options;
         return answer_rows(&model, &device, data, &answering, &screen);
     }
@@ -97,7 +86,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
 /// Refuses the options for data where they would have no effect.
 fn check_reading(args: &Args, reading: &DataOptions) -> Outcome {
     let DataOptions { prompt_field, split, subset, system, chat_template, .. } = reading;
-    let for_rows = [prompt_field, &args.reading.text_field, split, subset];
+    let for_rows = [prompt_field, &args.text_field, split, subset];
     let for_chats =
         system.is_some() || chat_template.is_some() || reading.chat_template_kwargs.is_some();
     let unmet = match args.data {
@@ -238,9 +227,4 @@ fn warn_of(generation: &Generation) {
         let tokens = generation.prompt_tokens + generation.token_ids.len();
         output::warn(format_args!("stopped because the model's context of {tokens} is full"));
     }
-}
-
-fn probability(text: &str) -> Result<f64, String> {
-    let in_range = |p: &f64| (0.0..=1.0).contains(p);
-    text.parse().ok().filter(in_range).ok_or_else(|| "give a number from 0 to 1".into())
 }

@@ -2,14 +2,11 @@
 //!
 //! Results go to stdout, and everything else to stderr. Both go through [`output`].
 
-mod data_options;
-mod distributed;
 mod failure;
 mod interrupt;
 mod observer;
 mod options;
 mod output;
-mod training_options;
 
 mod bench;
 mod completions;

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use anetrain::{AneForm, Device, DeviceKind, DeviceOptions, LoadOptions, Model};
+use anetrain::{
+    AneForm, Device, DeviceKind, DeviceOptions, LoadOptions, Model, TrainOptions, WeightGrads,
+};
 
 use super::{Failure, Outcome, output};
 
@@ -67,11 +69,16 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
+    pub fn options(&self, common: &Common) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        options.tokenizer = self.tokenizer.clone();
+        options.seed = common.seed.unwrap_or(0);
+        options
+    }
+
     /// Opens the model, and tells the user what there is to know about it.
     pub fn load(&self, common: &Common) -> Outcome<Model> {
-        let mut options = LoadOptions::default();
-        (options.tokenizer, options.seed) = (self.tokenizer.clone(), common.seed.unwrap_or(0));
-        let model = Model::load_with(&self.model, &options)?;
+        let model = Model::load_with(&self.model, &self.options(common))?;
         model.notices().iter().for_each(output::notice);
         Ok(model)
     }
@@ -80,6 +87,10 @@ impl ModelArgs {
 pub const MODEL_HELP: &str = "A Hugging Face folder or hub id, a run folder, a llama2.c .bin, a \
     maderix/ANE checkpoint, a config.json, or a preset: tiny, stories15m, stories42m, \
     stories110m, smollm2-135m, qwen3-0.6b";
+
+pub const DATA_HELP: &str = "Text, JSON, JSON Lines, CSV, TSV (each also as .gz), Parquet, a .bin \
+    of u16 token ids, a file from `tokenize`, a folder of these, a hub data set as owner/name, or \
+    `sample` for some built-in stories";
 
 pub const TOKENIZER_HELP: &str =
     "A tokenizer.json, a hub id, a llama2.c tokenizer, or `bytes` [default: the model's own]";
@@ -119,7 +130,40 @@ impl DeviceArgs {
     }
 }
 
-/// Opens a device, and says so if `auto` had to settle for the CPU.
+/// The options of a training run, which `train`, `plan` and `bench train` all take.
+#[derive(Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct TrainingArgs {
+    #[command(flatten)]
+    device: DeviceArgs,
+    /// auto, ane or cpu: where weight gradients run beside a Neural Engine [default: auto]
+    #[arg(long, value_name = "WHERE")]
+    weight_grads: Option<WeightGrads>,
+    #[command(flatten)]
+    options: TrainOptions,
+}
+
+impl TrainingArgs {
+    pub fn options(&self, common: &Common) -> TrainOptions {
+        let mut options = self.options.clone();
+        options.seed = common.seed;
+        options
+    }
+
+    /// The device that was asked for. What the flags leave open is as in `earlier`.
+    pub fn device(
+        &self,
+        earlier: Option<(DeviceKind, DeviceOptions)>,
+    ) -> (DeviceKind, DeviceOptions) {
+        let (kind, mut options) = earlier.unwrap_or_default();
+        options.ane_form = self.device.ane_form.unwrap_or(options.ane_form);
+        options.weight_grads = self.weight_grads.unwrap_or(options.weight_grads);
+        options.strict |= self.device.strict;
+        (self.device.device.unwrap_or(kind), options)
+    }
+}
+
+/// Opens a device, and says so if `auto` had to take the CPU.
 pub fn open_device(kind: DeviceKind, options: &DeviceOptions) -> Outcome<Device> {
     let device = Device::with_options(kind, options)?;
     device.notice().into_iter().for_each(output::notice);
@@ -129,12 +173,6 @@ pub fn open_device(kind: DeviceKind, options: &DeviceOptions) -> Outcome<Device>
 /// Parses a whole number of at least 1.
 pub fn positive(text: &str) -> Result<usize, String> {
     text.parse().ok().filter(|&n| n > 0).ok_or_else(|| "give a whole number of at least 1".into())
-}
-
-/// Parses a finite number of at least 0.
-pub fn non_negative(text: &str) -> Result<f64, String> {
-    let in_range = |x: &f64| (0.0..=f64::from(f32::MAX)).contains(x);
-    text.parse().ok().filter(in_range).ok_or_else(|| "give a finite number of at least 0".into())
 }
 
 fn thread_count(text: &str) -> Result<usize, String> {

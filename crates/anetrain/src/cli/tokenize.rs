@@ -2,16 +2,12 @@
 
 use std::fmt::{Display, Write};
 use std::io::{self, IsTerminal};
-use std::ops::Range;
 use std::path::PathBuf;
 
-use anetrain::internal;
-use anetrain_data::{Corpus, Dataset, ReadOptions};
-use anetrain_text::{Detokenizer, Tokenizer};
+use anetrain::{Example, Model, TokenizeOptions, Tokenized};
 
-use super::data_options::{DATA_HELP, DataArgs};
-use super::options::{ModelArgs, UnusedDevice, UnusedShape};
-use super::{Common, Failure, Outcome, output};
+use super::options::{DATA_HELP, ModelArgs, UnusedDevice, UnusedShape};
+use super::{Common, Outcome, output};
 
 /// How many tokens a terminal is shown. A pipe gets them all.
 const TERMINAL_TOKENS: u64 = 4096;
@@ -30,17 +26,8 @@ pub struct Args {
     model: ModelArgs,
     #[arg(long, value_name = "P", help = DATA_HELP)]
     data: PathBuf,
-    /// Write a token file, which --data then takes in place of the text
-    #[arg(long, value_name = "FILE")]
-    out: Option<PathBuf>,
     #[command(flatten)]
-    reading: DataArgs,
-    /// Held-out data, in place of a split of --data
-    #[arg(long, value_name = "P", conflicts_with = "split", help_heading = "Data")]
-    valid: Option<PathBuf>,
-    /// Train on prompts and users' turns too, not only on answers
-    #[arg(long, help_heading = "Data")]
-    train_on_prompts: bool,
+    options: TokenizeOptions,
     #[command(flatten)]
     _shape: UnusedShape,
     #[command(flatten)]
@@ -48,146 +35,100 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    if let Some(out) = &args.out {
-        anetrain_data::check_replaceable(out)?;
-        anetrain_data::check_outside(&args.data, out)?;
-    }
-    let subject = internal::open(&args.model.model, 0, false)?;
-    let subject = internal::with_tokenizer(subject, args.model.tokenizer.as_deref())?;
-    let options = args.reading.options();
-    let subject = subject.with_template(&options)?;
-    let reading = ReadOptions {
-        may_grow: true,
-        tuned_joined: false,
-        text_field: args.reading.text_field.as_deref(),
-        train_on_prompts: args.train_on_prompts,
-        ..subject.reading(&options)
-    };
-    let data = match options.split {
-        Some(_) => Dataset::open_split(&args.data, &reading)?,
-        None => Dataset::open(&args.data, args.valid.as_deref(), &reading)?,
-    };
-    data.warnings().iter().for_each(output::warn);
-    let corpora = data.corpora();
-    let tokens: u64 = corpora.iter().map(|corpus| corpus.tokens()).sum();
-    if tokens == 0 {
-        let path = args.data.display();
-        return Err(Failure::new(format!("{path} has 0 tokens; give data that is not empty")));
-    }
-
-    let splits = [data.split_name.as_deref().unwrap_or("train"), "valid"];
-    let examples = splits.into_iter().zip(corpora).flat_map(|(split, corpus)| {
-        (1..).zip(corpus.examples()).map(move |(number, at)| Example { split, number, corpus, at })
-    });
-    if let Some(out) = &args.out {
-        data.write(out)?;
-        output::note(format_args!("Wrote {tokens} tokens to {}.", out.display()));
+    let mut load = args.model.options(common);
+    load.skip_weights = true;
+    let data = Model::load_with(&args.model.model, &load)?.tokenize(&args.data, &args.options)?;
+    data.notices().iter().for_each(output::warn);
+    if let Some(out) = &args.options.out {
+        output::note(format_args!("Wrote {} tokens to {}.", data.tokens(), out.display()));
+        let options = &args.options.data;
         let shapes_chats = options.chat_template.is_some()
             || options.system.is_some()
             || options.chat_template_kwargs.is_some();
-        if shapes_chats && data.chat_tokenizer.is_some() {
+        if shapes_chats && data.has_chats() {
             output::notice(
                 "A token file holds no template. Give `train` the same options for chats, so that \
                  the model is saved with it.",
             );
         }
     }
-    let mut examples = examples.take_while(|_| !output::is_closed());
     if common.json {
-        examples.try_for_each(|example| example.print_json())
-    } else if args.out.is_none() {
-        show(examples, data.chat_tokenizer.as_ref().or(subject.tokenizer.as_ref()), tokens)
+        while_open(data.examples()).try_for_each(|example| print_json(&example))
+    } else if args.options.out.is_none() {
+        show(&data)
     } else {
         Ok(())
     }
 }
 
-/// An example, or one file of a stream. It may be too long to hold in memory.
-struct Example<'a> {
-    split: &'a str,
-    number: usize,
-    corpus: &'a Corpus,
-    at: Range<u64>,
+/// The items, until nobody reads stdout any more.
+fn while_open<T>(items: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+    items.take_while(|_| !output::is_closed())
 }
 
-impl Example<'_> {
-    fn blocks(&self) -> impl Iterator<Item = Range<u64>> {
-        Corpus::blocks(self.at.clone()).take_while(|_| !output::is_closed())
-    }
+fn print_json(example: &Example) -> Outcome {
+    output::raw("{\"token_ids\":[");
+    print_items(example.ids())?;
+    output::raw("],\"trained\":[");
+    print_items(example.trained())?;
+    output::raw(&format!("],\"split\":{}}}\n", anetrain_events::printable_json(&example.split)));
+    Ok(())
+}
 
-    fn print_json(&self) -> Outcome {
-        output::raw("{\"token_ids\":[");
-        self.print_items(Corpus::ids)?;
-        output::raw("],\"trained\":[");
-        self.print_items(Corpus::trained)?;
-        output::raw(&format!("],\"split\":{}}}\n", anetrain_events::printable_json(&self.split)));
-        Ok(())
+fn print_items<T: Display>(blocks: impl Iterator<Item = anetrain::Result<Vec<T>>>) -> Outcome {
+    for (index, block) in while_open(blocks).enumerate() {
+        let mut text = String::new();
+        block?.iter().try_for_each(|item| write!(text, ",{item}"))?;
+        output::raw(&text[usize::from(index == 0)..]);
     }
+    Ok(())
+}
 
-    fn print_items<T: Display>(
-        &self,
-        read: fn(&Corpus, Range<u64>) -> anetrain_data::Result<Vec<T>>,
-    ) -> Outcome {
-        for block in self.blocks() {
-            let mut text = String::new();
-            for item in read(self.corpus, block.clone())? {
-                write!(text, ",{item}")?;
-            }
-            output::raw(&text[usize::from(block.start == self.at.start)..]);
-        }
-        Ok(())
-    }
-
-    /// Prints at most `limit` tokens. Without a tokenizer each is its id.
-    fn show(&self, tokenizer: Option<&Tokenizer>, colour: bool, limit: u64) -> Outcome {
-        let Self { split, number, corpus, at } = self;
-        let (tokens, trained) = (at.end - at.start, corpus.count_trained(at.clone())?);
-        output::line(format_args!("# {split} {number}: {tokens} tokens, {trained} trained"));
-        let (mut detokenizer, mut in_trained) = (tokenizer.map(Detokenizer::new), false);
-        let shown = Example { at: at.start..at.start + tokens.min(limit), ..*self };
-        for block in shown.blocks() {
-            let marked = corpus.ids(block.clone())?.into_iter().zip(corpus.trained(block)?);
-            let mut text = String::new();
-            for (index, (id, trains)) in marked.enumerate() {
-                let piece = detokenizer.as_mut().map_or_else(|| format!("{id} "), |d| d.push(id));
-                let piece = output::sanitize(&piece);
-                if colour {
-                    let shade = if trains { TRAINED } else { UNTRAINED }[index % 2];
-                    // A newline gets a mark of its own, and must not colour the rest of the row.
-                    let piece = piece.replace('\n', &format!("↵{PLAIN}\n{shade}"));
-                    write!(text, "{shade}{piece}{PLAIN}")?;
-                } else {
-                    if std::mem::replace(&mut in_trained, trains) != trains {
-                        text.push(if trains { '⟦' } else { '⟧' });
-                    }
-                    text.push_str(&piece);
+/// Prints an example while there are tokens `left` to show.
+fn show_example(example: &Example, colour: bool, left: &mut u64) -> Outcome {
+    let (Example { split, number, .. }, tokens, trained) =
+        (example, example.tokens(), example.trained_tokens()?);
+    output::line(format_args!("# {split} {number}: {tokens} tokens, {trained} trained"));
+    let mut in_trained = false;
+    for (pieces, trained) in while_open(example.texts().zip(example.trained())) {
+        let mut text = String::new();
+        for (index, (piece, trains)) in (0..*left).zip(pieces?.into_iter().zip(trained?)) {
+            let piece = output::sanitize(&piece);
+            *left -= 1;
+            if colour {
+                let shade = if trains { TRAINED } else { UNTRAINED }[index as usize % 2];
+                // A newline gets a mark of its own, and must not colour the rest of the row.
+                let piece = piece.replace('\n', &format!("↵{PLAIN}\n{shade}"));
+                write!(text, "{shade}{piece}{PLAIN}")?;
+            } else {
+                if std::mem::replace(&mut in_trained, trains) != trains {
+                    text.push(if trains { '⟦' } else { '⟧' });
                 }
+                text.push_str(&piece);
             }
-            output::raw(&text);
         }
-        output::raw(if in_trained { "⟧\n\n" } else { "\n\n" });
-        Ok(())
+        output::raw(&text);
+        if *left == 0 {
+            break;
+        }
     }
+    output::raw(if in_trained { "⟧\n\n" } else { "\n\n" });
+    Ok(())
 }
 
-fn show<'a>(
-    examples: impl Iterator<Item = Example<'a>>,
-    tokenizer: Option<&Tokenizer>,
-    tokens: u64,
-) -> Outcome {
+fn show(data: &Tokenized) -> Outcome {
     let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     let terminal = io::stdout().is_terminal();
     let colour = !is_set("NO_COLOR") && (terminal || is_set("CLICOLOR_FORCE"));
     let mut left = if terminal { TERMINAL_TOKENS } else { u64::MAX };
-    for example in examples {
-        example.show(tokenizer, colour, left)?;
-        left = left.saturating_sub(example.at.end - example.at.start);
+    for example in while_open(data.examples()) {
+        show_example(&example, colour, &mut left)?;
         if left == 0 {
             output::note(format_args!("These are the first {TERMINAL_TOKENS}; a pipe gets all."));
             break;
         }
     }
     let legend = if colour { "green" } else { "in ⟦brackets⟧" };
-    output::note(format_args!("{tokens} tokens. Those that train are {legend}."));
+    output::note(format_args!("{} tokens. Those that train are {legend}.", data.tokens()));
     Ok(())
 }

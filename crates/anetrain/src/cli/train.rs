@@ -3,14 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anetrain::events::{End, Outcome as RunOutcome};
-use anetrain::{Device, LoadOptions, Model, internal};
-use anetrain_train::{Alone, Ranks, Record};
+use anetrain::{Device, LoadOptions, Model, Ranks, SavedRun};
 
-use super::data_options::DATA_HELP;
 use super::observer::Observer;
-use super::options::{MODEL_HELP, TOKENIZER_HELP};
-use super::training_options::TrainingArgs;
-use super::{Common, Failure, Outcome, distributed, interrupt, output};
+use super::options::{DATA_HELP, MODEL_HELP, TOKENIZER_HELP, TrainingArgs};
+use super::{Common, Failure, Outcome, interrupt, output};
 
 /// The options that may stand alone: the first finds the rest, and the others only give advice.
 const STAND_ALONE: [&str; 3] = ["resume", "scratch", "ckpt"];
@@ -57,14 +54,26 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    if args.distributed {
-        distributed::run(args.resume, common, |ranks| train(args, common, ranks))
+    if !args.distributed {
+        return train(&args, common, &mut Ranks::alone());
+    }
+    let mut ranks = Ranks::join()?;
+    ranks.notice().filter(|_| common.threads.is_none()).into_iter().for_each(output::warn);
+    let alike = ranks.check_alike(args.resume).map_err(Failure::from);
+    let outcome = alike.and_then(|()| train(&args, common, &mut ranks));
+    let message = match &outcome {
+        Err(Failure::Error(message) | Failure::Usage(message)) => Some(message.as_str()),
+        Ok(()) | Err(Failure::Reported | Failure::Interrupted) => None,
+    };
+    let left = ranks.leave(message, |message| output::note(format_args!("error: {message}")));
+    if message.is_some() {
+        Err(Failure::Reported)
     } else {
-        train(args, common, &mut Alone)
+        left.map_err(Failure::from).and(outcome)
     }
 }
 
-fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
+fn train(args: &Args, common: &Common, ranks: &mut Ranks) -> Outcome {
     if args.ckpt.is_some() {
         return Err(Failure::Usage(
             "there is no --ckpt: a run keeps its checkpoint in --out DIR, and --resume continues \
@@ -72,34 +81,34 @@ fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
                 .into(),
         ));
     }
-    let mut load = LoadOptions::default();
-    load.seed = common.seed.unwrap_or(0);
-    if let Some(out) = args.out.clone().filter(|_| args.resume) {
-        let record = Record::read_shared(&out, ranks)?;
-        load.seed = record.settings.seed;
-        args.fill_in(record, &out, common)?;
-    }
-    let (Some(name), Some(data), Some(out)) = (&args.model, &args.data, &args.out) else {
-        return Err(Failure::Usage(
-            "give --model, --data and --out. In place of --scratch, a preset starts from random \
-             weights: anetrain train --model stories110m --data tokens.bin --out run"
-                .into(),
-        ));
+    let saved = args
+        .out
+        .as_ref()
+        .filter(|_| args.resume)
+        .map(|out| SavedRun::open(out, ranks))
+        .transpose()?;
+    let (model, data, out) = match (&saved, &args.model, &args.data, &args.out) {
+        (Some(saved), name, data, Some(out)) => {
+            Common { threads: saved.threads().filter(|_| common.threads.is_none()), ..*common }
+                .start_threads()?;
+            let model = saved.model(name.as_deref(), args.tokenizer.as_deref())?;
+            (model, data.as_deref().unwrap_or(saved.data()), out)
+        }
+        (None, Some(name), Some(data), Some(out)) => {
+            (new_model(name, args, common)?, data.as_path(), out)
+        }
+        _ => {
+            return Err(Failure::Usage(
+                "give --model, --data and --out. In place of --scratch, a preset starts from random \
+                 weights: anetrain train --model stories110m --data tokens.bin --out run"
+                    .into(),
+            ));
+        }
     };
-    load.tokenizer = args.tokenizer.clone();
-    let model = Model::load_with(name, &load)?;
-    let subject = internal::subject(&model);
-    if args.scratch && !args.resume && !subject.model.is_random() {
-        return Err(Failure::Usage(format!(
-            "--scratch asks for random weights, and {} has trained ones; give a preset or a \
-             config.json as --model",
-            name.display()
-        )));
-    }
-
-    let mut device_options = args.training.device_options();
+    let (kind, mut device_options) =
+        args.training.device(saved.as_ref().map(SavedRun::device).transpose()?);
     device_options.report_dir = Some(out.join("refused"));
-    let device = Device::with_options(args.training.device.kind(), &device_options)?;
+    let device = Device::with_options(kind, &device_options)?;
     let prints = ranks.rank() == 0;
     device.notice().filter(|_| prints).into_iter().for_each(output::notice);
     let mut options = args.training.options(common);
@@ -114,16 +123,16 @@ fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
     if prints {
         observer.wait();
     }
-    let end = internal::train(&model, &device, [data, out], &options, ranks, &mut |event| {
+    let end = model.train_on(ranks, &device, data, out, &options, |event| {
         // Until the first event there is nothing to save, and Ctrl-C need not wait.
         interrupt::defer_to(&options.stop);
         observer.show(event);
     })?;
     drop(observer);
     if !common.json && prints {
-        let generate_with = match Record::read(out)?.has_chats() {
+        let generate_with = match SavedRun::open(out, &mut Ranks::alone())?.has_chats() {
             true => " --chat",
-            false if subject.tokenizer.is_some() => "",
+            false if model.has_tokenizer() => "",
             false => " --tokenizer YOUR_TOKENIZER",
         };
         output::line(summary(&end, out, generate_with));
@@ -131,29 +140,19 @@ fn train(mut args: Args, common: &Common, ranks: &mut dyn Ranks) -> Outcome {
     if end.outcome == RunOutcome::Interrupted { Err(Failure::Interrupted) } else { Ok(()) }
 }
 
-impl Args {
-    /// Takes what was not given from the run's record.
-    fn fill_in(&mut self, record: Record, out: &Path, common: &Common) -> Outcome {
-        let Record { origin, settings, .. } = record;
-        // A checkpoint of full training needs only a config and a tokenizer, which the run has too.
-        let own = out.join("model");
-        let is_gone = |name: &str| Path::new(name).is_absolute() && !Path::new(name).exists();
-        let use_own = settings.lora_rank.is_none() && own.is_dir() && self.model.is_none();
-        if use_own && (is_gone(&origin.model) || origin.tokenizer.as_deref().is_some_and(is_gone)) {
-            self.model = Some(own);
-        } else {
-            self.model.get_or_insert(origin.model.into());
-            self.tokenizer = self.tokenizer.take().or(origin.tokenizer.map(PathBuf::from));
-        }
-        self.data.get_or_insert(origin.data.into());
-        let training = &mut self.training;
-        training.device.device.get_or_insert(origin.device.parse()?);
-        training.device.ane_form.get_or_insert(origin.ane_form.parse()?);
-        training.weight_grads.get_or_insert(origin.weight_grads.parse()?);
-        training.device.strict |= origin.strict;
-        let threads = origin.threads.filter(|_| common.threads.is_none());
-        Common { threads, ..*common }.start_threads()
+fn new_model(name: &Path, args: &Args, common: &Common) -> Outcome<Model> {
+    let mut options = LoadOptions::default();
+    options.tokenizer = args.tokenizer.clone();
+    options.seed = common.seed.unwrap_or(0);
+    let model = Model::load_with(name, &options)?;
+    if args.scratch && !model.is_random() {
+        return Err(Failure::Usage(format!(
+            "--scratch asks for random weights, and {} has trained ones; give a preset or a \
+             config.json as --model",
+            name.display()
+        )));
     }
+    Ok(model)
 }
 
 /// `generate_with` has the options that `generate` needs for this model.

@@ -114,7 +114,7 @@ impl<'a> Client<'a> {
     fn unfit(&self, problem: String) -> Failure {
         let repository = self.repository;
         let advice = "download the files that you need yourself, and give their path";
-        Error::new(format!("{repository} cannot be downloaded, as {problem}; {advice}")).into()
+        Error::download(format!("{repository} cannot be downloaded, as {problem}; {advice}")).into()
     }
 
     fn file_url(&self, revision: &str, path: &str) -> Url {

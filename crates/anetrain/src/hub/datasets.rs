@@ -62,9 +62,9 @@ fn download(
 
 /// The paths that `wanted` picks from the sorted `listing`, after the card.
 fn choose(repository: Repository, listing: &[String], wanted: Wanted<'_>) -> Result<Vec<String>> {
-    let mut paths = wanted(listing).map_err(Error::new)?;
+    let mut paths = wanted(listing).map_err(Error::download)?;
     if let Some(path) = paths.iter().find(|path| listing.binary_search(path).is_err()) {
-        return Err(Error::new(format!("the data set {repository} has no file {path:?}")));
+        return Err(Error::download(format!("the data set {repository} has no file {path:?}")));
     }
     if listing.iter().any(|path| path == CARD) {
         paths.insert(0, CARD.into());

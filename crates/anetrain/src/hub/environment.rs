@@ -24,7 +24,9 @@ pub fn endpoint() -> Result<Url> {
     let endpoint = setting("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
     let url = Url::parse(&endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
     url.ok_or_else(|| {
-        Error::new("HF_ENDPOINT is not an address that starts with https:// or http://; correct it")
+        Error::download(
+            "HF_ENDPOINT is not an address that starts with https:// or http://; correct it",
+        )
     })
 }
 
@@ -35,14 +37,16 @@ pub fn patience() -> Result<Duration> {
     };
     match seconds.trim().parse::<u32>() {
         Ok(seconds @ 1..) => Ok(Duration::from_secs(seconds.into())),
-        _ => Err(Error::new("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds above 0")),
+        _ => Err(Error::download(
+            "HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds above 0",
+        )),
     }
 }
 
 /// The folder that holds every cached repository.
 pub fn cache() -> Result<PathBuf> {
     let folder = path("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub")));
-    folder.ok_or_else(|| Error::new("there is no home folder; set HF_HOME"))
+    folder.ok_or_else(|| Error::download("there is no home folder; set HF_HOME"))
 }
 
 pub fn token() -> Result<Option<String>> {
@@ -53,7 +57,7 @@ pub fn token() -> Result<Option<String>> {
     let token = token.trim();
     // The client's own complaint about such a header could print the token.
     if !token.chars().all(|c| c.is_ascii_graphic()) {
-        return Err(Error::new(
+        return Err(Error::download(
             "the hub token has characters that no token has; set HF_TOKEN anew",
         ));
     }
@@ -70,7 +74,9 @@ fn saved_token() -> Result<String> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(String::new()),
         read => read.map_err(|cause| {
             let file = file.display();
-            Error::new(format!("cannot read the hub token {file}: {cause}; correct HF_TOKEN_PATH"))
+            Error::download(format!(
+                "cannot read the hub token {file}: {cause}; correct HF_TOKEN_PATH"
+            ))
         }),
     }
 }

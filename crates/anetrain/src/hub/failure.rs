@@ -48,17 +48,17 @@ impl Failure {
     pub fn explain(self, repository: Repository, cache: &Cache) -> Error {
         match self {
             Self::Explained(error) => error,
-            Self::Cache(cause) => Error::new(format!(
+            Self::Cache(cause) => Error::download(format!(
                 "cannot write {}: {cause}; set HF_HUB_CACHE to a folder that you can write to and \
                  that has room",
                 cache.folder.display()
             )),
-            Self::Refused(refusal) => Error::new(refusal.explain(repository)),
-            Self::Transfer(..) => Error::new(format!(
+            Self::Refused(refusal) => Error::download(refusal.explain(repository)),
+            Self::Transfer(..) => Error::download(format!(
                 "downloading {repository} from the hub failed at {self}; check the connection and \
                  any proxy, and try again"
             )),
-            Self::Connection(cause) => Error::new(format!(
+            Self::Connection(cause) => Error::download(format!(
                 "there is no path {repository}, and downloading it from the hub failed: {cause}; \
                  check the name and the connection, or give a local path"
             )),

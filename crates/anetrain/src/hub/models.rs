@@ -141,7 +141,7 @@ fn download(
     if part != Part::Tokenizer {
         // A model that we cannot run is refused before anything large is downloaded.
         client.get(&snapshot, CONFIG)?;
-        hugging_face::read_config(&snapshot.folder().join(CONFIG)).map_err(Error::new)?;
+        hugging_face::read_config(&snapshot.folder().join(CONFIG)).map_err(Error::download)?;
     }
     for name in SMALL_FILES {
         client.get_if_any(&snapshot, name)?;
@@ -150,7 +150,7 @@ fn download(
     if part == Part::Weights && !has_weights(&snapshot) && !client.get_if_any(&snapshot, WEIGHTS)? {
         client.get_if_any(&snapshot, INDEX)?;
         let names = shards(&snapshot).ok_or_else(|| {
-            Error::new(format!(
+            Error::download(format!(
                 "{repository} has no {WEIGHTS} and no readable {INDEX}; choose a model with \
                  safetensors weights, or convert it with transformers' save_pretrained"
             ))
@@ -179,7 +179,7 @@ fn find_commit(
         Err(Failure::Refused(Refusal { code: Some(code), .. })) if code == "EntryNotFound" => {
             let name = names[0];
             let advice = "name a repository that transformers' save_pretrained wrote";
-            Err(Error::new(format!("{repository} is on the hub, but has no {name}; {advice}"))
+            Err(Error::download(format!("{repository} is on the hub, but has no {name}; {advice}"))
                 .into())
         }
         answer => answer,

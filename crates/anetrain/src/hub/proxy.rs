@@ -24,7 +24,7 @@ pub fn choose(url: &Url) -> Result<Option<Proxy>> {
     let address = address.trim().replacen("socks5://", "socks5h://", 1);
     // The address may hold a password, so it is not shown.
     Proxy::new(&address).map(Some).map_err(|_| {
-        Error::new(format!(
+        Error::download(format!(
             "{name} is not the address of a proxy; give http://HOST:PORT or socks5://HOST:PORT"
         ))
     })

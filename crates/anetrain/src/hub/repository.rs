@@ -48,7 +48,7 @@ impl<'a> Repository<'a> {
         let (path, revision) = id.split_once('@').unwrap_or((id, "main"));
         let (owner, name) = path.split_once('/').unwrap_or_default();
         if !(is_plain_name(owner) && is_plain_name(name) && is_safe_path(revision)) {
-            return Err(Error::new(format!(
+            return Err(Error::download(format!(
                 "there is no path {id:?}, and it is not a hub id; give a path that exists, \
                  owner/name, or owner/name@revision"
             )));
@@ -65,7 +65,7 @@ impl<'a> Repository<'a> {
     pub fn check_may_download(&self) -> Result<()> {
         let noun = self.kind.noun();
         if environment::is_offline() {
-            return Err(Error::new(format!(
+            return Err(Error::download(format!(
                 "there is no path {self}, and no whole copy of such a {noun} in {}; check the \
                  name, or unset HF_HUB_OFFLINE to download it",
                 environment::cache()?.display()
@@ -73,7 +73,7 @@ impl<'a> Repository<'a> {
         }
         // `runs/typo` is far more likely a slip in a local path than a model of the user `runs`.
         if Path::new(self.owner).is_dir() {
-            return Err(Error::new(format!(
+            return Err(Error::download(format!(
                 "there is no {noun} at {self}; check the path, or if it is a hub id, work in a \
                  folder where its first part is not a local name"
             )));

@@ -4,22 +4,24 @@ use std::io::Cursor;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use anetrain::diagnostics::{Checkpoint, over_driver};
 use anetrain::events::{Event, Outcome};
-use anetrain::{Device, DeviceKind, Init, LoadOptions, Model, TrainOptions, internal};
-use anetrain_ane::{Ane, AneOptions};
+use anetrain::{
+    Device, DeviceKind, DeviceOptions, ErrorKind, Init, LoadOptions, Model, Ranks, SavedRun,
+    TrainOptions,
+};
 use anetrain_ane_sim::{Fault, Faulty, Simulator};
 use anetrain_ane_sys::{Chip, Driver};
-use anetrain_train::{Alone, Checkpoint, Job, Origin};
 
 use crate::project::{Project, field};
 
-fn model(project: &Project) -> Model {
+pub fn model(project: &Project) -> Model {
     let mut options = LoadOptions::default();
     options.tokenizer = Some("bytes".into());
     Model::load_with(project.path("config.json"), &options).unwrap()
 }
 
-fn options(steps: u64) -> TrainOptions {
+pub fn options(steps: u64) -> TrainOptions {
     let mut options = TrainOptions::default();
     (options.steps, options.seq, options.batch) = (Some(steps), Some(16), Some(2));
     (options.val_fraction, options.save_every) = (Some(0.0), Some(2));
@@ -79,29 +81,62 @@ fn a_layer_whose_shapes_do_not_fit_is_an_error() {
     assert!(model.with_layer("late", 99, |_, x| x + x).is_err());
 }
 
+#[test]
+fn each_failure_has_its_kind() {
+    let (project, cpu) = (Project::new(), Device::new(DeviceKind::CPU).unwrap());
+    project.write("odd.jsonl", "{\"a\": 1}\n");
+    let kind = |data: &str, out: &str, change: fn(&mut TrainOptions)| {
+        let mut options = options(3);
+        change(&mut options);
+        let result =
+            model(&project).train(&cpu, project.path(data), project.path(out), &options, |_| {});
+        result.err().map(|error| error.kind())
+    };
+    assert_eq!(kind("text.txt", "run", |_| {}), None);
+    assert_eq!(kind("text.txt", "run", |_| {}), Some(ErrorKind::Run));
+    assert_eq!(kind("odd.jsonl", "a", |_| {}), Some(ErrorKind::Data));
+    assert_eq!(kind("text.txt", "text.txt/b", |_| {}), Some(ErrorKind::Io));
+    assert_eq!(kind("text.txt", "c", |it| it.batch = Some(0)), Some(ErrorKind::Options));
+    assert_eq!(kind("text.txt", "d", |it| it.memory_limit = Some(1)), Some(ErrorKind::Memory));
+    assert_eq!(kind("text.txt", "e", |it| it.lr = Some(1e38)), Some(ErrorKind::Numeric));
+    assert_eq!(Model::load(project.path("odd.jsonl")).unwrap_err().kind(), ErrorKind::Model);
+}
+
+#[test]
+fn options_from_json_give_the_run_that_the_flags_give_and_its_folder_resumes_it() {
+    let project = Project::new();
+    let flags = "--steps 4 --seq 16 --batch 2 --optimizer sgd --lr 0.05 --no-shuffle --lora-rank 2";
+    project.result(&format!("train --model config.json --tokenizer bytes --data text.txt --device cpu --out flags {flags}"));
+    let json = r#"{"steps": 4, "seq": 16, "batch": 2, "optimizer": "sgd", "lr": 0.05, "shuffle": false, "lora_rank": 2}"#;
+    let mut options: TrainOptions = serde_json::from_str(json).unwrap();
+    let (cpu, out) = (Device::new(DeviceKind::CPU).unwrap(), project.path("json"));
+    let stop = |event: &Event| {
+        _ = options.stop.fetch_or(matches!(event, Event::Step(_)), Ordering::Relaxed)
+    };
+    model(&project).train(&cpu, project.path("text.txt"), &out, &options, stop).unwrap();
+
+    let saved = SavedRun::open(&out, &mut Ranks::alone()).unwrap();
+    let (kind, device) = saved.device().unwrap();
+    let device = Device::with_options(kind, &device).unwrap();
+    options = TrainOptions::default();
+    options.resume = true;
+    saved.model(None, None).unwrap().train(&device, saved.data(), &out, &options, |_| {}).unwrap();
+    let [flags, json] = ["flags", "json"].map(|run| field(&project.events(run), "step", "loss"));
+    assert_eq!((json.len(), json), (4, flags));
+}
+
 /// Trains for `steps` on the Neural Engine device over `driver`.
 fn train_on(
     driver: impl Driver + 'static,
     project: &Project,
     run: &str,
     steps: u64,
-) -> anetrain_train::Result<()> {
+) -> anetrain::Result<()> {
     let out = project.path(run);
-    let report_dir = Some(out.join("refused"));
-    let device = Ane::new(Arc::new(driver), AneOptions { report_dir, ..AneOptions::default() });
-    let (model, host) = (model(project), Device::new(DeviceKind::CPU).unwrap());
-    let job = Job {
-        subject: internal::subject(&model),
-        device: &device,
-        simulated: true,
-        host: internal::device(&host),
-        threads: 1,
-        data: &project.path("text.txt"),
-        out: &out,
-        options: &options(steps),
-        origin: Origin::default(),
-    };
-    anetrain_train::train(&job, &mut Alone, &mut |_| {}).map(drop)
+    let mut device = DeviceOptions::default();
+    device.report_dir = Some(out.join("refused"));
+    let device = over_driver(Arc::new(driver), "sim".parse()?, &device);
+    model(project).train(&device, project.path("text.txt"), out, &options(steps), |_| {}).map(drop)
 }
 
 #[test]

@@ -350,7 +350,7 @@ fn a_damaged_or_newer_checkpoint_is_refused_by_name() {
         (whole[..middle].to_vec(), "length"),
         (changed(middle, whole[middle] ^ 1), "checksum"),
         (changed(23, 0x7f), "header is too long"),
-        (changed(12, 2), "format version 2"),
+        (changed(12, 99), "format version 99"),
     ] {
         project.write("run/checkpoint", bytes);
         project.says(RESUME, 1, &["run/checkpoint", cause]);
@@ -396,7 +396,7 @@ fn a_run_inside_its_data_folder_is_not_part_of_the_data() {
 fn resuming_a_copy_made_of_links_leaves_the_original_run_alone() {
     let project = Project::new();
     project.json(&format!("{TRAIN} {FLAT} --device cpu --steps 1 --out original"));
-    project.write("run/.partial", "left by a kill");
+    std::fs::create_dir(project.path("run")).unwrap();
     let files = ["checkpoint", "run.json", "events.jsonl"];
     let originals = || files.map(|name| project.read(&format!("original/{name}")));
     for name in files {
@@ -407,5 +407,4 @@ fn resuming_a_copy_made_of_links_leaves_the_original_run_alone() {
 
     assert_eq!(project.result(&format!("{RESUME} --steps 2 --accept-changes"))["step"], 2);
     assert!(originals() == before);
-    assert!(!project.path("run/.partial").exists());
 }

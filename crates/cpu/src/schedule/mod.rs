@@ -1,20 +1,19 @@
-//! A whole pass over a program as one list of steps, with a place in memory for every value.
+//! The IR's schedule as one list of kernels, with a place in memory for every value.
 //!
-//! `lower` unrolls the layers, `fuse` folds cheap steps into their neighbours, and `place` gives
-//! values that never live at once the same memory.
+//! `unroll` inlines the calls, and `place` gives values that never live at once the same memory.
 
-mod fuse;
-mod lower;
 mod place;
+mod unroll;
 
-use anetrain_ir::{Heads, ParamId, Program, Rotation, Type};
+pub(crate) use anetrain_ir::ValueId;
+use anetrain_ir::{Error, Heads, ParamId, Program, Result, Rotation, Schedule, Type};
+use anetrain_kernels::Panels;
 
-use crate::kernels::Panels;
-use crate::kernels::attention::Blocking;
-use crate::kernels::elementwise::Map;
+use crate::ops::attention::Blocking;
+use crate::ops::elementwise::Elementwise;
 
-/// An index into [`Schedule::tensors`].
-pub(crate) type Id = usize;
+/// Attention's mask compares token indices as f32, which is exact this far.
+const MOST_TOKENS: usize = 1 << 24;
 
 /// A step that only computes its results from its operands.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,7 +22,7 @@ pub(crate) enum Kernel {
     Embed,
     /// The cosines and sines of the tokens' positions.
     Angles(Rotation),
-    Map(Map),
+    Map(Elementwise),
     /// A third operand is added to the result.
     Product(Orientation),
     Norm {
@@ -58,9 +57,11 @@ pub(crate) struct Orientation {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Action {
     Compute(Kernel),
-    /// Takes the hidden state to the loss. In training its result is that state's gradient. The
-    /// second operand is the classifier, and a third is its token rows.
-    Classify,
+    /// Finds the targets' log-probabilities from the hidden state and the classifier.
+    Score,
+    /// Does so too, a chunk of tokens at a time, and differentiates each chunk while its logits
+    /// exist. Its result, if anything reads that, is the hidden state's gradient.
+    ScoreGrad,
     /// Adds the operand to a parameter's gradient.
     Accumulate(ParamId),
     /// Adds a product to a parameter's gradient.
@@ -68,7 +69,7 @@ pub(crate) enum Action {
     /// Adds each token's row of the operand to its row of the gradient of a table or of token rows.
     AccumulateRows(ParamId),
     /// Nothing more will be added to this gradient.
-    Finished(ParamId),
+    Finish(ParamId),
     /// A phase begins.
     Phase(&'static str),
 }
@@ -76,8 +77,8 @@ pub(crate) enum Action {
 #[derive(Clone, Debug)]
 pub(crate) struct Step {
     pub(crate) action: Action,
-    pub(crate) operands: Vec<Id>,
-    pub(crate) results: Vec<Id>,
+    pub(crate) operands: Vec<ValueId>,
+    pub(crate) results: Vec<ValueId>,
     /// The offset in the arena of memory that only this step uses.
     pub(crate) workspace: usize,
 }
@@ -90,7 +91,7 @@ pub(crate) enum Home {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Tensor {
+pub(crate) struct Placed {
     pub(crate) ty: Type,
     pub(crate) home: Home,
 }
@@ -107,6 +108,20 @@ pub(crate) struct Sizes {
 }
 
 impl Sizes {
+    /// For `rows` of `span` tokens.
+    pub(crate) fn new(rows: usize, span: usize, threads: usize, lanes: usize) -> Result<Self> {
+        match rows.checked_mul(span) {
+            Some(tokens @ 1..=MOST_TOKENS) => {
+                Ok(Self { tokens: tokens.next_multiple_of(lanes), span, threads, lanes })
+            }
+            Some(0) => Err(Error::Input("a batch or a context needs at least one token".into())),
+            _ => Err(Error::Unsupported(format!(
+                "the CPU takes at most {MOST_TOKENS} tokens in a micro-batch or a context; \
+                 use a smaller batch or a shorter sequence"
+            ))),
+        }
+    }
+
     pub(crate) fn blocking(self, heads: Heads) -> Blocking {
         Blocking::new(heads, self.span, self.threads, self.lanes)
     }
@@ -131,7 +146,7 @@ pub(crate) fn floats(ty: Type, tokens: usize, lanes: usize) -> usize {
 
 /// Rounds up. A size beyond any machine is capped, so that sums of sizes cannot overflow.
 fn whole_lines(floats: usize) -> usize {
-    floats.min(usize::MAX >> 20).next_multiple_of(crate::simd::LINE)
+    floats.min(usize::MAX >> 20).next_multiple_of(anetrain_kernels::simd::LINE)
 }
 
 fn dims(ty: Type, tokens: usize) -> (usize, usize) {
@@ -141,35 +156,30 @@ fn dims(ty: Type, tokens: usize) -> (usize, usize) {
     }
 }
 
+/// A schedule with its calls inlined, so that each step is one kernel.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Schedule {
+pub(crate) struct Unrolled {
     pub(crate) steps: Vec<Step>,
-    pub(crate) tensors: Vec<Tensor>,
+    pub(crate) values: Vec<Placed>,
     /// How many of the first steps read only weights, and so need run only once in a decoder.
     pub(crate) constant_steps: usize,
     /// The size of the arena.
     pub(crate) floats: usize,
 }
 
-impl Schedule {
-    /// The forward pass and the loss.
-    pub(crate) fn evaluation(program: &Program, sizes: Sizes) -> Self {
-        lower::forward(program).fused().placed(sizes)
-    }
-
-    /// Both passes.
-    pub(crate) fn training(program: &Program, recompute: bool, sizes: Sizes) -> Self {
-        lower::forward_and_backward(program, recompute).fused().placed(sizes)
+impl Unrolled {
+    pub(crate) fn new(program: &Program, schedule: &Schedule, sizes: Sizes) -> Self {
+        unroll::unroll(program, schedule).placed(program, sizes)
     }
 
     /// The forward pass, with whatever is made from weights alone made first, and kept.
     pub(crate) fn decoding(program: &Program, sizes: Sizes) -> Self {
-        let mut schedule = lower::forward(program).fused();
+        let mut schedule = unroll::unroll(program, &Schedule::forward(program));
         let is_constant = |step: &Step| {
-            step.results.first().is_some_and(|&id| !schedule.tensors[id].ty.is_activation())
+            step.results.first().is_some_and(|&id| !schedule.values[id].ty.is_activation())
         };
         schedule.constant_steps = schedule.steps.iter().filter(|step| is_constant(step)).count();
         schedule.steps.sort_by_key(|step| !is_constant(step));
-        schedule.placed(sizes)
+        schedule.placed(program, sizes)
     }
 }

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Action, Home, Id, Kernel, Schedule, Sizes, Step, floats, whole_lines};
-use crate::kernels::{classifier, norm};
+use anetrain_ir::Program;
+
+use super::{Action, Home, Kernel, Sizes, Step, Unrolled, ValueId, floats, whole_lines};
+use crate::ops::{classifier, norm};
 
 /// Hands out the lowest gap that fits, which keeps reusing memory that is still cached.
 #[derive(Default)]
@@ -31,7 +33,7 @@ impl Arena {
 
 impl Step {
     /// The operands whose memory a result may take over, the likeliest to be cached first.
-    fn overwritable(&self) -> &[Id] {
+    fn overwritable(&self) -> &[ValueId] {
         let Action::Compute(kernel) = &self.action else { return &[] };
         let operands = &self.operands[..];
         match kernel {
@@ -40,33 +42,40 @@ impl Step {
             Kernel::Product(_) if !operands[2..].iter().any(|id| operands[..2].contains(id)) => {
                 &operands[2..]
             }
-            _ => &[],
+            Kernel::Product(_)
+            | Kernel::Embed
+            | Kernel::Angles(_)
+            | Kernel::NormGainGrad { .. }
+            | Kernel::SumTokens
+            | Kernel::Attention(_)
+            | Kernel::AttentionGrad(_) => &[],
         }
     }
 }
 
-impl Schedule {
-    pub(super) fn placed(mut self, sizes: Sizes) -> Self {
+impl Unrolled {
+    pub(super) fn placed(mut self, program: &Program, sizes: Sizes) -> Self {
         let mut last_use = self.last_uses();
         let mut arena = Arena::default();
         for index in 0..self.steps.len() {
             let step = &self.steps[index];
             for &result in &step.results {
-                let ty = self.tensors[result].ty;
-                let dying = |&&id: &&Id| last_use[id] == Some(index) && self.tensors[id].ty == ty;
-                self.tensors[result].home = match step.overwritable().iter().find(dying) {
+                let ty = self.values[result].ty;
+                let dying =
+                    |&&id: &&ValueId| last_use[id] == Some(index) && self.values[id].ty == ty;
+                self.values[result].home = match step.overwritable().iter().find(dying) {
                     Some(&operand) => {
                         last_use[operand] = None;
-                        self.tensors[operand].home
+                        self.values[operand].home
                     }
                     None => Home::Arena(arena.take(floats(ty, sizes.tokens, sizes.lanes))),
                 };
             }
-            let workspace = arena.take(whole_lines(self.workspace(step, sizes).max(1)));
+            let workspace = arena.take(whole_lines(self.workspace(program, step, sizes).max(1)));
             arena.release(workspace);
             for &id in step.operands.iter().chain(&step.results) {
                 let dies = last_use[id].take_if(|last| *last == index).is_some();
-                if dies && let Home::Arena(offset) = self.tensors[id].home {
+                if dies && let Home::Arena(offset) = self.values[id].home {
                     arena.release(offset);
                 }
             }
@@ -78,12 +87,12 @@ impl Schedule {
 
     /// The step after which each value's memory is free, if that ever comes.
     fn last_uses(&self) -> Vec<Option<usize>> {
-        let mut last_use = vec![None; self.tensors.len()];
+        let mut last_use = vec![None; self.values.len()];
         for (index, step) in self.steps.iter().enumerate() {
             step.results.iter().for_each(|&id| last_use[id] = Some(index));
             let repeats = self.constant_steps > 0 && index >= self.constant_steps;
             for &id in &step.operands {
-                if repeats && !self.tensors[id].ty.is_activation() {
+                if repeats && !self.values[id].ty.is_activation() {
                     // A decoder makes this value once, and reads it in every pass.
                     last_use[id] = None;
                 } else if let Some(last) = &mut last_use[id] {
@@ -94,24 +103,40 @@ impl Schedule {
         last_use
     }
 
-    fn workspace(&self, step: &Step, sizes: Sizes) -> usize {
+    /// The floats that a step needs for itself.
+    fn workspace(&self, program: &Program, step: &Step, sizes: Sizes) -> usize {
         let Sizes { tokens, threads, lanes, .. } = sizes;
-        match step.action {
-            Action::Classify => {
-                let shape = |&id: &Id| self.tensors[id].ty.dims(0);
-                let token_rows = step.operands.get(2).map_or(0, |id| shape(id).0);
-                classifier::workspace(tokens, shape(&step.operands[1]), token_rows, lanes)
+        let table = (program.vocabulary(), program.width());
+        let kernel = match &step.action {
+            Action::Compute(kernel) => kernel,
+            Action::Score => return classifier::workspace(tokens, table, 0, lanes),
+            Action::ScoreGrad => {
+                return classifier::workspace(tokens, table, program.token_row_ids().len(), lanes);
             }
-            Action::Compute(Kernel::NormGainGrad { .. } | Kernel::SumTokens) => {
-                norm::workspace(self.tensors[step.results[0]].ty.width(), lanes)
+            Action::Accumulate(_)
+            | Action::AccumulateProduct(..)
+            | Action::AccumulateRows(_)
+            | Action::Finish(_)
+            | Action::Phase(_) => return 0,
+        };
+        match *kernel {
+            Kernel::NormGainGrad { .. } | Kernel::SumTokens => {
+                norm::workspace(self.values[step.results[0]].ty.width(), lanes)
             }
-            Action::Compute(Kernel::Attention(heads)) => {
+            Kernel::Attention(heads) => {
                 sizes.blocking(heads).forward_workspace().max(threads * sizes.one_token_room(heads))
             }
-            Action::Compute(Kernel::AttentionGrad(heads)) => {
+            Kernel::AttentionGrad(heads) => {
                 sizes.blocking(heads).backward_workspace(heads, tokens, lanes)
             }
-            _ => 0,
+            Kernel::Embed
+            | Kernel::Angles(_)
+            | Kernel::Map(_)
+            | Kernel::Product(_)
+            | Kernel::Norm { .. }
+            | Kernel::NormInputGrad { .. }
+            | Kernel::Rope { .. }
+            | Kernel::SwiGluGrad => 0,
         }
     }
 }

@@ -5,7 +5,7 @@ use anetrain_conformance::{ADAMW, Llama, with_token_rows};
 use anetrain_ir::{Param, Program, Type, Workload};
 
 use crate::device::plan;
-use crate::simd::Isa;
+use anetrain_kernels::simd::Isa;
 
 /// The lanes of NEON, AVX2 and AVX-512.
 const WIDTHS: [usize; 3] = [4, 8, 16];

@@ -10,7 +10,7 @@ use anetrain_conformance::{
 use anetrain_ir::{Device, Executable, Heads, Reference, Slot, Workload};
 
 use crate::Cpu;
-use crate::simd::Isa;
+use anetrain_kernels::simd::Isa;
 
 fn on_each_instruction_set(threads: usize) -> impl Iterator<Item = Cpu> {
     Isa::available().map(move |isa| Cpu { threads, isa })

@@ -64,7 +64,7 @@ impl Source {
                 listing.replace(paths.iter().map(PathBuf::from).collect());
                 Ok(Vec::new())
             };
-            let root = fetch(id, &keep_listing).map_err(Error::Setting)?;
+            let root = fetch(id, &keep_listing).map_err(Error::Download)?;
             let mut listing = listing.into_inner();
             listing.retain(|file| !files::is_never_data(file));
             listing.sort();
@@ -186,7 +186,7 @@ impl Source {
                 let paths = relative.iter().map(|file| file.to_string_lossy().into_owned());
                 let paths: Vec<_> = paths.collect();
                 let root = fetch(&self.name.to_string_lossy(), &|_| Ok(paths.clone()));
-                root.map_err(Error::Setting)?
+                root.map_err(Error::Download)?
             }
         };
         let file = |path: PathBuf| Some(DataFile { kind: Kind::of(&path)?, path });

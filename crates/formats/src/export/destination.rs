@@ -7,7 +7,7 @@ use std::path::Path;
 use anetrain_disk as disk;
 use serde_json::json;
 
-use crate::{Error, Model, Result};
+use crate::{Error, Result, StoredModel};
 
 /// Lists the entries of an exported folder.
 const MANIFEST: &str = ".anetrain-export.json";
@@ -22,7 +22,7 @@ struct Manifest {
 /// Atomically makes `out` the folder that `fill` fills with an export of `model`. `key_file` is
 /// the file that every export in this format has, and none in another.
 pub fn export_folder<E: From<Error> + From<disk::Error>>(
-    model: &Model,
+    model: &StoredModel,
     out: &Path,
     key_file: &str,
     fill: impl FnOnce(&Path) -> Result<(), E>,
@@ -40,7 +40,7 @@ pub fn export_folder<E: From<Error> + From<disk::Error>>(
 
 /// Atomically makes `out` the file that `write` writes. `is_marked` knows an earlier export.
 pub(super) fn export_file(
-    model: &Model,
+    model: &StoredModel,
     out: &Path,
     is_marked: impl FnOnce(&Path) -> bool,
     write: impl FnOnce(&Path) -> Result<()>,
@@ -56,7 +56,7 @@ pub(super) fn export_file(
     }
 }
 
-fn refuse_sources(model: &Model, out: &Path) -> Result<()> {
+fn refuse_sources(model: &StoredModel, out: &Path) -> Result<()> {
     let replaces = |path: &Path| out.canonicalize().is_ok_and(|out| path.starts_with(out));
     let base = model.reference.as_deref().filter(|_| model.adapter.is_some()).map(Path::new);
     if base.is_some_and(replaces) {

@@ -9,13 +9,13 @@ use rustix::fs::{XattrFlags, getxattr, setxattr};
 use super::destination::export_file;
 use super::{pair_neighbours, refuse_custom_layers};
 use crate::llama2c::{Part, ROPE_TABLES, layout};
-use crate::{Error, Float, Model, Result};
+use crate::{Error, Float, Result, StoredModel};
 
 /// The format has no room for a mark, so the mark is an extended attribute of the file.
 const MARK: &str = "user.anetrain.export";
 
 /// Writes a llama2.c model, or names what the format cannot hold.
-pub fn llama2c(model: &Model, out: &Path) -> Result<()> {
+pub fn llama2c(model: &StoredModel, out: &Path) -> Result<()> {
     let config = model.config();
     refuse_custom_layers(model, "llama2.c's format")?;
     let misfits = misfits(config);
@@ -53,7 +53,7 @@ fn misfits(config: &Config) -> Vec<String> {
     checks.into_iter().filter_map(|(fails, cause)| fails.then_some(cause)).collect()
 }
 
-fn write(model: &Model, mut output: Output) -> Result<()> {
+fn write(model: &StoredModel, mut output: Output) -> Result<()> {
     let (config, program) = (model.config(), model.program()?);
     let (weights, heads) = (model.weights(&program), config.heads);
     let sizes = [config.width, config.hidden, config.layers, heads.query, heads.key_value];
@@ -70,7 +70,7 @@ fn write(model: &Model, mut output: Output) -> Result<()> {
                 if matches!(linear, Some(Linear::Query | Linear::Key)) {
                     values = pair_neighbours(&values, shape[0], heads.size);
                 }
-                Float::F32.write(&name, &values, &mut output)?;
+                crate::float::write(Float::F32, &name, &values, &mut output)?;
             }
             Part::RopeTables => write_rope_tables(model, &mut output)?,
         }
@@ -78,7 +78,7 @@ fn write(model: &Model, mut output: Output) -> Result<()> {
     Ok(output.finish()?)
 }
 
-fn write_rope_tables(model: &Model, output: &mut Output) -> Result<()> {
+fn write_rope_tables(model: &StoredModel, output: &mut Output) -> Result<()> {
     // Libraries round sines differently, so a file gets its own tables back.
     if let Some(tables) = model.base.as_ref().and_then(|base| base.tensors.get(ROPE_TABLES)) {
         return Ok(output.put(&tables.source.bytes(tables.offset, 4 * tables.elements())?)?);

@@ -6,21 +6,21 @@ mod llama2c;
 
 use std::path::Path;
 
-use anetrain_ir::{ParamId, Weights};
+use anetrain_ir::{ParamId, Program, Weights};
 pub use destination::export_folder;
 pub use gguf::{GgufType, gguf};
 pub use llama2c::llama2c;
 
 use crate::float::CHUNK;
-use crate::{Error, Float, Model, Result, rounding};
+use crate::{Error, Float, Result, StoredModel, rounding};
 
 /// Writes a Hugging Face folder.
-pub fn hugging_face(model: &Model, out: &Path, float: Float) -> Result<()> {
+pub fn hugging_face(model: &StoredModel, out: &Path, float: Float) -> Result<()> {
     write_folder(&model.clone().merged(), out, float)
 }
 
 /// Writes the model's adapter alone.
-pub fn peft(model: &Model, out: &Path, float: Float) -> Result<()> {
+pub fn peft(model: &StoredModel, out: &Path, float: Float) -> Result<()> {
     if model.lora().is_none() {
         return Err(Error::Refused(
             "the model has no LoRA adapter for the `peft` format to hold; use `--format hf`, or \
@@ -31,14 +31,23 @@ pub fn peft(model: &Model, out: &Path, float: Float) -> Result<()> {
     write_folder(model, out, float)
 }
 
-fn write_folder(model: &Model, out: &Path, float: Float) -> Result<()> {
+fn write_folder(model: &StoredModel, out: &Path, float: Float) -> Result<()> {
     let model = model.clone().with_int8(model.scales.clone());
     let program = model.program()?;
+    folder(&model, out, &program, &model.weights(&program), float)
+}
+
+/// Writes the model at other `weights`: its adapter if it has one, and else a Hugging Face folder.
+pub fn folder(
+    model: &StoredModel,
+    out: &Path,
+    program: &Program,
+    weights: &dyn Weights,
+    float: Float,
+) -> Result<()> {
     let key_file =
         if model.lora().is_some() { crate::peft::CONFIG } else { crate::hugging_face::CONFIG };
-    export_folder(&model, out, key_file, |new| {
-        model.write(new, out, &program, &model.weights(&program), float)
-    })
+    export_folder(model, out, key_file, |new| model.write(new, out, program, weights, float))
 }
 
 /// Weights at f16's precision, rounded as in every other export.
@@ -53,7 +62,7 @@ impl Weights for HalfPrecision<'_> {
 }
 
 /// A format that holds one standard model has no room for a researcher's layers.
-fn refuse_custom_layers(model: &Model, format: &str) -> Result<()> {
+fn refuse_custom_layers(model: &StoredModel, format: &str) -> Result<()> {
     if model.architecture.custom.is_empty() {
         return Ok(());
     }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fs;
 use std::path::Path;
 
-use anetrain_formats::{Float, Model, export};
+use anetrain_formats::{Float, StoredModel, export};
 use anetrain_ir::{Param, ParamId, Weights};
 use anetrain_models::{EMBEDDING, Lora};
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ fn lora(tokens: &[u32]) -> Lora {
 }
 
 /// Saves `adapter` as if training had moved all that trains.
-fn train(fixture: &Fixture, model: &Model) {
+fn train(fixture: &Fixture, model: &StoredModel) {
     let program = model.program().unwrap();
     let moved = |(id, param): (ParamId, &Param)| {
         let mut values = vec![0.0; param.elements()];
@@ -114,7 +114,7 @@ fn a_base_on_the_hub_is_pinned_to_its_commit_or_to_the_revision_that_was_named()
             asked.borrow_mut().push(id.to_owned());
             Ok(fixture.path(&commit))
         };
-        Model::open(name, 0, &resolve).unwrap()
+        StoredModel::open(name, 0, &resolve).unwrap()
     };
     fixture.save_adapter(open("owner/model@main".as_ref()));
     assert_eq!(setting(&fixture, SETTINGS, "base_model_name_or_path"), "owner/model");

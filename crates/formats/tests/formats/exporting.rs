@@ -2,7 +2,7 @@ use std::fs;
 use std::path::Path;
 
 use anetrain_formats::export::{self, GgufType};
-use anetrain_formats::{Float, Model, Result};
+use anetrain_formats::{Float, Result, StoredModel};
 use anetrain_ir::{ParamId, Weights};
 use anetrain_models::EMBEDDING;
 use anetrain_text::Tokenizer;
@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::fixture::{Fixture, WEIGHTS, fails, open, values};
 
-type Exporter = fn(&Model, &Path) -> Result<()>;
+type Exporter = fn(&StoredModel, &Path) -> Result<()>;
 
 const HUGGING_FACE: Exporter = |model, out| export::hugging_face(model, out, Float::F16);
 const GGUF: Exporter =

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anetrain_formats::{Error, Model, Result};
+use anetrain_formats::{Error, Result, StoredModel};
 use anetrain_ir::{Device, Reference};
 use anetrain_models::{Config, Lora};
 use safetensors::tensor::TensorView;
@@ -22,7 +22,7 @@ impl Fixture {
     pub fn new(tied: bool) -> Self {
         let fixture = Self(tempfile::tempdir().unwrap());
         let config = Config::llama2c([16, 5, 2, 4, 2, 7, 6], None, tied).unwrap();
-        fixture.save(&Model::random(config, 0), "base");
+        fixture.save(&StoredModel::random(config, 0), "base");
         fixture
     }
 
@@ -30,17 +30,17 @@ impl Fixture {
         self.0.path().join(name)
     }
 
-    pub fn open(&self, name: &str) -> Result<Model> {
+    pub fn open(&self, name: &str) -> Result<StoredModel> {
         open(&self.path(name))
     }
 
-    pub fn save(&self, model: &Model, name: &str) {
+    pub fn save(&self, model: &StoredModel, name: &str) {
         let program = model.program().unwrap();
         model.save(&self.path(name), &program, &model.weights(&program)).unwrap();
     }
 
     /// Saves `adapter`, at rank 4 and alpha 64 and with every factor nonzero.
-    pub fn save_adapter(&self, base: Model) {
+    pub fn save_adapter(&self, base: StoredModel) {
         let model = base.with_lora(Lora::new(4, Some(64.0), &[]).unwrap()).unwrap();
         let program = model.program().unwrap();
         let wave = |count| (0..count).map(|i| (i as f32).cos() / 10.0).collect();
@@ -87,11 +87,11 @@ impl Fixture {
     }
 }
 
-pub fn open(name: &Path) -> Result<Model> {
-    Model::open(name, 0, &|id| Err(format!("no hub for {id}")))
+pub fn open(name: &Path) -> Result<StoredModel> {
+    StoredModel::open(name, 0, &|id| Err(format!("no hub for {id}")))
 }
 
-pub fn values(model: &Model) -> Result<BTreeMap<String, Vec<f32>>> {
+pub fn values(model: &StoredModel) -> Result<BTreeMap<String, Vec<f32>>> {
     let program = model.program()?;
     let weights = model.weights(&program);
     program
@@ -102,7 +102,7 @@ pub fn values(model: &Model) -> Result<BTreeMap<String, Vec<f32>>> {
 }
 
 /// What the interpreter makes of a few tokens.
-pub fn logits(model: &Model) -> Vec<f32> {
+pub fn logits(model: &StoredModel) -> Vec<f32> {
     let program = model.program().unwrap();
     let mut logits = vec![0.0; program.vocabulary()];
     let mut decoder = Reference.load_decoder(&program, 4, &model.weights(&program)).unwrap();

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anetrain_formats::export::{self, GgufType};
-use anetrain_formats::{Float, Model};
+use anetrain_formats::{Float, StoredModel};
 use anetrain_models::Config;
 use anetrain_text::Tokenizer;
 
@@ -16,7 +16,8 @@ const TEMPLATE: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im
 fn export_as(fixture: &Fixture, name: &str, template: Option<&str>) -> String {
     let with_template = |source| Tokenizer::bytes().with_chatml()?.with_template(source);
     let tokenizer = template.map_or(Ok(Tokenizer::bytes()), with_template).unwrap();
-    let model = Model::random(Config::llama2c([16, 5, 1, 4, 2, 300, 6], None, true).unwrap(), 0);
+    let model =
+        StoredModel::random(Config::llama2c([16, 5, 1, 4, 2, 300, 6], None, true).unwrap(), 0);
     let ty = GgufType::Float(Float::F32);
     export::gguf(&model, Some(&tokenizer), &fixture.path(name), ty).unwrap().join("\n")
 }

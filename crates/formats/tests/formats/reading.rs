@@ -1,6 +1,6 @@
 use std::fs;
 
-use anetrain_formats::{Model, export};
+use anetrain_formats::{StoredModel, export};
 use anetrain_ir::Type;
 use anetrain_models::{CLASSIFIER, CustomLayer, EMBEDDING, FINAL_NORM, Init, Lora, Scales};
 use serde_json::json;
@@ -94,7 +94,7 @@ fn an_adapter_gives_the_same_logits_reloaded_and_merged() {
     fixture.save_adapter(base.clone());
     let adapted = fixture.open("adapter").unwrap();
     assert_eq!(adapted.lora().unwrap().scaling(), 16.0);
-    let distance = |other: &Model| {
+    let distance = |other: &StoredModel| {
         logits(&adapted).iter().zip(logits(other)).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
     };
     let [merged, unadapted] = [adapted.clone().merged(), base].each_ref().map(distance);
@@ -105,7 +105,7 @@ fn an_adapter_gives_the_same_logits_reloaded_and_merged() {
 #[test]
 fn an_adapter_of_a_random_base_keeps_that_base_through_further_saves() {
     let fixture = Fixture::new(true);
-    let random = Model::random(fixture.open("base").unwrap().config().clone(), 9);
+    let random = StoredModel::random(fixture.open("base").unwrap().config().clone(), 9);
     fixture.save_adapter(random.clone());
     fixture.save(&fixture.open("adapter").unwrap(), "adapter");
     let reopened = values(&fixture.open("adapter").unwrap()).unwrap();

@@ -1,6 +1,6 @@
 //! Growing the tables, and finding the rows that were never trained.
 
-use anetrain_formats::{Float, Model, export};
+use anetrain_formats::{Float, StoredModel, export};
 use anetrain_models::{CLASSIFIER, EMBEDDING, Lora};
 
 use crate::fixture::{Fixture, WEIGHTS, fails, values};
@@ -58,7 +58,7 @@ fn rows_that_are_twins_zero_or_new_are_untrained() {
 #[test]
 fn a_random_model_grows_at_random_and_has_no_untrained_tokens() {
     let config = Fixture::new(true).open("base").unwrap().config().clone();
-    let grown = Model::random(config, 0).with_vocabulary(9).unwrap();
+    let grown = StoredModel::random(config, 0).with_vocabulary(9).unwrap();
     assert_eq!(grown.untrained_tokens(&[0, 7, 8]).unwrap(), [0; 0]);
     let table = &values(&grown).unwrap()[EMBEDDING];
     assert_ne!(table[7 * WIDTH..8 * WIDTH], table[8 * WIDTH..]);

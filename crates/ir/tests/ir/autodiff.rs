@@ -21,7 +21,7 @@ fn inputs_of(layer: &Function) -> Vec<Vec<f64>> {
 fn backward(derivative: &Derivative, inputs: &[Vec<f64>], dy: &[f64]) -> Vec<Vec<f64>> {
     let outputs = run(&derivative.forward, inputs.to_vec(), &POSITIONS);
     let fetch = |operand: &Operand| match *operand {
-        Operand::Gradient => dy.to_vec(),
+        Operand::Gradient(_) => dy.to_vec(),
         Operand::Input(index) => inputs[index].clone(),
         Operand::Saved(index) => outputs[index].clone(),
     };
@@ -45,9 +45,9 @@ fn assert_gradients(layer: &Function) {
     let expected: Vec<_> = (0..inputs.len()).map(|i| differences(layer, &inputs, i, &dy)).collect();
     for choice in 0..1usize << inputs.len() {
         let trained: Vec<usize> = (1..inputs.len()).filter(|i| choice >> i & 1 == 1).collect();
-        let flags: Vec<bool> = (1..inputs.len()).map(|i| trained.contains(&i)).collect();
+        let flags: Vec<bool> = (0..inputs.len()).map(|i| i == 0 || trained.contains(&i)).collect();
         let derivative = differentiate(layer, &flags, choice & 1 == 1);
-        assert_eq!(derivative.trained, trained);
+        assert_eq!(derivative.gradient_of[1..], trained);
         for (input, actual) in [0].iter().chain(&trained).zip(backward(&derivative, &inputs, &dy)) {
             assert_eq!(actual.len(), expected[*input].len());
             // A central difference is off by about the square of its step.
@@ -65,6 +65,7 @@ fn elementwise_ops_match_differences() {
     assert_gradients(&build(&[X, Vector(4)], |v| v[0].add_bias(v[1])));
     assert_gradients(&build(&[X, SQUARE], |v| v[0].linear(v[1]).swiglu(v[0])));
     assert_gradients(&build(&[X], |v| v[0].swiglu(v[0])));
+    assert_gradients(&build(&[X, SQUARE], |v| v[0].glu(v[0].linear(v[1]))));
 }
 
 #[test]
@@ -86,7 +87,7 @@ fn products_match_differences_under_every_transposition() {
         let mut layer = Function::new("layer", &[X, shape(transpose_a), shape(!transpose_b)]);
         let inputs @ [x, a, b] = [0, 1, 2].map(|index| layer.inputs()[index]);
         let w = layer.push(Op::MatMul { a, b, transpose_a, transpose_b }).unwrap()[0];
-        let y = layer.push(Op::Linear { x, w }).unwrap();
+        let y = layer.push(Op::linear(x, w)).unwrap();
         assert_gradients(&layer.extract("layer", &inputs, &y));
     }
 }
@@ -121,7 +122,7 @@ fn quantization_passes_its_gradient_straight_through_and_none_to_its_scale() {
     let (mut inputs, dy) = (inputs_of(&layer), noise(20, 0));
     // Fine enough that most values are clamped.
     inputs[1] = vec![1.0 / 512.0];
-    assert_eq!(backward(&differentiate(&layer, &[true], false), &inputs, &dy), [dy]);
+    assert_eq!(backward(&differentiate(&layer, &[true; 2], false), &inputs, &dy), [dy]);
 }
 
 #[test]
@@ -132,13 +133,13 @@ fn only_costly_results_are_saved_and_none_under_recomputation() {
     });
     assert_gradients(&layer);
     let saved =
-        |recompute| differentiate(&layer, &[true; 4], recompute).forward.outputs().len() - 1;
+        |recompute| differentiate(&layer, &[true; 5], recompute).forward.outputs().len() - 1;
     assert_eq!([saved(false), saved(true)], [2, 0]);
 }
 
 #[test]
 fn a_frozen_weight_costs_no_product_for_its_gradient() {
     let layer = build(&[X, SQUARE], |v| v[0].linear(v[1]));
-    let flops = |trainable| differentiate(&layer, &[trainable], false).backward.flops(5, 5);
+    let flops = |trainable| differentiate(&layer, &[true, trainable], false).backward.flops(5, 5);
     assert_eq!([flops(true), flops(false)], [2 * 160, 160]);
 }

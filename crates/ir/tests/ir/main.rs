@@ -4,13 +4,14 @@
 mod autodiff;
 mod int8;
 mod meaning;
+mod passes;
 mod program;
 mod typing;
 
-use anetrain_ir::{Builder, Function, Rotation, Tensor, Type};
+use anetrain_ir::{Builder, Expr, Function, Rotation, Type};
 
 /// A function of these inputs.
-fn build(inputs: &[Type], body: impl for<'b> FnOnce(&[Tensor<'b>]) -> Tensor<'b>) -> Function {
+fn build(inputs: &[Type], body: impl for<'b> FnOnce(&[Expr<'b>]) -> Expr<'b>) -> Function {
     let builder = Builder::new("layer");
     let inputs: Vec<_> = inputs.iter().map(|&ty| builder.input(ty)).collect();
     builder.finish(body(&inputs)).unwrap()

@@ -2,8 +2,8 @@
 
 use anetrain_ir::Type::{Activation, Matrix, Vector};
 use anetrain_ir::{
-    Batch, Call, Device, Function, Heads, Op, Optimizer, Param, ParamId, Program, Reference, Slot,
-    TokenRows, Update, Workload,
+    Batch, Builder, Call, Device, Float, Function, Heads, Optimizer, Param, ParamId, Program,
+    Reference, Skip, Slot, TokenRows, Update, Workload,
 };
 
 use crate::{build, noise, rotation};
@@ -21,9 +21,10 @@ fn program() -> Program {
         name: name.into(),
         function: 0,
         params: vec![ParamId(1), ParamId(weight)],
+        skips: Vec::new(),
     };
     Program {
-        params: params.map(|(name, ty)| Param { name: name.into(), ty, trainable: true }).into(),
+        params: params.map(|(name, ty)| Param::new(name, ty, true)).into(),
         functions: vec![layer],
         embedding: ParamId(0),
         calls: vec![call("first", 2), call("second", 3)],
@@ -37,7 +38,7 @@ fn with_token_rows(tied: bool) -> Program {
     let mut program = program();
     program.params[0].trainable = false;
     let mut declare = |name: &str, rows, trainable| {
-        program.params.push(Param { name: name.into(), ty: Matrix(rows, 4), trainable });
+        program.params.push(Param::new(name, Matrix(rows, 4), trainable));
         ParamId(program.params.len() - 1)
     };
     let embedding = declare("rows", 2, true);
@@ -54,17 +55,39 @@ fn weights(program: &Program) -> Vec<Vec<f32>> {
     program.each_param().map(|it| draw(it).into_iter().map(|x| x as f32).collect()).collect()
 }
 
+/// A third layer also reads the embedding, and a second output of the layer before it.
+fn with_skips() -> Program {
+    let mut program = program();
+    let maker = Builder::new("maker");
+    let (x, w) = (maker.input(Activation(4)), maker.input(Matrix(2, 4)));
+    program.functions.push(maker.finish_all(&[x * x, x.linear(w)]).unwrap());
+    let heads = Heads { query: 2, key_value: 1, size: 2 };
+    let types = [Activation(4), Activation(2), Activation(4)];
+    program.functions.push(build(&types, |v| v[0].attention(v[1], v[1], heads) * v[2]));
+    let skips = vec![Skip::Output { call: 0, output: 1 }, Skip::Embedding];
+    program.calls[0] = Call { function: 1, params: vec![ParamId(2)], ..program.calls[0].clone() };
+    program.calls.push(Call { name: "third".into(), function: 2, params: Vec::new(), skips });
+    program
+}
+
 fn with_a_gradient_op() -> Function {
-    let mut layer = Function::new("layer", &[Activation(4), Matrix(4, 4)]);
-    let inputs @ [dy, w] = [0, 1].map(|index| layer.inputs()[index]);
-    let y = layer.push(Op::LinearInputGrad { dy, w }).unwrap();
-    layer.extract("layer", &inputs, &y)
+    build(&[Activation(4), Matrix(4, 4)], |v| v[0].matmul(v[1]))
 }
 
 #[test]
 fn the_verifier_names_what_is_wrong() {
     type Spoil = fn(&mut Program);
-    let faults: [(&str, Spoil); 13] = [
+    let faults: [(&str, Spoil); 17] = [
+        ("needs at least one layer", |it| it.calls.clear()),
+        ("must be kept in f32", |it| it.params[3].storage = Float::Bf16),
+        ("an output of first is never read", |it| {
+            *it = with_skips();
+            it.calls.pop();
+        }),
+        ("the inputs of third do not fit", |it| {
+            *it = with_skips();
+            it.calls[2].skips[1] = Skip::Output { call: 2, output: 0 };
+        }),
         ("two parameters are named a", |it| it.params[3].name = "a".into()),
         ("parameter b cannot have shape [0, 4]", |it| it.params[3].ty = Matrix(0, 4)),
         ("parameter b cannot have shape [tokens, 4]", |it| it.params[3].ty = Activation(4)),
@@ -72,14 +95,14 @@ fn the_verifier_names_what_is_wrong() {
         ("matrices of one shape", |it| it.embedding = ParamId(9)),
         ("layer must take [tokens, 3] first", |it| it.params[0].ty = Matrix(5, 3)),
         ("returns its input unchanged", |it| it.functions[0] = build(&[Activation(4)], |v| v[0])),
-        ("linear_input_grad, which has no gradient", |it| it.functions[0] = with_a_gradient_op()),
+        ("matmul as only a backward pass may", |it| it.functions[0] = with_a_gradient_op()),
         ("must be a parameter", |it| {
             it.functions[0] =
                 build(&[Activation(4), Vector(1)], |v| v[0].fake_quant(v[1].scale(2.0)));
         }),
         ("second calls a function that does not exist", |it| it.calls[1].function = 1),
-        ("the parameters of first do not fit", |it| it.calls[0].params.reverse()),
-        ("the parameters of first do not fit", |it| it.calls[0].params[1] = ParamId(9)),
+        ("the inputs of first do not fit", |it| it.calls[0].params.reverse()),
+        ("the inputs of first do not fit", |it| it.calls[0].params[1] = ParamId(9)),
         ("must freeze the same inputs", |it| it.params[3].trainable = false),
     ];
     program().verify().unwrap();
@@ -132,7 +155,7 @@ loss = classify x, table
 
 #[test]
 fn the_gradients_of_a_whole_program_match_differences() {
-    [program(), with_token_rows(true), with_token_rows(false)]
+    [program(), with_skips(), with_token_rows(true), with_token_rows(false)]
         .into_iter()
         .for_each(check_gradients);
 }

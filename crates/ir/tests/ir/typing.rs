@@ -1,13 +1,13 @@
 //! What a function refuses, through the builder and node by node.
 
 use anetrain_ir::Type::{Activation, Matrix, Vector};
-use anetrain_ir::{Builder, Function, Heads, Op, Tensor, Type};
+use anetrain_ir::{Builder, Expr, Function, Heads, Op, Type};
 
 use crate::{build, rotation};
 
 const X: Type = Activation(6);
 
-fn refusal(inputs: &[Type], body: impl for<'b> FnOnce(&[Tensor<'b>]) -> Tensor<'b>) -> String {
+fn refusal(inputs: &[Type], body: impl for<'b> FnOnce(&[Expr<'b>]) -> Expr<'b>) -> String {
     let builder = Builder::new("layer");
     let inputs: Vec<_> = inputs.iter().map(|&ty| builder.input(ty)).collect();
     builder.finish(body(&inputs)).unwrap_err().to_string()
@@ -22,9 +22,10 @@ fn each_op_refuses_operands_that_do_not_fit_and_names_itself() {
         ("scale", refusal(&[X], |v| v[0].scale(f32::NAN))),
         ("add_bias", refusal(&[X, Vector(3)], |v| v[0].add_bias(v[1]))),
         ("linear", refusal(&[X, Matrix(6, 5)], |v| v[0].linear(v[1]))),
-        ("linear", refusal(&[Matrix(6, 6); 2], |v| v[0].linear(v[1]))),
+        ("linear", refusal(&[X; 2], |v| v[0].linear(v[1]))),
         ("matmul", refusal(&[Matrix(2, 3); 2], |v| v[0].matmul(v[1]))),
-        ("matmul", refusal(&[X, Matrix(6, 6)], |v| v[0].matmul(v[1]))),
+        ("matmul", refusal(&[Matrix(6, 6), X], |v| v[0].matmul(v[1]))),
+        ("glu", refusal(&[X, Activation(5)], |v| v[0].glu(v[1]))),
         ("rms_norm", refusal(&[X, Vector(4)], |v| v[0].rms_norm(v[1], 1e-5))),
         ("rms_norm", refusal(&[X, Vector(6)], |v| v[0].rms_norm(v[1], 0.0))),
         ("rope", refusal(&[X], |v| v[0].rope(&rotation(&[1.0, 0.1])))),

@@ -1,16 +1,16 @@
 //! Ops on each element, or on each pair.
 
+use std::f32::consts::{FRAC_1_SQRT_2, PI};
+
 use anetrain_mil::DType;
 use anetrain_mil::graph::{Binary, Unary};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use rten_simd::SimdUnaryOp;
-use rten_vecmath::{ApproxGelu, Erf, Exp, Gelu, Sigmoid, Silu, Swish, Tanh};
 
 use super::walk::Walk;
 use super::{Kernels, View};
 use crate::Table;
-use crate::loops::{CHUNK, chunks, map, vectorized};
+use crate::loops::{CHUNK, chunks, exp, map, vectorized};
 use crate::pool::Buffer;
 
 /// What an M1 gives for log(0) (R39).
@@ -40,31 +40,37 @@ pub(super) fn smaller(x: f32, y: f32) -> f32 {
     if x < y || x.is_nan() { x } else { y }
 }
 
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
 pub(super) fn apply(function: Unary, values: &mut [f32]) {
     match function {
         Unary::Abs => map(values, f32::abs),
         Unary::Ceil => map(values, f32::ceil),
         Unary::Clip { low, high } => map(values, move |x| smaller(larger(x, low), high)),
         Unary::Cos => map(values, f32::cos),
-        Unary::Erf => Erf {}.map_mut(values),
-        Unary::Exp => Exp {}.map_mut(values),
+        Unary::Erf => map(values, libm::erff),
+        Unary::Exp => exp(values),
         Unary::Exp2 => map(values, f32::exp2),
         Unary::Floor => map(values, f32::floor),
-        Unary::Gelu => Gelu {}.map_mut(values),
-        Unary::GeluSigmoid => Swish { alpha: 1.702 }.map_mut(values),
-        Unary::GeluTanh => ApproxGelu {}.map_mut(values),
+        Unary::Gelu => map(values, |x| 0.5 * x * libm::erfcf(-x * FRAC_1_SQRT_2)),
+        Unary::GeluSigmoid => map(values, |x| x * sigmoid(1.702 * x)),
+        Unary::GeluTanh => {
+            map(values, |x| x * sigmoid((8.0 / PI).sqrt() * (x + 0.044715 * x * x * x)))
+        }
         Unary::Inverse { epsilon } => map(values, move |x| 1.0 / (x + epsilon)),
         Unary::Log { epsilon } => map(values, move |x| (x + epsilon).ln()),
         Unary::Relu => map(values, |x| larger(x, 0.0)),
         Unary::Round => map(values, f32::round),
         Unary::Rsqrt { epsilon } => map(values, move |x| 1.0 / (x + epsilon).sqrt()),
-        Unary::Sigmoid => Sigmoid {}.map_mut(values),
+        Unary::Sigmoid => map(values, sigmoid),
         Unary::Sign => map(values, |x| if x == 0.0 { 0.0 } else { x.signum() }),
-        Unary::Silu => Silu {}.map_mut(values),
+        Unary::Silu => map(values, |x| x * sigmoid(x)),
         Unary::Sin => map(values, f32::sin),
         Unary::Sqrt => map(values, f32::sqrt),
         Unary::Square => map(values, |x| x * x),
-        Unary::Tanh => Tanh {}.map_mut(values),
+        Unary::Tanh => map(values, f32::tanh),
     }
 }
 
@@ -128,7 +134,7 @@ impl Kernels {
             if self.numerics.without_nan && matches!(function, Unary::Log { .. }) {
                 map(chunk, |x| larger(x, LOG_OF_ZERO));
             }
-            self.numerics.settle(chunk);
+            self.numerics.round(chunk);
         })
     }
 
@@ -143,7 +149,7 @@ impl Kernels {
                 });
                 combine(function, x, y, run);
             });
-            self.numerics.settle(chunk);
+            self.numerics.round(chunk);
         });
         out
     }
@@ -172,7 +178,7 @@ impl Kernels {
                 map(chunk, |x| (x as i64).clamp(*range.start(), *range.end()) as f32);
             }
             (DType::Bool, _) => map(chunk, |x| f32::from(x != 0.0)),
-            (DType::Fp16, _) => self.numerics.settle(chunk),
+            (DType::Fp16, _) => self.numerics.round(chunk),
             _ => {}
         })
     }

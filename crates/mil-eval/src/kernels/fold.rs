@@ -153,7 +153,7 @@ impl Kernels {
             Reduction::L2Norm => apply(Unary::Sqrt, &mut out),
             _ => {}
         }
-        self.settle(&mut out);
+        self.round(&mut out);
         out
     }
 
@@ -175,7 +175,7 @@ impl Kernels {
                 let sum = Fold::Sum.all(row);
                 map(row, move |x| x / sum);
             }
-            self.numerics.settle(rows);
+            self.numerics.round(rows);
         });
         out
     }
@@ -202,7 +202,7 @@ impl Kernels {
                 out = with(function, &out, given, &learned);
             }
         }
-        self.settle(&mut out);
+        self.round(&mut out);
         out
     }
 }

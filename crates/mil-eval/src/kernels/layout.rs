@@ -7,7 +7,7 @@ use super::walk::{Walk, strides};
 use super::{Kernels, View};
 use crate::loops::{CHUNK, chunks, map};
 use crate::numerics::after_lossy_slice;
-use crate::pool::{Buffer, Tensor};
+use crate::pool::{Array, Buffer};
 
 /// The rows of a transposed result that are filled together, from one run of the operand.
 const BAND: usize = 8;
@@ -42,21 +42,21 @@ impl Kernels {
     }
 
     /// Like `copied`, but elements that are already in order stay where they are.
-    fn viewed(&self, x: &Tensor, start: isize, walk: &Walk<1>) -> Tensor {
+    fn viewed(&self, x: &Array, start: isize, walk: &Walk<1>) -> Array {
         match walk.axes[..] {
             [(length, [1])] => x.part(start as usize, length),
             _ => self.copied(x, start, walk).into(),
         }
     }
 
-    pub(super) fn transpose(&self, x: &Tensor, shape: &[usize], perm: &[usize]) -> Tensor {
+    pub(super) fn transpose(&self, x: &Array, shape: &[usize], perm: &[usize]) -> Array {
         let strides = strides(shape);
         let (shape, steps): (Vec<_>, _) =
             perm.iter().map(|&axis| (shape[axis], strides[axis])).unzip();
         self.viewed(x, 0, &Walk::new(&shape, [steps]))
     }
 
-    pub(super) fn slice(&self, x: &Tensor, shape: &[usize], runs: &[Run]) -> Tensor {
+    pub(super) fn slice(&self, x: &Array, shape: &[usize], runs: &[Run]) -> Array {
         let axes = || runs.iter().zip(strides(shape));
         let start = axes().map(|(run, stride)| run.start as isize * stride).sum();
         let (counts, steps): (Vec<_>, _) =

@@ -12,7 +12,7 @@ use anetrain_mil::graph::{Graph, Op, Value};
 
 use crate::Numerics;
 use crate::loops::{CHUNK, chunks};
-use crate::pool::{Pool, Tensor};
+use crate::pool::{Array, Pool};
 
 /// A tensor's elements with its shape.
 #[derive(Clone, Copy)]
@@ -34,9 +34,9 @@ impl Kernels {
         Self { numerics: Numerics::EXACT, pool: self.pool.clone() }
     }
 
-    fn settle(&self, values: &mut [f32]) {
+    fn round(&self, values: &mut [f32]) {
         if self.numerics.ties.is_some() {
-            chunks(values, CHUNK, |_, chunk| self.numerics.settle(chunk));
+            chunks(values, CHUNK, |_, chunk| self.numerics.round(chunk));
         }
     }
 
@@ -45,8 +45,8 @@ impl Kernels {
         &self,
         graph: &Graph,
         result: Value,
-        values: &[Option<Tensor>],
-    ) -> Result<Tensor, DriverError> {
+        values: &[Option<Array>],
+    ) -> Result<Array, DriverError> {
         let tensor = |value: Value| values[value.index()].as_ref().expect("a value before its use");
         let view = |value: Value| View { data: tensor(value), shape: graph.shape(value) };
         let ty = &graph[result].ty;

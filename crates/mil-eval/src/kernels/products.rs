@@ -1,6 +1,6 @@
 //! Matrix products, convolutions and attention. Sums are kept in f32 and rounded once (R34).
 
-use anetrain_cpu::{Matrix, gemm};
+use anetrain_kernels::{Matrix, gemm};
 use anetrain_mil::DType;
 use anetrain_mil::graph::{Binary, Window};
 
@@ -141,7 +141,7 @@ impl Kernels {
             let least = if self.flushes(terms) { FP16_NORMAL } else { 0.0 };
             let overflow = self.numerics.products.overflow;
             chunks(&mut sums, CHUNK, |_, chunk| {
-                self.numerics.settle(chunk);
+                self.numerics.round(chunk);
                 map(chunk, move |x| infinite_from(zero_below(x, least), overflow));
             });
         }

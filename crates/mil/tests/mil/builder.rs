@@ -1,4 +1,4 @@
-use anetrain_ane_sys::Chip;
+use anetrain_chip::Chip;
 use anetrain_mil::{Builder, Module, check};
 use half::f16;
 

@@ -1,4 +1,4 @@
-use anetrain_ane_sys::Chip;
+use anetrain_chip::Chip;
 use anetrain_mil::{
     Argument, Attribute, DType, Data, Header, Literal, MAX_TEXT_BYTES, Name, Operand, Program,
     Span, Statement, Type, Variable, blob, check, parse,

@@ -7,7 +7,7 @@
 use anetrain_mil::{Builder, Value};
 use half::f16;
 
-use crate::tensor::{Tensor, round};
+use crate::tensor::{ProbeValues, round};
 use crate::trial::{Draft, Trial};
 
 /// Tokens repeat with this period, so the host computes only so many. It shares no factor with a
@@ -61,7 +61,7 @@ impl Chain {
     }
 
     fn signs(&self, layer: usize) -> Vec<f32> {
-        let noise = Tensor::noise([1, 1, 1, self.channels], 1 + layer);
+        let noise = ProbeValues::noise([1, 1, 1, self.channels], 1 + layer);
         noise.data.iter().map(|value| value.signum()).collect()
     }
 
@@ -93,7 +93,7 @@ impl Chain {
         }
         // As a port, `[n, n, 1, 1]` would take a 64-byte row for each weight (R4).
         let data = self.matrix(layer, [size, -size]);
-        let (port, _) = d.given(Tensor { shape: [1, 1, n, n], data });
+        let (port, _) = d.given(ProbeValues { shape: [1, 1, n, n], data });
         d.mil.reshape(port, &shape)
     }
 
@@ -109,7 +109,7 @@ impl Chain {
     }
 
     /// The exact outputs of the tokens in `start`, one row a token.
-    fn exact(&self, start: &Tensor) -> Vec<Vec<f32>> {
+    fn exact(&self, start: &ProbeValues) -> Vec<Vec<f32>> {
         let mut tokens: Vec<_> = start.data.chunks(self.channels).map(<[f32]>::to_vec).collect();
         let size = self.magnitude();
         for layer in 0..self.depth {
@@ -133,7 +133,7 @@ impl Chain {
             let (channel, token) = if as_matrix { (h, w) } else { (c, h * width + w) };
             (token % DISTINCT_TOKENS, channel)
         };
-        let start = Tensor::noise([1, 1, DISTINCT_TOKENS, channels], 0);
+        let start = ProbeValues::noise([1, 1, DISTINCT_TOKENS, channels], 0);
         let mut d = Draft::new();
         let (mut x, _) = d.input(shape, |at| start.at([0, 0, place(at).0, place(at).1]));
         for layer in 0..self.depth {

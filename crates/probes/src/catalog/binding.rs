@@ -5,7 +5,7 @@ use anetrain_ane_sys::{Driver, Port};
 use super::patterns::{ACTIVATION, constant_convolution, expect_product, random_product};
 use super::{Probe, probe};
 use crate::session::{self, Result, Session, failed, input_name};
-use crate::tensor::Tensor;
+use crate::tensor::ProbeValues;
 use crate::trial::{Draft, Outputs, Procedure, Trial, once};
 
 pub const RELIED_ON: &[Probe] = &[
@@ -24,7 +24,7 @@ pub const RELIED_ON: &[Probe] = &[
     }),
     probe("R5", "ports declared out of name order", |d| {
         let [b, a] = [1, 0].map(|index| d.mil.input(&input_name(index), &ACTIVATION));
-        let [first, second] = [0, 1].map(|seed| Tensor::noise(ACTIVATION, seed));
+        let [first, second] = [0, 1].map(|seed| ProbeValues::noise(ACTIVATION, seed));
         let y = d.mil.sub(a, b);
         d.expect(y, |at| first.at(at) - second.at(at));
         d.inputs = vec![first, second];
@@ -84,8 +84,9 @@ fn with_predicted_strides(driver: &dyn Driver, trial: &Trial) -> Result<Outputs>
 }
 
 /// The trial's inputs with other numbers.
-fn decoys(trial: &Trial) -> Vec<Tensor> {
-    let decoy = |(index, input): (usize, &Tensor)| Tensor::noise(input.shape, 1000 + index);
+fn decoys(trial: &Trial) -> Vec<ProbeValues> {
+    let decoy =
+        |(index, input): (usize, &ProbeValues)| ProbeValues::noise(input.shape, 1000 + index);
     trial.inputs.iter().enumerate().map(decoy).collect()
 }
 
@@ -141,7 +142,7 @@ fn fed_to_itself(driver: &dyn Driver, trial: &Trial) -> Result<Outputs> {
 /// Each request has inputs of its own, and must always give what it gave when it ran alone.
 fn from_two_threads(driver: &dyn Driver, trial: &Trial) -> Result<Outputs> {
     let model = session::load(driver, &trial.module)?;
-    let prepare = |inputs: &[Tensor]| -> Result<_> {
+    let prepare = |inputs: &[ProbeValues]| -> Result<_> {
         let session = Session::new(driver, &*model, inputs)?;
         session.bind(&*model)?.evaluate()?;
         Ok((session.read(&trial.expected)?, session))

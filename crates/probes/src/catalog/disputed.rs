@@ -8,7 +8,7 @@ use super::patterns::{
 };
 use super::{Probe, probe};
 use crate::session::input_name;
-use crate::tensor::{Tensor, sum};
+use crate::tensor::{ProbeValues, sum};
 
 pub const AVOIDED: &[Probe] = &[
     probe("R14", "contractions over 8 and 48", |d| {
@@ -25,7 +25,7 @@ pub const AVOIDED: &[Probe] = &[
     }),
     probe("R19", "fused attention with a constant mask", |d| {
         causal_attention(d, |d, [q, k, v]| {
-            let mask = Tensor::from_fn([1, 1, 32, 32], causal_mask);
+            let mask = ProbeValues::from_fn([1, 1, 32, 32], causal_mask);
             let mask = d.mil.constant(&mask.shape, &mask.halves());
             let operands = [("query", q), ("key", k), ("value", v), ("attn_mask", mask)];
             d.mil.op("scaled_dot_product_attention", operands.map(|(key, it)| (key, it.into())))
@@ -42,7 +42,7 @@ pub const AVOIDED: &[Probe] = &[
     }),
     probe("R23", "fp32 ports", |d| {
         let port = d.mil.typed_input(&input_name(0), Type::new(DType::Fp32, ACTIVATION));
-        let xs = Tensor::noise(ACTIVATION, 0);
+        let xs = ProbeValues::noise(ACTIVATION, 0);
         let cast = |mil: &mut Builder, x: anetrain_mil::Value, to| {
             mil.op("cast", [("x", x.into()), ("dtype", Literal::string(to).into())])
         };

@@ -6,7 +6,7 @@ use super::patterns::{
     ACTIVATION, TABLE_TOLERANCE, expect_product, last_axis_slice, unary, uniform_product,
 };
 use super::{Probe, probe};
-use crate::tensor::{Tensor, round, sum};
+use crate::tensor::{ProbeValues, round, sum};
 use crate::trial::Draft;
 
 pub const RELIED_ON: &[Probe] = &[
@@ -72,7 +72,7 @@ pub const TRAPS: &[Probe] = &[
         let (x, _) = d.input([1, 1, 5, 3], |_| 58.0);
         let turned = d.mil.transpose(x, &[0, 1, 3, 2]);
         let y = d.input([1, 1, 5, 7], |_| 59.0);
-        expect_product(d, (turned, Tensor::from_fn([1, 1, 3, 5], |_| 58.0)), y);
+        expect_product(d, (turned, ProbeValues::from_fn([1, 1, 3, 5], |_| 58.0)), y);
     }),
 ];
 
@@ -102,7 +102,7 @@ fn rescaled_norm(d: &mut Draft) {
 /// Folded into the weights, the factor would take them under the smallest fp16 number.
 fn folded_factor(d: &mut Draft) {
     let (small, factor) = (round(0.0002), round(0.0001));
-    let weights = Tensor::from_fn([32, 64, 1, 1], |_| small);
+    let weights = ProbeValues::from_fn([32, 64, 1, 1], |_| small);
     let (weight, scale) = (d.mil.constant(&weights.shape, &weights.halves()), d.mil.scalar(factor));
     let (x, _) = d.input(ACTIVATION, |_| 4096.0);
     let product = d.mil.conv(x, weight);

@@ -2,14 +2,14 @@
 
 use anetrain_mil::{Builder, Value};
 
-use crate::tensor::{Index, Tensor, sum};
+use crate::tensor::{Index, ProbeValues, sum};
 use crate::trial::Draft;
 
 /// 64 channels of 32 tokens.
 pub const ACTIVATION: Index = [1, 64, 1, 32];
 
 /// Expects the product of two operands over their last two axes.
-pub fn expect_product(d: &mut Draft, (x, xs): (Value, Tensor), (y, ys): (Value, Tensor)) {
+pub fn expect_product(d: &mut Draft, (x, xs): (Value, ProbeValues), (y, ys): (Value, ProbeValues)) {
     let product = d.mil.matmul(x, y, false, false);
     d.expect(product, |[n, c, h, w]| {
         sum(xs.shape[3], |k| xs.at([n, c, h, k]) * ys.at([n, c, k, w]))
@@ -23,7 +23,7 @@ pub fn random_product(d: &mut Draft, rows: usize, depth: usize, columns: usize) 
 }
 
 /// Expects a 1×1 convolution of random activations.
-pub fn expect_convolution(d: &mut Draft, weight: Value, weights: &Tensor) {
+pub fn expect_convolution(d: &mut Draft, weight: Value, weights: &ProbeValues) {
     let inputs = weights.shape[1];
     let (x, xs) = d.noise([1, inputs, 1, 32]);
     let y = d.mil.conv(x, weight);
@@ -33,19 +33,19 @@ pub fn expect_convolution(d: &mut Draft, weight: Value, weights: &Tensor) {
 /// Expects a 1×1 convolution whose random weights are in the weight file.
 pub fn constant_convolution(d: &mut Draft, outputs: usize, inputs: usize) {
     // Inputs are seeded by their index, so this differs from theirs and from one call to the next.
-    let weights = Tensor::noise([outputs, inputs, 1, 1], 100 + d.inputs.len());
+    let weights = ProbeValues::noise([outputs, inputs, 1, 1], 100 + d.inputs.len());
     let weight = d.mil.constant(&weights.shape, &weights.halves());
     expect_convolution(d, weight, &weights);
 }
 
 /// Int8 weights with one scale, or with one for each output channel.
 pub fn int8_convolution(d: &mut Draft, scales: &[f32]) {
-    let noise = Tensor::noise([32, 64, 1, 1], 99);
+    let noise = ProbeValues::noise([32, 64, 1, 1], 99);
     let code = |at| (noise.at(at) * 127.0).round();
     let codes: Vec<i8> =
-        Tensor::from_fn(noise.shape, code).data.iter().map(|&it| it as i8).collect();
+        ProbeValues::from_fn(noise.shape, code).data.iter().map(|&it| it as i8).collect();
     let weight = d.mil.constexpr_affine_dequantize(&noise.shape, &codes, scales);
-    let weights = Tensor::from_fn(noise.shape, |at| code(at) * scales[at[0] % scales.len()]);
+    let weights = ProbeValues::from_fn(noise.shape, |at| code(at) * scales[at[0] % scales.len()]);
     expect_convolution(d, weight, &weights);
 }
 
@@ -87,7 +87,7 @@ pub fn causal_mask([.., query, key]: Index) -> f32 {
 pub fn causal_attention(d: &mut Draft, attend: impl FnOnce(&mut Draft, [Value; 3]) -> Value) {
     let [(q, qs), (k, ks), (v, vs)] = [(); 3].map(|()| d.noise(HEADS));
     let y = attend(d, [q, k, v]);
-    let weights = Tensor::from_fn(HEADS, |[_, h, query, key]| {
+    let weights = ProbeValues::from_fn(HEADS, |[_, h, query, key]| {
         (sum(32, |i| qs.at([0, h, query, i]) * ks.at([0, h, key, i])) / 32f32.sqrt()).exp()
     });
     d.expect(y, |[_, h, query, i]| {

@@ -23,7 +23,7 @@ use self::loader::Loader;
 use self::model::LoadedModel;
 use self::surface::IoSurface;
 use super::{Options, Survey};
-use crate::{Driver, DriverError, DriverInfo, ErrorKind, Model, Surface};
+use crate::{CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, Surface};
 
 /// The default quality of service, which nearly every report uses.
 const QOS: u32 = 21;
@@ -69,10 +69,14 @@ impl Driver for AppleDriver {
         self.info.clone()
     }
 
-    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn Model>, DriverError> {
+    fn load(
+        &self,
+        text: &str,
+        blob: Option<&[u8]>,
+    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
         autoreleasepool(|_| {
             let model = LoadedModel::new(self.loader.classes, self.loader.load(text, blob)?)?;
-            Ok(Box::new(model) as Box<dyn Model>)
+            Ok(Box::new(model) as Box<dyn CompiledProgram>)
         })
     }
 

@@ -12,7 +12,7 @@ use super::framework::Classes;
 use super::loader::Program;
 use super::surface::IoSurface;
 use super::{QOS, failed, ports};
-use crate::{DriverError, Model, Port, Request, Surface};
+use crate::{CompiledProgram, DriverError, Port, Request, Surface};
 
 pub struct LoadedModel {
     classes: Classes,
@@ -80,7 +80,7 @@ fn fitted(ports: &[Port], given: &[Arc<dyn Surface>]) -> Result<Vec<Arc<IoSurfac
     ports.iter().zip(given).map(fit).collect()
 }
 
-impl Model for LoadedModel {
+impl CompiledProgram for LoadedModel {
     fn inputs(&self) -> &[Port] {
         &self.inputs
     }

@@ -56,7 +56,7 @@ fn open(kind: DeviceKind) -> Outcome<(DeviceKind, Arc<dyn Driver>)> {
     };
     match kind {
         DeviceKind::CPU => Ok((kind, Arc::new(HostDriver::new()))),
-        _ => Ok((kind, anetrain::internal::driver(kind)?)),
+        _ => Ok((kind, anetrain::diagnostics::driver(kind)?)),
     }
 }
 

@@ -4,12 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anetrain::events::Power;
-use anetrain::{DeviceKind, GenerateOptions, internal};
-use anetrain_cpu::Cpu;
-use anetrain_train::generate::Generator;
+use anetrain::{DeviceKind, GenerateOptions};
+use anetrain_kernels::peak::measure_memory_bandwidth;
 use serde::Serialize;
 
-use super::{SIMULATED, median};
+use super::{SIMULATED, load_model, median};
 use crate::cli::options::{DeviceArgs, MODEL_HELP, UnusedBatch, open_device, positive};
 use crate::cli::{Common, Outcome, output};
 
@@ -62,15 +61,13 @@ struct Report {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    let subject = internal::open(&args.model, common.seed.unwrap_or(0), true)?;
+    let model = load_model(&args.model, common)?;
     let device = args.device.open()?;
     let open = |kind| open_device(kind, &args.device.options());
     let other = args.prefill_device.map(open).transpose()?;
     let prefill_device = other.as_ref().unwrap_or(&device);
     let generator =
-        Generator::new(&subject, internal::device(&device), &GenerateOptions::default())?
-            .prefill_on(internal::device(prefill_device));
-
+        model.generator(&device, &GenerateOptions::default())?.prefill_on(prefill_device);
     let context = generator.context();
     let prompt_tokens = args.prompt_tokens.unwrap_or((context / 2).clamp(1, 256));
     let new_tokens = args.max_tokens.unwrap_or(context.saturating_sub(prompt_tokens).clamp(1, 64));
@@ -81,7 +78,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let (prefill_s, threads) = (seconds(&rates.prefill), rayon::current_num_threads());
     let tokens_per_s = new_tokens as f64 / seconds(&rates.decode);
     let on_cpu = device.kind() == DeviceKind::CPU;
-    let memory = on_cpu.then(|| Cpu::new(threads).measure_memory_bandwidth()).transpose()?;
+    let memory = on_cpu.then(|| measure_memory_bandwidth(threads)).transpose()?;
     let weights = (rates.weights_per_token * size_of::<f32>() as u64) as f64 * tokens_per_s;
     let report = Report {
         time_to_first_token_ms: prefill_s * 1e3,

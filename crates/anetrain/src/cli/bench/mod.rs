@@ -4,6 +4,9 @@ mod engine;
 mod generate;
 mod train;
 
+use std::path::Path;
+
+use anetrain::{LoadOptions, Model};
 use anetrain_probes::bench::Suite;
 
 use super::{Common, Outcome};
@@ -45,6 +48,14 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         Benchmark::Sram(args) => engine::run(Suite::Sram, args, common),
         Benchmark::Int8(args) => engine::run(Suite::Int8, args, common),
     }
+}
+
+/// No text is involved, and a tokenizer would count towards the peak memory.
+fn load_model(name: &Path, common: &Common) -> Outcome<Model> {
+    let mut options = LoadOptions::default();
+    options.seed = common.seed.unwrap_or(0);
+    options.skip_tokenizer = true;
+    Ok(Model::load_with(name, &options)?)
 }
 
 /// Of at least one value.

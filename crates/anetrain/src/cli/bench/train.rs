@@ -3,19 +3,18 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use anetrain::diagnostics::{Bench, driver};
 use anetrain::events::{Power, Step};
-use anetrain::{Device, DeviceKind, internal};
-use anetrain_cpu::Cpu;
+use anetrain::{Device, DeviceKind};
+use anetrain_kernels::peak::measure_flops;
 use anetrain_power::Meter;
-use anetrain_train::{Bench, Settings, memory};
 use serde::Serialize;
 
-use super::{SIMULATED, median};
-use crate::cli::options::{MODEL_HELP, open_device, positive};
-use crate::cli::training_options::TrainingArgs;
+use super::{SIMULATED, load_model, median};
+use crate::cli::options::{MODEL_HELP, TrainingArgs, open_device, positive};
 use crate::cli::{Common, Failure, Outcome, output};
 
-const DEFAULT_STEPS: usize = 5;
+const DEFAULT_STEPS: u64 = 5;
 
 /// Time whole training steps on random tokens: forward, backward, clipping and optimizer
 #[derive(Debug, clap::Args)]
@@ -68,35 +67,31 @@ struct Report {
 
 pub fn run(args: Args, common: &Common) -> Outcome {
     let options = args.training.options(common);
-    let mut subject = internal::open(&args.model, common.seed.unwrap_or(0), true)?;
+    let model = load_model(&args.model, common)?;
     let sizes = [("num_hidden_layers", args.layers), ("vocab_size", args.vocab)];
     let sizes: Vec<_> = sizes.into_iter().filter_map(|(key, size)| Some((key, size?))).collect();
-    if !sizes.is_empty() {
-        subject.reshape(&sizes)?;
-    }
-    let settings = Settings::new(&options, &subject.model, None, 1)?;
-    let Settings { batch, seq, accum, .. } = settings;
-    let device = open_device(args.training.device.kind(), &args.training.device_options())?;
+    let (kind, device_options) = args.training.device(None);
+    let device = open_device(kind, &device_options)?;
     let (name, simulated) = (device.kind().to_string(), device.is_simulated());
-
-    let mut bench =
-        Bench::new(&subject.model, internal::device(&device), settings, options.memory_limit)?;
+    let mut bench = Bench::new(model, &sizes, &device, &options)?;
+    let ((batch, seq), accum) = (bench.session.shape(), options.accum.unwrap_or(1));
     (0..args.warmup_steps).try_for_each(|_| bench.step().map(drop))?;
     if let Some(path) = &options.trace {
-        bench.trace(path, &name, simulated)?;
+        bench.trace(path, &device)?;
     }
     let meter = Meter::start(&name);
-    let timed = (0..args.training.steps.unwrap_or(DEFAULT_STEPS)).map(|_| bench.step());
+    let timed = (0..options.steps.unwrap_or(DEFAULT_STEPS)).map(|_| bench.step());
     let steps = timed.collect::<Result<Vec<Step>, _>>();
-    bench.take_notices().iter().for_each(output::warn);
+    bench.session.take_notices().iter().for_each(output::warn);
     let steps = steps?;
 
     let step_ms: Vec<f64> = steps.iter().map(|step| step.ms).collect();
     let ms_per_step = median(step_ms.iter().copied());
     let tokens_per_s = (batch * seq * accum) as f64 * 1e3 / ms_per_step;
-    let gflops = bench.flops_per_step() / ms_per_step / 1e6;
+    let gflops = bench.flops() as f64 * accum as f64 / ms_per_step / 1e6;
     let power = meter.mean(tokens_per_s);
-    let peak_rss_mib = memory::peak_resident().map(|bytes| bytes as f64 / f64::from(1 << 20));
+    let peak_rss_mib =
+        steps[steps.len() - 1].memory_bytes.map(|bytes| bytes as f64 / f64::from(1 << 20));
     drop(bench);
     let peak_gflops = peak_gflops(&device);
     let report = Report {
@@ -128,12 +123,8 @@ pub fn run(args: Args, common: &Common) -> Outcome {
 fn peak_gflops(device: &Device) -> Option<f64> {
     let measure = || -> Outcome<Option<f64>> {
         Ok(match device.kind() {
-            DeviceKind::CPU => {
-                Some(Cpu::new(rayon::current_num_threads()).measure_peak_flops()? / 1e9)
-            }
-            DeviceKind::ANE => {
-                Some(anetrain_probes::peak_gflops(&*internal::driver(DeviceKind::ANE)?)?)
-            }
+            DeviceKind::CPU => Some(measure_flops(rayon::current_num_threads())? / 1e9),
+            DeviceKind::ANE => Some(anetrain_probes::peak_gflops(&*driver(DeviceKind::ANE)?)?),
             _ => None,
         })
     };

@@ -4,6 +4,7 @@ mod privacy;
 mod report;
 mod table;
 
+use anetrain::diagnostics::inner_device;
 use anetrain::{Device, DeviceKind, DeviceOptions};
 use anetrain_ane_sys::apple;
 use anetrain_probes::Finding;
@@ -46,7 +47,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let driver = match kind {
         DeviceKind::ANE => real.clone().ok(),
         DeviceKind::CPU | DeviceKind::GPU => None,
-        _ => Some(anetrain::internal::driver(kind)?),
+        _ => Some(anetrain::diagnostics::driver(kind)?),
     };
     let cpu = Device::new(DeviceKind::CPU)?;
 
@@ -98,13 +99,12 @@ fn check_gradients(device: &Device, cpu: &Device, in_fp16: bool) -> Gradients {
         DeviceKind::CPU => {
             ("the f64 interpreter", &anetrain_ir::Reference as &dyn anetrain_ir::Device)
         }
-        _ => ("cpu", anetrain::internal::device(cpu)),
+        _ => ("cpu", inner_device(cpu)),
     };
     let tolerance = if in_fp16 { FP16_TOLERANCE } else { F32_TOLERANCE };
     // Two rows of an unaligned length, so that batching and padding are tested too.
-    let check = Specimen::new("tiny", 2, 24).and_then(|specimen| {
-        specimen.check_gradients(anetrain::internal::device(device), reference, tolerance)
-    });
+    let check = Specimen::new("tiny", 2, 24)
+        .and_then(|specimen| specimen.check_gradients(inner_device(device), reference, tolerance));
     Gradients { against, result: check.into() }
 }
 
@@ -116,7 +116,7 @@ fn time_steps(device: &Device, cpu: &Device) -> anetrain_ir::Result<Speed> {
         _ => ("tiny", 2, 64),
     };
     let specimen = Specimen::new(model, batch, seq)?;
-    let time = |device| specimen.time_steps(anetrain::internal::device(device));
+    let time = |device| specimen.time_steps(inner_device(device));
     let cpu_ms = time(cpu)?;
     let device_ms = if device.kind() == DeviceKind::CPU { None } else { Some(time(device)?) };
     let faster = device_ms

@@ -4,10 +4,8 @@ use std::path::PathBuf;
 
 use anetrain::DeviceKind;
 use anetrain::mil::{self, Diagnostic};
-use anetrain_ane_sys::Chip;
 use serde_json::json;
 
-use super::chip_of;
 use super::findings::draw;
 use crate::cli::{Common, Failure, Outcome, output};
 
@@ -20,13 +18,13 @@ pub struct Args {
     /// The MIL text
     file: PathBuf,
     /// m1 to m5 [default: this Mac's chip, and else m4]
-    #[arg(long)]
-    chip: Option<Chip>,
+    #[arg(long, value_parser = chip)]
+    chip: Option<String>,
 }
 
 pub fn run(args: &Args, common: &Common) -> Outcome {
     let text = super::read_text(&args.file)?;
-    let chip = args.chip.or_else(|| chip_of(DeviceKind::ANE)).unwrap_or(Chip::M4).to_string();
+    let chip = args.chip.clone().or_else(|| DeviceKind::ANE.chip()).unwrap_or("m4".into());
     let found = mil::check(&text, &chip)?;
     let errors = found.iter().filter(|one| one.is_error).count();
     let (file, warnings) = (args.file.display().to_string(), found.len() - errors);
@@ -53,4 +51,8 @@ fn to_json(one: &Diagnostic) -> serde_json::Value {
         "rule": one.rule, "line": one.line, "column": one.column, "message": one.message,
         "remedy": one.remedy, "condition": one.condition, "source": one.source,
     })
+}
+
+fn chip(name: &str) -> anetrain::Result<String> {
+    Ok(format!("sim:{name}").parse::<DeviceKind>()?.chip().unwrap_or_default())
 }

@@ -9,9 +9,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anetrain::DeviceKind;
-use anetrain_ane_sys::Chip;
-use anetrain_mil::MAX_TEXT_BYTES;
+use anetrain::mil::MAX_TEXT_BYTES;
 
 use super::{Common, Failure, Outcome};
 
@@ -34,11 +32,6 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         Command::Check(args) => check::run(&args, common),
         Command::Run(args) => run::run(&args, common),
     }
-}
-
-/// The chip whose rules apply on a device, if any do.
-fn chip_of(device: DeviceKind) -> Option<Chip> {
-    anetrain::internal::driver(device).ok().map(|driver| driver.info().chip)
 }
 
 fn read_text(path: &Path) -> Outcome<String> {

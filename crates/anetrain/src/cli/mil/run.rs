@@ -4,12 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anetrain::DeviceKind;
 use anetrain::mil::{self, Port, Program};
-use anetrain_ane_sys::Chip;
-use anetrain_mil::graph::Graph;
-use anetrain_mil::{parse, resolve, weight_files};
 use serde_json::json;
 
-use super::chip_of;
 use super::findings::draw;
 use super::tensors::{read_inputs, write_outputs};
 use crate::cli::{Common, Failure, Outcome, output};
@@ -43,11 +39,8 @@ impl Args {
 
 pub fn run(args: &Args, common: &Common) -> Outcome {
     let text = super::read_text(&args.file)?;
-    let graph = parse(&text).map_err(|fault| vec![fault]).and_then(|tree| resolve(&tree));
-    show_findings(args, &text, graph.as_ref().err().map_or(&[], Vec::as_slice))?;
-    if let Ok(graph) = &graph {
-        refuse_to_overwrite(args, graph)?;
-    }
+    show_findings(args, &text)?;
+    refuse_to_overwrite(args, &text)?;
     let mut program = compile(args, &text)?;
     let ports = program.inputs().to_vec();
     let inputs = read_inputs(&args.inputs, &ports)?;
@@ -71,23 +64,20 @@ pub fn run(args: &Args, common: &Common) -> Outcome {
     Ok(())
 }
 
-/// Shows what `mil check` would say on that device. `faults` are those of syntax and types.
-fn show_findings(args: &Args, text: &str, faults: &[anetrain_mil::Diagnostic]) -> Outcome {
-    let chip = chip_of(args.device);
-    let mut found = mil::check(text, &chip.unwrap_or(Chip::NEWEST).to_string())?;
-    found.retain(|one| match chip {
-        // Padding the rows and ordering the ports is this command's job.
-        Some(_) => !["R4", "R5"].contains(&one.rule),
-        None => faults.iter().any(|fault| fault.message == one.message),
-    });
+/// Shows what `mil check` would say on that device.
+fn show_findings(args: &Args, text: &str) -> Outcome {
+    let mut found =
+        args.device.chip().map_or(Ok(mil::check_types(text)), |chip| mil::check(text, &chip))?;
+    // Padding the rows and ordering the ports is this command's job.
+    found.retain(|one| !["R4", "R5"].contains(&one.rule));
     draw(&args.file, text, &found).into_iter().for_each(output::note);
     Ok(())
 }
 
-fn refuse_to_overwrite(args: &Args, graph: &Graph) -> Outcome {
+fn refuse_to_overwrite(args: &Args, text: &str) -> Outcome {
     // Only a file that exists can be lost.
     let Ok(target) = args.outputs.canonicalize() else { return Ok(()) };
-    let weights = weight_files(graph, args.model_path());
+    let weights = mil::weight_files(text, args.model_path());
     let mut read = [&args.file, &args.inputs].into_iter().chain(&weights);
     if read.any(|path| path.canonicalize().is_ok_and(|path| path == target)) {
         return Err(Failure::new("--outputs would overwrite what is read; give it another path"));

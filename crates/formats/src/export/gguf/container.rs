@@ -49,7 +49,7 @@ impl GgufType {
 
     pub(super) fn write(self, name: &str, values: &[f32], output: &mut Output) -> Result<()> {
         match self {
-            Self::Float(float) => float.write(name, values, output)?,
+            Self::Float(float) => crate::float::write(float, name, values, output)?,
             Self::Q8_0 => {
                 for block in values.as_chunks().0 {
                     output.put(&q8_0(name, block)?)?;

@@ -19,7 +19,7 @@ use super::destination::export_file;
 use super::{pair_neighbours, refuse_custom_layers};
 use crate::source::Source;
 use crate::tensors::shape;
-use crate::{Error, Float, Model, Result};
+use crate::{Error, Float, Result, StoredModel};
 
 /// The first key of every file that we write.
 const MARK: &str = "anetrain.export_version";
@@ -50,7 +50,7 @@ const NAMES: [(&str, &str); 15] = [
 /// Writes a GGUF file with its matrices in `ty`, and for a chat model Ollama's Modelfile beside it.
 /// Returns what the user should know about them.
 pub fn gguf(
-    model: &Model,
+    model: &StoredModel,
     tokenizer: Option<&Tokenizer>,
     out: &Path,
     ty: GgufType,

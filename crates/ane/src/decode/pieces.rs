@@ -1,0 +1,104 @@
+//! Cuts a whole model at its attention ops.
+
+use std::ops::Range;
+
+use anetrain_ir::{Callee, Function, Heads, Op, ParamId, Program, Schedule, Value, ValueId};
+
+use crate::lower::decompose;
+
+/// What to run for a chunk of tokens. Values are those of the inlined model.
+pub struct CutModel {
+    pub input: Value,
+    pub output: Value,
+    pub pieces: Vec<Piece>,
+    /// Each distinct shape of attention.
+    pub head_shapes: Vec<Heads>,
+}
+
+pub enum Piece {
+    /// All that lies between two attention ops. `function` takes `inputs`, then `params`.
+    Weighted {
+        name: String,
+        function: Function,
+        inputs: Vec<Value>,
+        params: Vec<ParamId>,
+        outputs: Vec<Value>,
+    },
+    /// `shape` is an index into [`CutModel::head_shapes`].
+    Attention { name: String, shape: usize, operands: [Value; 3], output: Value },
+}
+
+impl CutModel {
+    pub fn new(program: &Program) -> Self {
+        let schedule = Schedule::forward(program).map_functions(decompose);
+        let callees = schedule.steps.iter().filter_map(|step| step.callee());
+        let nodes_of = |callee: &Callee| {
+            vec![callee.name.clone(); schedule.functions[callee.function].nodes().len()]
+        };
+        let layer_of_node: Vec<String> = callees.flat_map(nodes_of).collect();
+        let joined = schedule.join(1, "decode");
+        let (model, operands) = (&joined.functions[0], &joined.steps[1].operands);
+        let part = |nodes| part(model, operands, &layer_of_node, nodes);
+        let mut cut = Self {
+            input: model.inputs()[0],
+            output: model.outputs()[0],
+            pieces: Vec::new(),
+            head_shapes: Vec::new(),
+        };
+        let mut start = 0;
+        for (index, node) in model.nodes().iter().enumerate() {
+            if let Op::Attention { q, k, v, heads } = node.op {
+                cut.pieces.extend(part(start..index));
+                let (name, shape) = (layer_of_node[index].clone(), cut.shape(heads));
+                let (operands, output) = ([q, k, v], node.results[0]);
+                cut.pieces.push(Piece::Attention { name, shape, operands, output });
+                start = index + 1;
+            }
+        }
+        cut.pieces.extend(part(start..model.nodes().len()));
+        cut
+    }
+
+    fn shape(&mut self, heads: Heads) -> usize {
+        self.head_shapes.iter().position(|&other| other == heads).unwrap_or_else(|| {
+            self.head_shapes.push(heads);
+            self.head_shapes.len() - 1
+        })
+    }
+}
+
+/// `None` if the nodes compute only weights, which each part that reads them computes for itself.
+/// `operands` are the values of the schedule that `model` takes.
+fn part(
+    model: &Function,
+    operands: &[ValueId],
+    layer_of_node: &[String],
+    nodes: Range<usize>,
+) -> Option<Piece> {
+    let mut read_later: Vec<Value> =
+        model.nodes()[nodes.end..].iter().flat_map(|node| node.op.operands()).collect();
+    read_later.extend(model.outputs());
+    let defined = model.nodes()[nodes.clone()]
+        .iter()
+        .map(|node| node.results[0])
+        .filter(|&value| model.ty(value).is_activation());
+    let first = defined.clone().next()?;
+    let outputs: Vec<Value> = defined.filter(|value| read_later.contains(value)).collect();
+
+    let is_earlier = |value: Value| value < first && model.ty(value).is_activation();
+    // In the order of first use, so that the parts of like layers come out equal.
+    let mut read = Vec::new();
+    for value in
+        model.nodes_needed(&outputs, is_earlier).into_iter().flat_map(|node| node.op.operands())
+    {
+        if !read.contains(&value) && (is_earlier(value) || model.inputs().contains(&value)) {
+            read.push(value);
+        }
+    }
+    let (inputs, weights): (Vec<Value>, Vec<Value>) =
+        read.into_iter().partition(|&value| is_earlier(value));
+    let function = model.extract("part", &[&inputs[..], &weights].concat(), &outputs);
+    let params = weights.iter().map(|weight| ParamId(operands[weight.index()])).collect();
+    let name = [nodes.start, nodes.end - 1].map(|node| layer_of_node[node].as_str()).join(" to ");
+    Some(Piece::Weighted { name, function, inputs, params, outputs })
+}

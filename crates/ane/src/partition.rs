@@ -1,0 +1,162 @@
+//! A kernel's graph cut into subgraphs, and all that is known of them before anything is compiled.
+
+use std::collections::HashMap;
+
+use anetrain_ir::Placement;
+use anetrain_mil::Module;
+
+use crate::buffer::bytes_of;
+use crate::emit;
+use crate::form::{Endpoint, Form, Subgraph};
+use crate::graph::Shape;
+use crate::kernel_spec::KernelSpec;
+use crate::lower::{Feed, Geometry, Lowered, Span};
+
+/// A kernel in one form, or on the CPU.
+pub struct Partition {
+    /// `None` on the CPU.
+    pub form: Option<Form>,
+    /// What the subgraphs were cut from. It may be for fewer sequences than the kernel.
+    pub lowered: Lowered,
+    pub subgraphs: Vec<Subgraph>,
+    /// How many times the subgraphs run in one call.
+    pub rounds: usize,
+}
+
+impl Partition {
+    /// `whole` is what [`KernelSpec::lower`] gave.
+    pub fn new(spec: &KernelSpec, whole: &Lowered, form: Option<Form>) -> Self {
+        let rounds = match form {
+            None | Some(Form::Auto) => 1,
+            Some(Form::Plain | Form::Packed) => spec.geometry.sequences,
+        };
+        let lowered = if rounds == 1 {
+            whole.clone()
+        } else {
+            spec.lower_for(Geometry { sequences: 1, ..spec.geometry })
+        };
+        assert!(
+            lowered.scaling == whole.scaling,
+            "scaling does not depend on the number of sequences"
+        );
+        let subgraphs = match form {
+            Some(form) => form.subgraphs(&lowered.graph),
+            None => vec![Subgraph::whole(&lowered.graph, true)],
+        };
+        Self { form, lowered, subgraphs, rounds }
+    }
+
+    /// The name of each subgraph of a kernel with this name.
+    fn subgraph_names(&self, name: &str) -> Vec<String> {
+        match self.form {
+            None | Some(Form::Auto) => vec![name.to_owned()],
+            Some(form) => {
+                (1..=self.subgraphs.len()).map(|number| format!("{name}_{form}_{number}")).collect()
+            }
+        }
+    }
+
+    /// The file name and program of each subgraph that runs on the engine.
+    pub fn modules(&self, name: &str) -> Vec<(String, Module)> {
+        let subgraphs = self
+            .subgraphs
+            .iter()
+            .zip(self.subgraph_names(name))
+            .filter(|(subgraph, _)| !subgraph.on_host);
+        subgraphs
+            .map(|(subgraph, name)| (file_name(&name, "mil"), emit::module(&subgraph.graph)))
+            .collect()
+    }
+
+    /// The file name and text of what each stage of the lowering gave, before the MIL.
+    pub fn lowering_texts(&self, spec: &KernelSpec) -> Vec<(String, String)> {
+        let describe = |(subgraph, name): (&Subgraph, String)| {
+            let unit = if subgraph.on_host { "cpu" } else { "ane" };
+            format!(
+                "{name} on {unit}: {:?} -> {:?}\n{}",
+                subgraph.inputs, subgraph.outputs, subgraph.graph
+            )
+        };
+        let cut: Vec<String> =
+            self.subgraphs.iter().zip(self.subgraph_names(&spec.name)).map(describe).collect();
+        let mut texts = spec.unscaled_stages();
+        texts.extend([("3-scaled", self.lowered.to_string()), ("4-cut", cut.join("\n"))]);
+        let file = |(suffix, text)| (file_name(&spec.name, &format!("{suffix}.txt")), text);
+        texts.into_iter().map(file).collect()
+    }
+
+    pub fn placement(&self, spec: &KernelSpec) -> Vec<Placement> {
+        let total =
+            self.subgraphs.iter().map(|subgraph| subgraph.graph.flops()).sum::<u64>().max(1);
+        let share = |subgraph: &Subgraph| {
+            u128::from(spec.flops) * u128::from(subgraph.graph.flops()) / u128::from(total)
+        };
+        let place = |(subgraph, name): (&Subgraph, String)| Placement {
+            name,
+            unit: if subgraph.on_host { "cpu" } else { "ane" },
+            calls: spec.calls * self.rounds,
+            flops: share(subgraph) as u64,
+        };
+        self.subgraphs.iter().zip(self.subgraph_names(&spec.name)).map(place).collect()
+    }
+
+    fn shape(&self, endpoint: Endpoint) -> Shape {
+        let Lowered { graph, inputs, .. } = &self.lowered;
+        match endpoint {
+            Endpoint::Input(index) => inputs[index].shape,
+            Endpoint::Output(index) => graph.shape(graph.outputs[index]),
+            Endpoint::Inner(id) => graph.shape(id),
+        }
+    }
+
+    /// The buffers that a runner needs of its own, but for packed inputs: values between subgraphs,
+    /// and one sequence's part of each port if there are rounds.
+    pub fn own_buffers(&self) -> HashMap<Endpoint, Shape> {
+        let is_own = |endpoint: &Endpoint| match *endpoint {
+            Endpoint::Input(index) => {
+                self.rounds > 1 && self.lowered.inputs[index].span != Span::Whole
+            }
+            Endpoint::Output(_) => self.rounds > 1,
+            Endpoint::Inner(_) => true,
+        };
+        let endpoints = self
+            .subgraphs
+            .iter()
+            .flat_map(|subgraph| subgraph.inputs.iter().chain(&subgraph.outputs));
+        endpoints.copied().filter(is_own).map(|endpoint| (endpoint, self.shape(endpoint))).collect()
+    }
+
+    /// The bytes of activations that the host copies in one call.
+    pub fn copied_activation_bytes(&self) -> u64 {
+        let is_port = |endpoint: &Endpoint| !matches!(endpoint, Endpoint::Inner(_));
+        let mut copied: Vec<Endpoint> = self.own_buffers().into_keys().filter(is_port).collect();
+        for subgraph in &self.subgraphs {
+            if subgraph.packing.is_some() {
+                copied.extend(&subgraph.inputs);
+            } else if subgraph.on_host && self.form.is_some() {
+                copied.extend(subgraph.inputs.iter().chain(&subgraph.outputs));
+            }
+        }
+        let activations = copied.into_iter().filter(|&endpoint| self.is_activation(endpoint));
+        activations.map(|endpoint| bytes_of(self.shape(endpoint))).sum::<u64>() * self.rounds as u64
+    }
+
+    fn is_activation(&self, endpoint: Endpoint) -> bool {
+        let lowered = &self.lowered;
+        match endpoint {
+            Endpoint::Input(index) => {
+                let input = &lowered.inputs[index];
+                matches!(input.feed, Feed::Operand(_)) && input.span != Span::Whole
+            }
+            Endpoint::Output(index) => {
+                index < lowered.result_count() && lowered.spans[index] != Span::Whole
+            }
+            Endpoint::Inner(_) => true,
+        }
+    }
+}
+
+/// A researcher's layer can have any name, and a file cannot.
+fn file_name(name: &str, ending: &str) -> String {
+    format!("{}.{ending}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
+}

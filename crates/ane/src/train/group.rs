@@ -1,0 +1,84 @@
+//! One group of a micro-batch's rows: as many as the engine takes in one call.
+
+use std::ops::Range;
+
+use anetrain_ir::{Batch, Result};
+use half::f16;
+
+use crate::buffer::{Buffer, ScaledBuffer};
+use crate::lower::Geometry;
+
+/// Each row is padded with untrained tokens that see only themselves.
+pub struct RowGroup {
+    pub tokens: Vec<u32>,
+    pub targets: Vec<u32>,
+    pub positions: Vec<u32>,
+    /// The tokens of the batch that the group holds, and how many a row has there.
+    in_batch: Range<usize>,
+    seq: usize,
+    geometry: Geometry,
+}
+
+impl RowGroup {
+    pub fn new(batch: &Batch, seq: usize, geometry: Geometry, index: usize) -> Self {
+        let start = |index: usize| batch.tokens.len().min(index * geometry.sequences * seq);
+        let (tokens, targets, positions) = Default::default();
+        let group = Self {
+            tokens,
+            targets,
+            positions,
+            in_batch: start(index)..start(index + 1),
+            seq,
+            geometry,
+        };
+        Self {
+            tokens: group.pad(&batch.tokens, batch.tokens[0]),
+            targets: group.pad(&batch.targets, Batch::UNTRAINED),
+            positions: group.pad(&batch.positions, 0),
+            ..group
+        }
+    }
+
+    /// The group's part of a list that has an item for each token of the batch.
+    pub fn pad<T: Copy>(&self, of_batch: &[T], filler: T) -> Vec<T> {
+        let mut padded = vec![filler; self.geometry.tokens()];
+        let rows = of_batch[self.in_batch.clone()].chunks(self.seq);
+        for (into, row) in padded.chunks_mut(self.geometry.seq).zip(rows) {
+            into[..self.seq].copy_from_slice(row);
+        }
+        padded
+    }
+
+    /// The reverse of [`RowGroup::pad`].
+    pub fn unpad(&self, padded: &[f64], of_batch: &mut [f64]) {
+        let rows = of_batch[self.in_batch.clone()].chunks_mut(self.seq);
+        for (into, row) in rows.zip(padded.chunks(self.geometry.seq)) {
+            into.copy_from_slice(&row[..self.seq]);
+        }
+    }
+
+    /// Runs `work` while `buffer`, which has a row for each id of one shard and a column for each
+    /// token, holds `mark(token)` at each token's target. It is zero elsewhere.
+    pub fn with_targets<R>(
+        &self,
+        buffer: &Buffer,
+        shard: usize,
+        mark: impl Fn(usize) -> f32,
+        work: impl FnOnce(ScaledBuffer) -> Result<R>,
+    ) -> Result<R> {
+        let set = |value: &dyn Fn(usize) -> f32| {
+            buffer.write(|data| {
+                for (token, &target) in self.targets.iter().enumerate() {
+                    if target != Batch::UNTRAINED && target as usize / buffer.rows == shard {
+                        let row = target as usize % buffer.rows;
+                        data[row * buffer.stride() + token] = f16::from_f32(value(token));
+                    }
+                }
+            })
+        };
+        set(&mark)?;
+        let result = work(buffer.unscaled(1.0));
+        set(&|_| 0.0)?;
+        result
+    }
+}

@@ -1,0 +1,371 @@
+//! A loaded workload: its kernels, its parameters and its buffers.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anetrain_ir::{
+    Activity, BackwardPass, Batch, Error, Executable, GradientSum, Placement, Program, Result,
+    Slot, Update, Weights, Workload, cross_entropy, take_forward,
+};
+
+use super::backward::{self, TokenWeights};
+use super::buffers::Buffers;
+use super::forward::{MainLane, Tape};
+use super::group::RowGroup;
+use super::schedule::EngineSchedule;
+use super::state;
+use super::token_rows::RowsInTable;
+use crate::WeightGrads;
+use crate::buffer::Buffer;
+use crate::constants::constant_params;
+use crate::engine::Engine;
+use crate::kernel::Kernel;
+use crate::kernel_spec::{KernelSpec, Work};
+use crate::parameters::{Parameter, Parameters};
+use crate::self_check::checked_kernel;
+use crate::tables::Tables;
+
+/// Spans beyond this many are dropped until the caller takes them.
+const MOST_SPANS: usize = 4096;
+
+pub struct Trainer {
+    engine: Arc<Engine>,
+    schedule: EngineSchedule,
+    parameters: Parameters,
+    token_rows: Vec<RowsInTable>,
+    tables: Tables,
+    buffers: Buffers<Buffer>,
+    main: Vec<Kernel>,
+    side: Vec<Kernel>,
+    /// Threads for the side lane, if the caller is one of rayon's own. It blocks while it waits
+    /// for them, so on a shared pool several such callers could leave no thread to do the work.
+    side_pool: Option<rayon::ThreadPool>,
+    /// By token of the last batch.
+    log_probabilities: Vec<f64>,
+    /// The groups of the last forward pass and the tape of the last group, while a backward pass
+    /// can follow.
+    kept: Option<(Vec<RowGroup>, Tape)>,
+    loss_scale: Option<f64>,
+    activity: Vec<Activity>,
+}
+
+fn main_kernels(
+    engine: &Arc<Engine>,
+    schedule: &EngineSchedule,
+    weights: &dyn Weights,
+    tables: &mut Tables,
+) -> Result<Vec<Kernel>> {
+    let (program, mut kernels) = (&schedule.program, Vec::new());
+    for (index, mut spec) in schedule.main.iter().cloned().enumerate() {
+        if schedule.has_constants
+            && let Work::Function(_, constants) = &mut spec.work
+        {
+            let call =
+                schedule.ir.calls_of(index).next().expect("a joined function is called once");
+            *constants = constant_params(program, &call.operands, weights)?;
+        }
+        let mut kernel = checked_kernel(engine, spec, tables)?;
+        kernel.free_unused();
+        kernels.push(kernel);
+    }
+    Ok(kernels)
+}
+
+/// These keep their spare runners, so that a resumed run can move them to where they ran before.
+fn side_kernels(
+    engine: &Arc<Engine>,
+    schedule: &EngineSchedule,
+    tables: &mut Tables,
+) -> Result<Vec<Kernel>> {
+    let kernel = |spec: &KernelSpec| match engine.options.weight_grads {
+        WeightGrads::Cpu => Kernel::on_cpu(engine, spec.clone(), &spec.lower(), tables),
+        WeightGrads::Auto | WeightGrads::Ane => checked_kernel(engine, spec.clone(), tables),
+    };
+    schedule.side.iter().map(kernel).collect()
+}
+
+fn side_pool() -> Result<Option<rayon::ThreadPool>> {
+    let build =
+        |_| rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
+    let pool = rayon::current_thread_index().map(build).transpose();
+    pool.map_err(|cause| Error::Device(format!("cannot start threads: {cause}")))
+}
+
+impl Trainer {
+    pub fn load(
+        engine: Arc<Engine>,
+        program: &Program,
+        workload: &Workload,
+        weights: &dyn Weights,
+    ) -> Result<Self> {
+        let schedule = EngineSchedule::new(program, workload, engine.info.chip)?;
+        let program = &schedule.program;
+        let mut tables = Tables::new(schedule.geometry);
+        let main = main_kernels(&engine, &schedule, weights, &mut tables)?;
+        let side = side_kernels(&engine, &schedule, &mut tables)?;
+        engine.free_scratch();
+        let mut parameters = Parameters::new();
+        for (id, _) in program.each_param().filter(|&(id, _)| !schedule.is_compiled_in(id)) {
+            parameters
+                .insert(id, Parameter::load(&engine, program, id, weights, workload.optimizer)?);
+        }
+        let in_table = |(table, rows)| RowsInTable::new(table, rows, &parameters);
+        let token_rows = program.tables_with_rows().map(in_table).collect();
+        let buffers = Buffers::new(&schedule, |shape| engine.buffer(shape))?;
+        for (shard, padding) in buffers.padding.iter().enumerate() {
+            let rows = schedule.vocabulary.rows_of(shard).len();
+            padding.fill(|row, _| f32::from(u8::from(row >= rows)))?;
+        }
+        let mut trainer = Self {
+            engine,
+            schedule,
+            parameters,
+            token_rows,
+            tables,
+            buffers,
+            main,
+            side,
+            side_pool: side_pool()?,
+            log_probabilities: vec![0.0; workload.tokens()],
+            kept: None,
+            loss_scale: None,
+            activity: Vec::new(),
+        };
+        trainer.place_weight_grads(trainer.cpu_is_faster());
+        trainer.place_token_rows()?;
+        Ok(trainer)
+    }
+
+    fn place_token_rows(&mut self) -> Result<()> {
+        let Self { schedule, parameters, token_rows, .. } = self;
+        token_rows.iter_mut().try_for_each(|rows| rows.refresh(&schedule.program, parameters))
+    }
+
+    /// By the self-check's times. On the engine, weight gradients add to the main lane's time; on the
+    /// CPU, they only matter if they take longer than its backward half.
+    fn cpu_is_faster(&self) -> bool {
+        let total = |kernels: &[Kernel], time: fn(&Kernel) -> Duration| -> Duration {
+            kernels.iter().map(|kernel| time(kernel) * kernel.spec.calls as u32).sum()
+        };
+        let backward = total(&self.main, |kernel| kernel.engine_time) / 2;
+        let on_engine = backward + total(&self.side, |kernel| kernel.engine_time);
+        !self.engine.info.simulated && total(&self.side, |kernel| kernel.cpu_time) < on_engine
+    }
+
+    fn place_weight_grads(&mut self, on_cpu: bool) {
+        if self.engine.options.weight_grads == WeightGrads::Auto {
+            self.side.iter_mut().for_each(|kernel| kernel.move_to(on_cpu));
+        }
+    }
+
+    fn timed<R>(&mut self, phase: &'static str, work: impl FnOnce(&mut Self) -> R) -> R {
+        let start = Instant::now();
+        let result = work(self);
+        self.record([Activity { phase, lane: 0, start, duration: start.elapsed() }]);
+        result
+    }
+
+    fn record(&mut self, spans: impl IntoIterator<Item = Activity>) {
+        let room = MOST_SPANS - self.activity.len();
+        self.activity.extend(spans.into_iter().take(room));
+    }
+
+    fn groups(&mut self, batch: &Batch) -> Result<Vec<RowGroup>> {
+        let EngineSchedule { workload, program, geometry, groups, .. } = &self.schedule;
+        batch.check(workload, program.vocabulary())?;
+        self.kept = None;
+        Ok((0..*groups).map(|index| RowGroup::new(batch, workload.seq, *geometry, index)).collect())
+    }
+
+    fn main_lane<'a>(&'a mut self, group: &'a RowGroup, tape: &'a mut Tape) -> MainLane<'a, 'a> {
+        let Self { schedule, buffers, parameters, main: kernels, .. } = self;
+        MainLane { schedule, buffers, parameters, group, kernels, tape }
+    }
+
+    /// Runs the forward pass, and fills in the group's part of the log-probabilities.
+    fn forward_group(&mut self, group: &RowGroup) -> Result<Tape> {
+        let mut tape = Tape::default();
+        let hidden = self.timed("forward", |trainer| {
+            trainer.tables.set_positions(&group.positions)?;
+            trainer.main_lane(group, &mut tape).run_layers()
+        })?;
+        let scores =
+            self.timed("classifier", |trainer| trainer.main_lane(group, &mut tape).score(&hidden))?;
+        group.unpad(&scores, &mut self.log_probabilities);
+        Ok(tape)
+    }
+
+    fn backward_group(
+        &mut self,
+        group: &RowGroup,
+        tape: &mut Tape,
+        weights: &[f32],
+        sum: Option<&mut dyn GradientSum>,
+    ) -> Result<()> {
+        let weights = TokenWeights::new(&group.pad(weights, 0.0), &group.targets);
+        let Self { schedule, buffers, parameters, main: kernels, side, side_pool, .. } = self;
+        let lane = MainLane { schedule, buffers, parameters, group, kernels, tape };
+        let (mut exponent, mut spans) = (0, Vec::new());
+        let both_lanes: BackwardPass<'_, '_> = Box::new(|lend| {
+            let start = Instant::now();
+            (exponent, spans) = backward::run(lane, side, side_pool.as_ref(), &weights, lend)?;
+            spans.push(Activity { phase: "backward", lane: 0, start, duration: start.elapsed() });
+            Ok(())
+        });
+        match sum {
+            Some(sum) => sum.during(&schedule.program, both_lanes)?,
+            None => both_lanes(&mut |_, _| ())?,
+        }
+        if weights.largest > 0.0 {
+            self.loss_scale = Some(2f64.powi(exponent) / f64::from(weights.largest));
+        }
+        self.record(spans);
+        Ok(())
+    }
+
+    /// Takes each group through both passes. Only the last one's gradients are whole, to be summed.
+    fn train_groups(
+        &mut self,
+        groups: &[RowGroup],
+        weights: &[f32],
+        mut sum: Option<&mut dyn GradientSum>,
+    ) -> Result<()> {
+        for (index, group) in groups.iter().enumerate() {
+            let mut tape = self.forward_group(group)?;
+            self.backward_group(
+                group,
+                &mut tape,
+                weights,
+                sum.take_if(|_| index + 1 == groups.len()),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn check(&self, slot: Slot, length: usize) -> Result<()> {
+        slot.check(&self.schedule.program, &self.schedule.workload, length)?;
+        if self.schedule.has_constants {
+            return Err(Error::Unsupported(
+                "the weights of an int8 model are compiled in; load it for training to read or \
+                 change them"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Executable for Trainer {
+    fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
+        self.check(slot, data.len())?;
+        self.kept = None;
+        self.parameters.get_mut(&slot.param()).expect("the slot was checked").write(slot, data)?;
+        for rows in &mut self.token_rows {
+            if slot == Slot::Weight(rows.table) {
+                *rows = RowsInTable::new(rows.table, rows.rows, &self.parameters);
+            } else if slot != Slot::Weight(rows.rows) {
+                continue;
+            }
+            rows.refresh(&self.schedule.program, &mut self.parameters)?;
+        }
+        Ok(())
+    }
+
+    fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
+        self.check(slot, into.len())?;
+        self.parameters[&slot.param()].read(slot, into)
+    }
+
+    fn score(&mut self, batch: &Batch) -> Result<&[f64]> {
+        let histories: Vec<_> = self.main.iter().map(|kernel| kernel.history.clone()).collect();
+        let scored =
+            self.groups(batch)?.iter().try_for_each(|group| self.forward_group(group).map(drop));
+        // Training must take the same course with or without evaluations in between.
+        if self.schedule.workload.optimizer.is_some() {
+            self.main
+                .iter_mut()
+                .zip(histories)
+                .for_each(|(kernel, history)| kernel.history = history);
+        }
+        scored.map(|()| &self.log_probabilities[..])
+    }
+
+    fn forward(&mut self, batch: &Batch) -> Result<&[f64]> {
+        self.schedule.workload.trains()?;
+        let groups = self.groups(batch)?;
+        let tape = groups.iter().try_fold(Tape::default(), |_, group| self.forward_group(group))?;
+        self.kept = Some((groups, tape));
+        Ok(&self.log_probabilities)
+    }
+
+    fn backward(&mut self, weights: &[f32], sum: Option<&mut dyn GradientSum>) -> Result<()> {
+        let (groups, mut tape) = take_forward(&mut self.kept, weights, &self.schedule.workload)?;
+        match &groups[..] {
+            [group] => self.backward_group(group, &mut tape, weights, sum),
+            // The buffers hold one group's activations, so each repeats its forward pass.
+            _ => self.train_groups(&groups, weights, sum),
+        }
+    }
+
+    fn accumulate(
+        &mut self,
+        batch: &Batch,
+        weight: f32,
+        sum: Option<&mut dyn GradientSum>,
+    ) -> Result<f64> {
+        self.schedule.workload.trains()?;
+        let groups = self.groups(batch)?;
+        self.train_groups(&groups, &vec![weight; batch.tokens.len()], sum)?;
+        Ok(cross_entropy(&self.log_probabilities))
+    }
+
+    fn gradient_norm(&mut self) -> Result<f64> {
+        self.schedule.workload.trains()?;
+        let squares: f64 = self.timed("optimizer", |trainer| {
+            let trained = trainer.parameters.values().filter(|parameter| parameter.is_trained());
+            trained.map(Parameter::gradient_squares).sum()
+        });
+        Ok(squares.sqrt())
+    }
+
+    fn update(&mut self, update: &Update) -> Result<()> {
+        let optimizer = self.schedule.workload.trains()?;
+        self.kept = None;
+        self.timed("optimizer", |trainer| {
+            let Self { schedule, parameters, .. } = trainer;
+            for (&id, parameter) in parameters.iter_mut().filter(|(_, it)| it.is_trained()) {
+                parameter.update(&schedule.program.update_of(id, optimizer, update))?;
+            }
+            trainer.place_token_rows()
+        })
+    }
+
+    fn save_state(&self) -> Vec<u8> {
+        state::save(&self.main, &self.side)
+    }
+
+    fn restore_state(&mut self, state: &[u8]) -> Result<()> {
+        if let Some(on_cpu) = state::restore(state, self.main.iter_mut().chain(&mut self.side)) {
+            self.place_weight_grads(on_cpu);
+        }
+        Ok(())
+    }
+
+    fn loss_scale(&self) -> Option<f64> {
+        self.loss_scale
+    }
+
+    fn placement(&self) -> Vec<Placement> {
+        let kernels = self.main.iter().chain(&self.side).flat_map(Kernel::placement);
+        kernels.chain(self.schedule.host_placement()).collect()
+    }
+
+    fn take_activity(&mut self, into: &mut Vec<Activity>) {
+        into.clear();
+        into.append(&mut self.activity);
+    }
+
+    fn take_notices(&mut self) -> Vec<String> {
+        self.engine.take_notices()
+    }
+}

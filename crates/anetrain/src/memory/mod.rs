@@ -1,0 +1,142 @@
+//! Whether a workload fits in memory, decided before anything is allocated.
+
+mod machine;
+
+use anetrain_events::size;
+use anetrain_formats::StoredModel;
+use anetrain_ir::{Device, Param, Program, Workload};
+
+use machine::available;
+pub use machine::peak_resident;
+
+use crate::options::Settings;
+use crate::{Error, Optimizer, Result};
+
+/// The size of a parameter, or of its gradient, in f32.
+pub(crate) fn f32_bytes(param: &Param) -> u64 {
+    4 * param.elements() as u64
+}
+
+fn largest_tensor(program: &Program) -> u64 {
+    program.params.iter().map(f32_bytes).max().unwrap_or(0)
+}
+
+/// The device's plan, and the one tensor that passes through the host in a load or a save.
+fn needed(device: &dyn Device, program: &Program, workload: &Workload) -> Result<u64> {
+    Ok(device.plan(program, workload)?.memory_bytes().saturating_add(largest_tensor(program)))
+}
+
+/// Fails unless an export fits: one tensor at a time in f32, beside `kept` bytes for every weight.
+pub fn check_export(model: &StoredModel, kept: u64) -> Result<()> {
+    let program = model.program()?;
+    let weights: u64 = program.params.iter().map(|param| param.elements() as u64).sum();
+    let needed = largest_tensor(&program) + kept * weights;
+    check("this export", needed, "choose a smaller --model")
+}
+
+/// Fails unless `device` can score micro-batches of `workload` with `model`.
+pub(crate) fn check_scoring(
+    device: &dyn Device,
+    model: &StoredModel,
+    workload: &Workload,
+) -> Result<()> {
+    let needed = needed(device, &model.program()?, workload)?;
+    check("scoring", needed, "lower --batch or --seq, or choose a smaller --model")
+}
+
+fn check(work: &str, needed: u64, remedy: &str) -> Result<()> {
+    let limit = available();
+    if needed <= limit {
+        return Ok(());
+    }
+    let (needed, limit) = (size(needed), size(limit));
+    Err(Error::memory(format!(
+        "{work} needs about {needed} of memory, and there is {limit}; {remedy}"
+    )))
+}
+
+/// The bytes of `limit`, or of the machine's memory, that each of `ranks` leaves free as it trains.
+/// The error names options that would fit.
+pub(crate) fn check_training(
+    device: &dyn Device,
+    model: &StoredModel,
+    settings: &Settings,
+    ranks: usize,
+    limit: Option<u64>,
+) -> Result<u64> {
+    let limit = limit.unwrap_or_else(available);
+    let bytes_for = |settings: &Settings| -> Result<u64> {
+        let program = settings.trainee(model)?.program()?;
+        // A generous margin for summing across ranks, which takes one bucket and MPI's own memory.
+        let summed = program.params.iter().filter(|param| param.trainable && ranks > 1);
+        let summed: u64 = summed.map(f32_bytes).sum();
+        Ok(needed(device, &program, &settings.workload())?.saturating_add(summed))
+    };
+    let bytes = bytes_for(settings)?;
+    if bytes <= limit {
+        return Ok(limit - bytes);
+    }
+    let mut ways = Vec::new();
+    for start in ways_to_train(settings) {
+        let with_bytes = |leaner: Settings| Some((bytes_for(&leaner).ok()?, leaner));
+        let mut planned = std::iter::successors(Some(start), leaner).filter_map(with_bytes);
+        if let Some((bytes, fitting)) = planned.find(|(bytes, _)| *bytes <= limit) {
+            let options = options_between(settings, &fitting, ranks);
+            ways.push(format!("\n  {options} ({})", size(bytes)));
+        }
+    }
+    let remedy = match ways.concat() {
+        ways if ways.is_empty() => {
+            "No --batch, --seq, --recompute or --lora-rank would fit; choose a smaller --model"
+                .into()
+        }
+        ways => format!("Any of these would fit:{ways}"),
+    };
+    Err(Error::memory(format!(
+        "this run needs about {} of memory on {}, and the limit is {} (see --memory-limit). \
+         {remedy}",
+        size(bytes),
+        device.name(),
+        size(limit)
+    )))
+}
+
+/// The run as it is, and the other ways to train that keep less state.
+fn ways_to_train(settings: &Settings) -> Vec<Settings> {
+    let mut ways = vec![settings.clone()];
+    if settings.lora_rank.is_none_or(|rank| rank > 8) {
+        ways.push(Settings { lora_rank: Some(8), ..settings.clone() });
+    }
+    if settings.lora_rank.is_none() && settings.optimizer == Optimizer::AdamW {
+        ways.push(Settings { optimizer: Optimizer::Sgd, ..settings.clone() });
+    }
+    ways
+}
+
+/// The next saving in activations. Those that leave the result as it is come first.
+fn leaner(settings: &Settings) -> Option<Settings> {
+    let mut next = settings.clone();
+    if let Some(parts) = (2..=next.batch).find(|&parts| next.batch.is_multiple_of(parts)) {
+        (next.batch, next.accum) = (next.batch / parts, next.accum * parts);
+    } else if !next.recompute {
+        next.recompute = true;
+    } else if next.seq > 32 {
+        next.seq = next.seq.next_power_of_two() / 2;
+    } else {
+        return None;
+    }
+    Some(next)
+}
+
+fn options_between(old: &Settings, new: &Settings, ranks: usize) -> String {
+    // Settings count the micro-batches of all ranks, and `--accum` those of one.
+    let accum = new.accum.div_ceil(ranks);
+    let options = [
+        (new.lora_rank != old.lora_rank).then(|| "--lora-rank 8".into()),
+        (new.optimizer != old.optimizer).then(|| "--optimizer sgd".into()),
+        (new.batch != old.batch).then(|| format!("--batch {} --accum {accum}", new.batch)),
+        (new.recompute != old.recompute).then(|| "--recompute".into()),
+        (new.seq != old.seq).then(|| format!("--seq {}", new.seq)),
+    ];
+    options.into_iter().flatten().collect::<Vec<String>>().join(" ")
+}

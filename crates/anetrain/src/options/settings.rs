@@ -1,0 +1,175 @@
+//! Makes a run's settings from its options, checks them, and says what they ask of a device.
+
+use anetrain_data::{DataOptions, Dataset, SplitOptions};
+use anetrain_formats::StoredModel;
+use anetrain_ir::Workload;
+use anetrain_models::{Lora, Scales};
+
+use super::defaults::{default_batch, default_lr, default_seq};
+use super::table::{Settings, TrainOptions};
+use super::values::Optimizer;
+use crate::{Error, Result};
+
+const MAX_MICRO_BATCH_TOKENS: usize = 1 << 24;
+const MAX_MICRO_BATCHES: usize = 1 << 20;
+const MAX_SAMPLE_TOKENS: usize = 1 << 16;
+
+impl Settings {
+    /// Fills in the defaults. Those that need the rows wait for [`Settings::fit_to_rows`].
+    pub fn new(
+        options: &TrainOptions,
+        model: &StoredModel,
+        data: Option<&Dataset>,
+        ranks: usize,
+    ) -> Result<Self> {
+        let seq = options.seq.unwrap_or_else(|| default_seq(model, data));
+        let lr =
+            default_lr(model, options.lora_rank.is_some(), options.optimizer.unwrap_or_default());
+        let mut settings = Self {
+            steps: 1,
+            epochs: Some(1),
+            seq,
+            batch: default_batch(seq),
+            lr,
+            accum: ranks,
+            ..Self::default()
+        };
+        settings.take(options, ranks)?;
+        settings.epochs.take_if(|_| options.steps.is_some());
+        if options.steps.is_some() && options.epochs.is_some() {
+            return Err(Error::options("give --steps or --epochs, not both"));
+        }
+        settings.check()?;
+        Ok(settings)
+    }
+
+    /// Takes every setting that `options` gives, in the form in which it is recorded.
+    pub(super) fn take(&mut self, options: &TrainOptions, ranks: usize) -> Result<()> {
+        self.take_table(options);
+        // The setting counts the micro-batches of all ranks, and the option those of one.
+        self.accum = options.accum.map_or(self.accum, |accum| accum.saturating_mul(ranks));
+        self.data = with_absolute_template(&options.data).or(self.data.clone());
+        if !options.lora_targets.is_empty() {
+            self.lora_targets.clone_from(&options.lora_targets);
+        }
+        if let Some(lora) = self.lora()? {
+            self.lora_alpha = Some(lora.alpha);
+            self.lora_targets = lora.target_names().into_iter().map(String::from).collect();
+        }
+        Ok(())
+    }
+
+    fn lora(&self) -> Result<Option<Lora>> {
+        let Self { lora_rank: rank, lora_alpha: alpha, lora_targets: targets, .. } = self;
+        if rank.is_none() && (alpha.is_some() || !targets.is_empty()) {
+            return Err(Error::options(
+                "--lora-alpha and --lora-targets need --lora-rank, such as 8",
+            ));
+        }
+        rank.map(|rank| Lora::new(rank, *alpha, targets)).transpose().map_err(Error::options)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        check_shape(self.batch, self.seq)?;
+        if self.steps == 0 || self.epochs == Some(0) {
+            return Err(Error::options("--steps and --epochs must be at least 1"));
+        }
+        if self.patience == Some(0) {
+            return Err(Error::options("--patience must be at least 1"));
+        }
+        if !(1..=MAX_MICRO_BATCHES).contains(&self.accum) {
+            return Err(Error::options(format!("--accum must be from 1 to {MAX_MICRO_BATCHES}")));
+        }
+        if self.sample_tokens > MAX_SAMPLE_TOKENS {
+            return Err(Error::options(format!(
+                "--sample-tokens must be at most {MAX_SAMPLE_TOKENS}"
+            )));
+        }
+        let rates =
+            [("--lr", self.lr), ("--weight-decay", self.weight_decay), ("--clip", self.clip)];
+        match rates.iter().find(|(_, value)| !(0.0..=f64::from(f32::MAX)).contains(value)) {
+            Some((name, value)) => Err(Error::options(format!(
+                "{name} must be a finite number of at least 0, not {value}"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// The model as the run trains it: whole, or frozen under an adapter. Any int8 scales are
+    /// stand-ins until the run has calibrated.
+    pub fn trainee(&self, model: &StoredModel) -> Result<StoredModel> {
+        model.config().check_length(self.seq)?;
+        let scales = || model.scales.clone().unwrap_or_else(|| Scales::nominal(model.config()));
+        let model = model.clone().with_int8(self.qat.map(|_| scales()));
+        Ok(match self.lora()? {
+            Some(lora) => model.with_lora(lora.with_tokens(&self.lora_tokens))?,
+            None => model.merged(),
+        })
+    }
+
+    pub fn device_optimizer(&self) -> anetrain_ir::Optimizer {
+        match self.optimizer {
+            Optimizer::AdamW => anetrain_ir::Optimizer::AdamW { betas: [0.9, 0.95], epsilon: 1e-8 },
+            Optimizer::Sgd => anetrain_ir::Optimizer::Sgd,
+        }
+    }
+
+    /// What a device is asked to compile.
+    pub fn workload(&self) -> Workload {
+        let Self { batch, seq, recompute, .. } = *self;
+        Workload { batch, seq, optimizer: Some(self.device_optimizer()), recompute }
+    }
+
+    pub(crate) fn split_options(&self) -> SplitOptions {
+        let Self { seq, val_fraction: share, hold_out, seed, shuffle, .. } = *self;
+        SplitOptions { seq, share, hold_out, seed, shuffle }
+    }
+
+    /// Whether this many evaluations in a row without a new best end the run.
+    pub(crate) fn is_out_of_patience(&self, evaluations_since_best: u64) -> bool {
+        self.patience.is_some_and(|patience| evaluations_since_best >= patience)
+    }
+
+    pub(crate) fn learning_rate(&self, step: u64) -> f64 {
+        self.lr * self.schedule.factor(step, self.warmup, self.steps)
+    }
+
+    /// The name and value of each setting that all ranks must share. A template's path may differ
+    /// between machines, and the hash of the tokens covers it.
+    pub fn shared_by_ranks(&self) -> Vec<(String, String)> {
+        let shared = self.by_name().into_iter().filter(|(name, _)| name != "chat_template");
+        shared.map(|(name, value)| (flag(&name), value.to_string())).collect()
+    }
+
+    /// Those that have a value, by name.
+    pub(crate) fn by_name(&self) -> serde_json::Map<String, serde_json::Value> {
+        let mut all = serde_json::json!(self).as_object().cloned().unwrap_or_default();
+        all.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|a| !a.is_empty()));
+        all
+    }
+}
+
+pub(super) fn flag(name: &str) -> String {
+    format!("--{}", name.replace('_', "-"))
+}
+
+/// With a template's path made absolute, so that a resume finds it from any working directory.
+fn with_absolute_template(data: &DataOptions) -> DataOptions {
+    let mut data = data.clone();
+    let path = data.chat_template.as_deref().filter(|name| !["chatml", "none"].contains(name));
+    if let Some(path) = path.and_then(|path| std::fs::canonicalize(path).ok()) {
+        data.chat_template = Some(path.display().to_string());
+    }
+    data
+}
+
+/// Keeps every size that a device derives from a micro-batch far from overflow.
+pub(crate) fn check_shape(batch: usize, seq: usize) -> Result<()> {
+    if (1..=MAX_MICRO_BATCH_TOKENS).contains(&batch.saturating_mul(seq)) {
+        return Ok(());
+    }
+    Err(Error::options(format!(
+        "a micro-batch of --batch {batch} and --seq {seq} cannot fit in memory: it must have from \
+         1 to {MAX_MICRO_BATCH_TOKENS} tokens; lower them, and use --accum for a larger step"
+    )))
+}

@@ -1,0 +1,16 @@
+//! A whole training run, with its data, its folder and its events.
+//!
+//! Start-up flows one way. `resume` opens an earlier run, `inputs` reads the data and chooses the
+//! settings, `start` loads a [`crate::Session`], and `training` takes the steps.
+
+mod inputs;
+mod job;
+mod resume;
+mod sample;
+mod saved;
+mod start;
+pub(crate) mod step;
+mod training;
+
+pub(crate) use inputs::Prepared;
+pub use saved::SavedRun;

@@ -1,0 +1,69 @@
+//! The text that a run generates at each evaluation.
+
+use anetrain_events::{Sample, size};
+use anetrain_formats::Trained;
+use anetrain_ir::{Decoder, Device};
+use anetrain_text::Tokenizer;
+
+use crate::memory::f32_bytes;
+use crate::options::Settings;
+use crate::{Error, Result, Session, generate};
+
+/// Continues one prompt from one seed, so that samples differ only as the model does.
+pub(crate) struct SampleMaker {
+    tokenizer: Tokenizer,
+    prompt: Vec<u32>,
+    tokens: usize,
+    seed: u64,
+    /// The memory that the run leaves free.
+    spare_bytes: u64,
+}
+
+impl SampleMaker {
+    /// `None` if there is no tokenizer, or no sample is wanted.
+    pub fn new(
+        tokenizer: Option<Tokenizer>,
+        settings: &Settings,
+        prompt: Vec<u32>,
+        spare_bytes: u64,
+    ) -> Option<Self> {
+        let tokenizer = tokenizer?;
+        let Settings { sample_tokens: tokens, seed, .. } = *settings;
+        let wanted = tokens > 0 && !prompt.is_empty();
+        wanted.then_some(Self { tokenizer, prompt, tokens, seed, spare_bytes })
+    }
+
+    pub fn sample(&self, session: &mut Session) -> Result<Sample> {
+        let Session { program, executable, steps, .. } = session;
+        let Self { tokenizer, prompt, tokens, seed, .. } = self;
+        let (capacity, vocabulary) = (prompt.len() + tokens, program.vocabulary());
+        let shown = prompt.strip_prefix(tokenizer.around()[0]).unwrap_or(prompt);
+        let from = |mut decoder: Box<dyn Decoder + '_>| {
+            let mut sample = Sample::default();
+            (sample.step, sample.prompt) = (*steps, tokenizer.decode(shown));
+            sample.text = generate::sample(
+                &mut *decoder,
+                tokenizer,
+                vocabulary,
+                capacity,
+                prompt,
+                *tokens,
+                *seed,
+            )?;
+            Ok(sample)
+        };
+        if let Some(decoder) = executable.decoder(capacity)? {
+            return from(decoder);
+        }
+        // The copy lives only as long as the sample takes, and must leave room to spare.
+        let copy: u64 = program.params.iter().map(f32_bytes).sum();
+        if copy > self.spare_bytes / 2 {
+            return Err(Error::memory(format!(
+                "on this device they need a copy of the model ({}), and memory is short",
+                size(copy)
+            )));
+        }
+        let host = anetrain_cpu::Cpu::new(rayon::current_num_threads());
+        from(host.load_decoder(program, capacity, &Trained(&**executable))?)
+    }
+}

@@ -1,0 +1,191 @@
+//! All that comes before a run's first step: taking the folder, and loading the model.
+//!
+//! Cheap checks come first, and nothing is recorded in a new folder until the model has loaded.
+
+use std::path::Path;
+
+use anetrain_events::{End, Event, Start};
+use anetrain_power::Meter;
+
+use super::inputs::Inputs;
+use super::job::Job;
+use super::resume::Earlier;
+use super::sample::SampleMaker;
+use super::training::{Output, Run};
+use crate::int8::{Calibration, Qat};
+use crate::session::Trace;
+use crate::store::folder::Folder;
+use crate::store::record::{HashedWeights, Identity, Record};
+use crate::{Device, Model, Ranks, Result, Session, TrainOptions, memory};
+
+impl Model {
+    /// Trains on the file or folder `data`, and keeps the run in the folder `out`, which
+    /// [`Model::load`] then opens. `on_event` hears each event as it is recorded there.
+    ///
+    /// A run that [`TrainOptions::stop`] interrupts is no error: see [`End::outcome`].
+    pub fn train(
+        &self,
+        device: &Device,
+        data: impl AsRef<Path>,
+        out: impl AsRef<Path>,
+        options: &TrainOptions,
+        on_event: impl FnMut(&Event),
+    ) -> Result<End> {
+        self.train_on(&mut Ranks::alone(), device, data, out, options, on_event)
+    }
+
+    /// The same, with each step shared among `ranks`. Only rank 0 writes `out` and hears events.
+    pub fn train_on(
+        &self,
+        ranks: &mut Ranks,
+        device: &Device,
+        data: impl AsRef<Path>,
+        out: impl AsRef<Path>,
+        options: &TrainOptions,
+        mut on_event: impl FnMut(&Event),
+    ) -> Result<End> {
+        let (data, out, threads) = (data.as_ref(), out.as_ref(), rayon::current_num_threads());
+        train(&Job { model: self, device, data, out, options, threads }, ranks, &mut on_event)
+    }
+}
+
+fn train(job: &Job, ranks: &mut Ranks, observer: &mut dyn FnMut(&Event)) -> Result<End> {
+    let earlier = job.options.resume.then(|| Earlier::open(job, ranks)).transpose()?;
+    match &earlier {
+        Some(earlier @ Earlier { result: Some(end), .. }) => {
+            return earlier.repeat_result(job, end.clone(), observer);
+        }
+        None if ranks.is_first() => Folder::check_unused(job.out)?,
+        _ => {}
+    }
+    let inputs = Inputs::read(job, earlier.as_ref().map(|earlier| &earlier.record), ranks.size())?;
+    agree_on_inputs(&inputs, ranks)?;
+    load(job, inputs, earlier, ranks, observer)?.train()
+}
+
+fn load<'a>(
+    job: &'a Job<'a>,
+    inputs: Inputs,
+    mut earlier: Option<Earlier>,
+    ranks: &'a mut Ranks,
+    observer: &'a mut dyn FnMut(&Event),
+) -> Result<Run<'a>> {
+    let Inputs { settings, model, .. } = &inputs;
+    let limit = job.options.memory_limit;
+    let spare_bytes =
+        memory::check_training(&*job.device.inner, &model.stored, settings, ranks.size(), limit)?;
+    let qat = settings.qat.map(|_| calibrate(&inputs, earlier.as_ref(), ranks)).transpose()?;
+    let folder = match &mut earlier {
+        Some(earlier) => earlier.folder.take(),
+        None => ranks.is_first().then(|| Folder::create(job.out)).transpose()?,
+    };
+    let trace = job.options.trace.as_deref().filter(|_| ranks.is_first());
+    let trace = trace.map(|path| Trace::create(path, job.device)).transpose()?;
+    let (mut session, identity) = load_session(job, &inputs, qat.as_ref())?;
+    session.trace = trace;
+
+    let mut record = Record::new(job.origin(), settings.clone(), identity.clone());
+    let mut notices = inputs.notices.clone();
+    notices.extend(qat.as_ref().map(|qat| qat.report.clone()));
+    let mut progress = None;
+    if let Some(earlier) = earlier {
+        record.origin.valid = record.origin.valid.or(earlier.record.origin.valid.clone());
+        record.identity.weights.clone_from(&earlier.record.identity.weights);
+        notices.extend(earlier.notices(job));
+        progress = earlier.restore(job, &identity, &mut session, ranks)?;
+    }
+    ranks.agree(&[("the model's weights".into(), record.identity.weights.clone())])?;
+
+    let saved = progress.as_ref().map(|progress| progress.step);
+    Ok(Run {
+        output: folder.map(|folder| Output::open(folder, &record, saved, observer)).transpose()?,
+        notices: first_notices(job, notices, saved.is_none(), ranks)?,
+        start: start_event(job, &inputs, &session, ranks.size()),
+        sample_maker: SampleMaker::new(
+            model.tokenizer.clone(),
+            settings,
+            inputs.prompt.clone(),
+            spare_bytes,
+        ),
+        meter: Meter::start(&job.device.kind().to_string()),
+        progress: progress.unwrap_or_default(),
+        split: inputs.split,
+        job,
+        session,
+        ranks,
+        saved,
+        qat,
+    })
+}
+
+/// The int8 scales that a run with `--qat` starts from: saved ones, or else calibrated ones.
+fn calibrate(inputs: &Inputs, earlier: Option<&Earlier>, ranks: &mut Ranks) -> Result<Qat> {
+    let calibration = Calibration::from_rows(&inputs.split.train, inputs.settings.seq)?;
+    let saved = earlier.and_then(|earlier| earlier.header.as_ref());
+    Qat::start(&inputs.settings.trainee(&inputs.model.stored)?, calibration, saved, ranks)
+}
+
+/// Puts the model on the device. Also returns the inputs' identity, with the hash of the weights.
+fn load_session(job: &Job, inputs: &Inputs, qat: Option<&Qat>) -> Result<(Session, Identity)> {
+    let settings = inputs.settings.clone();
+    let model =
+        settings.trainee(&inputs.model.stored)?.with_int8(qat.map(|qat| qat.scales.clone()));
+    let program = model.program()?;
+    let weights = model.weights(&program);
+    let hashed = HashedWeights::new(&weights, &program);
+    let executable = job.device.inner.load(&program, &settings.workload(), &hashed)?;
+    let weights = hashed.finish(&program, settings.lora_rank.is_some());
+    Ok((
+        Session::new(settings, model, program, executable),
+        Identity { weights, ..inputs.identity.clone() },
+    ))
+}
+
+/// Rank 0 tells what all ranks have in common, and each other rank only how it differs.
+fn first_notices(
+    job: &Job,
+    common: Vec<String>,
+    is_new: bool,
+    ranks: &mut Ranks,
+) -> Result<Vec<String>> {
+    let mine = job.device.kind().to_string();
+    let first = &ranks.gather(&mine)?[0];
+    Ok(match ranks.is_first() {
+        true if is_new => [job.model.notices(), common].concat(),
+        true => common,
+        false if mine == *first => Vec::new(),
+        false => vec![format!("It trains on {mine}, not on {first}.")],
+    })
+}
+
+/// Compares all but the weights, which wait until a device has read them. The config and the data
+/// come first, as they decide some settings.
+fn agree_on_inputs(inputs: &Inputs, ranks: &mut Ranks) -> Result<()> {
+    let config = xxhash_rust::xxh3::xxh3_64(inputs.identity.config.to_string().as_bytes());
+    ranks.agree(&[
+        ("the model's config".into(), format!("{config:016x}")),
+        ("the data".into(), inputs.identity.data.clone()),
+    ])?;
+    ranks.agree(&inputs.settings.shared_by_ranks())
+}
+
+fn start_event(job: &Job, inputs: &Inputs, session: &Session, ranks: usize) -> Start {
+    let Session { settings, program, .. } = session;
+    let mut start = Start::default();
+    start.step = session.steps;
+    start.total_steps = settings.steps;
+    start.model = job.model.name.clone();
+    for param in &program.params {
+        start.parameters += param.elements() as u64;
+        start.trained_parameters += param.elements() as u64 * u64::from(param.trainable);
+    }
+    start.device = job.device.kind().to_string();
+    start.simulated = job.device.is_simulated();
+    start.ranks = ranks;
+    start.placement = session.placement();
+    start.data = Some(inputs.summary.clone());
+    start.settings = settings.by_name();
+    start.settings.insert("data".into(), job.data.display().to_string().into());
+    start.settings.insert("threads".into(), job.threads.into());
+    start
+}

@@ -1,0 +1,5 @@
+//! What a run keeps in its folder. `docs/run-folder.md` gives each format.
+
+pub mod checkpoint;
+pub mod folder;
+pub mod record;

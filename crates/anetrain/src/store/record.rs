@@ -1,0 +1,156 @@
+//! `run.json`: what a run was started with, so that a resume can repeat it or report a change.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+use std::io::ErrorKind::{NotADirectory, NotFound};
+use std::path::Path;
+
+use anetrain_disk as disk;
+use anetrain_ir::{Param, ParamId, Program, Weights};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::options::Settings;
+use crate::{Error, Ranks, Result};
+
+pub(crate) const FILE_NAME: &str = "run.json";
+const VERSION: u64 = 2;
+
+/// The contents of `run.json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    version: u64,
+    /// What the user named.
+    pub origin: Origin,
+    /// Every setting.
+    pub settings: Settings,
+    /// What the names stood for.
+    pub(crate) identity: Identity,
+}
+
+/// The inputs of a run, in the form of their options. Paths are absolute.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub model: String,
+    pub tokenizer: Option<String>,
+    pub data: String,
+    pub valid: Option<String>,
+    pub device: String,
+    pub ane_form: String,
+    pub strict: bool,
+    pub weight_grads: String,
+    /// `None` if the run took all cores.
+    pub threads: Option<usize>,
+}
+
+/// Hashes are in hexadecimal, since many JSON readers would round them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub config: serde_json::Value,
+    /// The hash of the base of an adapter, or of all weights at the start.
+    pub weights: String,
+    /// The hash of the tokens.
+    pub data: String,
+    pub training_rows: usize,
+    /// Whether the data has chats.
+    pub chats: bool,
+}
+
+impl Record {
+    pub(crate) fn new(origin: Origin, settings: Settings, identity: Identity) -> Self {
+        Self { version: VERSION, origin, settings, identity }
+    }
+
+    /// Reads the record of the run in `folder`.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(FILE_NAME);
+        let text = disk::read_text(&path).map_err(|error| match &error {
+            disk::Error::Io { cause, .. } if matches!(cause.kind(), NotFound | NotADirectory) => {
+                Error::run(format!(
+                    "there is no run to resume in {}; check --out, or leave out --resume to start \
+                     one",
+                    folder.display()
+                ))
+            }
+            _ => error.into(),
+        })?;
+        let damaged = |cause: &dyn Display| {
+            Error::run(format!(
+                "{} is damaged ({cause}); restore it, or give the run's folder as --model to \
+                 train on in a new --out",
+                path.display()
+            ))
+        };
+        let mut json: serde_json::Value =
+            serde_json::from_str(&text).map_err(|cause| damaged(&cause))?;
+        if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
+            return Err(Error::run(format!(
+                "{} has format version {version}, and this release reads {VERSION}; update anetrain",
+                path.display()
+            )));
+        }
+        if json["version"] == 1 {
+            migrate_version_1(&mut json);
+        }
+        let record: Self = serde_json::from_value(json).map_err(|cause| damaged(&cause))?;
+        record.settings.check().map_err(|cause| damaged(&cause))?;
+        Ok(record)
+    }
+
+    /// Whether anetrain 0.1 wrote it, and no later release has resumed it since.
+    pub(crate) fn is_from_first_release(&self) -> bool {
+        self.version == 1
+    }
+
+    /// Reads the record on rank 0, and gives it to every rank.
+    pub fn read_shared(folder: &Path, ranks: &mut Ranks) -> Result<Self> {
+        let mine = ranks.is_first().then(|| Self::read(folder)).transpose()?;
+        ranks.broadcast_value(mine)?.ok_or_else(|| Error::run("rank 0 sent no settings"))
+    }
+}
+
+/// Version 1 had no settings for what it always did: it held out the end of the data, and joined
+/// prompts and completions with no template.
+fn migrate_version_1(record: &mut serde_json::Value) {
+    let added = [
+        ("settings", "hold_out", serde_json::json!("end")),
+        ("settings", "chat_template", "none".into()),
+        ("identity", "chats", false.into()),
+    ];
+    for (part, key, value) in added {
+        if let Some(part) = record.get_mut(part).and_then(serde_json::Value::as_object_mut) {
+            part.insert(key.into(), value);
+        }
+    }
+}
+
+/// Hashes weights as a device reads them, which spares a pass over the model's files.
+pub(crate) struct HashedWeights<'a> {
+    weights: &'a dyn Weights,
+    hashes: RefCell<Vec<u64>>,
+}
+
+impl<'a> HashedWeights<'a> {
+    pub fn new(weights: &'a dyn Weights, program: &Program) -> Self {
+        Self { weights, hashes: vec![0; program.params.len()].into() }
+    }
+
+    /// One hash, whatever the order of the parameters.
+    pub fn finish(self, program: &Program, frozen_only: bool) -> String {
+        let named = program.params.iter().zip(self.hashes.into_inner());
+        // An int8 scale is frozen too, but the run moves it, and its checkpoint holds it.
+        let is_scale = |param: &Param| !param.trainable && param.name.ends_with("_scale");
+        let counted =
+            named.filter(|(param, _)| !(frozen_only && param.trainable || is_scale(param)));
+        let hashes = counted.map(|(param, hash)| xxh3_64_with_seed(param.name.as_bytes(), hash));
+        format!("{:016x}", hashes.fold(0, u64::wrapping_add))
+    }
+}
+
+impl Weights for HashedWeights<'_> {
+    fn read(&self, param: ParamId, into: &mut [f32]) -> anetrain_ir::Result<()> {
+        self.weights.read(param, into)?;
+        self.hashes.borrow_mut()[param.0] = xxh3_64(bytemuck::cast_slice(into));
+        Ok(())
+    }
+}

@@ -1,0 +1,148 @@
+//! The tokens of some data, as a run would train on them.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anetrain_data::{Corpus, DataOptions, Dataset, ReadOptions};
+use anetrain_text::{Detokenizer, Tokenizer};
+
+use crate::{Error, Model, Result};
+
+/// How to tokenize data. Start from `TokenizeOptions::default()`.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(about = None, long_about = None)]
+#[non_exhaustive]
+pub struct TokenizeOptions {
+    /// Write a token file, which a run then takes in place of the text.
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    /// Which rows are read, and how each becomes an example.
+    #[command(flatten)]
+    pub data: DataOptions,
+    /// The column or key of each plain text.
+    #[arg(long, value_name = "NAME", conflicts_with = "prompt_field", help_heading = "Data")]
+    pub text_field: Option<String>,
+    /// Held-out data, in place of a split of the training data.
+    #[arg(long, value_name = "P", conflicts_with = "split", help_heading = "Data")]
+    pub valid: Option<PathBuf>,
+    /// Train on prompts and users' turns too, not only on answers.
+    #[arg(long, help_heading = "Data")]
+    pub train_on_prompts: bool,
+}
+
+/// The tokens of some data, from [`Model::tokenize`]. Those of large data stay on disk.
+#[derive(Debug)]
+pub struct Tokenized {
+    dataset: Dataset,
+    tokenizer: Option<Tokenizer>,
+}
+
+/// An example, or one file of running text. It may be too long to hold in memory, so its tokens
+/// come in blocks.
+#[derive(Debug)]
+pub struct Example<'a> {
+    /// Such as `train` or `valid`.
+    pub split: &'a str,
+    /// Its place in that split, from 1.
+    pub number: usize,
+    corpus: &'a Corpus,
+    at: Range<u64>,
+    tokenizer: Option<&'a Tokenizer>,
+}
+
+impl Model {
+    /// Reads and tokenizes the file, folder or data set `data`.
+    pub fn tokenize(&self, data: impl AsRef<Path>, options: &TokenizeOptions) -> Result<Tokenized> {
+        let data = data.as_ref();
+        if let Some(out) = &options.out {
+            anetrain_data::check_replaceable(out)?;
+            anetrain_data::check_outside(data, out)?;
+        }
+        let model = self.clone().with_template(&options.data)?;
+        let reading = ReadOptions {
+            may_grow: true,
+            tuned_joined: false,
+            text_field: options.text_field.as_deref(),
+            train_on_prompts: options.train_on_prompts,
+            ..model.reading(&options.data)
+        };
+        let dataset = match options.data.split {
+            Some(_) => Dataset::open_split(data, &reading)?,
+            None => Dataset::open(data, options.valid.as_deref(), &reading)?,
+        };
+        let tokenized =
+            Tokenized { tokenizer: dataset.chat_tokenizer.clone().or(model.tokenizer), dataset };
+        if tokenized.tokens() == 0 {
+            let cause = [tokenized.notices().join(" "), format!("{} has 0 tokens", data.display())]
+                .join(" ");
+            return Err(Error::data(format!(
+                "{}; give data that is not empty",
+                cause.trim_start()
+            )));
+        }
+        options.out.iter().try_for_each(|out| tokenized.dataset.write(out))?;
+        Ok(tokenized)
+    }
+}
+
+impl Tokenized {
+    /// The number of tokens.
+    pub fn tokens(&self) -> u64 {
+        self.dataset.corpora().iter().map(|corpus| corpus.tokens()).sum()
+    }
+
+    /// Whether any example is a chat.
+    pub fn has_chats(&self) -> bool {
+        self.dataset.chat_tokenizer.is_some()
+    }
+
+    /// What the user should know, such as skipped rows.
+    pub fn notices(&self) -> &[String] {
+        self.dataset.warnings()
+    }
+
+    /// The examples to train on, then any held-out ones.
+    pub fn examples(&self) -> impl Iterator<Item = Example<'_>> {
+        let splits = [self.dataset.split_name.as_deref().unwrap_or("train"), "valid"];
+        let tokenizer = self.tokenizer.as_ref();
+        splits.into_iter().zip(self.dataset.corpora()).flat_map(move |(split, corpus)| {
+            (1..).zip(corpus.examples()).map(move |(number, at)| Example {
+                split,
+                number,
+                corpus,
+                at,
+                tokenizer,
+            })
+        })
+    }
+}
+
+impl Example<'_> {
+    /// The number of tokens.
+    pub fn tokens(&self) -> u64 {
+        self.at.end - self.at.start
+    }
+
+    /// The number of those that train.
+    pub fn trained_tokens(&self) -> Result<u64> {
+        Ok(self.corpus.count_trained(self.at.clone())?)
+    }
+
+    /// The ids.
+    pub fn ids(&self) -> impl Iterator<Item = Result<Vec<u32>>> {
+        Corpus::blocks(self.at.clone()).map(|block| Ok(self.corpus.ids(block)?))
+    }
+
+    /// Whether each token trains.
+    pub fn trained(&self) -> impl Iterator<Item = Result<Vec<bool>>> {
+        Corpus::blocks(self.at.clone()).map(|block| Ok(self.corpus.trained(block)?))
+    }
+
+    /// The text that each token completes. With no tokenizer it is the id and a space.
+    pub fn texts(&self) -> impl Iterator<Item = Result<Vec<String>>> {
+        let mut detokenizer = self.tokenizer.map(Detokenizer::new);
+        let mut text =
+            move |id| detokenizer.as_mut().map_or_else(|| format!("{id} "), |it| it.push(id));
+        self.ids().map(move |ids| Ok(ids?.into_iter().map(&mut text).collect()))
+    }
+}

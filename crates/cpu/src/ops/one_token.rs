@@ -1,0 +1,138 @@
+//! Kernels for decoding, where an activation is one vector and time goes into reading weights.
+
+use anetrain_ir::{Heads, Rotation};
+
+use anetrain_kernels::Panels;
+use anetrain_kernels::pool::{Pool, share};
+use anetrain_kernels::simd::{LINE, Simd, prefetch, vectorized};
+
+/// The panels read side by side. Several streams keep more requests to memory in flight.
+const STREAMS: usize = 4;
+
+/// How far ahead of each stream to fetch, in floats.
+const AHEAD: usize = 128;
+
+/// `out = addend + factor · w · x`. `out` may be `addend`.
+pub(crate) unsafe fn linear<S: Simd>(
+    pool: &Pool,
+    [x, w]: [Panels; 2],
+    factor: f32,
+    addend: Option<Panels>,
+    out: Panels,
+) {
+    let (x, unit) = (&*x.as_slice(), STREAMS * S::LANES);
+    let tasks = pool.tasks_for(w.rows.div_ceil(unit), unit * w.columns);
+    pool.run(tasks, |task, _| {
+        let rows = share(w.rows, unit, tasks, task);
+        let part = |vector: Panels| vector.block::<S>(rows.clone(), 0..1);
+        let w = w.block::<S>(rows.clone(), 0..w.columns);
+        apply::<S>(w, x, factor, addend.map(part), part(out));
+    });
+}
+
+/// [`linear`] on this thread.
+unsafe fn apply<S: Simd>(w: Panels, x: &[f32], factor: f32, addend: Option<Panels>, out: Panels) {
+    vectorized!(S, {
+        let panels = w.panels::<S>();
+        // Each stream runs through neighbouring panels, which follow one another in memory.
+        let apart = panels.div_ceil(STREAMS);
+        for first in 0..apart {
+            let group: [usize; STREAMS] =
+                std::array::from_fn(|stream| (panels - 1).min(first + stream * apart));
+            let mut sums = [S::zero(); STREAMS];
+            for (column, &x) in x.iter().enumerate() {
+                for (sum, panel) in sums.iter_mut().zip(group) {
+                    if (column * S::LANES).is_multiple_of(LINE) {
+                        prefetch(w.vector::<S>(panel, column).wrapping_add(AHEAD));
+                    }
+                    *sum = w.load::<S>(panel, column).mul_add(S::splat(x), *sum);
+                }
+            }
+            for (panel, sum) in (first..panels).step_by(apart).zip(sums) {
+                let mut value = sum * S::splat(factor);
+                if let Some(addend) = addend {
+                    value = value + addend.load(panel, 0);
+                }
+                out.store(panel, 0, value);
+            }
+        }
+    });
+}
+
+/// `out` may be `x`.
+pub(crate) unsafe fn rms_norm(x: Panels, gain: Panels, epsilon: f32, out: Panels) {
+    x.data.copy_to(out.data, x.rows);
+    let gain = &*gain.as_slice();
+    for run in out.as_slice().chunks_mut(gain.len()) {
+        let mean = anetrain_kernels::sum_of_squares(run) as f32 / gain.len() as f32;
+        let factor = (mean + epsilon).sqrt().recip();
+        run.iter_mut().zip(gain).for_each(|(x, gain)| *x = *x * factor * gain);
+    }
+}
+
+/// Writes the cosines and then the sines of one position.
+pub(crate) fn angles(rotation: &Rotation, position: u32, out: &mut [f32]) {
+    let (cosines, sines) = out.split_at_mut(rotation.frequencies.len());
+    for (pair, (cosine, sine)) in cosines.iter_mut().zip(sines).enumerate() {
+        let (sin, cos) = rotation.sin_cos(position, pair);
+        (*cosine, *sine) = (cos as f32, sin as f32);
+    }
+}
+
+/// `out` may be `x`.
+pub(crate) unsafe fn rotate(x: Panels, angles: Panels, inverse: bool, out: Panels) {
+    x.data.copy_to(out.data, x.rows);
+    let (cosines, sines) = angles.as_slice().split_at(angles.rows / 2);
+    let direction = if inverse { -1.0 } else { 1.0 };
+    for head in out.as_slice().chunks_mut(angles.rows) {
+        let (lows, highs) = head.split_at_mut(cosines.len());
+        for ((a, b), (cos, sin)) in lows.iter_mut().zip(highs).zip(cosines.iter().zip(sines)) {
+            let sin = sin * direction;
+            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+        }
+    }
+}
+
+/// Attends to every row of `k` and `v`, whose spare rows are finite. Each thread has `room`
+/// floats of the workspace: enough for a vector of scores and a panel of one head.
+pub(crate) unsafe fn attention<S: Simd>(
+    pool: &Pool,
+    [q, k, v]: [Panels; 3],
+    heads: Heads,
+    (workspace, room): (Panels, usize),
+    out: Panels,
+) {
+    let (keys, size, q) = (k.rows, heads.size, &*q.as_slice());
+    pool.run(heads.query, |head, worker| {
+        let shared = head / heads.group() * size;
+        let [k, v] = [k, v].map(|x| x.block::<S>(0..keys, shared..shared + size));
+        let scores = Panels::new(workspace.shifted(worker * room).data, keys, 1, S::LANES);
+        apply::<S>(k, &q[head * size..][..size], (size as f32).sqrt().recip(), None, scores);
+        let panels = scores.panels::<S>();
+        Panels { rows: panels * S::LANES, ..scores }.as_slice()[keys..].fill(f32::NEG_INFINITY);
+        let sums = Panels::new(scores.vector::<S>(panels, 0), S::LANES, size, S::LANES);
+        sums.clear::<S>();
+        vectorized!(S, {
+            let mut largest = S::splat(f32::NEG_INFINITY);
+            for panel in 0..panels {
+                largest = largest.max(scores.load(panel, 0));
+            }
+            let largest = largest.to_array().into_iter().take(S::LANES).fold(f32::MIN, f32::max);
+            let mut total = S::zero();
+            for panel in 0..panels {
+                let terms = (scores.load::<S>(panel, 0) - S::splat(largest)).softmax_term();
+                total = total + terms;
+                for channel in 0..size {
+                    prefetch(v.vector::<S>(panel + 2, channel));
+                    let sum = terms.mul_add(v.load(panel, channel), sums.load(0, channel));
+                    sums.store(0, channel, sum);
+                }
+            }
+            let total = total.sum();
+            for channel in 0..size {
+                *out.element::<S>(head * size + channel, 0) =
+                    sums.load::<S>(0, channel).sum() / total;
+            }
+        });
+    });
+}

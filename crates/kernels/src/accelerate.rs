@@ -1,0 +1,64 @@
+//! Apple's BLAS, the only public way to the matrix unit of its processors.
+
+use std::ffi::c_int;
+
+use crate::panels::Strided;
+
+const ROW_MAJOR: c_int = 101;
+const PLAIN: c_int = 111;
+const TRANSPOSED: c_int = 112;
+
+#[link(name = "Accelerate", kind = "framework")]
+unsafe extern "C" {
+    fn cblas_sgemm(
+        order: c_int,
+        transpose_a: c_int,
+        transpose_b: c_int,
+        m: c_int,
+        n: c_int,
+        k: c_int,
+        alpha: f32,
+        a: *const f32,
+        lda: c_int,
+        b: *const f32,
+        ldb: c_int,
+        beta: f32,
+        c: *mut f32,
+        ldc: c_int,
+    );
+}
+
+/// A matrix's transpose flag and leading dimension, if BLAS can describe it.
+fn describe(matrix: Strided, rows: usize, columns: usize) -> Option<(c_int, c_int)> {
+    let (flag, leading) = match (matrix.row_stride, matrix.column_stride) {
+        (stride, 1) if stride >= columns => (PLAIN, stride),
+        (1, stride) if stride >= rows => (TRANSPOSED, stride),
+        _ => return None,
+    };
+    Some((flag, leading.try_into().ok()?))
+}
+
+/// Writes or adds `a · b` to the row-major `out`. Returns false, having done nothing, if BLAS
+/// cannot describe the operands.
+///
+/// # Safety
+/// The matrices must be valid as `[m, k]`, `[k, n]` and `[m, n]`, none of them empty.
+pub unsafe fn sgemm(
+    [m, n, k]: [usize; 3],
+    a: Strided,
+    b: Strided,
+    out: Strided,
+    accumulate: bool,
+) -> bool {
+    let layouts = [describe(a, m, k), describe(b, k, n), describe(out, m, n)];
+    let ([Some((flag_a, lda)), Some((flag_b, ldb)), Some((PLAIN, ldc))], [Ok(m), Ok(n), Ok(k)]) =
+        (layouts, [m, n, k].map(c_int::try_from))
+    else {
+        return false;
+    };
+    let beta = if accumulate { 1.0 } else { 0.0 };
+    cblas_sgemm(
+        ROW_MAJOR, flag_a, flag_b, m, n, k, 1.0, a.data, lda, b.data, ldb, beta, out.data, ldc,
+    );
+    true
+}

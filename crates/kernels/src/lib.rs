@@ -1,0 +1,32 @@
+//! Arithmetic on the host, for the CPU device, the Neural Engine's host side and the simulator.
+//!
+//! [`simd`] has one vector type for each instruction set, so that a kernel is written once.
+//! [`product`] multiplies matrices in the layout of [`Panels`] on a [`pool`] of threads, and
+//! [`gemm()`] does the same for plain slices.
+//!
+//! Unless it says otherwise, every `unsafe fn` has one contract. Each [`Panels`] that it is given is
+//! laid out for its vector type, has the shape that the function's comment gives, and lies in memory
+//! that nothing else writes meanwhile. A result overlaps an operand only where the comment allows it.
+//!
+//! Internal to anetrain: nothing here is a stable interface.
+
+#![expect(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc, reason = "the contract is above")]
+#![expect(missing_docs, reason = "an item has a comment where its name is not enough")]
+
+#[cfg(target_os = "macos")]
+mod accelerate;
+#[cfg(any(test, target_os = "macos"))]
+mod blas;
+mod gemm;
+pub mod memory;
+pub mod optimizer;
+pub mod panels;
+pub mod peak;
+pub mod pool;
+pub mod product;
+pub mod simd;
+pub mod tile;
+
+pub use gemm::{Matrix, gemm};
+pub use optimizer::sum_of_squares;
+pub use panels::Panels;

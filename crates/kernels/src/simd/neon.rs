@@ -1,0 +1,124 @@
+//! NEON. A vector is two registers, so that a product's tile fills the 32 that there are.
+
+#![expect(clippy::undocumented_unsafe_blocks, reason = "the parent module gives the one condition")]
+
+use std::arch::aarch64::*;
+
+use super::{Simd, operators};
+
+#[derive(Clone, Copy)]
+pub struct Neon(float32x4_t, float32x4_t);
+
+macro_rules! zip {
+    ($intrinsic:expr, $($operand:expr),+) => {
+        unsafe { Neon($intrinsic($($operand.0),+), $intrinsic($($operand.1),+)) }
+    };
+}
+
+operators!([] Neon: vaddq_f32, vsubq_f32, vmulq_f32, vdivq_f32);
+
+#[inline(always)]
+unsafe fn and(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+    vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)))
+}
+
+#[inline(always)]
+unsafe fn or(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+    vreinterpretq_f32_u32(vorrq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)))
+}
+
+#[inline(always)]
+unsafe fn if_less(
+    a: float32x4_t,
+    b: float32x4_t,
+    yes: float32x4_t,
+    no: float32x4_t,
+) -> float32x4_t {
+    vbslq_f32(vcltq_f32(a, b), yes, no)
+}
+
+#[inline(always)]
+unsafe fn shift_to_exponent(a: float32x4_t) -> float32x4_t {
+    vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)))
+}
+
+impl Simd for Neon {
+    const LANES: usize = 8;
+    const TILE_COLUMNS: usize = 4;
+
+    #[inline(never)]
+    fn enter<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    #[inline(always)]
+    fn splat(x: f32) -> Self {
+        unsafe { Self(vdupq_n_f32(x), vdupq_n_f32(x)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        Self(vld1q_f32(from), vld1q_f32(from.add(4)))
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        vst1q_f32(to, self.0);
+        vst1q_f32(to.add(4), self.1);
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        for (row, column) in [(0, 0), (4, 0), (0, 4), (4, 4)] {
+            let (from, to) =
+                (from.add(row * from_stride + column), to.add(column * to_stride + row));
+            let ac = vzipq_f32(vld1q_f32(from), vld1q_f32(from.add(2 * from_stride)));
+            let bd =
+                vzipq_f32(vld1q_f32(from.add(from_stride)), vld1q_f32(from.add(3 * from_stride)));
+            let (low, high) = (vzipq_f32(ac.0, bd.0), vzipq_f32(ac.1, bd.1));
+            for (index, vector) in [low.0, low.1, high.0, high.1].into_iter().enumerate() {
+                vst1q_f32(to.add(index * to_stride), vector);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        zip!(vfmaq_f32, addend, self, factor)
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        zip!(vmaxq_f32, self, other)
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        zip!(vminq_f32, self, other)
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        zip!(vsqrtq_f32, self)
+    }
+
+    #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        zip!(and, self, other)
+    }
+
+    #[inline(always)]
+    fn or(self, other: Self) -> Self {
+        zip!(or, self, other)
+    }
+
+    #[inline(always)]
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+        zip!(if_less, self, other, then, otherwise)
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self) -> Self {
+        zip!(shift_to_exponent, self)
+    }
+}

@@ -1,0 +1,92 @@
+//! Lanes in plain Rust: four for processors with none of the other instruction sets, and sixteen
+//! to test the shapes that AVX-512 uses on any processor.
+
+use super::{Simd, operators};
+
+#[derive(Clone, Copy)]
+pub struct Portable<const LANES: usize>([f32; LANES]);
+
+macro_rules! zip {
+    ($function:expr, $($operand:expr),+) => {
+        Portable(std::array::from_fn(|lane| $function($($operand.0[lane]),+)))
+    };
+}
+
+operators!([const LANES: usize] Portable<LANES>: f32::add, f32::sub, f32::mul, f32::div);
+
+impl<const LANES: usize> Simd for Portable<LANES> {
+    const LANES: usize = LANES;
+    const TILE_COLUMNS: usize = if LANES == 16 { 8 } else { 4 };
+
+    fn enter<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    #[inline(always)]
+    fn splat(x: f32) -> Self {
+        Self([x; LANES])
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        Self(from.cast::<[f32; LANES]>().read())
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        to.cast::<[f32; LANES]>().write(self.0);
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        for row in 0..LANES {
+            for column in 0..LANES {
+                *to.add(column * to_stride + row) = *from.add(row * from_stride + column);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        self * factor + addend
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        other.if_less(self, self, other)
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        self.if_less(other, self, other)
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        zip!(f32::sqrt, self)
+    }
+
+    #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        let and = |a: f32, b: f32| f32::from_bits(a.to_bits() & b.to_bits());
+        zip!(and, self, other)
+    }
+
+    #[inline(always)]
+    fn or(self, other: Self) -> Self {
+        let or = |a: f32, b: f32| f32::from_bits(a.to_bits() | b.to_bits());
+        zip!(or, self, other)
+    }
+
+    #[inline(always)]
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+        let choose = |a: f32, b: f32, then, otherwise| if a < b { then } else { otherwise };
+        zip!(choose, self, other, then, otherwise)
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self) -> Self {
+        let shift = |a: f32| f32::from_bits(a.to_bits() << 23);
+        zip!(shift, self)
+    }
+}

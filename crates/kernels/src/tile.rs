@@ -1,0 +1,221 @@
+//! The product of two matrices on one thread, straight from their panels.
+//!
+//! The left operand is read as vectors and the right one is broadcast an element at a time. A
+//! broadcast does not care which way its matrix lies, so one copy of a weight serves both `x · wᵀ`
+//! and `dy · w`. Only a transposed left operand is copied, a cache's worth at a time.
+
+use std::ops::Range;
+
+use crate::Panels;
+use crate::panels::transpose;
+use crate::simd::{LINE, MAX_LANES, Simd, prefetch, vectorized};
+
+/// The panels in a register tile.
+pub const TILE_PANELS: usize = 3;
+
+/// The most depth in one pass. A tile's left operand then stays in the first-level cache.
+const DEPTH: usize = 256;
+
+/// `out = addend + factor · op(a) · op(b)`, where `op` transposes if the operand's flag is set.
+#[derive(Clone, Copy, Debug)]
+pub struct Product {
+    pub a: Panels,
+    pub transpose_a: bool,
+    pub b: Panels,
+    pub transpose_b: bool,
+    pub factor: f32,
+    /// Has the shape and stride of `out`, and may be `out`.
+    pub addend: Option<Panels>,
+    pub out: Panels,
+    /// Whether to return the sum of the squares of `out`, taken while it is in registers.
+    pub measure: bool,
+}
+
+impl Product {
+    /// `out = a · b`.
+    #[inline]
+    pub fn new(a: Panels, b: Panels, out: Panels) -> Self {
+        let (transpose_a, transpose_b) = (false, false);
+        Self { a, transpose_a, b, transpose_b, factor: 1.0, addend: None, out, measure: false }
+    }
+
+    /// The length of each sum, which is never 0.
+    #[inline]
+    pub fn depth(&self) -> usize {
+        if self.transpose_a { self.a.rows } else { self.a.columns }
+    }
+
+    /// The product that gives a part of `out` from a part of the depth. Each range starts at a
+    /// multiple of the lanes.
+    #[inline(always)]
+    pub fn block<S: Simd>(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        depth: Range<usize>,
+    ) -> Self {
+        let part = |matrix: Panels, transposed, rows: &Range<usize>, columns: &Range<usize>| {
+            let (rows, columns) = if transposed { (columns, rows) } else { (rows, columns) };
+            matrix.block::<S>(rows.clone(), columns.clone())
+        };
+        let addend = if depth.start == 0 { self.addend } else { Some(self.out) };
+        Self {
+            a: part(self.a, self.transpose_a, &rows, &depth),
+            b: part(self.b, self.transpose_b, &depth, &columns),
+            addend: addend.map(|addend| part(addend, false, &rows, &columns)),
+            out: part(self.out, false, &rows, &columns),
+            measure: self.measure && depth.end == self.depth(),
+            ..*self
+        }
+    }
+}
+
+/// Computes `product`. Returns the sum of squares that it asks for, or 0.
+pub unsafe fn multiply<S: Simd>(product: &Product) -> f64 {
+    /// Room for one transposed strip of the left operand.
+    #[repr(align(64))]
+    struct Turned(#[expect(dead_code)] [f32; TILE_PANELS * MAX_LANES * (DEPTH + MAX_LANES)]);
+    let mut turned = std::mem::MaybeUninit::<Turned>::uninit();
+    let turned = turned.as_mut_ptr().cast::<f32>();
+
+    let (depth, out) = (product.depth(), product.out);
+    let pass = depth.div_ceil(depth.div_ceil(DEPTH)).next_multiple_of(S::LANES);
+    let mut squares = 0.0;
+    for start in (0..depth).step_by(pass) {
+        let mut row = 0;
+        while row < out.rows {
+            // A tile of one panel has too few sums to hide their latency, so 4 is cut as 2 + 2.
+            let panels = match (out.rows - row).div_ceil(S::LANES) {
+                4 => 2,
+                left => left.min(TILE_PANELS),
+            };
+            let end = out.rows.min(row + panels * S::LANES);
+            let mut strip =
+                product.block::<S>(row..end, 0..out.columns, start..depth.min(start + pass));
+            if strip.transpose_a {
+                let from = strip.a;
+                let to = Panels {
+                    data: turned,
+                    rows: end - row,
+                    columns: from.rows,
+                    stride: pass * S::LANES,
+                };
+                vectorized!(S, transpose::<S>(from, to));
+                (strip.a, strip.transpose_a) = (to, false);
+            }
+            squares += match (panels, strip.transpose_b) {
+                (1, false) => sweep::<S, 1, false>(&strip),
+                (2, false) => sweep::<S, 2, false>(&strip),
+                (_, false) => sweep::<S, 3, false>(&strip),
+                (1, true) => sweep::<S, 1, true>(&strip),
+                (2, true) => sweep::<S, 2, true>(&strip),
+                (_, true) => sweep::<S, 3, true>(&strip),
+            };
+            row = end;
+        }
+    }
+    squares
+}
+
+/// Computes a product that is `PANELS` high, a tile at a time.
+#[inline(never)]
+unsafe fn sweep<S: Simd, const PANELS: usize, const TRANSPOSE_B: bool>(strip: &Product) -> f64 {
+    vectorized!(S, {
+        let (mut column, mut squares) = (0, 0.0);
+        while column + S::TILE_COLUMNS <= strip.out.columns {
+            squares += tile::<S, PANELS, TRANSPOSE_B>(strip, column, S::TILE_COLUMNS);
+            column += S::TILE_COLUMNS;
+        }
+        for column in column..strip.out.columns {
+            squares += tile::<S, PANELS, TRANSPOSE_B>(strip, column, 1);
+        }
+        squares
+    })
+}
+
+/// `width` is a constant at each call, so every loop over the tile unrolls into registers.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "the indices also make addresses")]
+unsafe fn tile<S: Simd, const PANELS: usize, const TRANSPOSE_B: bool>(
+    strip: &Product,
+    first: usize,
+    width: usize,
+) -> f64 {
+    let Product { a, b, out, .. } = *strip;
+    let tile_floats = S::TILE_COLUMNS * S::LANES;
+    // Where `b` starts, its step for each run of `LANES` in depth, and the tile to fetch ahead.
+    let (mut right, step, ahead) = if TRANSPOSE_B {
+        let share = first % S::LANES * S::LANES;
+        (b.element::<S>(first, 0), S::LANES * S::LANES, b.stride + share)
+    } else {
+        (b.element::<S>(0, first), b.stride, 2 * tile_floats)
+    };
+    for panel in 0..PANELS {
+        for line in (0..tile_floats).step_by(LINE) {
+            prefetch(out.vector::<S>(panel, first + S::TILE_COLUMNS).wrapping_add(line));
+        }
+    }
+
+    let mut sums = [[S::zero(); PANELS]; 8];
+    let mut left = a.data;
+    for _ in 0..a.columns / S::LANES {
+        for line in (0..tile_floats).step_by(LINE) {
+            prefetch(right.wrapping_add(ahead + line));
+        }
+        for k in 0..S::LANES {
+            add_outer::<S, PANELS, TRANSPOSE_B>(&mut sums, width, left, a.stride, right, k);
+        }
+        left = left.wrapping_add(S::LANES * S::LANES);
+        right = right.wrapping_add(step);
+    }
+    for k in 0..a.columns % S::LANES {
+        add_outer::<S, PANELS, TRANSPOSE_B>(&mut sums, width, left, a.stride, right, k);
+    }
+
+    let factor = S::splat(strip.factor);
+    let mut squares = S::zero();
+    for panel in 0..PANELS {
+        for column in 0..width {
+            sums[column][panel] = match strip.addend {
+                Some(addend) => {
+                    sums[column][panel].mul_add(factor, addend.load(panel, first + column))
+                }
+                None => sums[column][panel] * factor,
+            };
+            out.store(panel, first + column, sums[column][panel]);
+        }
+    }
+    if !strip.measure {
+        return 0.0;
+    }
+    for panel in 0..PANELS {
+        for column in 0..width {
+            squares = sums[column][panel].mul_add(sums[column][panel], squares);
+        }
+    }
+    squares.sum().into()
+}
+
+/// Adds the outer product of column `k` of the left operand and row `k` of the right one.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "the indices also make addresses")]
+unsafe fn add_outer<S: Simd, const PANELS: usize, const TRANSPOSE_B: bool>(
+    sums: &mut [[S; PANELS]; 8],
+    width: usize,
+    left: *const f32,
+    left_stride: usize,
+    right: *const f32,
+    k: usize,
+) {
+    let mut vectors = [S::zero(); PANELS];
+    for panel in 0..PANELS {
+        vectors[panel] = S::load(left.add(panel * left_stride + k * S::LANES));
+    }
+    for column in 0..width {
+        let offset = if TRANSPOSE_B { k * S::LANES + column } else { column * S::LANES + k };
+        let scalar = S::splat(*right.add(offset));
+        for panel in 0..PANELS {
+            sums[column][panel] = vectors[panel].mul_add(scalar, sums[column][panel]).pinned();
+        }
+    }
+}
