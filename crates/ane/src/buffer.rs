@@ -89,10 +89,9 @@ impl Buffer {
     /// Sets every element from its row and column.
     pub fn fill(&self, element: impl Fn(usize, usize) -> f32 + Sync) -> Result<()> {
         let fill_row = |(row, into): (usize, &mut [f16])| {
-            into[..self.width]
-                .iter_mut()
-                .enumerate()
-                .for_each(|(column, x)| *x = f16::from_f32(element(row, column)));
+            for (column, x) in into[..self.width].iter_mut().enumerate() {
+                *x = f16::from_f32(element(row, column));
+            }
         };
         self.write(|data| {
             data.par_chunks_mut(self.stride()).with_min_len(64).enumerate().for_each(fill_row)
@@ -157,9 +156,8 @@ impl ScaledBuffer {
 /// The largest magnitude. It is not finite if any element is not.
 pub fn amax_of(values: &[f32]) -> f32 {
     // Magnitudes order as their bits do, NaN above infinity, and integers vectorise.
-    f32::from_bits(
-        values.iter().map(|x| (x.to_bits() & 0x7fff_ffff) as i32).max().unwrap_or(0) as u32
-    )
+    let largest = values.iter().map(|x| (x.to_bits() & 0x7fff_ffff) as i32).max();
+    f32::from_bits(largest.unwrap_or(0) as u32)
 }
 
 /// Conversions go through the stack in runs of this many elements.

@@ -50,11 +50,8 @@ impl ConstantWeight {
         let (rows, columns) = ty.dims(0);
         let height = if matches!(ty, Type::Vector(_)) { 1 } else { padded(rows) };
         let mut data = vec![T::default(); height * padded(columns)];
-        data.par_chunks_mut(padded(columns)).zip(self.values.par_chunks(columns)).for_each(
-            |(into, row)| {
-                into.iter_mut().zip(row).for_each(|(into, &x)| *into = convert(x));
-            },
-        );
+        let rows = data.par_chunks_mut(padded(columns)).zip(self.values.par_chunks(columns));
+        rows.for_each(|(into, row)| into.iter_mut().zip(row).for_each(|(to, &x)| *to = convert(x)));
         data.into()
     }
 }

@@ -192,9 +192,6 @@ fn with_fixed_factors(lowered: &Lowered, factor: impl Fn(usize) -> f32) -> Graph
     }
     let results: Vec<Id> =
         old.outputs[..lowered.result_count()].iter().map(|output| renamed[output.0]).collect();
-    graph.copy(
-        &results,
-        |_| false,
-        |copy, id| copy.push(graph.node(id).kind.clone(), &[], graph.shape(id)),
-    )
+    let same = |copy: &mut Graph, id| copy.push(graph.node(id).kind.clone(), &[], graph.shape(id));
+    graph.copy(&results, |_| false, same)
 }

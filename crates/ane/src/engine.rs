@@ -74,10 +74,8 @@ impl Engine {
         }
         self.check_rules(&module)?;
         if self.crashes.load(Ordering::Relaxed) >= MOST_CRASHES {
-            return Err(DriverError::new(
-                ErrorKind::CompilerCrashed,
-                "not compiled, as the compiler service keeps crashing",
-            ));
+            let reason = "not compiled, as the compiler service keeps crashing";
+            return Err(DriverError::new(ErrorKind::CompilerCrashed, reason));
         }
         self.driver.load(&module.program.to_string(), module.blob.as_deref()).inspect_err(|error| {
             if error.kind == ErrorKind::CompilerCrashed {

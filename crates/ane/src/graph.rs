@@ -165,11 +165,8 @@ impl Graph {
 
     pub fn reshape(&mut self, x: Id, shape: Shape) -> Id {
         let source = if self.node(x).kind == Kind::Reshape { self.node(x).args[0] } else { x };
-        if self.shape(source) == shape {
-            source
-        } else {
-            self.push(Kind::Reshape, &[source], shape)
-        }
+        let is_same = self.shape(source) == shape;
+        if is_same { source } else { self.push(Kind::Reshape, &[source], shape) }
     }
 
     pub fn transpose(&mut self, x: Id, order: [usize; 4]) -> Id {
@@ -230,10 +227,8 @@ impl Graph {
             Kind::Conv => self.shape(node.args[0])[1],
             _ => 0,
         };
-        self.nodes
-            .iter()
-            .map(|node| 2 * (depth(node) * node.shape.iter().product::<usize>()) as u64)
-            .sum()
+        let flops = |node: &Node| 2 * (depth(node) * node.shape.iter().product::<usize>()) as u64;
+        self.nodes.iter().map(flops).sum()
     }
 }
 

@@ -65,12 +65,15 @@ impl Ports {
         runner.run(&inputs, &results.iter().chain(&self.amax_outputs).collect::<Vec<_>>())
     }
 
+    pub fn amaxes(&self) -> Result<Vec<f32>> {
+        self.amax_outputs.iter().map(Buffer::amax).collect()
+    }
+
     fn set_factors(&self, factors: &[f32]) -> Result<()> {
         let Some(buffer) = &self.factors else { return Ok(()) };
         buffer.write(|data| {
-            data.chunks_mut(buffer.stride())
-                .zip(factors)
-                .for_each(|(row, &x)| row.fill(f16::from_f32(x)))
+            let rows = data.chunks_mut(buffer.stride()).zip(factors);
+            rows.for_each(|(row, &x)| row.fill(f16::from_f32(x)))
         })
     }
 }
@@ -150,7 +153,7 @@ impl Kernel {
             call_or_rebuild(engine, &spec.name, runner, |runner| {
                 ports.call(runner, operands, results)
             })?;
-            ports.amax_outputs.iter().map(Buffer::amax).collect()
+            ports.amaxes()
         })?;
         let scales = scales.map_err(|OutOfRange| {
             Error::Numeric(format!(
@@ -160,11 +163,8 @@ impl Kernel {
             ))
         })?;
         history.insert(site.index, amaxes);
-        Ok(results
-            .iter()
-            .zip(scales)
-            .map(|(buffer, scale)| ScaledBuffer { buffer: buffer.clone(), scale })
-            .collect())
+        let scaled = |(buffer, scale)| ScaledBuffer { buffer, scale };
+        Ok(results.iter().cloned().zip(scales).map(scaled).collect())
     }
 
     /// Frees the spare runner, and the f32 values of weights that are now compiled in.

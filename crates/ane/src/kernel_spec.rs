@@ -18,24 +18,13 @@ pub struct KernelSpec {
     pub flops: u64,
 }
 
+/// A function comes with the values of those of its inputs that are compiled in.
 #[derive(Clone)]
 pub enum Work {
-    /// A function, and the values of those of its inputs that are compiled in.
     Function(Function, Vec<Option<ConstantWeight>>),
-    ClassifierForward {
-        rows: usize,
-        width: usize,
-        training: bool,
-    },
-    ClassifierBackward {
-        rows: usize,
-        width: usize,
-        trained: bool,
-    },
-    CachedAttention {
-        heads: Heads,
-        length: usize,
-    },
+    ClassifierForward { rows: usize, width: usize, training: bool },
+    ClassifierBackward { rows: usize, width: usize, trained: bool },
+    CachedAttention { heads: Heads, length: usize },
 }
 
 impl KernelSpec {
@@ -72,11 +61,8 @@ impl KernelSpec {
     /// A function is not lowered for this, as its compiled-in weights may be gone.
     pub fn result_shapes(&self) -> Vec<Shape> {
         if let Work::Function(function, _) = &self.work {
-            return function
-                .outputs()
-                .iter()
-                .map(|&output| lower::port_shape(function.ty(output), self.geometry))
-                .collect();
+            let types = function.types_of(function.outputs()).into_iter();
+            return types.map(|ty| lower::port_shape(ty, self.geometry)).collect();
         }
         self.lower().result_shapes()
     }

@@ -115,20 +115,14 @@ impl Parameter {
     ) -> Result<Self> {
         let training = |optimizer| {
             let buffers = OptimizerState::new(optimizer, param.elements())?;
-            Ok::<_, Error>(Mutex::new(Training {
-                buffers,
-                status: vec![GradientStatus::Stale; sharding.count()],
-            }))
+            let status = vec![GradientStatus::Stale; sharding.count()];
+            Ok::<_, Error>(Mutex::new(Training { buffers, status }))
         };
         let training = optimizer.filter(|_| param.trainable).map(training).transpose()?;
         let shard = |_| Ok(engine.buffer(sharding.shape(param.ty))?.unscaled(0.0));
-        Ok(Self {
-            param: param.clone(),
-            sharding,
-            shards: (0..sharding.count()).map(shard).collect::<Result<_>>()?,
-            master: vec![0.0; if training.is_some() { param.elements() } else { 0 }],
-            training,
-        })
+        let shards = (0..sharding.count()).map(shard).collect::<Result<_>>()?;
+        let master = vec![0.0; if training.is_some() { param.elements() } else { 0 }];
+        Ok(Self { param: param.clone(), sharding, shards, master, training })
     }
 
     /// A parameter with its first value.
@@ -192,13 +186,8 @@ impl Parameter {
             } else {
                 let ScaledBuffer { buffer, scale } = &self.shards[row / shard_rows];
                 into.fill(0.0);
-                buffer.read(|data| {
-                    add_widened(
-                        &data[row % shard_rows * buffer.stride()..],
-                        scale.factor().recip(),
-                        into,
-                    )
-                })?;
+                let start = row % shard_rows * buffer.stride();
+                buffer.read(|data| add_widened(&data[start..], scale.factor().recip(), into))?;
             }
         }
         Ok(())
@@ -209,10 +198,8 @@ impl Parameter {
         let (sharding, factor) = (self.sharding, weight / addend.scale.factor());
         let mut gradient = self.lock();
         let is_stale = gradient.status[shard] == GradientStatus::Stale;
-        let (values, (block, stored_block)) = (
-            &mut gradient.buffers.buffer_mut(GRADIENT)[sharding.elements_of(shard)],
-            sharding.block(),
-        );
+        let values = &mut gradient.buffers.buffer_mut(GRADIENT)[sharding.elements_of(shard)];
+        let (block, stored_block) = sharding.block();
         let add_block = |(sums, halves): (&mut [f32], &[f16])| {
             if is_stale {
                 sums.fill(0.0);
@@ -237,11 +224,10 @@ impl Parameter {
         let mut scale = Scale::fitting(amax_of(&rows), TARGET);
         scale.exponent = scale.exponent.min(HIGHEST_EMBEDDING_EXPONENT);
         let factor = scale.factor();
-        into.fill(
-            |channel, token| {
-                if channel < width { rows[token * width + channel] * factor } else { 0.0 }
-            },
-        )?;
+        into.fill(|channel, token| match channel < width {
+            true => rows[token * width + channel] * factor,
+            false => 0.0,
+        })?;
         Ok(ScaledBuffer { buffer: into.clone(), scale })
     }
 
@@ -257,10 +243,9 @@ impl Parameter {
         let mut gradient = self.current_gradient();
         for (token, &row) in rows.iter().enumerate() {
             let Some(row) = row else { continue };
-            gradient.buffers.buffer_mut(GRADIENT)[row * width..][..width]
-                .iter_mut()
-                .zip(columns[token..].iter().step_by(rows.len()))
-                .for_each(|(sum, x)| *sum += weight * x);
+            let sums = &mut gradient.buffers.buffer_mut(GRADIENT)[row * width..][..width];
+            let column = columns[token..].iter().step_by(rows.len());
+            sums.iter_mut().zip(column).for_each(|(sum, x)| *sum += weight * x);
             gradient.status[row / self.sharding.shard_rows] = GradientStatus::Unmeasured;
         }
         Ok(())
@@ -269,12 +254,8 @@ impl Parameter {
     /// Adds `weight` times a gradient that the host computed.
     pub fn accumulate_from_host(&self, addend: &[f32], weight: f32) {
         let mut gradient = self.current_gradient();
-        gradient
-            .buffers
-            .buffer_mut(GRADIENT)
-            .iter_mut()
-            .zip(addend)
-            .for_each(|(sum, x)| *sum += weight * x);
+        let sums = gradient.buffers.buffer_mut(GRADIENT);
+        sums.iter_mut().zip(addend).for_each(|(sum, x)| *sum += weight * x);
         gradient.status.fill(GradientStatus::Unmeasured);
     }
 
@@ -316,11 +297,8 @@ impl Parameter {
                 blocks.enumerate().map(step).max()
             })?;
             // The scale depends only on the weights, so that a resumed run finds the same one.
-            let earlier = std::mem::replace(
-                &mut shard.scale,
-                weight_scale(&self.param, f32::from_bits(amax.unwrap_or(0)))?,
-            );
-            if earlier.exponent != shard.scale.exponent {
+            let scale = weight_scale(&self.param, f32::from_bits(amax.unwrap_or(0)))?;
+            if std::mem::replace(&mut shard.scale, scale).exponent != scale.exponent {
                 rewrite(sharding, weights, shard)?;
             }
         }
@@ -329,11 +307,8 @@ impl Parameter {
     }
 
     fn lock(&self) -> MutexGuard<'_, Training> {
-        self.training
-            .as_ref()
-            .expect("the parameter trains")
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        let training = self.training.as_ref().expect("the parameter trains");
+        training.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The gradient, with real zeros in its stale shards.
@@ -374,10 +349,7 @@ pub fn weight_scale(param: &Param, amax: f32) -> Result<Scale> {
 fn rewrite(sharding: Sharding, values: &[f32], shard: &ScaledBuffer) -> Result<()> {
     let ((block, stored_block), factor) = (sharding.block(), shard.scale.factor());
     shard.buffer.write(|data| {
-        values.par_chunks(block).zip(data.par_chunks_mut(stored_block)).for_each(
-            |(values, into)| {
-                sharding.store(values, factor, into);
-            },
-        );
+        let blocks = values.par_chunks(block).zip(data.par_chunks_mut(stored_block));
+        blocks.for_each(|(values, into)| _ = sharding.store(values, factor, into));
     })
 }

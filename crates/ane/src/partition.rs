@@ -35,10 +35,7 @@ impl Partition {
         } else {
             spec.lower_for(Geometry { sequences: 1, ..spec.geometry })
         };
-        assert!(
-            lowered.scaling == whole.scaling,
-            "scaling does not depend on the number of sequences"
-        );
+        assert!(lowered.scaling == whole.scaling, "the sequences must not change the scaling");
         let subgraphs = match form {
             Some(form) => form.subgraphs(&lowered.graph),
             None => vec![Subgraph::whole(&lowered.graph, true)],
@@ -46,58 +43,42 @@ impl Partition {
         Self { form, lowered, subgraphs, rounds }
     }
 
-    /// The name of each subgraph of a kernel with this name.
-    fn subgraph_names(&self, name: &str) -> Vec<String> {
-        match self.form {
-            None | Some(Form::Auto) => vec![name.to_owned()],
-            Some(form) => {
-                (1..=self.subgraphs.len()).map(|number| format!("{name}_{form}_{number}")).collect()
-            }
-        }
+    /// Each subgraph of a kernel with this name, and its own name.
+    fn named(&self, name: &str) -> impl Iterator<Item = (&Subgraph, String)> {
+        self.subgraphs.iter().zip((1..).map(move |number| match self.form {
+            None | Some(Form::Auto) => name.to_owned(),
+            Some(form) => format!("{name}_{form}_{number}"),
+        }))
     }
 
     /// The file name and program of each subgraph that runs on the engine.
     pub fn modules(&self, name: &str) -> Vec<(String, Module)> {
-        let subgraphs = self
-            .subgraphs
-            .iter()
-            .zip(self.subgraph_names(name))
-            .filter(|(subgraph, _)| !subgraph.on_host);
-        subgraphs
-            .map(|(subgraph, name)| (file_name(&name, "mil"), emit::module(&subgraph.graph)))
-            .collect()
+        let on_engine = self.named(name).filter(|(subgraph, _)| !subgraph.on_host);
+        on_engine.map(|(it, name)| (file_name(&name, "mil"), emit::module(&it.graph))).collect()
     }
 
     /// The file name and text of what each stage of the lowering gave, before the MIL.
     pub fn lowering_texts(&self, spec: &KernelSpec) -> Vec<(String, String)> {
         let describe = |(subgraph, name): (&Subgraph, String)| {
-            let unit = if subgraph.on_host { "cpu" } else { "ane" };
-            format!(
-                "{name} on {unit}: {:?} -> {:?}\n{}",
-                subgraph.inputs, subgraph.outputs, subgraph.graph
-            )
+            let Subgraph { inputs, outputs, graph, .. } = subgraph;
+            format!("{name} on {}: {inputs:?} -> {outputs:?}\n{graph}", subgraph.unit())
         };
-        let cut: Vec<String> =
-            self.subgraphs.iter().zip(self.subgraph_names(&spec.name)).map(describe).collect();
+        let cut: Vec<String> = self.named(&spec.name).map(describe).collect();
         let mut texts = spec.unscaled_stages();
         texts.extend([("3-scaled", self.lowered.to_string()), ("4-cut", cut.join("\n"))]);
         let file = |(suffix, text)| (file_name(&spec.name, &format!("{suffix}.txt")), text);
         texts.into_iter().map(file).collect()
     }
 
+    /// The kernel's useful arithmetic is shared among the subgraphs as their products are.
     pub fn placement(&self, spec: &KernelSpec) -> Vec<Placement> {
-        let total =
-            self.subgraphs.iter().map(|subgraph| subgraph.graph.flops()).sum::<u64>().max(1);
-        let share = |subgraph: &Subgraph| {
-            u128::from(spec.flops) * u128::from(subgraph.graph.flops()) / u128::from(total)
+        let flops = |subgraph: &Subgraph| u128::from(subgraph.graph.flops());
+        let total = self.subgraphs.iter().map(flops).sum::<u128>().max(1);
+        let place = |(subgraph, name): (&Subgraph, String)| {
+            let share = u128::from(spec.flops) * flops(subgraph) / total;
+            Placement::new(name, subgraph.unit(), spec.calls * self.rounds, share as u64)
         };
-        let place = |(subgraph, name): (&Subgraph, String)| Placement {
-            name,
-            unit: if subgraph.on_host { "cpu" } else { "ane" },
-            calls: spec.calls * self.rounds,
-            flops: share(subgraph) as u64,
-        };
-        self.subgraphs.iter().zip(self.subgraph_names(&spec.name)).map(place).collect()
+        self.named(&spec.name).map(place).collect()
     }
 
     fn shape(&self, endpoint: Endpoint) -> Shape {
@@ -119,10 +100,7 @@ impl Partition {
             Endpoint::Output(_) => self.rounds > 1,
             Endpoint::Inner(_) => true,
         };
-        let endpoints = self
-            .subgraphs
-            .iter()
-            .flat_map(|subgraph| subgraph.inputs.iter().chain(&subgraph.outputs));
+        let endpoints = self.subgraphs.iter().flat_map(|it| it.inputs.iter().chain(&it.outputs));
         endpoints.copied().filter(is_own).map(|endpoint| (endpoint, self.shape(endpoint))).collect()
     }
 

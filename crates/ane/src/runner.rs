@@ -88,10 +88,8 @@ impl Runner {
     /// Runs the whole graph once.
     pub fn run(&mut self, inputs: &[&Buffer], outputs: &[&Buffer]) -> Result<(), Failure> {
         if self.programs.is_empty() {
-            return Err(Failure::Program(DriverError::new(
-                ErrorKind::Failed,
-                "the program is no longer loaded",
-            )));
+            let unloaded = DriverError::new(ErrorKind::Failed, "the program is no longer loaded");
+            return Err(Failure::Program(unloaded));
         }
         for round in 0..self.partition.rounds {
             self.take_parts(inputs, round)?;
@@ -121,11 +119,8 @@ impl Runner {
             (None, Endpoint::Inner(_)) => unreachable!("a runner owns its inner buffers"),
         };
         for (subgraph, program) in self.partition.subgraphs.iter().zip(&mut self.programs) {
-            program.run(
-                subgraph,
-                subgraph.inputs.iter().map(find).collect(),
-                subgraph.outputs.iter().map(find).collect(),
-            )?;
+            let inputs = subgraph.inputs.iter().map(find).collect();
+            program.run(subgraph, inputs, subgraph.outputs.iter().map(find).collect())?;
         }
         Ok(())
     }
@@ -184,12 +179,9 @@ impl Loaded {
             inputs = vec![packed];
         }
         let surfaces = |bindings: &[Binding], buffers: &[&Buffer]| -> Vec<Arc<dyn Surface>> {
-            let surface = |binding: &Binding| {
-                binding
-                    .staging
-                    .as_ref()
-                    .map_or(&buffers[binding.index].surface, |(_, own)| own)
-                    .clone()
+            let surface = |binding: &Binding| match &binding.staging {
+                Some((_, own)) => own.clone(),
+                None => buffers[binding.index].surface.clone(),
             };
             bindings.iter().map(surface).collect()
         };
@@ -221,17 +213,13 @@ fn bindings(
         DriverError::new(ErrorKind::Refused, format!("the compiled program has {what}"))
     };
     if ports.len() != shapes.len() {
-        return Err(surprise(format!(
-            "{} ports where the source has {}",
-            ports.len(),
-            shapes.len()
-        )));
+        let (found, declared) = (ports.len(), shapes.len());
+        return Err(surprise(format!("{found} ports where the source has {declared}")));
     }
     let binding = |port: &Port| {
         let fits = |shape: Shape| {
-            port.element == Element::F16
-                && port.rows() == rows_of(shape)
-                && port.shape[3] == shape[3]
+            let size = [rows_of(shape), shape[3]];
+            port.element == Element::F16 && [port.rows(), port.shape[3]] == size
         };
         let index =
             (0..shapes.len()).find(|&index| name(index) == port.name && fits(shapes[index]));

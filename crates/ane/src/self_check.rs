@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anetrain_ane_sys::{DriverError, ErrorKind};
 use anetrain_ir::{Error, Result};
+use anetrain_kernels::sum_of_squares;
 
 use crate::buffer::{Buffer, ScaledBuffer, amax_of, device_error};
 use crate::engine::Engine;
@@ -102,10 +103,8 @@ impl Probe {
     /// Leaves the kernel's factors at values that suit the probe.
     fn new(engine: &Engine, kernel: &mut Kernel, lowered: &Lowered) -> Result<Self> {
         let operands = lowered.inputs.iter().filter(|input| matches!(input.feed, Feed::Operand(_)));
-        let operands = operands
-            .zip(1..)
-            .map(|(input, seed)| random(engine, input, seed))
-            .collect::<Result<Vec<_>>>()?;
+        let operands = operands.zip(1..).map(|(input, seed)| random(engine, input, seed));
+        let operands = operands.collect::<Result<Vec<_>>>()?;
         let results = engine.buffers(&lowered.result_shapes())?;
         let site = CallSite { index: 0, name: "the self-check's probe" };
         kernel.run_in_range(site, &operands, &results)?;
@@ -116,17 +115,8 @@ impl Probe {
         }
         kernel.history.clear();
         kernel.runner.forget_requests();
-        Ok(Self {
-            expected: results.iter().map(Buffer::to_vec).collect::<Result<_>>()?,
-            expected_amaxes: kernel
-                .ports
-                .amax_outputs
-                .iter()
-                .map(Buffer::amax)
-                .collect::<Result<_>>()?,
-            operands,
-            results,
-        })
+        let expected = results.iter().map(Buffer::to_vec).collect::<Result<_>>()?;
+        Ok(Self { expected, expected_amaxes: kernel.ports.amaxes()?, operands, results })
     }
 
     /// Returns the time of a call, if the runner gives the expected results.
@@ -151,10 +141,8 @@ impl Probe {
         for (index, (result, expected)) in self.results.iter().zip(&self.expected).enumerate() {
             let error = relative_error(&result.to_vec()?, expected);
             if error.is_nan() || error > TOLERANCE {
-                return mismatch(format!(
-                    "result {index} differs from the CPU's by {:.0}%",
-                    100.0 * error
-                ));
+                let percent = 100.0 * error;
+                return mismatch(format!("result {index} differs from the CPU's by {percent:.0}%"));
             }
         }
         for (amax_output, &expected) in ports.amax_outputs.iter().zip(&self.expected_amaxes) {
@@ -187,9 +175,6 @@ fn random(engine: &Engine, input: &Input, seed: u64) -> Result<ScaledBuffer> {
 
 fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
     let differences: Vec<f32> = actual.iter().zip(expected).map(|(a, b)| a - b).collect();
-    let (error, size) = (
-        anetrain_kernels::sum_of_squares(&differences),
-        anetrain_kernels::sum_of_squares(expected),
-    );
+    let (error, size) = (sum_of_squares(&differences), sum_of_squares(expected));
     if error == 0.0 { 0.0 } else { (error / size).sqrt() }
 }

@@ -1,7 +1,7 @@
 //! The inputs that the host computes from sizes and token positions: RoPE tables and masks.
 
 use anetrain_ane_sys::Driver;
-use anetrain_ir::Result;
+use anetrain_ir::{Result, Rotation};
 
 use crate::buffer::Buffer;
 use crate::graph::padded;
@@ -10,18 +10,13 @@ use crate::lower::{Geometry, Span, Table};
 /// One element of a table, for tokens at these positions.
 pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column: usize) -> f32 {
     let flag = |holds: bool| f32::from(u8::from(holds));
+    let sin_cos = |rotation: &Rotation| match row < rotation.head_size() {
+        true => rotation.sin_cos(positions[column], row % rotation.frequencies.len()),
+        false => (0.0, 0.0),
+    };
     match *table {
-        Table::Cosines(ref rotation) | Table::Sines(ref rotation)
-            if row >= rotation.head_size() =>
-        {
-            0.0
-        }
-        Table::Cosines(ref rotation) => {
-            rotation.sin_cos(positions[column], row % rotation.frequencies.len()).1 as f32
-        }
-        Table::Sines(ref rotation) => {
-            rotation.sin_cos(positions[column], row % rotation.frequencies.len()).0 as f32
-        }
+        Table::Cosines(ref rotation) => sin_cos(rotation).1 as f32,
+        Table::Sines(ref rotation) => sin_cos(rotation).0 as f32,
         Table::QuarterTurn(size) => {
             flag(row < size && column + size / 2 == row)
                 - flag(column < size && row + size / 2 == column)
@@ -47,11 +42,8 @@ impl Tables {
     pub fn new(geometry: Geometry) -> Self {
         let first_length = (geometry.seq * 3 / 4).max(1);
         let position = |token: usize| (token % geometry.seq % first_length) as u32;
-        Self {
-            geometry,
-            positions: (0..geometry.tokens()).map(position).collect(),
-            buffers: Vec::new(),
-        }
+        let positions = (0..geometry.tokens()).map(position).collect();
+        Self { geometry, positions, buffers: Vec::new() }
     }
 
     pub fn get(&mut self, driver: &dyn Driver, table: &Table) -> Result<Buffer> {
@@ -71,10 +63,8 @@ impl Tables {
         }
         self.positions.copy_from_slice(positions);
         let varies = |table: &Table| table.shape_and_span(self.geometry).1 != Span::Whole;
-        self.buffers
-            .iter()
-            .filter(|(table, _)| varies(table))
-            .try_for_each(|(table, buffer)| self.refresh(table, buffer))
+        let mut varying = self.buffers.iter().filter(|(table, _)| varies(table));
+        varying.try_for_each(|(table, buffer)| self.refresh(table, buffer))
     }
 
     fn refresh(&self, table: &Table, buffer: &Buffer) -> Result<()> {

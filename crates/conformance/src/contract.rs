@@ -8,53 +8,48 @@ use anetrain_ir::{
 use crate::cases::{shared_layers, token_rows};
 use crate::compare::{Outcome, ensure, read_trained, trained};
 use crate::optimizer::{adapted, kept_slots, model, update};
+use crate::suite::Check;
 use crate::{ADAMW, Case, Llama, Suite, read_slot};
 
 impl Suite<'_> {
     /// Bad programs, weights, batches and slots get errors, and evaluation repeats bit for bit.
     pub fn evaluation_contract(&self) {
-        self.each_check(
-            "evaluation contract",
-            &[
-                ("bad_programs", Self::refuses_bad_programs),
-                ("failing_weights", Self::passes_on_failing_weights),
-                ("bad_batches", Self::refuses_bad_batches),
-                ("weight_slots", Self::has_only_weight_slots),
-                ("written_token_rows", Self::uses_written_token_rows),
-            ],
-        );
+        let checks: &[(&str, Check<'_>)] = &[
+            ("bad_programs", Self::refuses_bad_programs),
+            ("failing_weights", Self::passes_on_failing_weights),
+            ("bad_batches", Self::refuses_bad_batches),
+            ("weight_slots", Self::has_only_weight_slots),
+            ("written_token_rows", Self::uses_written_token_rows),
+        ];
+        self.each_check("evaluation contract", checks);
     }
 
     /// The gradient sum, bad batches and slots in training, and repeatable bits.
     pub fn training_contract(&self) {
-        self.each_check(
-            "training contract",
-            &[
-                ("sum_tied", |suite| suite.lends_its_gradients(&model())),
-                ("sum_untied", |suite| suite.lends_its_gradients(&untied())),
-                ("sum_shared", |suite| suite.lends_its_gradients(&shared_layers())),
-                ("sum_adapted", |suite| suite.lends_its_gradients(&adapted())),
-                ("sum_token_rows_tied", |suite| suite.lends_its_gradients(&token_rows(true))),
-                ("sum_token_rows_untied", |suite| suite.lends_its_gradients(&token_rows(false))),
-                ("failing_sum", Self::passes_on_a_failing_sum),
-                ("bad_batches", Self::refuses_to_train_on_bad_batches),
-                ("no_targets", Self::learns_nothing_without_targets),
-                ("order_of_passes", Self::refuses_a_stray_backward_pass),
-                ("missing_slots", Self::refuses_missing_slots),
-                ("repeatable_bits", Self::repeats_bit_for_bit),
-            ],
-        );
+        let checks: &[(&str, Check<'_>)] = &[
+            ("sum_tied", |suite| suite.lends_its_gradients(&model())),
+            ("sum_untied", |suite| suite.lends_its_gradients(&untied())),
+            ("sum_shared", |suite| suite.lends_its_gradients(&shared_layers())),
+            ("sum_adapted", |suite| suite.lends_its_gradients(&adapted())),
+            ("sum_token_rows_tied", |suite| suite.lends_its_gradients(&token_rows(true))),
+            ("sum_token_rows_untied", |suite| suite.lends_its_gradients(&token_rows(false))),
+            ("failing_sum", Self::passes_on_a_failing_sum),
+            ("bad_batches", Self::refuses_to_train_on_bad_batches),
+            ("no_targets", Self::learns_nothing_without_targets),
+            ("order_of_passes", Self::refuses_a_stray_backward_pass),
+            ("missing_slots", Self::refuses_missing_slots),
+            ("repeatable_bits", Self::repeats_bit_for_bit),
+        ];
+        self.each_check("training contract", checks);
     }
 
     /// A run that is rebuilt from its slots and saved state continues bit for bit.
     pub fn resumption(&self) {
-        self.each_check(
-            "resumption",
-            &[
-                ("exact_resume", |suite| suite.resumes_bit_for_bit(&model())),
-                ("token_rows", |suite| suite.resumes_bit_for_bit(&token_rows(true))),
-            ],
-        );
+        let checks: &[(&str, Check<'_>)] = &[
+            ("exact_resume", |suite| suite.resumes_bit_for_bit(&model())),
+            ("token_rows", |suite| suite.resumes_bit_for_bit(&token_rows(true))),
+        ];
+        self.each_check("resumption", checks);
     }
 
     pub(crate) fn load(
@@ -152,7 +147,8 @@ impl Suite<'_> {
         let case = model();
         let mut device = self.load(&case, Some(Optimizer::Sgd))?;
         let (batch, weights) = (case.batch(3), vec![0.05; case.rows * case.seq]);
-        let interruptions: [&dyn Fn(&mut dyn Executable) -> Result<()>; 4] = [
+        type Interruption<'a> = &'a dyn Fn(&mut dyn Executable) -> Result<()>;
+        let interruptions: [Interruption<'_>; 4] = [
             &|it| it.backward(&weights, None),
             &|it| it.score(&batch).map(drop),
             &|it| it.write(Slot::Weight(ParamId(0)), &case.weights[0]),

@@ -3,6 +3,7 @@
 use anetrain_ir::{Decoder, Device, Error, Reference};
 
 use crate::compare::{Outcome, ensure, within};
+use crate::suite::Check;
 use crate::{Case, Llama, Suite, random_tokens, relative_error};
 
 /// A decoder on the device and one on the reference, fed the same tokens.
@@ -57,16 +58,14 @@ impl Suite<'_> {
 
     /// Long sequences, truncation, the capacity and bad input.
     pub fn decoding_contract(&self) {
-        self.each_check(
-            "decoding contract",
-            &[
-                ("single_tokens", |suite| suite.check_decoding(&model(), &[1; 12])),
-                ("across_128", |suite| suite.check_decoding(&model(), &[126, 1, 1, 1, 1, 20, 1])),
-                ("long_chunks", |suite| suite.check_decoding(&model(), &[3, 270, 1])),
-                ("truncation", Self::forgets_truncated_tokens),
-                ("bad_input", Self::refuses_bad_tokens),
-            ],
-        );
+        let checks: &[(&str, Check<'_>)] = &[
+            ("single_tokens", |suite| suite.check_decoding(&model(), &[1; 12])),
+            ("across_128", |suite| suite.check_decoding(&model(), &[126, 1, 1, 1, 1, 20, 1])),
+            ("long_chunks", |suite| suite.check_decoding(&model(), &[3, 270, 1])),
+            ("truncation", Self::forgets_truncated_tokens),
+            ("bad_input", Self::refuses_bad_tokens),
+        ];
+        self.each_check("decoding contract", checks);
     }
 
     /// The chunks fill the decoder exactly.

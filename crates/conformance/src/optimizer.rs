@@ -8,6 +8,7 @@ use crate::compare::{
     within,
 };
 use crate::random::{generator, uniform};
+use crate::suite::Check;
 use crate::{ADAMW, Case, F32_TOLERANCE, Llama, Suite, random_weights, read_slot, relative_error};
 
 /// A model with matrices, which decay, and vectors, which do not.
@@ -31,21 +32,19 @@ pub(crate) fn kept_slots(id: ParamId) -> impl Iterator<Item = Slot> {
 impl Suite<'_> {
     /// SGD and AdamW, from given gradients and from the device's own, and reads and writes of slots.
     pub fn optimizer(&self) {
-        self.each_check(
-            "optimizer",
-            &[
-                ("sgd_formula", |suite| suite.follows_formula(Optimizer::Sgd)),
-                ("adamw_formula", |suite| suite.follows_formula(ADAMW)),
-                ("sgd_training", |suite| suite.trains(&model(), Optimizer::Sgd)),
-                ("adamw_training", |suite| suite.trains(&model(), ADAMW)),
-                ("adapter_training", |suite| suite.trains(&adapted(), ADAMW)),
-                ("token_rows_tied", |suite| suite.trains(&token_rows(true), ADAMW)),
-                ("token_rows_untied", |suite| suite.trains(&token_rows(false), Optimizer::Sgd)),
-                ("slots_round_trip", Self::slots_round_trip),
-                ("written_weights_are_used", Self::written_weights_are_used),
-                ("written_gradients_are_added_to", Self::written_gradients_are_added_to),
-            ],
-        );
+        let checks: &[(&str, Check<'_>)] = &[
+            ("sgd_formula", |suite| suite.follows_formula(Optimizer::Sgd)),
+            ("adamw_formula", |suite| suite.follows_formula(ADAMW)),
+            ("sgd_training", |suite| suite.trains(&model(), Optimizer::Sgd)),
+            ("adamw_training", |suite| suite.trains(&model(), ADAMW)),
+            ("adapter_training", |suite| suite.trains(&adapted(), ADAMW)),
+            ("token_rows_tied", |suite| suite.trains(&token_rows(true), ADAMW)),
+            ("token_rows_untied", |suite| suite.trains(&token_rows(false), Optimizer::Sgd)),
+            ("slots_round_trip", Self::slots_round_trip),
+            ("written_weights_are_used", Self::written_weights_are_used),
+            ("written_gradients_are_added_to", Self::written_gradients_are_added_to),
+        ];
+        self.each_check("optimizer", checks);
     }
 
     /// Every device keeps the state of a trained parameter in f32, so given the same gradients it

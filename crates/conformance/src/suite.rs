@@ -63,12 +63,10 @@ impl<'a> Suite<'a> {
             Err(_) => Some(format!("  {}: panicked, as printed above", name(item))),
         };
         let failures: Vec<String> = chosen.iter().filter_map(failure).collect();
+        let (name, failed, all) = (self.device.name(), failures.len(), chosen.len());
         assert!(
-            failures.is_empty(),
-            "{} fails {} of {} in `{group}`:\n{}",
-            self.device.name(),
-            failures.len(),
-            chosen.len(),
+            failed == 0,
+            "{name} fails {failed} of {all} in `{group}`:\n{}",
             failures.join("\n")
         );
     }

@@ -125,10 +125,9 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
     /// Copies one token's row of an activation to `to`, `stride` floats apart.
     unsafe fn copy_token<S: Simd>(&self, id: ValueId, token: usize, to: *mut f32, stride: usize) {
         let from = self.pass().tensor(id);
-        let (first, apart) = if self.is_one_token() {
-            (from.data, 1)
-        } else {
-            (from.element::<S>(token, 0), S::LANES)
+        let (first, apart) = match self.is_one_token() {
+            true => (from.data, 1),
+            false => (from.element::<S>(token, 0), S::LANES),
         };
         (0..from.columns).for_each(|column| *to.add(column * stride) = *first.add(column * apart));
     }

@@ -66,13 +66,8 @@ impl LoadedModel {
     ) -> Result<Self> {
         let offsets = WeightOffsets::new(program, isa.lanes());
         let weights = Memory::new(offsets.all, "the weights")?;
-        let model = Self {
-            program: Arc::new(program.clone()),
-            isa,
-            pool: Pool::new(threads)?,
-            offsets,
-            weights,
-        };
+        let pool = Pool::new(threads)?;
+        let model = Self { program: Arc::new(program.clone()), isa, pool, offsets, weights };
         for (id, param) in program.each_param() {
             let weight = model.weight(id);
             // SAFETY: a parameter's span holds at least its elements, and nothing else uses it yet.
@@ -140,10 +135,8 @@ unsafe fn pack_in_place<S: Simd>(matrix: Panels) {
     for panel in (0..matrix.panels::<S>()).rev() {
         let rows = panel * S::LANES..matrix.rows.min((panel + 1) * S::LANES);
         matrix.data.add(panel * packed).copy_to(copy.as_mut_ptr(), rows.len() * columns);
-        pack::<S>(
-            Strided::row_major(copy.as_mut_ptr(), columns),
-            matrix.block::<S>(rows, 0..columns),
-        );
+        let plain = Strided::row_major(copy.as_mut_ptr(), columns);
+        pack::<S>(plain, matrix.block::<S>(rows, 0..columns));
         matrix.vector::<S>(panel, columns).write_bytes(0, matrix.stride - packed);
     }
 }

@@ -126,9 +126,8 @@ impl Trainer {
         let schedules = Schedules::new(threads, isa.lanes(), program, workload)?;
         let arena = Memory::new(schedules.arena_floats(), "the activations")?;
         let offsets = WeightOffsets::new(program, isa.lanes());
-        let state = workload
-            .optimizer
-            .map(|optimizer| State::new(&offsets, program.params.len(), optimizer));
+        let new_state = |optimizer| State::new(&offsets, program.params.len(), optimizer);
+        let state = workload.optimizer.map(new_state);
         let tokens = workload.tokens();
         Ok(Self {
             state: state.transpose()?,
@@ -326,12 +325,9 @@ impl Executable for Trainer {
 
     fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
         let from = self.slot(slot, into.len())?;
-        match (slot, &self.state) {
-            (Slot::Gradient(param), Some(state))
-                if state.status[param.0] == GradientStatus::Stale =>
-            {
-                into.fill(0.0)
-            }
+        let status = self.state.as_ref().map(|state| state.status[slot.param().0]);
+        match (slot, status) {
+            (Slot::Gradient(_), Some(GradientStatus::Stale)) => into.fill(0.0),
             // SAFETY: `slot` checked that the slot exists and has this length.
             _ => unsafe { self.model.read(from, into) },
         }

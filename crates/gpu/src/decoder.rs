@@ -23,11 +23,8 @@ impl GpuDecoder {
 
     fn run(&self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
         let engine = &self.engine;
-        let placed: Vec<[u32; 2]> = tokens
-            .iter()
-            .zip(self.position as u32..)
-            .map(|(&id, position)| [id, position])
-            .collect();
+        let positions = self.position as u32..;
+        let placed: Vec<[u32; 2]> = tokens.iter().copied().zip(positions).map(Into::into).collect();
         let mut passes = placed.chunks(engine.sizes.pass_tokens);
         let last = passes.next_back().expect("there is at least one token");
         let start = |pass: &[[u32; 2]]| engine.start_pass(pass, pass[0][1] as usize);

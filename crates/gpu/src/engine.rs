@@ -62,7 +62,7 @@ impl Engine {
     /// `base` cached ones. The encoder must be submitted before the next pass.
     pub fn start_pass(&self, tokens: &[[u32; 2]], base: usize) -> CommandEncoder {
         self.context.write(&self.tokens, tokens);
-        self.layers.start(&self.context, self.context.encoder(), tokens.len(), base)
+        self.layers.start(self.context.encoder(), tokens.len(), base)
     }
 
     /// Submits `encoder`, and classifies `picks`: each a token of the last pass, and its target.
@@ -75,7 +75,7 @@ impl Engine {
     ) -> Result<()> {
         let Head { sequence, result, staging, .. } = &self.head;
         self.context.write(&self.head.picks, picks);
-        let encoder = sequence.start(&self.context, encoder, picks.len(), 0);
+        let encoder = sequence.start(encoder, picks.len(), 0);
         self.context.download(encoder, [result, staging], into)?;
         if into.iter().all(|x| x.is_finite()) {
             return Ok(());
@@ -91,7 +91,7 @@ impl Engine {
 
 impl Head {
     fn new(
-        context: &Context,
+        context: &Arc<Context>,
         program: &Program,
         binder: &mut Binder<'_>,
         hidden: &Buffer,
@@ -105,7 +105,7 @@ impl Head {
         let mut sequence = Sequence::new(context, rows);
         let quads = state.stride / 4;
         let grid = Grid::per_item(Kernel::Pick, quads);
-        sequence.push(context, &[grid], &shape(&[], &[quads], &[]), &[&picks, hidden, &picked]);
+        sequence.push(&[grid], &shape(&[], &[quads], &[]), &[&picks, hidden, &picked]);
         let product = BoundProduct {
             x: (&picked, state),
             norm: None,
@@ -120,7 +120,7 @@ impl Head {
             Output::Losses => {
                 let (losses, grid) = (context.storage(4 * rows), Grid::per_token(Kernel::Loss, 1));
                 let shape = shape(&[classes], &[], &[]);
-                sequence.push(context, &[grid], &shape, &[&picks, &logits, &losses]);
+                sequence.push(&[grid], &shape, &[&picks, &logits, &losses]);
                 losses
             }
         };

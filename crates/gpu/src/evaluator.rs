@@ -8,6 +8,7 @@ use anetrain_ir::{
 };
 
 use crate::engine::Engine;
+use crate::sizes::Sizes;
 use crate::weights::{Packing, Source};
 
 pub(crate) fn cannot_train() -> Error {
@@ -29,13 +30,8 @@ impl Evaluator {
     pub fn new(engine: Engine, workload: Workload, weights: &dyn Weights) -> Result<Self> {
         let (program, limits) = (&engine.program, &engine.context.limits);
         let placement = engine.sizes.plan(program, limits, workload.batch, workload.seq).placement;
-        let mut evaluator = Self {
-            engine,
-            workload,
-            placement,
-            log_probabilities: Vec::new(),
-            kept: BTreeMap::new(),
-        };
+        let (log_probabilities, kept) = (Vec::new(), BTreeMap::new());
+        let mut evaluator = Self { engine, workload, placement, log_probabilities, kept };
         for (id, param) in evaluator.engine.program.each_param() {
             if evaluator.find(id).is_none() {
                 evaluator.kept.insert(id, weights.values(id, param)?);
@@ -126,12 +122,9 @@ impl Executable for Evaluator {
         batch.check(&self.workload, program.vocabulary())?;
         let mut scores = vec![0.0; batch.tokens.len()];
         context.guarded(|| {
-            for (first, group) in
-                (0..).step_by(sizes.capacity).zip(scores.chunks_mut(sizes.capacity))
-            {
-                for (base, pass) in
-                    (0..).step_by(sizes.pass_tokens).zip(group.chunks_mut(sizes.pass_tokens))
-                {
+            let Sizes { capacity, pass_tokens, .. } = *sizes;
+            for (first, group) in (0..).step_by(capacity).zip(scores.chunks_mut(capacity)) {
+                for (base, pass) in (0..).step_by(pass_tokens).zip(group.chunks_mut(pass_tokens)) {
                     self.score_pass(batch, first + base, base, pass)?;
                 }
             }

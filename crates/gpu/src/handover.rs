@@ -4,6 +4,7 @@
 //! Elsewhere, or if sharing fails its check, it writes into a buffer that is then copied.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anetrain_ir::{Error, Heads, KvCache, Result};
 use wgpu::Buffer;
@@ -38,33 +39,27 @@ struct Transfer<'a> {
 
 impl Transfer<'_> {
     /// Adds the launch that writes into `target`, at these strides.
-    fn push(
-        &self,
-        context: &Context,
-        sequence: &mut Sequence,
-        target: &Buffer,
-        strides: [usize; 2],
-    ) {
+    fn push(&self, sequence: &mut Sequence, target: &Buffer, strides: [usize; 2]) {
         let Heads { key_value, size, .. } = self.heads;
         let grid = Grid { tokens: 128, ..Grid::per_token(Kernel::HandOver, key_value * size) };
         let shape = shape(&[], &[key_value, size, strides[0] / 2, strides[1] / 2], &[]);
-        sequence.push(context, &[grid], &shape, &[self.cache, target]);
+        sequence.push(&[grid], &shape, &[self.cache, target]);
     }
 
     /// Fetches the layout with no room between channels, and gives the length of one.
-    fn fetch(&self, context: &Context) -> Result<(Vec<u16>, usize)> {
+    fn fetch(&self, context: &Arc<Context>) -> Result<(Vec<u16>, usize)> {
         let pitch = self.tokens.next_multiple_of(2);
         let mut packed = vec![0u16; self.heads.key_value * self.heads.size * pitch];
         let (target, staging) =
             (context.storage(2 * packed.len()), context.staging(2 * packed.len()));
         let mut sequence = Sequence::new(context, self.tokens);
-        self.push(context, &mut sequence, &target, [self.heads.size * pitch, pitch]);
-        let encoder = sequence.start(context, context.encoder(), self.tokens, 0);
+        self.push(&mut sequence, &target, [self.heads.size * pitch, pitch]);
+        let encoder = sequence.start(context.encoder(), self.tokens, 0);
         context.download(encoder, [&target, &staging], &mut packed)?;
         Ok((packed, pitch))
     }
 
-    fn copy(&mut self, context: &Context) -> Result<()> {
+    fn copy(&mut self, context: &Arc<Context>) -> Result<()> {
         let (packed, pitch) = self.fetch(context)?;
         for (channel, values) in self.channels.iter().cloned().zip(packed.chunks(pitch)) {
             self.surface[channel].copy_from_slice(&values[..self.tokens]);
@@ -73,7 +68,7 @@ impl Transfer<'_> {
     }
 
     /// Whether the surface holds what a copy would put there.
-    fn has_arrived(&self, context: &Context) -> Result<bool> {
+    fn has_arrived(&self, context: &Arc<Context>) -> Result<bool> {
         let (packed, pitch) = self.fetch(context)?;
         let mut channels = self.channels.iter().cloned().zip(packed.chunks(pitch));
         Ok(channels.all(|(channel, values)| self.surface[channel] == values[..self.tokens]))
@@ -89,7 +84,7 @@ pub(crate) struct HandOver {
 }
 
 impl HandOver {
-    pub fn new(context: &Context) -> Self {
+    pub fn new(context: &Arc<Context>) -> Self {
         context.pipeline(Kernel::HandOver);
         Self { share: SHARE, has_shared: false, notice: None }
     }
@@ -98,7 +93,7 @@ impl HandOver {
     /// [`anetrain_ir::check_caches`].
     pub fn write(
         &mut self,
-        context: &Context,
+        context: &Arc<Context>,
         caches: &[Cache],
         targets: &mut [KvCache<'_>],
         tokens: usize,
@@ -130,7 +125,7 @@ impl HandOver {
     /// The first time, it compares one surface with a copy before the result is trusted.
     fn write_in_place(
         &mut self,
-        context: &Context,
+        context: &Arc<Context>,
         share: Share,
         transfers: &mut [Transfer<'_>],
     ) -> Result<()> {
@@ -140,9 +135,9 @@ impl HandOver {
             // SAFETY: the surfaces stay borrowed, and untouched, until the wait below. An early
             // return comes before anything is submitted.
             let target = unsafe { share(context, transfer.surface) }?;
-            transfer.push(context, &mut sequence, &target, transfer.strides);
+            transfer.push(&mut sequence, &target, transfer.strides);
         }
-        context.queue.submit([sequence.start(context, context.encoder(), tokens, 0).finish()]);
+        context.queue.submit([sequence.start(context.encoder(), tokens, 0).finish()]);
         drop(sequence);
         context.wait()?;
         if !self.has_shared && !transfers[0].has_arrived(context)? {
@@ -166,9 +161,9 @@ mod tests {
     const UNTOUCHED: u16 = 0xabcd;
 
     /// A cache whose elements count up, and the surface that it should become.
-    fn counting_cache() -> (Context, Buffer, Vec<u16>) {
+    fn counting_cache() -> (Arc<Context>, Buffer, Vec<u16>) {
         let options = GpuOptions { full_precision: true, ..GpuOptions::default() };
-        let context = Context::open(&options).unwrap();
+        let context = Arc::new(Context::open(&options).unwrap());
         let values: Vec<f32> = (0..8 * (TOKENS + 1)).map(|index| index as f32).collect();
         let cache = context.storage(4 * values.len());
         context.write(&cache, &values);
@@ -197,8 +192,8 @@ mod tests {
             strides: STRIDES,
             channels: Vec::new(),
         }
-        .push(&context, &mut sequence, &target, STRIDES);
-        let encoder = sequence.start(&context, context.encoder(), TOKENS, 0);
+        .push(&mut sequence, &target, STRIDES);
+        let encoder = sequence.start(context.encoder(), TOKENS, 0);
         context.download(encoder, [&target, &context.staging(160)], &mut surface).unwrap();
         assert_eq!(surface, expected);
     }

@@ -1,5 +1,7 @@
 //! Kernels bound to their buffers, ready to run on any number of tokens.
 
+use std::sync::Arc;
+
 use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePipeline};
 
 use crate::context::Context;
@@ -37,27 +39,26 @@ struct Launch {
 
 /// Launches that run in order, on the same tokens.
 pub(crate) struct Sequence {
+    context: Arc<Context>,
     span: Buffer,
     max_tokens: usize,
     launches: Vec<Launch>,
 }
 
 impl Sequence {
-    pub fn new(context: &Context, max_tokens: usize) -> Self {
-        Self { span: context.uniform(&[0, 0]), max_tokens, launches: Vec::new() }
+    pub fn new(context: &Arc<Context>, max_tokens: usize) -> Self {
+        let span = context.uniform(&[0, 0]);
+        Self { context: context.clone(), span, max_tokens, launches: Vec::new() }
     }
 
     /// Appends a launch, and compiles those of its grids that a pass could use.
     /// `buffers` are in the order of the kernel's bindings.
-    pub fn push(&mut self, context: &Context, grids: &[Grid], shape: &[u32], buffers: &[&Buffer]) {
+    pub fn push(&mut self, grids: &[Grid], shape: &[u32], buffers: &[&Buffer]) {
+        let context = &self.context;
         let uniforms = [&self.span, &context.uniform(shape)];
-        let entries: Vec<_> = (0..)
-            .zip(uniforms.iter().chain(buffers))
-            .map(|(binding, buffer)| wgpu::BindGroupEntry {
-                binding,
-                resource: buffer.as_entire_binding(),
-            })
-            .collect();
+        let resources = uniforms.iter().chain(buffers).map(|buffer| buffer.as_entire_binding());
+        let entry = |(binding, resource)| wgpu::BindGroupEntry { binding, resource };
+        let entries: Vec<_> = (0..).zip(resources).map(entry).collect();
         let buffers = context.device.create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,
             layout: &context.bind_layout(grids[0].kernel.buffers()),
@@ -71,13 +72,8 @@ impl Sequence {
     /// Starts a pass over `tokens` tokens, whose keys and values go in the caches from `base` on.
     /// The last launches are left in the returned encoder, which must be submitted before this
     /// sequence starts again.
-    pub fn start(
-        &self,
-        context: &Context,
-        mut encoder: CommandEncoder,
-        tokens: usize,
-        base: usize,
-    ) -> CommandEncoder {
+    pub fn start(&self, mut encoder: CommandEncoder, tokens: usize, base: usize) -> CommandEncoder {
+        let context = &self.context;
         context.write(&self.span, &[tokens as u32, base as u32]);
         for (index, launches) in self.launches.chunks(LAUNCHES_PER_SUBMISSION).enumerate() {
             if index > 0 {

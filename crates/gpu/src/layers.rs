@@ -1,5 +1,7 @@
 //! Allocates a program's buffers, and binds each step of each call to them.
 
+use std::sync::Arc;
+
 use anetrain_ir::{Action, Heads, Program, Rotation, Value};
 use wgpu::Buffer;
 
@@ -45,7 +47,7 @@ impl Frame {
 
 /// Collects the weights and caches that a program's launches need, as it makes those launches.
 pub(crate) struct Binder<'a> {
-    context: &'a Context,
+    context: &'a Arc<Context>,
     program: &'a Program,
     sizes: &'a Sizes,
     /// The id and position of each token of a pass.
@@ -58,7 +60,7 @@ pub(crate) struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    pub fn new(context: &'a Context, program: &'a Program, sizes: &'a Sizes) -> Self {
+    pub fn new(context: &'a Arc<Context>, program: &'a Program, sizes: &'a Sizes) -> Self {
         Self {
             context,
             program,
@@ -114,12 +116,9 @@ impl<'a> Binder<'a> {
         let table = self.tensor(vec![Source::Param(self.program.embedding)], Packing::Stacked);
         let y = View::whole(self.program.width());
         for shard in &self.tensors[table].shards {
-            sequence.push(
-                self.context,
-                &[Grid::per_item(Kernel::Embed, y.stride / 4)],
-                &shape(&[y], &[shard.first_row, shard.rows], &[]),
-                &[&self.tokens, &shard.buffer, hidden],
-            );
+            let words = shape(&[y], &[shard.first_row, shard.rows], &[]);
+            let grid = Grid::per_item(Kernel::Embed, y.stride / 4);
+            sequence.push(&[grid], &words, &[&self.tokens, &shard.buffer, hidden]);
         }
     }
 
@@ -132,23 +131,20 @@ impl<'a> Binder<'a> {
             Step::Attention(ref attention) => self.attention(sequence, frame, attention, y),
             Step::Elementwise(a, op) => self.elementwise(sequence, frame, a, op, y),
             Step::Norm { x, gain, epsilon } => {
-                let size = Source::of(&self.sizes.schedule, frame.call, gain)
-                    .ty(&self.sizes.schedule)
-                    .width();
+                let schedule = &self.sizes.schedule;
+                let size = Source::of(schedule, frame.call, gain).ty(schedule).width();
                 let gain = self.vector(frame, gain, Packing::Vector);
-                sequence.push(
-                    self.context,
-                    &[Grid::per_token(Kernel::Norm, x.view.width / size)],
-                    &shape(&[x.view, y.1], &[size], &[epsilon]),
-                    &[&frame.buffers[x.buffer], &gain, y.0],
-                );
+                let words = shape(&[x.view, y.1], &[size], &[epsilon]);
+                let grid = Grid::per_token(Kernel::Norm, x.view.width / size);
+                sequence.push(&[grid], &words, &[&frame.buffers[x.buffer], &gain, y.0]);
             }
             Step::Rope { x, ref rotation, inverse } => {
                 let (angles, pairs) = self.angles(Some(rotation), inverse);
+                let words = shape(&[x.view, y.1], &[pairs], &[]);
+                let grid = Grid::per_item(Kernel::Rope, x.view.width);
                 sequence.push(
-                    self.context,
-                    &[Grid::per_item(Kernel::Rope, x.view.width)],
-                    &shape(&[x.view, y.1], &[pairs], &[]),
+                    &[grid],
+                    &words,
                     &[&frame.buffers[x.buffer], &self.tokens, &angles, y.0],
                 );
             }
@@ -185,12 +181,9 @@ impl<'a> Binder<'a> {
             let skipped = if gated { shard.first_row / 2 } else { shard.first_row };
             let rest = |view: View| View { first: view.first + skipped, ..view };
             let views = [x.1, rest(y.1), rest(residual.1)];
-            sequence.push(
-                self.context,
-                &product_grids(shard.rows, &self.context.limits),
-                &shape(&views, &[shard.rows, gated.into()], &[epsilon]),
-                &[x.0, &shard.buffer, &gain, residual.0, y.0],
-            );
+            let words = shape(&views, &[shard.rows, gated.into()], &[epsilon]);
+            let grids = product_grids(shard.rows, &self.context.limits);
+            sequence.push(&grids, &words, &[x.0, &shard.buffer, &gain, residual.0, y.0]);
         }
     }
 
@@ -207,20 +200,14 @@ impl<'a> Binder<'a> {
         let (keys, values) = (context.storage(bytes), context.storage(bytes));
 
         let (angles, pairs) = self.angles(op.k.1.as_ref(), false);
-        sequence.push(
-            context,
-            &[Grid::per_item(Kernel::Append, heads.key_value * heads.size.div_ceil(4))],
-            &shape(&[k.1, v.1], &[pairs, heads.size], &[]),
-            &[k.0, &self.tokens, &angles, v.0, &keys, &values],
-        );
+        let words = shape(&[k.1, v.1], &[pairs, heads.size], &[]);
+        let grid = Grid::per_item(Kernel::Append, heads.key_value * heads.size.div_ceil(4));
+        sequence.push(&[grid], &words, &[k.0, &self.tokens, &angles, v.0, &keys, &values]);
         let (angles, pairs) = self.angles(op.q.1.as_ref(), false);
         let scale = (heads.size as f32).sqrt().recip();
-        sequence.push(
-            context,
-            &attention_grids(heads, &context.limits),
-            &shape(&[q.1, y.1], &[pairs, heads.query, heads.key_value], &[scale]),
-            &[q.0, &self.tokens, &angles, &keys, &values, y.0],
-        );
+        let words = shape(&[q.1, y.1], &[pairs, heads.query, heads.key_value], &[scale]);
+        let grids = attention_grids(heads, &context.limits);
+        sequence.push(&grids, &words, &[q.0, &self.tokens, &angles, &keys, &values, y.0]);
         self.caches.push(Cache { heads, keys, values });
     }
 
@@ -248,24 +235,17 @@ impl<'a> Binder<'a> {
                 (5, (self.vector(frame, scale, Packing::Scale), every_row), 0.0)
             }
         };
-        sequence.push(
-            self.context,
-            &[Grid::per_item(Kernel::Elementwise, a.view.width)],
-            &shape(&[a.view, b.1, y.1], &[code], &[factor]),
-            &[&frame.buffers[a.buffer], &b.0, y.0],
-        );
+        let words = shape(&[a.view, b.1, y.1], &[code], &[factor]);
+        let grid = Grid::per_item(Kernel::Elementwise, a.view.width);
+        sequence.push(&[grid], &words, &[&frame.buffers[a.buffer], &b.0, y.0]);
     }
 
     /// An index into `tensors`. Equal requests share one, as a tied classifier and embedding do.
     fn tensor(&mut self, sources: Vec<Source>, packing: Packing) -> usize {
         let equal = |tensor: &PackedWeights| tensor.sources == sources && tensor.packing == packing;
         self.tensors.iter().position(equal).unwrap_or_else(|| {
-            self.tensors.push(PackedWeights::new(
-                self.context,
-                &self.sizes.schedule,
-                sources,
-                packing,
-            ));
+            let schedule = &self.sizes.schedule;
+            self.tensors.push(PackedWeights::new(self.context, schedule, sources, packing));
             self.tensors.len() - 1
         })
     }
@@ -281,9 +261,8 @@ impl<'a> Binder<'a> {
     fn angles(&mut self, rotation: Option<&Rotation>, inverse: bool) -> (Buffer, usize) {
         let Some(rotation) = rotation else { return (self.unused.clone(), 0) };
         let pairs = rotation.frequencies.len();
-        if let Some((.., table)) =
-            self.angles.iter().find(|it| it.0 == *rotation && it.1 == inverse)
-        {
+        let known = self.angles.iter().find(|it| it.0 == *rotation && it.1 == inverse);
+        if let Some((.., table)) = known {
             return (table.clone(), pairs);
         }
         let angle = |index: usize| {

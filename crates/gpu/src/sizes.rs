@@ -39,14 +39,8 @@ impl Sizes {
             capacity.clamp(1, MAX_PASS_TOKENS).min(rows_within(limits.buffer_bytes, widest));
         let logit_rows =
             rows_within(limits.buffer_bytes.min(MAX_LOGIT_BYTES), program.vocabulary());
-        let sizes = Self {
-            buffers: schedule.place(|_| false),
-            schedule,
-            functions,
-            capacity,
-            pass_tokens,
-            picks: picks.min(pass_tokens).min(logit_rows),
-        };
+        let (buffers, picks) = (schedule.place(|_| false), picks.min(pass_tokens).min(logit_rows));
+        let sizes = Self { schedule, buffers, functions, capacity, pass_tokens, picks };
         sizes.attentions().try_for_each(|heads| sizes.check_attention(heads, limits))?;
         Ok(sizes)
     }

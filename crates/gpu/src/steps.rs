@@ -172,10 +172,8 @@ impl Selector<'_> {
 
     fn push(&mut self, step: Step, width: usize) -> Place {
         self.steps.push((step, width));
-        Place {
-            buffer: self.function.inputs().len() + self.steps.len() - 1,
-            view: View::whole(width),
-        }
+        let buffer = self.function.inputs().len() + self.steps.len() - 1;
+        Place { buffer, view: View::whole(width) }
     }
 
     /// One product for all the plain linears on `x`, whose results lie side by side.

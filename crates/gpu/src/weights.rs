@@ -10,14 +10,11 @@ use wgpu::Buffer;
 use crate::context::Context;
 
 /// A parameter, or what a call computes from its parameters alone, such as a merged adapter.
+/// There `call` is an index into the schedule's steps, and `value` belongs to its function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     Param(ParamId),
-    /// `call` is an index into the schedule's steps, and `value` belongs to its function.
-    Derived {
-        call: usize,
-        value: Value,
-    },
+    Derived { call: usize, value: Value },
 }
 
 impl Source {

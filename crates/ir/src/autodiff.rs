@@ -174,19 +174,13 @@ impl Joint {
             }
             Op::MatMul { a, b, transpose_a, transpose_b } => {
                 // The gradient of a transposed operand is the transpose of the usual product.
-                let product = |(a, transpose_a): (Value, bool),
-                               (b, transpose_b): (Value, bool),
-                               flip| match flip {
-                    false => Op::MatMul { a, b, transpose_a, transpose_b },
-                    true => Op::MatMul {
-                        a: b,
-                        b: a,
-                        transpose_a: !transpose_b,
-                        transpose_b: !transpose_a,
-                    },
+                let product = |a, b, [first, second]: [bool; 2], is_transposed| match is_transposed
+                {
+                    false => Op::matmul(a, b, [first, second]),
+                    true => Op::matmul(b, a, [!second, !first]),
                 };
-                self.send(b, product((a, !transpose_a), (dy, false), transpose_b));
-                self.send(a, product((dy, false), (b, !transpose_b), transpose_a));
+                self.send(b, product(a, dy, [!transpose_a, false], transpose_b));
+                self.send(a, product(dy, b, [false, !transpose_b], transpose_a));
             }
             Op::RmsNorm { x, gain, epsilon } => {
                 let size = self.function.ty(gain).width();

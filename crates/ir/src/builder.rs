@@ -141,12 +141,7 @@ impl Expr<'_> {
 
     /// See [`Op::MatMul`].
     pub fn matmul(self, other: Self) -> Self {
-        Self::apply([self, other], |[a, b]| Op::MatMul {
-            a,
-            b,
-            transpose_a: false,
-            transpose_b: false,
-        })
+        Self::apply([self, other], |[a, b]| Op::matmul(a, b, [false; 2]))
     }
 
     /// See [`Op::RmsNorm`].

@@ -76,13 +76,15 @@ pub struct Function {
 impl Function {
     /// A function with these inputs and no nodes yet.
     pub fn new(name: impl Into<String>, inputs: &[Type]) -> Self {
-        Self {
-            name: name.into(),
-            types: inputs.to_vec(),
-            inputs: (0..inputs.len() as u32).map(Value).collect(),
-            nodes: Vec::new(),
-            outputs: Vec::new(),
-        }
+        let (types, inputs) = (inputs.to_vec(), (0..inputs.len() as u32).map(Value).collect());
+        Self { name: name.into(), types, inputs, nodes: Vec::new(), outputs: Vec::new() }
+    }
+
+    /// The function of one op on two inputs, whose types must fit it.
+    pub fn binary(name: &str, inputs: [Type; 2], op: impl FnOnce(Value, Value) -> Op) -> Self {
+        let mut function = Self::new(name, &inputs);
+        function.outputs = function.push(op(Value(0), Value(1))).expect("the types fit the op");
+        function
     }
 
     /// Verifies `op`, appends it and returns its results.
@@ -152,11 +154,8 @@ impl Function {
     pub fn inputs_of(&self, value: Value) -> Vec<Value> {
         let nodes = self.nodes_needed(&[value], |_| false);
         let read: Vec<Value> = nodes.iter().flat_map(|node| node.op.operands()).collect();
-        self.inputs
-            .iter()
-            .copied()
-            .filter(|input| *input == value || read.contains(input))
-            .collect()
+        let inputs = self.inputs.iter().copied();
+        inputs.filter(|input| *input == value || read.contains(input)).collect()
     }
 
     /// The nodes, in order, that compute `outputs` from the values that are `given`.
@@ -275,13 +274,10 @@ impl Function {
             Op::AddBias { .. } => (activation(0)? == vector(1)?, vec![first]),
             Op::Glu { .. } => (first.is_activation() && all_equal, vec![first]),
             Op::MatMul { transpose_a, transpose_b, .. } => {
-                let ((rows, depth), (b_depth, columns)) =
-                    (axes(0, transpose_a)?, axes(1, transpose_b)?);
-                let columns = columns?;
-                (
-                    depth == b_depth,
-                    vec![rows.map_or(Activation(columns), |rows| Matrix(rows, columns))],
-                )
+                let (rows, depth) = axes(0, transpose_a)?;
+                let (b_depth, Some(columns)) = axes(1, transpose_b)? else { return None };
+                let result = rows.map_or(Activation(columns), |rows| Matrix(rows, columns));
+                (depth == b_depth, vec![result])
             }
             Op::RmsNorm { epsilon, .. } => {
                 (epsilon > 0.0 && divides(vector(1)?, activation(0)?), vec![first])
@@ -290,7 +286,6 @@ impl Function {
                 (divides(rotation.head_size(), activation(0)?), vec![first])
             }
             Op::Attention { heads, .. } => (attends(heads, 0), vec![first]),
-
             Op::FakeQuant { .. } => (vector(0).is_none() && vector(1)? == 1, vec![first]),
 
             Op::SumTokens(..) => (true, vec![Vector(activation(0)?)]),

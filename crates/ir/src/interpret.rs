@@ -104,11 +104,8 @@ fn evaluate(
         Op::AttentionGrad { heads, .. } => return attention_grad(operands, heads, positions),
         Op::Fused { .. } | Op::FusedGrad { .. } => {
             let parts = function.decomposition(op).expect("a verified node");
-            return run(
-                &parts,
-                operands.iter().map(|rows| rows.data.to_vec()).collect(),
-                positions,
-            );
+            let inputs = operands.iter().map(|rows| rows.data.to_vec()).collect();
+            return run(&parts, inputs, positions);
         }
         Op::FakeQuant { .. } => {
             first.zip(operands[1], |x, scale| int8::fake_quantize(x as f32, scale as f32).into())

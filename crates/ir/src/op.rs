@@ -91,6 +91,11 @@ pub enum Op {
 }
 
 impl Op {
+    /// `a · b`, each transposed first if its flag is set.
+    pub fn matmul(a: Value, b: Value, [transpose_a, transpose_b]: [bool; 2]) -> Self {
+        Op::MatMul { a, b, transpose_a, transpose_b }
+    }
+
     /// A linear layer `x · wᵀ`, taking `[T, in]` and `[out, in]` to `[T, out]`.
     pub fn linear(x: Value, w: Value) -> Self {
         Op::MatMul { a: x, b: w, transpose_a: false, transpose_b: true }

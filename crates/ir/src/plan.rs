@@ -13,6 +13,13 @@ pub struct Placement {
     pub flops: u64,
 }
 
+impl Placement {
+    /// See the fields.
+    pub fn new(name: impl Into<String>, unit: &'static str, calls: usize, flops: u64) -> Self {
+        Self { name: name.into(), unit, calls, flops }
+    }
+}
+
 /// The cost of a workload, known before anything is compiled.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {

@@ -29,16 +29,10 @@ impl Device for Reference {
         workload: &Workload,
         weights: &dyn Weights,
     ) -> Result<Box<dyn Executable>> {
-        let model = Interpreter::new(program, weights, || Schedule::of(program, workload))?;
-        let (slots, log_probabilities, logits) = Default::default();
-        Ok(Box::new(Trainer {
-            model,
-            workload: *workload,
-            slots,
-            log_probabilities,
-            logits,
-            kept: None,
-        }))
+        program.verify()?;
+        let model = Interpreter::new(program, weights, Schedule::of(program, workload))?;
+        let (workload, slots) = (*workload, HashMap::new());
+        Ok(Box::new(Trainer { model, workload, slots, log_probabilities: Vec::new(), kept: None }))
     }
 
     fn load_decoder(
@@ -47,7 +41,8 @@ impl Device for Reference {
         capacity: usize,
         weights: &dyn Weights,
     ) -> Result<Box<dyn Decoder>> {
-        let model = Interpreter::new(program, weights, || Schedule::forward(program))?;
+        program.verify()?;
+        let model = Interpreter::new(program, weights, Schedule::forward(program))?;
         Ok(Box::new(Uncached { model, tokens: Vec::new(), capacity }))
     }
 }
@@ -60,13 +55,7 @@ struct Interpreter {
 }
 
 impl Interpreter {
-    fn new(
-        program: &Program,
-        source: &dyn Weights,
-        schedule: impl Fn() -> Schedule,
-    ) -> Result<Self> {
-        program.verify()?;
-        let schedule = schedule();
+    fn new(program: &Program, source: &dyn Weights, schedule: Schedule) -> Result<Self> {
         let mut values = vec![Vec::new(); schedule.types.len()];
         for (id, param) in program.each_param() {
             let mut weight = vec![0.0; param.elements()];
@@ -102,25 +91,21 @@ impl Interpreter {
 
     /// Runs the forward pass, and returns every token's logits.
     fn logits(&mut self, tokens: &[u32], positions: &[u32]) -> Vec<f64> {
-        let mut logits = Vec::new();
-        for step @ Step { action, operands, results } in &self.schedule.halves().0.to_vec() {
+        for step @ Step { action, operands, results } in &self.schedule.steps.clone() {
             match action {
                 Action::Embed => {
                     let (table, width) = (&self.values[operands[0]], self.program.width());
-                    let rows =
-                        tokens.iter().flat_map(|&token| &table[token as usize * width..][..width]);
-                    self.values[results[0]] = rows.copied().collect();
+                    let row = |&token: &u32| &table[token as usize * width..][..width];
+                    self.values[results[0]] = tokens.iter().flat_map(row).copied().collect();
                 }
                 Action::Call(callee) => drop(self.call(step, callee, positions)),
                 Action::Score => {
-                    logits = product(self.rows(operands[0]), false, self.rows(operands[1]), true)
+                    return product(self.rows(operands[0]), false, self.rows(operands[1]), true);
                 }
-                Action::ScoreGrad | Action::EmbedGrad(_) | Action::Finish(_) => {
-                    unreachable!("a backward step")
-                }
+                Action::ScoreGrad | Action::EmbedGrad(_) | Action::Finish(_) => break,
             }
         }
-        logits
+        unreachable!("a forward pass ends with the score")
     }
 }
 
@@ -130,7 +115,6 @@ struct Trainer {
     /// The gradients and the optimizer's state. One that is absent is zero.
     slots: HashMap<Slot, Vec<f64>>,
     log_probabilities: Vec<f64>,
-    logits: Vec<f64>,
     /// The batch of the last forward pass, until a backward pass can no longer follow.
     kept: Option<Batch>,
 }
@@ -153,8 +137,7 @@ impl Trainer {
         for step @ Step { action, operands, results } in &self.model.schedule.halves().1.to_vec() {
             match *action {
                 Action::ScoreGrad => {
-                    let (hidden, table) =
-                        (self.model.rows(operands[0]), self.model.rows(operands[1]));
+                    let [hidden, table] = [0, 1].map(|index| self.model.rows(operands[index]));
                     let d_table = product(d_logits, true, hidden, false);
                     self.model.values[results[0]] = product(d_logits, false, table, false);
                     if let Some(id) = program.trained_classifier() {
@@ -168,9 +151,13 @@ impl Trainer {
                     }
                 }
                 Action::EmbedGrad(id) => {
-                    let (tokens, rows) =
-                        (batch.tokens.iter().copied(), self.model.values[operands[0]].clone());
-                    add_rows(program, tokens, &rows, self.slot(Slot::Gradient(id)));
+                    let rows = self.model.values[operands[0]].clone();
+                    add_rows(
+                        program,
+                        batch.tokens.iter().copied(),
+                        &rows,
+                        self.slot(Slot::Gradient(id)),
+                    );
                 }
                 Action::Finish(id) => finished.push(id),
                 Action::Embed | Action::Score => unreachable!("a forward step"),
@@ -236,7 +223,6 @@ impl Executable for Trainer {
         };
         self.log_probabilities =
             logits.chunks(vocabulary).zip(&batch.targets).map(of_token).collect();
-        self.logits = logits;
         self.kept = None;
         Ok(&self.log_probabilities)
     }
@@ -251,16 +237,13 @@ impl Executable for Trainer {
     fn backward(&mut self, weights: &[f32], sum: Option<&mut dyn GradientSum>) -> Result<()> {
         let batch = take_forward(&mut self.kept, weights, &self.workload)?;
         let vocabulary = self.model.program.vocabulary();
-        let mut d_logits = vec![0.0; self.logits.len()];
-        for (token, gradient) in d_logits.chunks_mut(vocabulary).enumerate() {
-            let (target, weight) = (batch.targets[token], f64::from(weights[token]));
-            if target != Batch::UNTRAINED {
-                add_scaled(
-                    gradient,
-                    weight,
-                    &softmax(&self.logits[token * vocabulary..][..vocabulary]),
-                );
-                gradient[target as usize] -= weight;
+        let mut d_logits = self.model.logits(&batch.tokens, &batch.positions);
+        for ((row, &target), &weight) in
+            d_logits.chunks_mut(vocabulary).zip(&batch.targets).zip(weights)
+        {
+            let weight = if target == Batch::UNTRAINED { 0.0 } else { f64::from(weight) };
+            for (id, probability) in softmax(row).into_iter().enumerate() {
+                row[id] = weight * (probability - f64::from(id == target as usize));
             }
         }
         let finished =

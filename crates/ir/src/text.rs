@@ -38,12 +38,8 @@ impl Display for Op {
             | Op::RmsNormInputGrad { epsilon, .. }
             | Op::RmsNormGainGrad { epsilon, .. } => write!(f, " epsilon={epsilon:e}"),
             Op::Rope { rotation, inverse, .. } => {
-                write!(
-                    f,
-                    " size={}{}",
-                    rotation.head_size(),
-                    if *inverse { " inverse" } else { "" }
-                )
+                let direction = if *inverse { " inverse" } else { "" };
+                write!(f, " size={}{direction}", rotation.head_size())
             }
             Op::Attention { heads, .. } | Op::AttentionGrad { heads, .. } => {
                 write!(f, " heads={}/{} size={}", heads.query, heads.key_value, heads.size)

@@ -40,11 +40,8 @@ impl OptimizerState {
 
     pub fn new(optimizer: Optimizer, length: usize) -> Result<Self> {
         let floats = Self::floats(optimizer, length).iter().sum();
-        Ok(Self {
-            optimizer,
-            length,
-            memory: Memory::new(floats, "the gradients and the optimizer")?,
-        })
+        let memory = Memory::new(floats, "the gradients and the optimizer")?;
+        Ok(Self { optimizer, length, memory })
     }
 
     /// The name of the buffer that holds a slot. The weights are the device's own.

@@ -9,7 +9,6 @@ use crate::buffer::{Buffer, ScaledBuffer};
 use crate::constants::{ConstantWeight, constant_classifier, logits_function};
 use crate::engine::Engine;
 use crate::form::Form;
-
 use crate::graph::ALIGN;
 use crate::kernel::Kernel;
 use crate::kernel_spec::{KernelSpec, Work};
@@ -47,12 +46,8 @@ pub fn buckets(engine: &Arc<Engine>, shapes: &[Heads], capacity: usize) -> Resul
         let (mut tables, mut kernels) = (Tables::new(CHUNK), Vec::new());
         for (index, &heads) in shapes.iter().enumerate() {
             let name = format!("attend_{index}_over_{length}");
-            kernels.push(build(
-                engine,
-                name,
-                Work::CachedAttention { heads, length },
-                &mut tables,
-            )?);
+            let work = Work::CachedAttention { heads, length };
+            kernels.push(build(engine, name, work, &mut tables)?);
         }
         Ok(Bucket { length, tables, kernels })
     };
@@ -87,14 +82,8 @@ impl<'a> Loader<'a> {
     ) -> Self {
         // The later forms take several programs for each part.
         let compiles_in = programs <= MOST_PROGRAMS && engine.options.form == Form::Auto;
-        Self {
-            engine,
-            program,
-            weights,
-            compiles_in,
-            tables: Tables::new(CHUNK),
-            kernels: Vec::new(),
-        }
+        let tables = Tables::new(CHUNK);
+        Self { engine, program, weights, compiles_in, tables, kernels: Vec::new() }
     }
 
     fn surfaces(&self, id: ParamId) -> Result<Vec<ScaledBuffer>> {
@@ -114,19 +103,14 @@ impl<'a> Loader<'a> {
         let (mut constants, mut weights) = (vec![None; inputs.len()], Vec::new());
         for &id in params {
             if self.compiles_in {
-                constants.push(Some(ConstantWeight::new(
-                    self.weights.values(id, self.program.param(id))?,
-                )));
+                let values = self.weights.values(id, self.program.param(id))?;
+                constants.push(Some(ConstantWeight::new(values)));
             } else {
                 weights.extend(self.surfaces(id)?);
             }
         }
-        self.share_or_build(
-            format!("decode_part_{}", self.kernels.len()),
-            function,
-            constants,
-            weights,
-        )
+        let name = format!("decode_part_{}", self.kernels.len());
+        self.share_or_build(name, function, constants, weights)
     }
 
     pub fn logits(&mut self, embedding: &Parameter) -> Result<Step> {

@@ -98,10 +98,8 @@ impl Generator {
             self.buckets.partition_point(|bucket| bucket.length < tokens.max(self.caches.length));
         if self.buckets[bucket].length > self.caches.length {
             self.caches.grow(&self.engine, self.buckets[bucket].length)?;
-            self.buckets
-                .iter_mut()
-                .flat_map(|bucket| &mut bucket.kernels)
-                .for_each(|kernel| kernel.runner.forget_requests());
+            let kernels = self.buckets.iter_mut().flat_map(|bucket| &mut bucket.kernels);
+            kernels.for_each(|kernel| kernel.runner.forget_requests());
         }
         Ok(bucket)
     }
@@ -157,15 +155,13 @@ impl Decoder for Generator {
         operands.extend_from_slice(&self.logits.weights);
         let site = CallSite { index: 0, name: "the classifier" };
         let shards = self.kernels[self.logits.kernel].run(site, &operands, &self.logits.results)?;
-        for (ScaledBuffer { buffer, scale }, into) in
-            shards.iter().zip(logits.chunks_mut(shards[0].buffer.rows))
-        {
+        for (shard, into) in shards.iter().zip(logits.chunks_mut(shards[0].buffer.rows)) {
             // The last column is the last token, or a repeat of it.
-            let factor = scale.factor().recip();
-            buffer.read(|data| {
-                into.iter_mut()
-                    .zip(data.chunks(CHUNK.seq))
-                    .for_each(|(logit, row)| *logit = row[CHUNK.seq - 1].to_f32() * factor)
+            let factor = shard.scale.factor().recip();
+            shard.buffer.read(|data| {
+                for (logit, row) in into.iter_mut().zip(data.chunks(CHUNK.seq)) {
+                    *logit = row[CHUNK.seq - 1].to_f32() * factor;
+                }
             })?;
         }
         Ok(())

@@ -39,12 +39,8 @@ impl CutModel {
         let joined = schedule.join(1, "decode");
         let (model, operands) = (&joined.functions[0], &joined.steps[1].operands);
         let part = |nodes| part(model, operands, &layer_of_node, nodes);
-        let mut cut = Self {
-            input: model.inputs()[0],
-            output: model.outputs()[0],
-            pieces: Vec::new(),
-            head_shapes: Vec::new(),
-        };
+        let (input, output) = (model.inputs()[0], model.outputs()[0]);
+        let mut cut = Self { input, output, pieces: Vec::new(), head_shapes: Vec::new() };
         let mut start = 0;
         for (index, node) in model.nodes().iter().enumerate() {
             if let Op::Attention { q, k, v, heads } = node.op {
@@ -78,19 +74,16 @@ fn part(
     let mut read_later: Vec<Value> =
         model.nodes()[nodes.end..].iter().flat_map(|node| node.op.operands()).collect();
     read_later.extend(model.outputs());
-    let defined = model.nodes()[nodes.clone()]
-        .iter()
-        .map(|node| node.results[0])
-        .filter(|&value| model.ty(value).is_activation());
+    let defined = model.nodes()[nodes.clone()].iter().map(|node| node.results[0]);
+    let defined = defined.filter(|&value| model.ty(value).is_activation());
     let first = defined.clone().next()?;
     let outputs: Vec<Value> = defined.filter(|value| read_later.contains(value)).collect();
 
     let is_earlier = |value: Value| value < first && model.ty(value).is_activation();
     // In the order of first use, so that the parts of like layers come out equal.
     let mut read = Vec::new();
-    for value in
-        model.nodes_needed(&outputs, is_earlier).into_iter().flat_map(|node| node.op.operands())
-    {
+    let needed = model.nodes_needed(&outputs, is_earlier);
+    for value in needed.into_iter().flat_map(|node| node.op.operands()) {
         if !read.contains(&value) && (is_earlier(value) || model.inputs().contains(&value)) {
             read.push(value);
         }

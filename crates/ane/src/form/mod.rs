@@ -4,7 +4,6 @@ mod packed;
 mod plain;
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use crate::graph::{Graph, Id, Kind};
 
@@ -12,10 +11,12 @@ pub use packed::Packing;
 
 /// How a lowered function is presented to the Neural Engine. Each form asks less of it than the
 /// one before, and costs more on the host.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Form {
     /// One program for the whole micro-batch.
     #[default]
+    #[strum(to_string = "fused")]
     Auto,
     /// Smaller programs, of ops that have trained on every chip, for one sequence a call. The
     /// host finds the largest magnitudes and the sigmoids.
@@ -37,16 +38,6 @@ impl Form {
             Form::Plain => plain::subgraphs(graph),
             Form::Packed => plain::subgraphs(graph).into_iter().map(packed::pack).collect(),
         }
-    }
-}
-
-impl fmt::Display for Form {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Form::Auto => "fused",
-            Form::Plain => "plain",
-            Form::Packed => "packed",
-        })
     }
 }
 
@@ -73,10 +64,12 @@ pub enum Endpoint {
 }
 
 impl Subgraph {
+    pub fn unit(&self) -> &'static str {
+        if self.on_host { "cpu" } else { "ane" }
+    }
+
     pub fn whole(graph: &Graph, on_host: bool) -> Self {
-        let mut subgraph = Self::cut(graph, &graph.outputs, |_| false, &mut BTreeSet::new());
-        subgraph.on_host = on_host;
-        subgraph
+        Self { on_host, ..Self::cut(graph, &graph.outputs, |_| false, &mut BTreeSet::new()) }
     }
 
     /// The subgraph that computes `outputs` from the nodes for which `is_cut` holds. Those that it
@@ -100,12 +93,7 @@ impl Subgraph {
             inputs.push(endpoint(id));
             graph.push(Kind::Input(inputs.len() - 1), &[], whole.shape(id))
         });
-        Self {
-            graph,
-            on_host: false,
-            inputs,
-            outputs: outputs.iter().map(|&id| endpoint(id)).collect(),
-            packing: None,
-        }
+        let outputs = outputs.iter().map(|&id| endpoint(id)).collect();
+        Self { graph, on_host: false, inputs, outputs, packing: None }
     }
 }

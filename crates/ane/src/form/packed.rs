@@ -2,7 +2,7 @@
 
 use super::Subgraph;
 use crate::buffer::rows_of;
-use crate::graph::{Kind, MOST_ROWS, Shape, padded};
+use crate::graph::{Graph, Kind, MOST_ROWS, Shape, padded};
 
 /// Where each input lies in the one that holds them all.
 #[derive(Clone, Debug)]
@@ -27,16 +27,12 @@ pub fn pack(subgraph: Subgraph) -> Subgraph {
         shape = [1, shape[1].max(next[0] + rows_of(input)), 1, shape[3].max(next[1])];
     }
     let mut unpacked = corners.iter();
-    let graph = subgraph.graph.copy(
-        &subgraph.graph.outputs,
-        |_| false,
-        |graph, id| {
-            let (&[row, column], wanted) =
-                (unpacked.next().expect("a corner for each input"), subgraph.graph.shape(id));
-            let all = graph.push(Kind::Input(0), &[], shape);
-            let part = graph.slice(all, [0, row, 0, column], [1, rows_of(wanted), 1, wanted[3]]);
-            graph.reshape(part, wanted)
-        },
-    );
+    let unpack = |graph: &mut Graph, id| {
+        let &[row, column] = unpacked.next().expect("a corner for each input");
+        let (wanted, all) = (subgraph.graph.shape(id), graph.push(Kind::Input(0), &[], shape));
+        let part = graph.slice(all, [0, row, 0, column], [1, rows_of(wanted), 1, wanted[3]]);
+        graph.reshape(part, wanted)
+    };
+    let graph = subgraph.graph.copy(&subgraph.graph.outputs, |_| false, unpack);
     Subgraph { graph, packing: Some(Packing { shape, corners }), ..subgraph }
 }

@@ -20,12 +20,8 @@ pub fn subgraphs(graph: &Graph) -> Vec<Subgraph> {
         let outputs: Vec<Id> =
             wanted.iter().copied().filter(|&id| levels[id.0] == level && is_passed(id)).collect();
         if !outputs.is_empty() {
-            let subgraph = Subgraph::cut(
-                graph,
-                &outputs,
-                |id| levels[id.0] < level && is_passed(id),
-                &mut wanted,
-            );
+            let is_earlier = |id: Id| levels[id.0] < level && is_passed(id);
+            let subgraph = Subgraph::cut(graph, &outputs, is_earlier, &mut wanted);
             subgraphs.push(Subgraph { on_host: level % 2 == 1, ..subgraph });
         }
     }
@@ -62,20 +58,12 @@ fn is_rescaling(graph: &Graph, node: &Node) -> bool {
 }
 
 fn is_free(node: &Node) -> bool {
-    matches!(
-        node.kind,
-        Kind::Input(_) | Kind::Constant(_) | Kind::Reshape | Kind::Transpose(_) | Kind::Slice(_)
-    )
+    use Kind::{Constant, Input, Reshape, Slice, Transpose};
+    matches!(node.kind, Input(_) | Constant(_) | Reshape | Transpose(_) | Slice(_))
 }
 
 /// Whether the op, or one that it is built from, has been seen to work on some chips only.
 fn needs_host(node: &Node) -> bool {
-    matches!(
-        node.kind,
-        Kind::Abs
-            | Kind::Sigmoid
-            | Kind::Max(_)
-            | Kind::Binary(Binary::Maximum)
-            | Kind::Requantize(_)
-    )
+    use Kind::{Abs, Max, Requantize, Sigmoid};
+    matches!(node.kind, Abs | Sigmoid | Max(_) | Kind::Binary(Binary::Maximum) | Requantize(_))
 }

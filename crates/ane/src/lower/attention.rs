@@ -101,28 +101,19 @@ impl Lowering {
         rotation: &Rotation,
         inverse: bool,
     ) -> ScaledNode {
-        let x = if self.scaling.is_adjustable(&x.exponent) {
-            self.bounded(x)
-        } else {
-            self.rescale(x, 1.0, TARGET)
-        };
+        let is_adjustable = self.scaling.is_adjustable(&x.exponent);
+        let x = if is_adjustable { self.bounded(x) } else { self.rescale(x, 1.0, TARGET) };
         let (size, count) = (rotation.head_size(), width / rotation.head_size());
         let heads = self.split_heads(x.node, count, size);
-        let tables = [
-            Table::Cosines(rotation.clone()),
-            Table::Sines(rotation.clone()),
-            Table::QuarterTurn(size),
-        ];
-        let [cosines, sines, quarter_turn] = tables.map(|table| self.table(table));
+        let cosines = self.table(Table::Cosines(rotation.clone()));
+        let sines = self.table(Table::Sines(rotation.clone()));
+        let quarter_turn = self.table(Table::QuarterTurn(size));
         let graph = &mut self.graph;
         let turned = graph.matmul(quarter_turn, heads, [false, false]);
         let (along, across) = (graph.mul(heads, cosines), graph.mul(turned, sines));
         let y = if inverse { graph.sub(along, across) } else { graph.add(along, across) };
-        let y = ScaledNode {
-            node: self.join_heads(y, count, size),
-            bound: x.bound.map(|bound| bound.times(SQRT_2)),
-            ..x
-        };
+        let y =
+            x.viewed(self.join_heads(y, count, size)).within(x.bound.map(|it| it.times(SQRT_2)));
         self.limit(&y, TARGET)
     }
 
@@ -132,12 +123,7 @@ impl Lowering {
         let queries = self.split_queries(q.node, heads);
         let scores = self.graph.matmul(queries, keys, [false, false]);
         let grouped = self.graph.shape(scores);
-        let measured = ScaledNode {
-            node: scores,
-            exponent: Exponent::default(),
-            bound: None,
-            span: Span::Rows,
-        };
+        let measured = ScaledNode::new(scores, Exponent::default(), Span::Rows);
         // This keeps scores far under the mask's penalty. fp16 could not tell larger ones apart anyway.
         let measured = self.limit(&measured, TARGET);
         self.scaling.scores.extend(measured.bound);
@@ -166,12 +152,7 @@ impl Lowering {
         let y = self.graph.matmul(weights, values.node, [false, true]);
         let exponent = &values.exponent + &Exponent::constant(WEIGHTS_EXPONENT);
         // A mean stays within the bound of its terms.
-        ScaledNode {
-            node: self.join_queries(y, heads),
-            exponent,
-            bound: values.bound,
-            span: Span::Columns,
-        }
+        ScaledNode::new(self.join_queries(y, heads), exponent, Span::Columns).within(values.bound)
     }
 
     pub fn attention(
@@ -212,12 +193,7 @@ impl Lowering {
         let (queries, keys) = (self.split_queries(q.node, heads), self.split_keys(&k, heads));
         let (rows, values) = (self.split_queries(dy.node, heads), self.split_keys(&v, heads));
         let node = self.graph.matmul(rows, values, [false, false]);
-        let d_weights = ScaledNode {
-            node,
-            exponent: &dy.exponent + &v.exponent,
-            bound: None,
-            span: Span::Rows,
-        };
+        let d_weights = ScaledNode::new(node, &dy.exponent + &v.exponent, Span::Rows);
         self.limit(&d_weights, TARGET + 1);
 
         let graph = &mut self.graph;
@@ -228,10 +204,8 @@ impl Lowering {
         let dq = self.graph.matmul(d_scores.node, keys, [false, true]);
         let dk = self.graph.matmul(queries, d_scores.node, [true, false]);
         let dq = dy.derived(self.join_queries(dq, heads), &d_scores.exponent + &k.exponent);
-        let dk = dy.derived(
-            self.join_sequences(dk, heads.key_value, heads.size),
-            &d_scores.exponent + &q.exponent,
-        );
+        let dk = self.join_sequences(dk, heads.key_value, heads.size);
+        let dk = dy.derived(dk, &d_scores.exponent + &q.exponent);
         [self.limit(&dq, TARGET), self.limit(&dk, TARGET), dv]
     }
 }

@@ -44,12 +44,8 @@ pub fn classifier_forward(
     let (largest, likeliest, picked) =
         (graph.max(scores, &[1]), graph.max(probabilities, &[1]), graph.sum(picked, &[1]));
 
-    let unscaled = |node, bound| ScaledNode {
-        node,
-        exponent: Exponent::default(),
-        bound,
-        span: Span::Columns,
-    };
+    let unscaled =
+        |node, bound| ScaledNode::new(node, Exponent::default(), Span::Columns).within(bound);
     let at_most_one = Some(Bound::constant(1.0));
     for (node, bound) in [(largest, None), (likeliest, at_most_one), (picked, None)] {
         let result = lowering.limit(&unscaled(node, bound), TARGET);
@@ -84,12 +80,9 @@ pub fn classifier_backward(
     let graph = &mut lowering.graph;
     let full = graph.scalar(GRADIENT_SCALE.factor());
     let (predicted, wanted) = (graph.mul(probabilities, shares), graph.mul(targets, full));
-    let d_logits = ScaledNode {
-        node: graph.sub(predicted, wanted),
-        exponent: Exponent::constant(GRADIENT_SCALE.exponent),
-        bound: Some(Bound::constant(GRADIENT_SCALE.amax)),
-        span: Span::Columns,
-    };
+    let exponent = Exponent::constant(GRADIENT_SCALE.exponent);
+    let d_logits = ScaledNode::new(graph.sub(predicted, wanted), exponent, Span::Columns)
+        .within(Bound::constant(GRADIENT_SCALE.amax));
     // This cannot overflow: a token's gradients add up to at most 2, and weights stay under 1/2.
     let d_hidden = lowering.apply(weight.node, d_logits.node, true);
     let d_hidden = d_logits.derived(d_hidden, &d_logits.exponent + &weight.exponent);
@@ -104,12 +97,7 @@ pub fn classifier_backward(
 impl Lowering {
     /// An unscaled operand `[1, rows, 1, T]`, which the self-check fills with values up to `probe`.
     fn per_token(&mut self, index: usize, rows: usize, probe: f32) -> Id {
-        self.true_size_operand(
-            index,
-            [1, rows, 1, self.geometry.tokens()],
-            Span::Columns,
-            0.0..probe,
-        )
-        .node
+        let shape = [1, rows, 1, self.geometry.tokens()];
+        self.true_size_operand(index, shape, Span::Columns, 0.0..probe).node
     }
 }

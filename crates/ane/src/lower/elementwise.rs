@@ -78,12 +78,7 @@ impl Lowering {
 
     pub fn sum_tokens(&mut self, dy: &ScaledNode) -> ScaledNode {
         let dy = self.rescale(dy, 1.0, TARGET);
-        let sum = ScaledNode {
-            node: self.graph.sum(dy.node, &[3]),
-            bound: None,
-            span: Span::Whole,
-            ..dy
-        };
+        let sum = ScaledNode::new(self.graph.sum(dy.node, &[3]), dy.exponent, Span::Whole);
         self.limit(&sum, TARGET)
     }
 
@@ -105,23 +100,16 @@ impl Lowering {
         let codes = self.graph.map(Kind::Requantize(1.0), steps);
         let exponent = self.scaling.free_exponent(vec![x.exponent.clone()]);
         let factor = self.factor(Mantissa::Of(step), exponent.clone(), x.span);
-        let rounded = ScaledNode {
-            node: self.graph.mul(codes, factor),
-            exponent,
-            bound: Some(step.times(128.0)),
-            span: x.span,
-        };
+        let rounded = ScaledNode::new(self.graph.mul(codes, factor), exponent, x.span)
+            .within(step.times(128.0));
         self.limit(&rounded, if is_weight { WEIGHT_TARGET } else { TARGET })
     }
 
     /// The deployed form, in which the compiler finds a `dequantize` right before its `conv`.
     fn requantize(&mut self, x: &ScaledNode, step: f32) -> ScaledNode {
         let x = self.unscale(x, 1.0, TRUE_SIZE_TARGET);
-        ScaledNode {
-            node: self.graph.map(Kind::Requantize(step), x.node),
-            bound: Some(Bound::constant(128.0 * step)),
-            ..x
-        }
+        let rounded = self.graph.map(Kind::Requantize(step), x.node);
+        x.viewed(rounded).within(Bound::constant(128.0 * step))
     }
 
     /// `mask`, whose ones become so negative that a softmax ignores them, added to `scores`.

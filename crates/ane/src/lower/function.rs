@@ -8,12 +8,11 @@ use crate::constants::ConstantWeight;
 
 /// Stage 1 leaves only the ops that [`insert_scales`] has a form for.
 pub fn decompose(function: &Function) -> Function {
-    passes::decompose(function, &|op| {
-        matches!(
-            op,
-            Op::Fused { kind: Fused::SwiGlu, .. } | Op::FusedGrad { kind: Fused::SwiGlu, .. }
-        )
-    })
+    let has_form = |op: &Op| match op {
+        Op::Fused { kind, .. } | Op::FusedGrad { kind, .. } => *kind == Fused::SwiGlu,
+        _ => true,
+    };
+    passes::decompose(function, &has_form)
 }
 
 /// Stage 2 rewrites the function while it has no scales. `constants` has the value of each input,
@@ -111,9 +110,8 @@ impl Lowering {
             Op::Rope { x, ref rotation, inverse } => self.rope(first, width(x), rotation, inverse),
             Op::Attention { heads, .. } => self.attention(first, &operands[1], &operands[2], heads),
             Op::AttentionGrad { heads, .. } => {
-                return self
-                    .attention_grad(first, [&operands[1], &operands[2], &operands[3]], heads)
-                    .into();
+                let qkv = [&operands[1], &operands[2], &operands[3]];
+                return self.attention_grad(first, qkv, heads).into();
             }
         };
         vec![result]

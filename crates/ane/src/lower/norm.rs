@@ -55,27 +55,15 @@ impl Lowering {
         let squares = graph.add(squares, guard);
         let inverse_length = graph.with_scalar(Binary::Pow, squares, -0.5);
         let unit = graph.mul(shrunk, inverse_length);
-        Normalized {
-            width,
-            size,
-            axis,
-            unit,
-            inverse_amax,
-            inverse_length,
-            exponent: x.exponent.clone(),
-        }
+        let exponent = x.exponent.clone();
+        Normalized { width, size, axis, unit, inverse_amax, inverse_length, exponent }
     }
 
     pub fn rms_norm(&mut self, norm: &Normalized, gain: &ScaledNode) -> ScaledNode {
         let along = self.along_runs(norm, gain.node);
         let along = self.graph.with_scalar(Binary::Mul, along, (norm.size as f32).sqrt());
         let y = self.graph.mul(norm.unit, along);
-        ScaledNode {
-            node: self.join_runs(norm, y),
-            exponent: gain.exponent.clone(),
-            bound: None,
-            span: Span::Columns,
-        }
+        ScaledNode::new(self.join_runs(norm, y), gain.exponent.clone(), Span::Columns)
     }
 
     pub fn rms_norm_input_grad(
@@ -99,11 +87,8 @@ impl Lowering {
         let power = root.log2().ceil() as i32;
         let natural = &-&norm.exponent - &Exponent::constant(power);
         let exponent = self.scaling.free_exponent(vec![natural.clone()]);
-        let factor = self.factor(
-            Mantissa::Constant(root / 2f32.powi(power)),
-            &exponent - &natural,
-            Span::Columns,
-        );
+        let mantissa = Mantissa::Constant(root / 2f32.powi(power));
+        let factor = self.factor(mantissa, &exponent - &natural, Span::Columns);
         let slope = self.graph.mul(norm.inverse_amax, factor);
         let slope = dy.derived(self.graph.mul(slope, norm.inverse_length), exponent);
         let slope = self.limit(&slope, TARGET);
@@ -121,10 +106,7 @@ impl Lowering {
         let sum = self.graph.sum(terms, &[3]);
         let sum = self.graph.sum(sum, &[3 - norm.axis]);
         let node = self.graph.reshape(sum, [1, padded(norm.size), 1, 1]);
-        self.limit(
-            &ScaledNode { node, exponent: dy.exponent, bound: None, span: Span::Whole },
-            TARGET,
-        )
+        self.limit(&ScaledNode::new(node, dy.exponent, Span::Whole), TARGET)
     }
 
     fn split_runs(&mut self, x: Id, width: usize, size: usize) -> Id {
@@ -132,11 +114,8 @@ impl Lowering {
     }
 
     fn join_runs(&mut self, norm: &Normalized, x: Id) -> Id {
-        if norm.size == norm.width {
-            x
-        } else {
-            self.join_heads(x, norm.width / norm.size, norm.size)
-        }
+        let Normalized { width, size, .. } = *norm;
+        if size == width { x } else { self.join_heads(x, width / size, size) }
     }
 
     fn along_runs(&mut self, norm: &Normalized, gain: Id) -> Id {

@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use anetrain_ir::{Rotation, Type};
 
+use crate::buffer::rows_of;
 use crate::graph::{Graph, Shape, padded};
 use crate::scaling::Scaling;
 
 /// The tokens of one call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Geometry {
     pub sequences: usize,
     /// The padded length of each.
@@ -73,13 +74,7 @@ pub struct Input {
 
 impl Input {
     pub fn new(feed: Feed, shape: Shape, span: Span) -> Self {
-        Self {
-            feed,
-            shape,
-            span,
-            probe: 0.0..0.0,
-            extent: [crate::buffer::rows_of(shape), shape[3]],
-        }
+        Self { feed, shape, span, probe: 0.0..0.0, extent: [rows_of(shape), shape[3]] }
     }
 }
 

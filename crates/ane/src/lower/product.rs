@@ -33,12 +33,9 @@ impl Lowering {
             }
         };
         let shape = if let Type::Matrix(..) = ty { [shape[2], shape[3], 1, 1] } else { shape };
-        ScaledNode {
-            node: self.graph.push(Kind::Constant(constant), &[], shape),
-            exponent: Exponent::constant(scale.exponent),
-            bound: Some(Bound::constant(amax)),
-            span: Span::Whole,
-        }
+        let node = self.graph.push(Kind::Constant(constant), &[], shape);
+        ScaledNode::new(node, Exponent::constant(scale.exponent), Span::Whole)
+            .within(Bound::constant(amax))
     }
 
     /// `w · x`, or `wᵀ · x`.
@@ -73,12 +70,7 @@ impl Lowering {
         let a = self.rescale(a, 1.0, TARGET);
         let [left, right] = [&a, &b].map(|x| self.as_matrix(x.node));
         let node = self.graph.matmul(left, right, transposed);
-        let product = ScaledNode {
-            node,
-            exponent: &a.exponent + &b.exponent,
-            bound: None,
-            span: Span::Whole,
-        };
+        let product = ScaledNode::new(node, &a.exponent + &b.exponent, Span::Whole);
         let target = if is_final { FINAL_TARGET } else { TARGET };
         let product = self.limit(&product, target);
         let bounds = [&b, &a, &product].map(|x| self.bound(x));

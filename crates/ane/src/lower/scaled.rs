@@ -19,6 +19,15 @@ pub struct ScaledNode {
 }
 
 impl ScaledNode {
+    /// A node with no known bound.
+    pub fn new(node: Id, exponent: Exponent, span: Span) -> Self {
+        Self { node, exponent, bound: None, span }
+    }
+
+    pub fn within(self, bound: impl Into<Option<Bound>>) -> Self {
+        Self { bound: bound.into(), ..self }
+    }
+
     /// The same numbers in another arrangement.
     pub fn viewed(&self, node: Id) -> Self {
         Self { node, ..self.clone() }
@@ -31,6 +40,7 @@ impl ScaledNode {
 }
 
 /// One program under construction.
+#[derive(Default)]
 pub struct Lowering {
     pub graph: Graph,
     pub scaling: Scaling,
@@ -46,15 +56,7 @@ pub struct Lowering {
 impl Lowering {
     /// Starts a program. Its operands must be declared next, in order.
     pub fn new(geometry: Geometry, operands: usize) -> Self {
-        Self {
-            graph: Graph::default(),
-            scaling: Scaling::new(operands),
-            geometry,
-            inputs: Vec::new(),
-            results: Vec::new(),
-            amax_outputs: Vec::new(),
-            rescaled: Vec::new(),
-        }
+        Self { scaling: Scaling::new(operands), geometry, ..Self::default() }
     }
 
     pub fn operand(&mut self, index: usize, ty: Type) -> ScaledNode {
@@ -65,13 +67,8 @@ impl Lowering {
             }
             Type::Vector(length) => (Span::Whole, 0.5..1.5, [length, 1]),
         };
-        let node = self.input(Input {
-            feed: Feed::Operand(index),
-            shape: port_shape(ty, self.geometry),
-            span,
-            probe,
-            extent,
-        });
+        let shape = port_shape(ty, self.geometry);
+        let node = self.input(Input { feed: Feed::Operand(index), shape, span, probe, extent });
         let (exponent, bound) = self.scaling.input(index);
         ScaledNode { node, exponent, bound: Some(bound), span }
     }
@@ -85,12 +82,7 @@ impl Lowering {
         probe: Range<f32>,
     ) -> ScaledNode {
         let node = self.input(Input { probe, ..Input::new(Feed::Operand(index), shape, span) });
-        ScaledNode {
-            node,
-            exponent: Exponent::default(),
-            bound: Some(self.scaling.input(index).1),
-            span,
-        }
+        ScaledNode::new(node, Exponent::default(), span).within(self.scaling.input(index).1)
     }
 
     pub fn table(&mut self, table: Table) -> Id {
@@ -99,15 +91,9 @@ impl Lowering {
     }
 
     fn input(&mut self, input: Input) -> Id {
-        let index = self
-            .inputs
-            .iter()
-            .position(|other| other.feed == input.feed)
-            .unwrap_or(self.inputs.len());
-        let shape = input.shape;
-        if index == self.inputs.len() {
-            self.inputs.push(input);
-        }
+        let (shape, known) = (input.shape, self.inputs.iter().position(|it| it.feed == input.feed));
+        let index = known.unwrap_or(self.inputs.len());
+        self.inputs.extend(known.is_none().then_some(input));
         self.graph.push(Kind::Input(index), &[], shape)
     }
 
@@ -117,11 +103,8 @@ impl Lowering {
         let (row, tokens) = (self.scaling.factor(mantissa, exponent), self.geometry.tokens());
         // The number of rows is set in `finish`.
         let factors = self.input(Input::new(Feed::Factors, [1, 0, 1, tokens], Span::Columns));
-        self.graph.slice(
-            factors,
-            [0, row, 0, 0],
-            [1, 1, 1, if span == Span::Columns { tokens } else { 1 }],
-        )
+        let width = if span == Span::Columns { tokens } else { 1 };
+        self.graph.slice(factors, [0, row, 0, 0], [1, 1, 1, width])
     }
 
     /// `x · mantissa`, stored at `exponent`.
@@ -131,12 +114,7 @@ impl Lowering {
             return x.clone();
         }
         let factor = self.factor(Mantissa::Constant(mantissa), exponent - &x.exponent, x.span);
-        ScaledNode {
-            node: self.graph.mul(x.node, factor),
-            exponent: exponent.clone(),
-            bound,
-            span: x.span,
-        }
+        ScaledNode::new(self.graph.mul(x.node, factor), exponent.clone(), x.span).within(bound)
     }
 
     /// `x · mantissa` at a new free exponent. Limits on what is computed from it lower that too.

@@ -160,7 +160,7 @@ mod tests {
     use super::*;
     use crate::scaling::TARGET;
 
-    /// Settles `y = gain · x` on an engine that gives infinity from 32,768, and counts the calls.
+    /// Runs `y = gain · x` on an engine that gives infinity from 32,768, and counts the calls.
     fn scale_product(
         gain: f32,
         adjustable: bool,

@@ -48,10 +48,8 @@ impl Neg for &Exponent {
     type Output = Exponent;
 
     fn neg(self) -> Exponent {
-        Exponent {
-            multiples: self.multiples.iter().map(|multiple| -multiple).collect(),
-            constant: -self.constant,
-        }
+        let multiples = self.multiples.iter().map(|multiple| -multiple).collect();
+        Exponent { multiples, constant: -self.constant }
     }
 }
 

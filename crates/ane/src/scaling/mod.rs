@@ -208,10 +208,10 @@ impl Scaling {
 
 impl fmt::Display for Scaling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = self.inputs;
         writeln!(
             f,
-            "the first {} exponents are the operands', and the host chooses the rest",
-            self.inputs
+            "the first {count} exponents are the operands', and the host chooses the rest"
         )?;
         for (row, Factor { mantissa, exponent }) in self.factors.iter().enumerate() {
             writeln!(f, "factor {row} = {mantissa:?} · 2^({exponent})")?;

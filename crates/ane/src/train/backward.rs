@@ -117,8 +117,7 @@ impl<'a> Backward<'a, '_, '_> {
             match step.action {
                 Action::ScoreGrad => exponent = self.score_grad(step)?,
                 Action::Call(ref callee) if step.trains() => self.send(Some(Job {
-                    kernel: schedule.kernel_of[callee.function]
-                        .expect("a called function has a kernel"),
+                    kernel: schedule.kernel_of[&callee.function],
                     site: CallSite { index: callee.call, name: &callee.name },
                     operands: self.lane.operands(step),
                     sums: callee.trained.iter().map(|&id| (id, 0)).collect(),
@@ -146,17 +145,13 @@ impl<'a> Backward<'a, '_, '_> {
         let hidden = self.lane.tape.activations[&step.operands[0]].clone();
         let kernel = schedule.classifier.backward.expect("the workload trains");
         // Zeros can be stored at any exponent, and a high one does not lower that of a sum.
-        let mut gradient = ScaledBuffer {
-            buffer: buffers.zeros.clone(),
-            scale: Scale { exponent: 100, amax: 0.0 },
-        };
+        let scale = Scale { exponent: 100, amax: 0.0 };
+        let mut gradient = ScaledBuffer { buffer: buffers.zeros.clone(), scale };
         let shards = &parameters[&table].shards;
         for (index, weight) in shards.iter().enumerate() {
-            let (site, shares) =
-                (CallSite { index, name: "the classifier" }, &self.lane.tape.shares[index]);
-            buffers
-                .shares
-                .fill(|_, token| shares[token] * relative[token] * GRADIENT_SCALE.factor())?;
+            let site = CallSite { index, name: "the classifier" };
+            let share = |token: usize| self.lane.tape.shares[index][token] * relative[token];
+            buffers.shares.fill(|_, token| share(token) * GRADIENT_SCALE.factor())?;
             let probabilities = buffers.classified[index][3].unscaled(1.0);
             let shares = buffers.shares.unscaled(GRADIENT_SCALE.factor());
             // The two buffers take turns, so that the last shard writes to the step's own.
@@ -164,15 +159,11 @@ impl<'a> Backward<'a, '_, '_> {
                 [&buffers.partial_sum, buffers.of(step.results[0])][(shards.len() - index) % 2];
             let into: Vec<Buffer> =
                 [sum].into_iter().chain(buffers.d_logits.get(index % 2)).cloned().collect();
-            let mut results = group.with_targets(
-                &buffers.targets,
-                index,
-                |token| relative[token],
-                |targets| {
-                    let operands = [probabilities, shares, targets, weight.clone(), gradient];
-                    self.lane.kernels[kernel].run(site, &operands, &into)
-                },
-            )?;
+            let run = |targets| {
+                let operands = [probabilities, shares, targets, weight.clone(), gradient];
+                self.lane.kernels[kernel].run(site, &operands, &into)
+            };
+            let mut results = group.with_targets(&buffers.targets, index, relative, run)?;
             gradient = results.remove(0);
             if let Some(kernel) = schedule.classifier.weight_grads {
                 let operands = vec![results.remove(0), hidden.clone()];

@@ -44,16 +44,10 @@ impl<B: Clone> Buffers<B> {
         let placed = ir.place(|step| schedule.uses_side_lane(step));
         let shared = all(&placed.types.iter().map(|ty| wide(ty.width())).collect::<Vec<_>>())?;
         let (shards, classified) = (vocabulary.count(), main[classifier.forward].result_shapes());
+        let weight_gradients: Result<_> = side.iter().map(|it| all(&it.result_shapes())).collect();
         Ok(Self {
-            activations: placed
-                .of_value
-                .iter()
-                .map(|buffer| buffer.map(|index| shared[index].clone()))
-                .collect(),
-            weight_gradients: side
-                .iter()
-                .map(|spec| all(&spec.result_shapes()))
-                .collect::<Result<_>>()?,
+            activations: placed.of_value.iter().map(|it| it.map(|it| shared[it].clone())).collect(),
+            weight_gradients: weight_gradients?,
             classified: (0..shards).map(|_| all(&classified)).collect::<Result<_>>()?,
             padding: all(&vec![[1, vocabulary.shard_rows, 1, 1]; shards])?,
             d_logits: all(&[logits; 2][..if classifier.weight_grads.is_some() { 2 } else { 0 }])?,

@@ -45,8 +45,7 @@ impl MainLane<'_, '_> {
         let operands = self.operands(step);
         let buffers: Vec<Buffer> =
             step.results.iter().map(|&value| self.buffers.of(value).clone()).collect();
-        let kernel =
-            self.schedule.kernel_of[callee.function].expect("a called function has a kernel");
+        let kernel = self.schedule.kernel_of[&callee.function];
         let site = CallSite { index: callee.call, name: &callee.name };
         let results = self.kernels[kernel].run(site, &operands, &buffers)?;
         self.tape.activations.extend(step.results.iter().copied().zip(results));
@@ -76,37 +75,25 @@ impl MainLane<'_, '_> {
         let Self { schedule, buffers, group, .. } = *self;
         // By token: the target's logit. By shard and token: the log-sum-exp of the shard's logits.
         let (mut scores, mut log_sums) = (vec![0.0; group.tokens.len()], Vec::new());
-        for (index, weight) in
-            self.parameters[&schedule.program.classifier].shards.iter().enumerate()
-        {
+        let (kernel, ones) =
+            (&mut self.kernels[schedule.classifier.forward], vec![1.0; scores.len()]);
+        let table = &self.parameters[&schedule.program.classifier];
+        for (index, weight) in table.shards.iter().enumerate() {
             let site = CallSite { index, name: "the classifier" };
-            let results = group.with_targets(
-                &buffers.targets,
-                index,
-                |_| 1.0,
-                |targets| {
-                    let operands = [
-                        hidden.clone(),
-                        weight.clone(),
-                        buffers.padding[index].unscaled(1.0),
-                        targets,
-                    ];
-                    self.kernels[schedule.classifier.forward].run(
-                        site,
-                        &operands,
-                        &buffers.classified[index],
-                    )
-                },
-            )?;
+            let run = |targets| {
+                let padding = buffers.padding[index].unscaled(1.0);
+                let operands = [hidden.clone(), weight.clone(), padding, targets];
+                kernel.run(site, &operands, &buffers.classified[index])
+            };
+            let results = group.with_targets(&buffers.targets, index, &ones, run)?;
             let (largest, likeliest) = (results[0].to_vec()?, results[1].to_vec()?);
             // The likeliest token has probability `exp(largest - log_sum)`.
             let log_sum = |(&logit, p): (&f32, f32)| f64::from(logit) - f64::from(p).ln();
             log_sums.push(largest.iter().zip(likeliest).map(log_sum).collect::<Vec<f64>>());
             // The target's logit reads zero in every shard but its own.
-            scores
-                .iter_mut()
-                .zip(results[2].to_vec()?)
-                .for_each(|(sum, logit)| *sum += f64::from(logit));
+            for (sum, logit) in scores.iter_mut().zip(results[2].to_vec()?) {
+                *sum += f64::from(logit);
+            }
         }
         self.tape.shares = vec![vec![0.0; scores.len()]; log_sums.len()];
         for token in (0..scores.len()).filter(|&token| group.targets[token] != Batch::UNTRAINED) {

@@ -22,31 +22,18 @@ pub struct RowGroup {
 impl RowGroup {
     pub fn new(batch: &Batch, seq: usize, geometry: Geometry, index: usize) -> Self {
         let start = |index: usize| batch.tokens.len().min(index * geometry.sequences * seq);
-        let (tokens, targets, positions) = Default::default();
-        let group = Self {
-            tokens,
-            targets,
-            positions,
-            in_batch: start(index)..start(index + 1),
-            seq,
-            geometry,
-        };
-        Self {
-            tokens: group.pad(&batch.tokens, batch.tokens[0]),
-            targets: group.pad(&batch.targets, Batch::UNTRAINED),
-            positions: group.pad(&batch.positions, 0),
-            ..group
-        }
+        let in_batch = start(index)..start(index + 1);
+        let pad =
+            |of_batch: &[u32], filler| pad(&of_batch[in_batch.clone()], seq, geometry, filler);
+        let tokens = pad(&batch.tokens, batch.tokens[0]);
+        let (targets, positions) =
+            (pad(&batch.targets, Batch::UNTRAINED), pad(&batch.positions, 0));
+        Self { tokens, targets, positions, in_batch, seq, geometry }
     }
 
-    /// The group's part of a list that has an item for each token of the batch.
-    pub fn pad<T: Copy>(&self, of_batch: &[T], filler: T) -> Vec<T> {
-        let mut padded = vec![filler; self.geometry.tokens()];
-        let rows = of_batch[self.in_batch.clone()].chunks(self.seq);
-        for (into, row) in padded.chunks_mut(self.geometry.seq).zip(rows) {
-            into[..self.seq].copy_from_slice(row);
-        }
-        padded
+    /// The group's part of a list that has a number for each token of the batch.
+    pub fn pad(&self, of_batch: &[f32]) -> Vec<f32> {
+        pad(&of_batch[self.in_batch.clone()], self.seq, self.geometry, 0.0)
     }
 
     /// The reverse of [`RowGroup::pad`].
@@ -58,12 +45,12 @@ impl RowGroup {
     }
 
     /// Runs `work` while `buffer`, which has a row for each id of one shard and a column for each
-    /// token, holds `mark(token)` at each token's target. It is zero elsewhere.
+    /// token, holds each token's mark at its target. It is zero elsewhere.
     pub fn with_targets<R>(
         &self,
         buffer: &Buffer,
         shard: usize,
-        mark: impl Fn(usize) -> f32,
+        marks: &[f32],
         work: impl FnOnce(ScaledBuffer) -> Result<R>,
     ) -> Result<R> {
         let set = |value: &dyn Fn(usize) -> f32| {
@@ -76,9 +63,18 @@ impl RowGroup {
                 }
             })
         };
-        set(&mark)?;
+        set(&|token| marks[token])?;
         let result = work(buffer.unscaled(1.0));
         set(&|_| 0.0)?;
         result
     }
+}
+
+/// Lays rows of `seq` items out in the rows of `geometry`.
+fn pad<T: Copy>(rows: &[T], seq: usize, geometry: Geometry, filler: T) -> Vec<T> {
+    let mut padded = vec![filler; geometry.tokens()];
+    for (into, row) in padded.chunks_mut(geometry.seq).zip(rows.chunks(seq)) {
+        into[..seq].copy_from_slice(row);
+    }
+    padded
 }

@@ -79,9 +79,7 @@ fn first_legal_partition(
 fn kernel_buffers(lowered: &Lowered, partition: &Partition, tables: &mut Vec<Table>) -> Vec<Shape> {
     let mut shapes = lowered.amax_shapes();
     shapes.extend(partition.own_buffers().into_values());
-    shapes.extend(
-        partition.subgraphs.iter().filter_map(|subgraph| Some(subgraph.packing.as_ref()?.shape)),
-    );
+    shapes.extend(partition.subgraphs.iter().filter_map(|it| Some(it.packing.as_ref()?.shape)));
     for input in &lowered.inputs {
         match &input.feed {
             Feed::Table(table) if !tables.contains(table) => {

@@ -1,6 +1,8 @@
 //! The IR's schedule for a workload, with a kernel for each function. `plan` counts these kernels
 //! and the trainer builds them, so the two cannot drift apart.
 
+use std::collections::HashMap;
+
 use anetrain_ane_sys::Chip;
 use anetrain_ir::{
     Action, Error, Function, Op, ParamId, Placement, Program, Result, Schedule, Step, Type,
@@ -34,7 +36,7 @@ pub struct EngineSchedule {
     /// The kernels of the side lane: the weight gradients, which run beside the main lane.
     pub side: Vec<KernelSpec>,
     /// By function of the schedule: its index in `main` or `side`, if anything calls it.
-    pub kernel_of: Vec<Option<usize>>,
+    pub kernel_of: HashMap<usize, usize>,
     pub classifier: Classifier,
 }
 
@@ -90,11 +92,10 @@ impl EngineSchedule {
             has_constants,
             main: Vec::new(),
             side: Vec::new(),
-            kernel_of: Vec::new(),
+            kernel_of: HashMap::new(),
             classifier: Classifier::default(),
         };
-        schedule.kernel_of =
-            (0..schedule.ir.functions.len()).map(|index| schedule.add_function(index)).collect();
+        (0..schedule.ir.functions.len()).for_each(|index| schedule.add_function(index));
         schedule.add_classifier();
         Ok(schedule)
     }
@@ -110,93 +111,57 @@ impl EngineSchedule {
         self.has_constants && !is_table(&self.program, id) && !is_token_rows
     }
 
-    fn add_function(&mut self, index: usize) -> Option<usize> {
-        let lane = if self.ir.calls_of(index).next()?.trains() { Lane::Side } else { Lane::Main };
+    fn add_function(&mut self, index: usize) {
+        let Some(call) = self.ir.calls_of(index).next() else { return };
+        let lane = if call.trains() { Lane::Side } else { Lane::Main };
         let (function, calls) = (self.ir.functions[index].clone(), self.ir.calls_of(index).count());
         let flops = calls as u64 * function.flops(self.workload.tokens(), self.workload.seq);
         let name = function.name().to_owned();
-        Some(self.add(&name, Work::Function(function, Vec::new()), calls, flops, lane))
+        let kernel = self.add(&name, Work::Function(function, Vec::new()), calls, flops, lane);
+        self.kernel_of.insert(index, kernel);
     }
 
     fn add_classifier(&mut self) {
-        let (rows, width, shards) =
-            (self.vocabulary.shard_rows, self.program.width(), self.vocabulary.count());
+        let (rows, width) = (self.vocabulary.shard_rows, self.program.width());
         let table = self.program.param(self.program.classifier);
         let training = self.workload.optimizer.is_some();
-        let (trained, flops) =
-            (training && table.trainable, 2 * (self.workload.tokens() * table.elements()) as u64);
-        let mut add = |name: &str, work, lane| self.add(name, work, shards, flops, lane);
-        let forward = add(
-            "classifier_forward",
-            Work::ClassifierForward { rows, width, training },
-            Lane::Main,
-        );
-        let backward = training.then(|| {
-            add(
-                "classifier_backward",
-                Work::ClassifierBackward { rows, width, trained },
-                Lane::Main,
-            )
-        });
-        let weight_grads = trained.then(|| {
-            let mut function =
-                Function::new("classifier_weight_grads", &[rows, width].map(Type::Activation));
-            let inputs = function.inputs().to_vec();
-            let gradient = function
-                .push(Op::MatMul {
-                    a: inputs[0],
-                    b: inputs[1],
-                    transpose_a: true,
-                    transpose_b: false,
-                })
-                .expect("any widths fit");
-            add(
-                function.name(),
-                Work::Function(function.extract("", &inputs, &gradient), Vec::new()),
-                Lane::Side,
-            )
-        });
+        let trained = training && table.trainable;
+        let flops = 2 * (self.workload.tokens() * table.elements()) as u64;
+        let mut add = |name, work, lane| self.add(name, work, self.vocabulary.count(), flops, lane);
+        let work = Work::ClassifierForward { rows, width, training };
+        let forward = add("classifier_forward", work, Lane::Main);
+        let work = Work::ClassifierBackward { rows, width, trained };
+        let backward = training.then(|| add("classifier_backward", work, Lane::Main));
+        let (name, types) = ("classifier_weight_grads", [rows, width].map(Type::Activation));
+        let product = Function::binary(name, types, |a, b| Op::matmul(a, b, [true, false]));
+        let weight_grads =
+            trained.then(|| add(name, Work::Function(product, Vec::new()), Lane::Side));
         self.classifier = Classifier { forward, backward, weight_grads };
     }
 
     fn add(&mut self, name: &str, work: Work, calls: usize, flops: u64, lane: Lane) -> usize {
-        let is_free =
-            |name: &String| self.main.iter().chain(&self.side).all(|spec| spec.name != *name);
+        let is_free = |name: &String| self.main.iter().chain(&self.side).all(|it| it.name != *name);
         let numbered = (2..).map(|number| format!("{name}_{number}"));
-        let name = std::iter::once(name.to_owned())
-            .chain(numbered)
-            .find(is_free)
-            .expect("numbers do not run out");
+        let mut names = std::iter::once(name.to_owned()).chain(numbered);
+        let name = names.find(is_free).expect("numbers do not run out");
         let specs = match lane {
             Lane::Main => &mut self.main,
             Lane::Side => &mut self.side,
         };
-        specs.push(KernelSpec {
-            name,
-            work,
-            geometry: self.geometry,
-            calls: calls * self.groups,
-            flops,
-        });
+        let calls = calls * self.groups;
+        specs.push(KernelSpec { name, work, geometry: self.geometry, calls, flops });
         specs.len() - 1
     }
 
     /// The work that stays on the host in every form.
     pub fn host_placement(&self) -> Vec<Placement> {
-        let on_host = |name: &str, flops: usize| Placement {
-            name: name.into(),
-            unit: "cpu",
-            calls: self.groups,
-            flops: flops as u64,
-        };
+        let on_host = |name, flops: usize| Placement::new(name, "cpu", self.groups, flops as u64);
         let mut parts =
             vec![on_host("embedding_and_loss", self.workload.tokens() * self.program.width())];
         if self.workload.optimizer.is_some() {
             let trained = self.program.params.iter().filter(|param| param.trainable);
-            parts.push(on_host(
-                "gradient_sums",
-                4 * self.groups * trained.map(|param| param.elements()).sum::<usize>(),
-            ));
+            let elements: usize = trained.map(|param| param.elements()).sum();
+            parts.push(on_host("gradient_sums", 4 * self.groups * elements));
         }
         parts
     }

@@ -90,9 +90,8 @@ pub fn classifier_gradient(
     hidden: &ScaledBuffer,
     weights: &[f32],
 ) -> Result<Vec<f32>> {
-    let MainLane {
-        schedule: EngineSchedule { program, vocabulary, .. }, buffers, group, tape, ..
-    } = lane;
+    let MainLane { schedule, buffers, group, tape, .. } = lane;
+    let EngineSchedule { program, vocabulary, .. } = schedule;
     // By shard: `[shard's rows, tokens]`, normalised within the shard.
     let probabilities = buffers.classified.iter().map(|results| &results[3]);
     let (count, tokens, width) =

@@ -106,8 +106,8 @@ impl Trainer {
         engine.free_scratch();
         let mut parameters = Parameters::new();
         for (id, _) in program.each_param().filter(|&(id, _)| !schedule.is_compiled_in(id)) {
-            parameters
-                .insert(id, Parameter::load(&engine, program, id, weights, workload.optimizer)?);
+            let parameter = Parameter::load(&engine, program, id, weights, workload.optimizer)?;
+            parameters.insert(id, parameter);
         }
         let in_table = |(table, rows)| RowsInTable::new(table, rows, &parameters);
         let token_rows = program.tables_with_rows().map(in_table).collect();
@@ -202,7 +202,7 @@ impl Trainer {
         weights: &[f32],
         sum: Option<&mut dyn GradientSum>,
     ) -> Result<()> {
-        let weights = TokenWeights::new(&group.pad(weights, 0.0), &group.targets);
+        let weights = TokenWeights::new(&group.pad(weights), &group.targets);
         let Self { schedule, buffers, parameters, main: kernels, side, side_pool, .. } = self;
         let lane = MainLane { schedule, buffers, parameters, group, kernels, tape };
         let (mut exponent, mut spans) = (0, Vec::new());
@@ -232,12 +232,8 @@ impl Trainer {
     ) -> Result<()> {
         for (index, group) in groups.iter().enumerate() {
             let mut tape = self.forward_group(group)?;
-            self.backward_group(
-                group,
-                &mut tape,
-                weights,
-                sum.take_if(|_| index + 1 == groups.len()),
-            )?;
+            let sum = sum.take_if(|_| index + 1 == groups.len());
+            self.backward_group(group, &mut tape, weights, sum)?;
         }
         Ok(())
     }
@@ -282,10 +278,7 @@ impl Executable for Trainer {
             self.groups(batch)?.iter().try_for_each(|group| self.forward_group(group).map(drop));
         // Training must take the same course with or without evaluations in between.
         if self.schedule.workload.optimizer.is_some() {
-            self.main
-                .iter_mut()
-                .zip(histories)
-                .for_each(|(kernel, history)| kernel.history = history);
+            self.main.iter_mut().zip(histories).for_each(|(it, history)| it.history = history);
         }
         scored.map(|()| &self.log_probabilities[..])
     }

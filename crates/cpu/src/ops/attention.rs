@@ -33,12 +33,8 @@ impl Blocking {
         let balances = |splits: &usize| {
             (heads.query * splits).is_multiple_of(threads) || heads.query * splits >= 6 * threads
         };
-        Self {
-            queries,
-            scores: queries * (span + queries + 2 * lanes),
-            splits: (1..4).find(balances).unwrap_or(4),
-            threads,
-        }
+        let scores = queries * (span + queries + 2 * lanes);
+        Self { queries, scores, splits: (1..4).find(balances).unwrap_or(4), threads }
     }
 
     pub(crate) fn forward_workspace(self) -> usize {
@@ -180,11 +176,8 @@ impl Attention<'_> {
         [dq, dk, dv]: [Panels; 3],
     ) {
         let add_transposed = |a, b, out| {
-            multiply::<S>(&Product {
-                transpose_a: true,
-                addend: Some(out),
-                ..Product::new(a, b, out)
-            })
+            let product = Product::new(a, b, out);
+            multiply::<S>(&Product { transpose_a: true, addend: Some(out), ..product })
         };
         let weights = self.weights::<S>(block, rooms[0]);
         add_transposed(weights, dy, dv);

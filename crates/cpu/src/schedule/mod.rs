@@ -16,30 +16,20 @@ use crate::ops::elementwise::Elementwise;
 const MOST_TOKENS: usize = 1 << 24;
 
 /// A step that only computes its results from its operands.
+///
+/// `Angles` gives the cosines and sines of the tokens' positions, which are the second operand of
+/// `Rope`. `Product` adds a third operand to its result, and `NormInputGrad` a fourth.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Kernel {
-    /// Looks the tokens up in a table.
     Embed,
-    /// The cosines and sines of the tokens' positions.
     Angles(Rotation),
     Map(Elementwise),
-    /// A third operand is added to the result.
     Product(Orientation),
-    Norm {
-        epsilon: f32,
-    },
-    /// A fourth operand is added to the result.
-    NormInputGrad {
-        epsilon: f32,
-    },
-    NormGainGrad {
-        epsilon: f32,
-    },
+    Norm { epsilon: f32 },
+    NormInputGrad { epsilon: f32 },
+    NormGainGrad { epsilon: f32 },
     SumTokens,
-    /// The second operand is the angles.
-    Rope {
-        inverse: bool,
-    },
+    Rope { inverse: bool },
     Attention(Heads),
     AttentionGrad(Heads),
     SwiGluGrad,

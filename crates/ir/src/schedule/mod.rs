@@ -154,12 +154,9 @@ impl Schedule {
             let differentiated = derivative.gradient_of.iter().map(|&input| inputs[input]);
             let (activations, params): (Vec<ValueId>, Vec<ValueId>) =
                 differentiated.partition(|&value| schedule.types[value].is_activation());
-            let callee = Callee {
-                function: forward_of[call.function] + 1,
-                call: index,
-                name: call.name.clone(),
-                trained: params.into_iter().map(ParamId).collect(),
-            };
+            let (function, name) = (forward_of[call.function] + 1, call.name.clone());
+            let trained = params.into_iter().map(ParamId).collect();
+            let callee = Callee { function, call: index, name, trained };
             let results = schedule.call(callee.clone(), operands);
             for (value, gradient) in activations.into_iter().zip(results) {
                 let earlier = gradients.get(&value).copied();
@@ -194,9 +191,7 @@ impl Schedule {
 
     /// Sums two gradients of a value that several layers read, after the layer `of`.
     fn add(&mut self, of: &Callee, terms: [ValueId; 2]) -> ValueId {
-        let mut add = Function::new("add_gradients", &[self.types[terms[0]]; 2]);
-        let sum = add.push(Op::Add(add.inputs()[0], add.inputs()[1])).expect("equal types");
-        let add = add.extract(add.name(), add.inputs(), &sum);
+        let add = Function::binary("add_gradients", terms.map(|term| self.types[term]), Op::Add);
         let function = self.functions.iter().position(|known| *known == add).unwrap_or_else(|| {
             self.functions.push(add);
             self.functions.len() - 1
@@ -225,11 +220,8 @@ impl Schedule {
         batch: usize,
         seq: usize,
     ) -> Vec<Placement> {
-        let part = |name: &str, calls: usize, flops: u64| Placement {
-            name: name.into(),
-            unit,
-            calls,
-            flops: flops.saturating_mul(calls as u64),
+        let part = |name: &str, calls, flops: u64| {
+            Placement::new(name, unit, calls, flops.saturating_mul(calls as u64))
         };
         let layers = self.functions.iter().enumerate().map(|(index, function)| {
             part(function.name(), self.calls_of(index).count(), function.flops(batch * seq, seq))

@@ -46,10 +46,8 @@ impl Schedule {
             let action = Action::Call(Callee { trained: Vec::new(), ..callee.clone() });
             let passed = self.push(action, step.operands.clone(), &passed);
             self.steps.last_mut().expect("just pushed").results.splice(..0, step.results.clone());
-            self.call(
-                Callee { function: second, ..callee.clone() },
-                [step.operands.clone(), passed].concat(),
-            );
+            let operands = [step.operands.clone(), passed].concat();
+            self.call(Callee { function: second, ..callee.clone() }, operands);
         }
         self
     }
@@ -112,9 +110,8 @@ impl Schedule {
     pub fn place(&self, runs_beside: impl Fn(&Step) -> bool) -> Buffers {
         let mut free_after = self.last_uses();
         let mut next_beside = usize::MAX;
-        for (index, step) in
-            self.steps.iter().enumerate().rev().filter(|(_, step)| runs_beside(step))
-        {
+        let beside = self.steps.iter().enumerate().filter(|(_, step)| runs_beside(step));
+        for (index, step) in beside.rev() {
             for &value in &step.operands {
                 free_after[value] = free_after[value].max(next_beside);
             }

@@ -260,6 +260,17 @@ macro_rules! operators {
 }
 use operators;
 
+/// Implements methods that apply one function through the module's `zip!`.
+macro_rules! lanewise {
+    ($(fn $method:ident($($operand:ident),*) = $function:expr;)*) => {$(
+        #[inline(always)]
+        fn $method(self, $($operand: Self),*) -> Self {
+            zip!($function, self $(, $operand)*)
+        }
+    )*};
+}
+use lanewise;
+
 #[cfg(test)]
 mod tests {
     use super::*;

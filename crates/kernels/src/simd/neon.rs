@@ -4,7 +4,7 @@
 
 use std::arch::aarch64::*;
 
-use super::{Simd, operators};
+use super::{Simd, lanewise, operators};
 
 #[derive(Clone, Copy)]
 pub struct Neon(float32x4_t, float32x4_t);
@@ -87,38 +87,13 @@ impl Simd for Neon {
         zip!(vfmaq_f32, addend, self, factor)
     }
 
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        zip!(vmaxq_f32, self, other)
-    }
-
-    #[inline(always)]
-    fn min(self, other: Self) -> Self {
-        zip!(vminq_f32, self, other)
-    }
-
-    #[inline(always)]
-    fn sqrt(self) -> Self {
-        zip!(vsqrtq_f32, self)
-    }
-
-    #[inline(always)]
-    fn and(self, other: Self) -> Self {
-        zip!(and, self, other)
-    }
-
-    #[inline(always)]
-    fn or(self, other: Self) -> Self {
-        zip!(or, self, other)
-    }
-
-    #[inline(always)]
-    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
-        zip!(if_less, self, other, then, otherwise)
-    }
-
-    #[inline(always)]
-    fn shift_to_exponent(self) -> Self {
-        zip!(shift_to_exponent, self)
+    lanewise! {
+        fn max(other) = vmaxq_f32;
+        fn min(other) = vminq_f32;
+        fn sqrt() = vsqrtq_f32;
+        fn and(other) = and;
+        fn or(other) = or;
+        fn if_less(other, then, otherwise) = if_less;
+        fn shift_to_exponent() = shift_to_exponent;
     }
 }

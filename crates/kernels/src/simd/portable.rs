@@ -1,7 +1,7 @@
 //! Lanes in plain Rust: four for processors with none of the other instruction sets, and sixteen
 //! to test the shapes that AVX-512 uses on any processor.
 
-use super::{Simd, operators};
+use super::{Simd, lanewise, operators};
 
 #[derive(Clone, Copy)]
 pub struct Portable<const LANES: usize>([f32; LANES]);
@@ -61,32 +61,11 @@ impl<const LANES: usize> Simd for Portable<LANES> {
         self.if_less(other, self, other)
     }
 
-    #[inline(always)]
-    fn sqrt(self) -> Self {
-        zip!(f32::sqrt, self)
-    }
-
-    #[inline(always)]
-    fn and(self, other: Self) -> Self {
-        let and = |a: f32, b: f32| f32::from_bits(a.to_bits() & b.to_bits());
-        zip!(and, self, other)
-    }
-
-    #[inline(always)]
-    fn or(self, other: Self) -> Self {
-        let or = |a: f32, b: f32| f32::from_bits(a.to_bits() | b.to_bits());
-        zip!(or, self, other)
-    }
-
-    #[inline(always)]
-    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
-        let choose = |a: f32, b: f32, then, otherwise| if a < b { then } else { otherwise };
-        zip!(choose, self, other, then, otherwise)
-    }
-
-    #[inline(always)]
-    fn shift_to_exponent(self) -> Self {
-        let shift = |a: f32| f32::from_bits(a.to_bits() << 23);
-        zip!(shift, self)
+    lanewise! {
+        fn sqrt() = f32::sqrt;
+        fn and(other) = |a: f32, b: f32| f32::from_bits(a.to_bits() & b.to_bits());
+        fn or(other) = |a: f32, b: f32| f32::from_bits(a.to_bits() | b.to_bits());
+        fn if_less(other, then, otherwise) = |a: f32, b: f32, then, otherwise| if a < b { then } else { otherwise };
+        fn shift_to_exponent() = |a: f32| f32::from_bits(a.to_bits() << 23);
     }
 }

@@ -6,7 +6,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Simd, operators};
+use super::{Simd, lanewise, operators};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256);
@@ -82,34 +82,13 @@ impl Simd for Avx2 {
         }
     }
 
-    #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        zip!(_mm256_fmadd_ps, self, factor, addend)
-    }
-
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        zip!(_mm256_max_ps, self, other)
-    }
-
-    #[inline(always)]
-    fn min(self, other: Self) -> Self {
-        zip!(_mm256_min_ps, self, other)
-    }
-
-    #[inline(always)]
-    fn sqrt(self) -> Self {
-        zip!(_mm256_sqrt_ps, self)
-    }
-
-    #[inline(always)]
-    fn and(self, other: Self) -> Self {
-        zip!(_mm256_and_ps, self, other)
-    }
-
-    #[inline(always)]
-    fn or(self, other: Self) -> Self {
-        zip!(_mm256_or_ps, self, other)
+    lanewise! {
+        fn mul_add(factor, addend) = _mm256_fmadd_ps;
+        fn max(other) = _mm256_max_ps;
+        fn min(other) = _mm256_min_ps;
+        fn sqrt() = _mm256_sqrt_ps;
+        fn and(other) = _mm256_and_ps;
+        fn or(other) = _mm256_or_ps;
     }
 
     #[inline(always)]
@@ -178,24 +157,11 @@ impl Simd for Avx512 {
         }
     }
 
-    #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        zip!(_mm512_fmadd_ps, self, factor, addend)
-    }
-
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        zip!(_mm512_max_ps, self, other)
-    }
-
-    #[inline(always)]
-    fn min(self, other: Self) -> Self {
-        zip!(_mm512_min_ps, self, other)
-    }
-
-    #[inline(always)]
-    fn sqrt(self) -> Self {
-        zip!(_mm512_sqrt_ps, self)
+    lanewise! {
+        fn mul_add(factor, addend) = _mm512_fmadd_ps;
+        fn max(other) = _mm512_max_ps;
+        fn min(other) = _mm512_min_ps;
+        fn sqrt() = _mm512_sqrt_ps;
     }
 
     #[inline(always)]
