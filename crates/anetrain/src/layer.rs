@@ -107,6 +107,11 @@ impl Tensor<'_> {
         Self(self.0.swiglu(up.0))
     }
 
+    /// GELU in its tanh form. On the Neural Engine, an input beyond ±75 is an error.
+    pub fn gelu(self) -> Self {
+        Self(anetrain_ir::Expr::fused(anetrain_ir::Fused::Gelu, [self.0]))
+    }
+
     /// Rotary position embedding on heads of `head_size` channels, an even number. Channels `i`
     /// and `i + head_size / 2` turn together, by `base^(-2i / head_size)` radians a position.
     pub fn rope(self, head_size: usize, base: f32) -> Self {

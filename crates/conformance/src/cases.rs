@@ -3,7 +3,8 @@
 //! A layer adds its input back only where that is the point, so that nothing dilutes an error.
 
 use anetrain_ir::{
-    Batch, Expr, Float, Heads, Op, Optimizer, ParamId, Program, Skip, TokenRows, Type, Workload,
+    Batch, Expr, Float, Fused, Heads, Op, Optimizer, ParamId, Program, Skip, TokenRows, Type,
+    Workload,
 };
 
 use crate::layers::{Layer, Params, assemble, param, rotation};
@@ -119,6 +120,8 @@ fn single_ops() -> Vec<Case> {
         }),
         case("glu", |x, p| x.glu(p.linear("gate", x, WIDTH).scale(3.0))),
         case("swiglu", |x, p| p.linear("gate", x, WIDTH).swiglu(p.linear("up", x, WIDTH))),
+        case("gelu", |x, p| Expr::fused(Fused::Gelu, [p.linear("w", x, WIDTH).scale(2.0)])),
+        case("gelu_saturated", |x, _| Expr::fused(Fused::Gelu, [x.scale(40.0)]).scale(0.05)),
         case("swiglu_saturated", |x, _| x.scale(70.0).swiglu(x).scale(0.02)),
     ]
 }

@@ -13,6 +13,8 @@ pub enum Fused {
     /// `silu(gate) · up`.
     #[strum(serialize = "swiglu")]
     SwiGlu,
+    /// GELU in its tanh form, `x/2 · (1 + tanh(√(2/π) · (x + 0.044715 · x³)))`.
+    Gelu,
     /// `factor · a · b`, plus a third operand if there is one. Made by [`crate::passes::fuse`].
     Gemm { transpose_a: bool, transpose_b: bool, factor: f32 },
     /// `RmsNormInputGrad`, plus a fourth operand. Made by [`crate::passes::fuse`].
@@ -26,6 +28,12 @@ impl Fused {
             Fused::SwiGlu => {
                 let [gate, up] = operands.try_into().ok()?;
                 gate.glu(gate) * up
+            }
+            Fused::Gelu => {
+                // `(1 + tanh(u)) / 2` is `sigmoid(2u)`.
+                let [x] = operands.try_into().ok()?;
+                let slope = (8.0 / std::f32::consts::PI).sqrt();
+                x.glu(x.scale(slope) + (x * x * x).scale(0.044715 * slope))
             }
             Fused::Gemm { transpose_a, transpose_b, factor } => {
                 let (&[a, b], addend) =

@@ -4,7 +4,7 @@ use std::f64::consts::SQRT_2;
 
 use anetrain_ir::Type::{Activation, Matrix, Vector};
 use anetrain_ir::interpret::run;
-use anetrain_ir::{Function, Heads};
+use anetrain_ir::{Expr, Function, Fused, Heads};
 
 use crate::{build, rotation};
 
@@ -39,6 +39,17 @@ fn rope_pairs_each_channel_with_the_one_half_a_head_on() {
 fn swiglu_gates_with_its_first_operand() {
     let layer = build(&[Activation(1); 2], |v| v[0].swiglu(v[1]));
     assert_gives(&layer, &[&[3f64.ln()], &[4.0]], &[0], &[3.0 * 3f64.ln()]);
+}
+
+#[test]
+fn gelu_is_the_tanh_form() {
+    let layer = build(&[Activation(5)], |v| Expr::fused(Fused::Gelu, [v[0]]));
+    let x = [-9.0, -1.5, 0.0, 0.7, 4.0];
+    for (actual, x) in run(&layer, vec![x.into()], &[0])[0].iter().zip(x) {
+        let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x * x * x);
+        // The formula's constants are f32 numbers.
+        assert!((actual - x / 2.0 * (1.0 + inner.tanh())).abs() < 1e-7, "{actual} at {x}");
+    }
 }
 
 #[test]
