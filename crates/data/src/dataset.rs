@@ -60,10 +60,8 @@ impl Dataset {
         match tokens.valid.take().filter(|_| wants_valid) {
             Some(valid) => (tokens.train, name) = (valid, VALID.into()),
             None if is_token_file && name == VALID => {
-                return Err(Error::file(
-                    path,
-                    "this token file has no valid split; leave out --split",
-                ));
+                let cause = "this token file has no valid split; leave out --split";
+                return Err(Error::file(path, cause));
             }
             None => {}
         }
@@ -105,10 +103,9 @@ impl Dataset {
         options: &ReadOptions,
     ) -> Result<Self> {
         let (mut hash, mut added_tokens) = (Xxh3::new(), Vec::new());
+        let growing = reader.tokenizer().filter(|text| text.is_hugging_face() && options.may_grow);
         for corpus in [&train].into_iter().chain(&valid) {
             corpus.hash(&mut hash)?;
-            let growing =
-                reader.tokenizer().filter(|text| text.is_hugging_face() && options.may_grow);
             if let Some(tokenizer) = growing {
                 let ids = corpus.distinct_ids(options.id_bound())?;
                 added_tokens.extend(ids.into_iter().filter(|&id| tokenizer.is_added(id)));

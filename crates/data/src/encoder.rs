@@ -25,10 +25,8 @@ pub struct Encoder<'a> {
 
 impl<'a> Encoder<'a> {
     pub fn new(options: &'a ReadOptions, tokenizer: &'a Tokenizer, needs_answers: bool) -> Self {
-        Self {
-            interpreter: Interpreter { options, tokenizer, needs_answers },
-            chat: OnceLock::new(),
-        }
+        let interpreter = Interpreter { options, tokenizer, needs_answers };
+        Self { interpreter, chat: OnceLock::new() }
     }
 
     /// Gives `take` what `encode` makes of each row of a file, in order, with the row's number. A
@@ -81,7 +79,7 @@ impl<'a> Encoder<'a> {
                 self.chat()?.example(&chat, prompts_train).map_err(|cause| cause.to_string())?
             }
             Example::Joined { prompt, completion } => {
-                self.joined(&prompt, &completion.unwrap_or_default(), prompts_train)?
+                self.joined(&prompt, &completion.unwrap_or_default())?
             }
         };
         if marked.ids.is_empty() {
@@ -93,16 +91,11 @@ impl<'a> Encoder<'a> {
     }
 
     /// The two are encoded as one text, so a token that spans the join belongs to the completion.
-    fn joined(
-        &self,
-        prompt: &str,
-        completion: &str,
-        prompts_train: bool,
-    ) -> Result<Marked, String> {
+    fn joined(&self, prompt: &str, completion: &str) -> Result<Marked, String> {
         if prompt.is_empty() && completion.is_empty() {
             return Ok(Marked::default());
         }
-        let tokenizer = self.interpreter.tokenizer;
+        let Interpreter { options, tokenizer, .. } = self.interpreter;
         let encode = |text: &str| tokenizer.encode(text).map_err(|cause| cause.to_string());
         let mut ids = encode(&[prompt, completion].concat())?;
         let given = ids.iter().zip(&encode(prompt)?).take_while(|(a, b)| a == b).count();
@@ -112,7 +105,7 @@ impl<'a> Encoder<'a> {
             let last = ids[given..].iter().rfind(|&&id| id == end || !is_blank(id));
             ids.extend((last != Some(&end)).then_some(end));
         }
-        let trained = (0..ids.len()).map(|index| prompts_train || index >= given).collect();
+        let trained = (0..ids.len()).map(|at| options.train_on_prompts || at >= given).collect();
         Ok(Marked { ids, trained, caveats: Vec::new() })
     }
 

@@ -11,7 +11,8 @@ const SPARE_GROUPS: usize = 64;
 /// For each example, whether it is one of about `count` that `seed` picks. Duplicates go together,
 /// and at least one example always remains.
 pub fn at_random(corpus: &Corpus, count: usize, seed: u64) -> Result<Vec<bool>> {
-    // An example's place in the draw follows from its tokens, so only the front need be kept.
+    // Examples are drawn in the order of a seeded hash of their tokens, which duplicates share.
+    // `front` counts the copies of only the lowest hashes, since no others can be drawn.
     let place = |index| corpus.example_hash(index).map(|hash| mix(seed, hash));
     let (all, mut front) = (corpus.ends.len(), BTreeMap::<u64, usize>::new());
     for index in 0..all {

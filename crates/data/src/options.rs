@@ -91,32 +91,20 @@ impl ReadOptions<'_> {
     /// Refuses options that cannot go together.
     pub(crate) fn check(&self, needs_answers: bool) -> Result<()> {
         let DataOptions { prompt_field, completion_field, system, .. } = self.data;
-        let conflicts = [
-            (
-                self.text_field.is_some() && prompt_field.is_some(),
-                "give --text-field or --prompt-field, not both",
-            ),
-            (
-                completion_field.is_some() && prompt_field.is_none(),
-                "--completion-field needs --prompt-field, which names the questions",
-            ),
-            (
-                prompt_field.is_some() && completion_field.is_none() && needs_answers,
-                "--prompt-field needs --completion-field, which names the answers",
-            ),
-            (
-                prompt_field.is_some() && prompt_field == completion_field,
-                "--prompt-field and --completion-field name the same field",
-            ),
-            (
-                system.is_some() && self.data.joins(),
-                "--system needs a template; leave out --chat-template none",
-            ),
-        ];
-        match conflicts.into_iter().find(|(holds, _)| *holds) {
-            Some((_, conflict)) => Err(Error::Setting(conflict.into())),
-            None => Ok(()),
-        }
+        let conflict = if self.text_field.is_some() && prompt_field.is_some() {
+            "give --text-field or --prompt-field, not both"
+        } else if completion_field.is_some() && prompt_field.is_none() {
+            "--completion-field needs --prompt-field, which names the questions"
+        } else if prompt_field.is_some() && completion_field.is_none() && needs_answers {
+            "--prompt-field needs --completion-field, which names the answers"
+        } else if prompt_field.is_some() && prompt_field == completion_field {
+            "--prompt-field and --completion-field name the same field"
+        } else if system.is_some() && self.data.joins() {
+            "--system needs a template; leave out --chat-template none"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Setting(conflict.into()))
     }
 
     /// Describes the first of `ids`, which start at position `first`, that the model cannot take.

@@ -11,7 +11,7 @@ use crate::{Corpus, Result};
 pub struct Span {
     pub start: u64,
     pub len: u32,
-    /// Its row, while spans are being packed. It takes no room here, where a list would.
+    /// Its row, while spans are being packed. It fits in padding, so it costs no memory.
     row: u32,
 }
 

@@ -43,10 +43,8 @@ pub fn read(
         if let (None, start) = &round[0]
             && let Some((extension, kind)) = likely_container(start)
         {
-            let path = path.display();
-            warnings.push(format!(
-                "{path} is read as plain text; name it *.{extension} if it is {kind}"
-            ));
+            let advice = format!("name it *.{extension} if it is {kind}");
+            warnings.push(format!("{} is read as plain text; {advice}", path.display()));
         }
         for ids in round.par_iter().map(encode).collect::<Vec<_>>() {
             let ids = ids.map_err(|cause| Error::file(path, cause))?;

@@ -36,7 +36,7 @@ pub struct Questions<'a> {
     pub split_name: Option<String>,
     /// How many there are.
     pub count: usize,
-    /// That and the rows that are skipped.
+    /// How many rows the split has, including those that are skipped.
     pub rows: u64,
     /// The question with the most tokens in its prompt.
     pub longest: Question,
@@ -84,10 +84,8 @@ impl<'a> Questions<'a> {
         })?;
         tally.check_some_kept(path)?;
         if count == 0 {
-            return Err(Error::file(
-                path,
-                "there is no row to answer; give data that is not empty",
-            ));
+            let cause = "there is no row to answer; give data that is not empty";
+            return Err(Error::file(path, cause));
         }
         (questions.count, questions.rows) = (count, tally.rows);
         (questions.longest, questions.answer_tokens) = (longest, answer_tokens);
@@ -129,11 +127,9 @@ impl<'a> Questions<'a> {
             Example::Skipped(reason) => return Ok(Encoded::Skipped(reason)),
             Example::Chat(conversation) => self.chat_question(conversation)?,
             Example::Joined { prompt, .. } if prompt.is_empty() && interpreter.needs_answers => {
-                return Err(
-                    "the row is one text, with no answer to compare with; give prompt and \
-                            completion, or name them with --prompt-field and --completion-field"
-                        .into(),
-                );
+                let cause = "the row is one text, with no answer to compare with; give prompt and \
+                             completion, or name them with --prompt-field and --completion-field";
+                return Err(cause.into());
             }
             Example::Joined { prompt, completion } => {
                 // A plain text is continued.
@@ -181,12 +177,9 @@ impl<'a> Questions<'a> {
 
 /// The last message as the template has the model write it, without special tokens.
 fn last_answer_text(chat: &Chat, mut conversation: Conversation) -> Result<String, String> {
-    conversation
-        .messages
-        .iter_mut()
-        .rev()
-        .skip(1)
-        .for_each(|earlier| earlier.lesson = Lesson::Context);
+    for earlier in conversation.messages.iter_mut().rev().skip(1) {
+        earlier.lesson = Lesson::Context;
+    }
     let marked = chat.example(&conversation, false).map_err(|cause| cause.to_string())?;
     let trained = marked.ids.into_iter().zip(marked.trained).filter(|(_, trains)| *trains);
     let words = trained.map(|(id, _)| id).filter(|&id| !chat.tokenizer().is_special(id));

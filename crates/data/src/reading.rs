@@ -5,7 +5,7 @@ use std::io::Read;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use anetrain_text::{Marked, Tokenizer};
+use anetrain_text::{Chat, Marked, Tokenizer};
 
 use crate::containers::open_text;
 use crate::corpus::Builder;
@@ -49,7 +49,7 @@ impl<'a> Reader<'a> {
     /// Reads the files of one split, which `path` named.
     pub fn split(&mut self, path: &Path, files: &[DataFile]) -> Result<TokenFile> {
         let mut stored = files.iter().map(|file| self.tokens(file)).collect::<Result<Vec<_>>>()?;
-        // One token file is used where it lies.
+        // A single token file is read in place, with no copy.
         if let [only] = &mut stored[..]
             && let Some(tokens) = only.take()
         {
@@ -57,8 +57,8 @@ impl<'a> Reader<'a> {
         }
         let stream = !files.iter().any(|file| matches!(file.kind, Kind::Rows(_)))
             && stored.iter().flatten().all(|file| file.train.is_stream());
-        let (mut builder, mut tally) =
-            (Builder::new(self.options.id_bound(), stream), Tally::default());
+        let mut builder = Builder::new(self.options.id_bound(), stream);
+        let mut tally = Tally::default();
         for (index, (file, stored)) in files.iter().zip(stored).enumerate() {
             match (stored, file.kind) {
                 (Some(TokenFile { valid: Some(_), .. }), _) => {
@@ -117,16 +117,11 @@ impl<'a> Reader<'a> {
     }
 
     fn check_tokenizer(&mut self, path: &Path, made_by: u64) -> Result<()> {
+        let fits = |tokenizer: &Tokenizer| tokenizer.fingerprint() == made_by;
         let cause = match &self.encoder {
-            Some(encoder) if encoder.interpreter.tokenizer.fingerprint() == made_by => {
-                return Ok(());
-            }
+            Some(encoder) if fits(encoder.interpreter.tokenizer) => return Ok(()),
             // Chats may have added ChatML's markers when the file was written.
-            Some(encoder)
-                if encoder.chat().is_ok_and(|chat| chat.tokenizer().fingerprint() == made_by) =>
-            {
-                return Ok(());
-            }
+            Some(encoder) if encoder.chat().map(Chat::tokenizer).is_ok_and(fits) => return Ok(()),
             Some(_) => {
                 "this token file was made with another tokenizer; give that one with --tokenizer, \
                  or run `anetrain tokenize` again for this model"

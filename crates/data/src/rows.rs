@@ -69,14 +69,14 @@ impl Rows {
     ) -> Result<Batch> {
         let (rows, rows_per_step) = (self.len(), micro_batches * batch);
         let steps = self.steps_per_epoch(rows_per_step);
-        let first = (step % steps) as usize * rows_per_step + index * batch;
+        let (epoch, step_in_epoch) = (step / steps, (step % steps) as usize);
+        let first = step_in_epoch * rows_per_step + index * batch;
         let mut filled = Batch::default();
         for slot in 0..batch {
-            if first + slot < rows {
-                let shuffled = |seed| {
-                    permute((first + slot) as u64, rows as u64, mix(seed, step / steps)) as usize
-                };
-                self.append_row(self.shuffle.map_or(first + slot, shuffled), &mut filled)?;
+            let row = first + slot;
+            if row < rows {
+                let shuffled = |seed| permute(row as u64, rows as u64, mix(seed, epoch)) as usize;
+                self.append_row(self.shuffle.map_or(row, shuffled), &mut filled)?;
             }
             let length = (slot + 1) * self.seq as usize;
             filled.tokens.resize(length, 0);
@@ -110,9 +110,8 @@ impl Rows {
     }
 
     fn append(&self, span: Span, to: &mut Batch) -> Result<()> {
-        let end = span.start + u64::from(span.len) + 1;
-        let (ids, trained) =
-            (self.corpus.ids(span.start..end)?, self.corpus.trained(span.start..end)?);
+        let tokens = span.start..span.start + u64::from(span.len) + 1;
+        let (ids, trained) = (self.corpus.ids(tokens.clone())?, self.corpus.trained(tokens)?);
         let target = |(&id, &trains): (&u32, &bool)| if trains { id } else { Batch::UNTRAINED };
         to.tokens.extend(&ids[..span.len as usize]);
         to.targets.extend(ids.iter().zip(&trained).skip(1).map(target));

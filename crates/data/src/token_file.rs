@@ -27,29 +27,30 @@ pub struct TokenFile {
     pub valid: Option<Corpus>,
 }
 
-/// Whether `path` is in our format, whatever its name. A pipe is left unread.
+/// Whether `path` is in our format, whatever its name.
 pub fn is_ours(path: &Path) -> bool {
-    let mut magic = [0; MAGIC.len()];
-    path.is_file()
-        && File::open(path).and_then(|file| file.read_exact_at(&mut magic, 0)).is_ok()
-        && magic == *MAGIC
+    first_bytes(path) == Some(*MAGIC)
+}
+
+/// The start of a regular file, if it is that long. A pipe is left unread.
+pub fn first_bytes<const N: usize>(path: &Path) -> Option<[u8; N]> {
+    let (file, _) = disk::open_regular(path).ok()?;
+    let mut bytes = [0; N];
+    file.read_exact_at(&mut bytes, 0).is_ok().then_some(bytes)
 }
 
 pub fn read_bare(path: &Path) -> Result<TokenFile> {
     let mut reader = Reader::open(path)?;
-    let bytes = reader.len;
+    let (bytes, tokens) = (reader.len, reader.len / 2);
     if bytes % 2 == 1 {
-        return Err(Error::file(
-            path,
-            format!(
-                "its length is odd ({bytes} bytes), so the id at position {} is cut short; a .bin \
-                 holds little-endian u16 token ids",
-                bytes / 2
-            ),
-        ));
+        let cause = format!(
+            "its length is odd ({bytes} bytes), so the id at position {tokens} is cut short; a \
+             .bin holds little-endian u16 token ids"
+        );
+        return Err(Error::file(path, cause));
     }
-    let (ids, ends) = (reader.section(bytes, 1)?, (bytes > 0).then_some(bytes / 2));
-    let ends = ends.into_iter().collect();
+    let ids = reader.section(tokens, 2)?;
+    let ends = if tokens > 0 { vec![tokens] } else { Vec::new() };
     let train = Corpus { path: path.to_owned(), width: 2, ids, marks: None, ends };
     Ok(TokenFile { tokenizer: None, train, valid: None })
 }

@@ -90,10 +90,8 @@ impl Staging {
         let lock = File::open(&folder)?;
         // Some network file systems have no locks, and writing must still work there.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(io::Error::new(
-                io::ErrorKind::ResourceBusy,
-                "another process is writing it",
-            ));
+            let cause = "another process is writing it";
+            return Err(io::Error::new(io::ErrorKind::ResourceBusy, cause));
         }
         for entry in fs::read_dir(&folder)? {
             let path = entry?.path();

@@ -12,7 +12,7 @@ mod write;
 pub use atomic::{replace, replace_file, replace_file_or_link, replace_folder};
 pub use error::{Error, Result};
 pub use read::{
-    BYTE_ORDER_MARK, into_text, open_regular, parse_json, read, read_file_or_pipe, read_json,
-    read_text,
+    BYTE_ORDER_MARK, into_text, is_plain_name, open_regular, parse_json, read, read_file_or_pipe,
+    read_json, read_text,
 };
 pub use write::{Output, write, write_json};

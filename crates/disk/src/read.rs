@@ -14,6 +14,12 @@ const MAX_BYTES: u64 = 256 << 20;
 /// What some editors put before UTF-8 text.
 pub const BYTE_ORDER_MARK: &str = "\u{FEFF}";
 
+/// Whether a name from or for the hub is safe as one part of a path and of a URL.
+pub fn is_plain_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
 /// A file to read at any offset, and its length.
 pub fn open_regular(path: &Path) -> Result<(File, u64)> {
     // Opening a pipe could wait for ever.

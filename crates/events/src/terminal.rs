@@ -10,25 +10,21 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(is_unsafe) {
         return Cow::Borrowed(text);
     }
-    let mut safe = String::with_capacity(text.len());
-    for character in text.chars() {
-        if is_unsafe(character) {
-            safe.extend(character.escape_default());
-        } else {
-            safe.push(character);
-        }
-    }
-    Cow::Owned(safe)
+    Cow::Owned(escape_unsafe(text, |character| character.escape_default().to_string()))
 }
 
 /// One line of JSON that is safe for a terminal and still means the same. JSON itself lets a
 /// string hold some of the characters that [`printable`] would spell in a way that is not JSON.
 pub fn printable_json(value: &impl serde::Serialize) -> String {
     let json = serde_json::to_string(value).expect("every key is a string");
-    let mut safe = String::with_capacity(json.len());
-    for character in json.chars() {
+    escape_unsafe(&json, |character| format!("\\u{:04x}", u32::from(character)))
+}
+
+fn escape_unsafe(text: &str, escape: fn(char) -> String) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
         if is_unsafe(character) {
-            safe += &format!("\\u{:04x}", u32::from(character));
+            safe += &escape(character);
         } else {
             safe.push(character);
         }

@@ -82,7 +82,7 @@ impl Base {
         Ok(())
     }
 
-    /// Writes the fingerprint into an adapter's folder. It reads only the tensors that nothing has.
+    /// Writes the fingerprint into an adapter's folder. It reads only the tensors with no hash yet.
     pub fn write_fingerprint(&self, adapter: &Path) -> Result<()> {
         for name in self.weight_names() {
             let is_seen = self.seen().contains_key(name);

@@ -30,13 +30,11 @@ pub(crate) fn read(folder: &Path) -> Result<(Config, Tensors)> {
     } else if folder.join(INDEX).exists() {
         read_shards(folder)?
     } else {
-        return Err(Error::file(
-            folder,
-            format!(
-                "there is no {WEIGHTS} or {INDEX}. Convert other weights with `save_pretrained` in \
-                 transformers, or name the {CONFIG} itself to start from random weights"
-            ),
-        ));
+        let problem = format!(
+            "there is no {WEIGHTS} or {INDEX}. Convert other weights with `save_pretrained` in \
+             transformers, or name the {CONFIG} itself to start from random weights"
+        );
+        return Err(Error::file(folder, problem));
     };
     // Old files hold RoPE's frequencies, which `transformers` also ignores.
     tensors.retain(|name, _| !name.ends_with(".rotary_emb.inv_freq"));
@@ -79,13 +77,10 @@ fn read_shards(folder: &Path) -> Result<Tensors> {
         held.retain(|name, _| weight_map.get(name).is_none_or(|listed| listed == shard));
         tensors.extend(held);
     }
-    match weight_map.iter().find(|(name, _)| !tensors.contains_key(*name)) {
-        Some((name, shard)) => Err(Error::file(
-            &folder.join(shard),
-            format!("the tensor {name:?} is missing, though {INDEX} lists it; download it again"),
-        )),
-        None => Ok(tensors),
-    }
+    let missing = weight_map.iter().find(|(name, _)| !tensors.contains_key(*name));
+    let Some((name, shard)) = missing else { return Ok(tensors) };
+    let cause = format!("the tensor {name:?} is missing, though {INDEX} lists it");
+    Err(Error::file(&folder.join(shard), format!("{cause}; download it again")))
 }
 
 /// A tied model's file may hold its table under either name, or under both.

@@ -26,8 +26,9 @@ mod source;
 mod tensors;
 mod vocabulary;
 
+pub use anetrain_disk::is_plain_name;
 pub use anetrain_ir::Float;
 pub use error::{Error, Result};
 pub use model::{Kind, ModelWeights, StoredModel, Trained};
-pub use open::{Resolver, is_hub_id, is_plain_name};
+pub use open::{Resolver, is_hub_id};
 pub use side_files::SideFiles;

@@ -100,17 +100,15 @@ pub(crate) fn locate(
     }
     let (mut offset, mut tensors) = (header, Tensors::new());
     for (part, bytes) in parts {
-        if let Part::Tensor(name, shape, linear) = part {
-            let mut stored = StoredTensor::new(source, offset, Float::F32, shape);
-            if matches!(linear, Some(Linear::Query | Linear::Key)) {
-                stored.rows = Some(neighbour_rows(stored.shape[0], config.heads.size).into());
-            }
-            tensors.insert(name, stored);
-        } else {
-            let shape = vec![config.context, config.heads.size];
-            tensors
-                .insert(ROPE_TABLES.into(), StoredTensor::new(source, offset, Float::F32, shape));
+        let (name, shape, linear) = match part {
+            Part::Tensor(name, shape, linear) => (name, shape, linear),
+            Part::RopeTables => (ROPE_TABLES.into(), vec![config.context, config.heads.size], None),
+        };
+        let mut stored = StoredTensor::new(source, offset, Float::F32, shape);
+        if matches!(linear, Some(Linear::Query | Linear::Key)) {
+            stored.rows = Some(neighbour_rows(stored.shape[0], config.heads.size).into());
         }
+        tensors.insert(name, stored);
         offset += bytes;
     }
     Ok(tensors)
@@ -134,11 +132,8 @@ pub(crate) fn read(source: &Arc<Source>) -> Result<(Config, Tensors)> {
              Face folder, a llama2.c model or a maderix/ANE checkpoint"
         ))
     })?;
-    let with_size = |part: Part| {
-        let bytes = part.bytes(&config);
-        (part, bytes)
-    };
-    let parts = layout(&config, version).into_iter().map(with_size).collect();
-    let tensors = locate(source, &config, header, parts)?;
+    let parts = layout(&config, version);
+    let bytes: Vec<_> = parts.iter().map(|part| part.bytes(&config)).collect();
+    let tensors = locate(source, &config, header, parts.into_iter().zip(bytes).collect())?;
     Ok((config, tensors))
 }

@@ -18,22 +18,9 @@ const HEADER_BYTES: u64 = 96;
 
 /// Also returns what the user should know about the conversion.
 pub(crate) fn read(source: &Arc<Source>) -> Result<(Config, Tensors, String)> {
-    let [
-        _,
-        version,
-        _,
-        _,
-        layers,
-        vocabulary,
-        width,
-        hidden,
-        heads,
-        context,
-        ..,
-        key_value,
-        head_size,
-        _,
-    ] = source.header::<24>()?;
+    let header = source.header::<24>()?;
+    let [_, version, _, _, layers, vocabulary, width, hidden, heads, context, ..] = header;
+    let [.., key_value, head_size, _] = header;
     let (key_value, head_size, caveat) = match version {
         4 => (key_value, Some(head_size), ""),
         3 => (heads, None, "; version 3 is assumed to compute what version 4 does"),

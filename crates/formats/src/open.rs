@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anetrain_disk as disk;
+use anetrain_disk::{self as disk, is_plain_name};
 use anetrain_models::{PRESETS, preset};
 
 use crate::base::Base;
@@ -107,12 +107,6 @@ pub fn is_hub_id(name: &str) -> bool {
     let is_file = [".bin", ".json", ".safetensors"].iter().any(|ending| name.ends_with(ending));
     name.split_once('/').is_some_and(|(owner, model)| is_plain_name(owner) && is_plain_name(model))
         && !is_file
-}
-
-/// Whether a name from or for the hub is safe as one part of a path and of a URL.
-pub fn is_plain_name(name: &str) -> bool {
-    name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 /// Opens a model whose weights all lie at `path`. They must be those that `adapter` was trained on.

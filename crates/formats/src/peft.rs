@@ -7,7 +7,7 @@ use anetrain_disk as disk;
 use anetrain_models::{Architecture, Config, Linear, Lora};
 use serde_json::{Map, Value, json};
 
-use crate::peft_tables::Tables;
+use crate::peft_tables::{MERGE, Tables};
 use crate::tensors::{Tensors, check_complete};
 use crate::{Error, Result, safetensors};
 
@@ -56,25 +56,18 @@ impl Settings {
         let settings: Self = disk::read_json(&path)?;
         // Other starts, such as PiSSA, also change the base's weights.
         let keeps_base = |init: &str| matches!(init, "gaussian" | "eva" | "orthogonal");
-        let text = |key| settings.options.get(key).and_then(Value::as_str);
+        let text = |key| settings.option(key).as_str();
         let unsupported = [
             ("peft_type", text("peft_type") != Some("LORA")),
             ("bias", text("bias").is_some_and(|bias| bias != "none")),
             ("init_lora_weights", text("init_lora_weights").is_some_and(|init| !keeps_base(init))),
         ];
-        let mut all =
-            unsupported.into_iter().chain(UNSUPPORTED.map(|key| (key, settings.is_set(key))));
-        match all.find(|(_, refused)| *refused) {
-            Some((key, _)) => Err(Error::file(
-                &path,
-                format!(
-                    "`{key}` is {}, and anetrain supports plain LoRA only; merge the adapter with \
-                     PEFT's `merge_and_unload` and use the result",
-                    settings.option(key)
-                ),
-            )),
-            None => Ok(settings),
-        }
+        let flags = UNSUPPORTED.map(|key| (key, settings.is_set(key)));
+        let refused = unsupported.into_iter().chain(flags).find(|(_, refused)| *refused);
+        let Some((key, _)) = refused else { return Ok(settings) };
+        let value = settings.option(key);
+        let problem = format!("`{key}` is {value}, and anetrain supports plain LoRA only; {MERGE}");
+        Err(Error::file(&path, problem))
     }
 
     /// Null if it is missing.
@@ -83,12 +76,11 @@ impl Settings {
     }
 
     pub fn is_set(&self, key: &str) -> bool {
-        let off = [Value::Null, json!(false), json!([]), json!({})];
-        self.options.get(key).is_some_and(|value| !off.contains(value))
+        ![Value::Null, json!(false), json!([]), json!({})].contains(self.option(key))
     }
 
     fn lora(&self, targets: &[String]) -> Result<Lora, String> {
-        let number = |key| self.options.get(key).and_then(Value::as_f64);
+        let number = |key| self.option(key).as_f64();
         let (Some(rank), Some(alpha)) = (number("r"), number("lora_alpha")) else {
             return Err("`r` and `lora_alpha` must both be numbers; correct them".into());
         };
@@ -100,9 +92,9 @@ impl Settings {
     /// The linears that every layer must have factors for. A pattern or a list of layers may pick
     /// any subset, and then the file alone says which.
     fn promised(&self, linear: Linear) -> bool {
-        let listed = self.options.get("target_modules").and_then(Value::as_array);
+        let listed = self.option("target_modules").as_array();
         listed.is_some_and(|names| names.iter().any(|name| name == linear.name()))
-            && self.options.get("layers_to_transform").is_none_or(Value::is_null)
+            && self.option("layers_to_transform").is_null()
             && !self.is_set("exclude_modules")
     }
 }
@@ -145,13 +137,11 @@ impl Adapter {
     pub fn merge_into(&self, name: &str, weight: &mut [f32]) -> Result<()> {
         let Some(module) = name.strip_suffix(".weight") else { return Ok(()) };
         let [a, b] = Lora::factors_of(module);
-        let (Some(a), Some(b)) = (self.factor(&a)?, self.factor(&b)?) else { return Ok(()) };
-        add_product(&self.lora, &a, &b, weight);
+        let read = |name: &str| self.tensors.get(name).map(|stored| stored.values(name));
+        if let (Some(a), Some(b)) = (read(&a).transpose()?, read(&b).transpose()?) {
+            add_product(&self.lora, &a, &b, weight);
+        }
         Ok(())
-    }
-
-    fn factor(&self, name: &str) -> Result<Option<Vec<f32>>> {
-        self.tensors.get(name).map(|stored| stored.values(name)).transpose()
     }
 }
 

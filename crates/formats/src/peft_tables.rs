@@ -16,7 +16,7 @@ use crate::tensors::{StoredTensor, Tensors};
 use crate::vocabulary::resized;
 use crate::{Error, Result, hugging_face};
 
-const MERGE: &str = "merge the adapter with PEFT's `merge_and_unload` and use the result";
+pub const MERGE: &str = "merge the adapter with PEFT's `merge_and_unload` and use the result";
 
 /// An adapter's changes to one table, in the order in which they apply.
 #[derive(Clone, Debug, Default)]
@@ -227,12 +227,8 @@ impl Change {
         let (a, b) = (a.values(table)?, b.values(table)?);
         if table == EMBEDDING {
             // An embedding's factors make the transpose of its table.
-            add_product(
-                lora,
-                &transposed(&b, lora.rank),
-                &transposed(&a, a.len() / lora.rank),
-                values,
-            );
+            let vocabulary = a.len() / lora.rank;
+            add_product(lora, &transposed(&b, lora.rank), &transposed(&a, vocabulary), values);
         } else {
             add_product(lora, &a, &b, values);
         }

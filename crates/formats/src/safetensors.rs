@@ -27,19 +27,16 @@ pub(crate) fn read(path: &Path) -> Result<Tensors> {
     };
     let header = u64::from_le_bytes(start.as_chunks().0[0]);
     if header > MAX_HEADER_BYTES {
-        return Err(damaged(format!(
-            "a header of {header} bytes, where the limit is {MAX_HEADER_BYTES}"
-        )));
+        let cause = format!("a header of {header} bytes, where the limit is {MAX_HEADER_BYTES}");
+        return Err(damaged(cause));
     }
     // Parsing checks that the tensors are contiguous, and that each range fits its shape.
     let metadata: Metadata = serde_json::from_slice(&source.bytes(8, header as usize)?)
         .map_err(|error| damaged(error.to_string()))?;
     let expected = (8 + header).saturating_add(metadata.data_len() as u64);
     if expected != source.length {
-        return Err(damaged(format!(
-            "{} bytes, where its header implies {expected}",
-            source.length
-        )));
+        let cause = format!("{} bytes, where its header implies {expected}", source.length);
+        return Err(damaged(cause));
     }
     let mut tensors = Tensors::new();
     // Sorted, so that an error always names the same tensor.

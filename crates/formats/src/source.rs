@@ -29,10 +29,8 @@ impl Source {
 
     pub fn bytes(&self, offset: u64, count: usize) -> Result<Vec<u8>> {
         if offset.saturating_add(count as u64) > self.length {
-            return Err(self.problem(format!(
-                "the file is cut short at {} bytes; download or copy it again",
-                self.length
-            )));
+            let cause = format!("the file is cut short at {} bytes", self.length);
+            return Err(self.problem(format!("{cause}; download or copy it again")));
         }
         let mut bytes = vec![0; count];
         self.fill(offset, &mut bytes)?;

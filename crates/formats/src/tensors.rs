@@ -28,15 +28,8 @@ pub(crate) struct StoredTensor {
 
 impl StoredTensor {
     pub fn new(source: &Arc<Source>, offset: u64, float: Float, shape: Vec<usize>) -> Self {
-        Self {
-            source: source.clone(),
-            offset,
-            float,
-            shape,
-            rows: None,
-            columns: None,
-            factor: 1.0,
-        }
+        let source = source.clone();
+        Self { source, offset, float, shape, rows: None, columns: None, factor: 1.0 }
     }
 
     pub fn elements(&self) -> usize {
@@ -128,10 +121,8 @@ pub(crate) fn check_complete(path: &Path, tensors: &Tensors, params: &[&Param]) 
             } else {
                 "use the config that belongs to these weights, or fetch them again"
             };
-            return Err(Error::file(
-                path,
-                format!("the tensor {} is missing; {advice}", param.name),
-            ));
+            let problem = format!("the tensor {} is missing; {advice}", param.name);
+            return Err(Error::file(path, problem));
         };
         stored.check_shape(param)?;
     }

@@ -85,7 +85,7 @@ impl StoredModel {
         self.change_to(table).map_or(Ok(()), place)
     }
 
-    /// The same, but for an adapter's trained rows.
+    /// Like [`StoredModel::read_table`], without an adapter's trained rows.
     pub(crate) fn read_frozen_table(&self, table: &str, into: &mut [f32]) -> Result<()> {
         let (width, change) = (self.config().width, self.change_to(table));
         let (stored, new) = into.split_at_mut(self.stored_rows(table) * width);

@@ -151,11 +151,9 @@ fn heads(fields: Fields<'_>, family: &Family, width: usize) -> Result<Heads> {
 /// Options of these families and of their near relatives, which share a `model_type` at times.
 fn refuse_other_mathematics(fields: Fields<'_>) -> Result<()> {
     if fields.get("quantization_config").is_some() {
-        return Err(Error::Unsupported(
-            "the model has a `quantization_config`, and anetrain reads only f32, f16 and bf16 \
-             weights; use the model that it was quantised from"
-                .into(),
-        ));
+        let rule = "the model has a `quantization_config`, and anetrain reads only f32, f16 and \
+                    bf16 weights; use the model that it was quantised from";
+        return Err(Error::Unsupported(rule.into()));
     }
     if fields.text("hidden_act")? != Some("swish") {
         fields.refuse_unless("hidden_act", &json!("silu"))?;

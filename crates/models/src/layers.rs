@@ -46,9 +46,8 @@ impl<'b> Block<'_, 'b> {
     /// Applies each linear that reads a site.
     fn project<const N: usize>(self, x: Expr<'b>, site: Site) -> [Expr<'b>; N] {
         let rounded = self.rounded(x, site.input_scale(self.index));
-        std::array::from_fn(|i| {
-            self.linear(rounded.unwrap_or(x), site.linears()[i], rounded.is_some())
-        })
+        let (input, int8) = (rounded.unwrap_or(x), rounded.is_some());
+        std::array::from_fn(|i| self.linear(input, site.linears()[i], int8))
     }
 
     fn linear(self, x: Expr<'b>, linear: Linear, int8: bool) -> Expr<'b> {
@@ -93,12 +92,8 @@ impl<'b> Block<'_, 'b> {
     /// `x` on the int8 grid, if the model has a scale of this name.
     fn rounded(self, x: Expr<'b>, scale: String) -> Option<Expr<'b>> {
         let &value = self.model.int8.as_ref()?.0.get(&scale)?;
-        Some(x.fake_quant(self.builder.declare(
-            scale,
-            Type::Vector(1),
-            Init::Constant(value),
-            false,
-        )))
+        let scale = self.builder.declare(scale, Type::Vector(1), Init::Constant(value), false);
+        Some(x.fake_quant(scale))
     }
 
     fn base_parameter(self, name: String, ty: Type, init: Init) -> Expr<'b> {

@@ -46,12 +46,10 @@ impl HuggingFace {
             }
         }
         let added = inner.get_added_vocabulary().get_vocab();
-        let missing: Vec<_> = markers
-            .iter()
-            .filter(|marker| !added.contains_key(*marker) && inner.token_to_id(marker).is_some())
-            .map(|marker| AddedToken::from(marker.as_str(), true))
-            .collect();
-        inner.add_special_tokens(missing)?;
+        let missing = markers.iter().filter(|marker| !added.contains_key(*marker));
+        let known = missing.filter(|marker| inner.token_to_id(marker).is_some());
+        let tokens: Vec<_> = known.map(|marker| AddedToken::from(marker.as_str(), true)).collect();
+        inner.add_special_tokens(tokens)?;
 
         let around = tokens_around(&inner)?;
         inner.with_post_processor(None::<PostProcessorWrapper>);

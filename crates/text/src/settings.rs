@@ -63,9 +63,8 @@ impl Settings {
         tokenizer.insert("clean_up_tokenization_spaces".into(), false.into());
         let stop = (!stop.is_empty()).then_some(stop);
         let generation = json!({ "bos_token_id": start, "eos_token_id": stop });
-        for (name, config) in
-            [(TOKENIZER_CONFIG, tokenizer.into()), (GENERATION_CONFIG, generation)]
-        {
+        let configs = [(TOKENIZER_CONFIG, tokenizer.into()), (GENERATION_CONFIG, generation)];
+        for (name, config) in configs {
             self.files.entry(name.into()).or_insert(format!("{config:#}\n"));
         }
     }

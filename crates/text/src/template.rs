@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value};
+use minijinja_contrib::pycompat;
 
 use crate::{Error, Result, python};
 
@@ -41,8 +42,7 @@ impl Template {
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.map_err(failure)?);
         environment.set_fuel(Some(MAX_INSTRUCTIONS));
-        environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_unknown_method_callback(pycompat::unknown_method_callback);
         environment.add_filter("tojson", python::to_json);
         // `minijinja` would take `none` for an empty list, and templates test their tools this way.
         environment

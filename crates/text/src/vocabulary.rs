@@ -74,9 +74,8 @@ impl Tokenizer {
             Model::HuggingFace(model) if is_bpe && model.byte_level => Style::ByteLevel,
             Model::HuggingFace(model) if is_bpe && model.byte_fallback => Style::SentencePiece,
             Model::HuggingFace(_) => {
-                return Err(Error::Tokenizer(
-                    "the tokenizer is neither byte-level BPE nor BPE with byte fallback".into(),
-                ));
+                let cause = "the tokenizer is neither byte-level BPE nor BPE with byte fallback";
+                return Err(Error::Tokenizer(cause.into()));
             }
         };
         let merges = json["model"]["merges"].as_array().into_iter().flatten();
@@ -91,13 +90,12 @@ impl Tokenizer {
                 Model::Llama2c(model) => model.scores[id as usize],
                 _ => -(*ranks.get(&text).unwrap_or(&merges.len()) as f32),
             };
-            let kind = match self.model() {
+            let is_byte = style == Style::SentencePiece && fallback_byte(&text).is_some();
+            let kind = match id {
                 _ if json["model"]["unk_token"] == *text => PieceKind::Unknown,
-                _ if self.is_special(id) => PieceKind::Control,
-                _ if style == Style::SentencePiece && fallback_byte(&text).is_some() => {
-                    PieceKind::Byte
-                }
-                Model::HuggingFace(model) if model.is_added(id) => PieceKind::UserDefined,
+                id if self.is_special(id) => PieceKind::Control,
+                _ if is_byte => PieceKind::Byte,
+                id if self.is_added(id) => PieceKind::UserDefined,
                 _ => PieceKind::Normal,
             };
             Piece { text, score, kind }

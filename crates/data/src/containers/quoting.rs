@@ -6,6 +6,9 @@ use std::sync::mpsc::Sender;
 
 use super::{MAX_ROW_BYTES, too_long};
 
+const STRAY_QUOTE: &str = "a cell opens with a quote and does not end with one; put the whole cell \
+                           in quotes, and double each quote inside it";
+
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct Malformed {
@@ -72,21 +75,13 @@ impl<R> Strict<R> {
             }
             _ if byte == self.separator => State::CellStart,
             (State::AfterQuote, b' ') => State::AfterQuote,
-            (State::AfterQuote, _) => return Err(self.stray_quote()),
+            (State::AfterQuote, _) => return Err(self.malformed(STRAY_QUOTE.into())),
             (State::CellStart | State::Unquoted, _) => State::Unquoted,
         };
         if self.row_bytes > MAX_ROW_BYTES {
             return Err(self.malformed(format!("{}; shorten it, or close its quotes", too_long())));
         }
         Ok(())
-    }
-
-    fn stray_quote(&self) -> io::Error {
-        self.malformed(
-            "a cell opens with a quote and does not end with one; put the whole cell in quotes, \
-             and double each quote inside it"
-                .into(),
-        )
     }
 
     fn malformed(&self, cause: String) -> io::Error {
@@ -99,7 +94,7 @@ impl<R: Read> Read for Strict<R> {
         loop {
             let (count, mut kept) = (self.bytes.read(into)?, 0);
             if count == 0 && self.state == State::Quoted {
-                return Err(self.stray_quote());
+                return Err(self.malformed(STRAY_QUOTE.into()));
             }
             for at in 0..count {
                 if !(self.is_spaced && self.state == State::CellStart && into[at] == b' ') {

@@ -32,9 +32,8 @@ pub fn rows<'a>(path: &'a Path, known: KnownNames, warnings: &mut Vec<String>) -
         return Err(Error::file(path, format!("two columns are named {name:?}; rename one")));
     }
     if row > 0 {
-        let path = path.display();
-        warnings
-            .push(format!("{path}: the header is row {}, and no row above it is read", row + 1));
+        let warning = format!("the header is row {}, and no row above it is read", row + 1);
+        warnings.push(format!("{}: {warning}", path.display()));
     }
     let (sender, row_lines) = std::sync::mpsc::channel();
     let bytes = Strict::new(Cursor::new(head).chain(file), separator, is_spaced, sender);
@@ -85,9 +84,9 @@ impl Header {
     }
 }
 
-/// The first row with names that a layout knows. One such name counts only down to where the table
-/// seems to start, since a cell of data may say `text` too. With none, the header is that start,
-/// so that the layout's error can list its names.
+/// The first row with names that a layout knows. A row with only one such name counts only if it is
+/// no lower than where the table seems to start, since a cell of data may say `text` too. If no row
+/// has any, the header is the table's first row, so that the layout's error can list its names.
 fn find_header(path: &Path, head: &[u8], known: KnownNames) -> Result<Option<Header>> {
     let mut rows = Vec::new();
     for separator in separators(path) {

@@ -80,15 +80,15 @@ pub struct Interpreter<'a> {
 }
 
 impl Interpreter<'_> {
+    /// The fields that the options name for the text, the prompt and the completion.
+    fn named_fields(&self) -> [Option<&str>; 3] {
+        let data = self.options.data;
+        [self.options.text_field, data.prompt_field.as_deref(), data.completion_field.as_deref()]
+    }
+
     /// How many of a table's cells are names that the options give, or else that a layout has.
     pub fn known_names(&self, cells: &[String]) -> usize {
-        let data = self.options.data;
-        let named = [
-            self.options.text_field,
-            data.prompt_field.as_deref(),
-            data.completion_field.as_deref(),
-        ];
-        let named: Vec<_> = named.into_iter().flatten().collect();
+        let named: Vec<_> = self.named_fields().into_iter().flatten().collect();
         let known = if named.is_empty() { &LAYOUT_FIELDS[..] } else { &named };
         known.iter().filter(|name| cells.iter().any(|cell| cell.eq_ignore_ascii_case(name))).count()
     }
@@ -108,15 +108,10 @@ impl Interpreter<'_> {
     }
 
     fn layout(&self, row: &Remaining) -> Option<Layout> {
-        let data = self.options.data;
-        match (
-            self.options.text_field,
-            data.prompt_field.as_deref(),
-            data.completion_field.as_deref(),
-        ) {
-            (Some(_), ..) => Some(Layout::NamedText),
-            (_, Some("prompt"), Some("completion")) => Some(Layout::PromptAndCompletion),
-            (_, Some(_), _) => Some(Layout::NamedPair),
+        match self.named_fields() {
+            [Some(_), ..] => Some(Layout::NamedText),
+            [_, Some("prompt"), Some("completion")] => Some(Layout::PromptAndCompletion),
+            [_, Some(_), _] => Some(Layout::NamedPair),
             // Fields that are null count only if no others do, as in a table's row of blank cells.
             _ => self
                 .by_fields(&|name| row.has(name))
@@ -128,15 +123,13 @@ impl Interpreter<'_> {
     fn by_fields(&self, has: &dyn Fn(&str) -> bool) -> Option<Layout> {
         // With no template, a row's ready-made text is better than its parts.
         let takes_parts = !(has("text") && self.options.joins());
+        let is_alpaca = has("instruction") && (has("output") || !self.needs_answers);
         let fitting = [
             (Layout::Preferences, has("chosen") && has("rejected")),
             (Layout::Messages, has("messages")),
             (Layout::PromptAndCompletion, has("completion") || (has("prompt") && !has("text"))),
             (Layout::ShareGpt, takes_parts && (has("conversations") || has("conversation"))),
-            (
-                Layout::Alpaca,
-                takes_parts && has("instruction") && (has("output") || !self.needs_answers),
-            ),
+            (Layout::Alpaca, takes_parts && is_alpaca),
             (Layout::Text, has("text")),
         ];
         fitting.into_iter().find(|(_, fits)| *fits).map(|(layout, _)| layout)
@@ -248,10 +241,8 @@ impl Interpreter<'_> {
         let is_text = !prompt.is_array() && !completion.is_array();
         if is_text && (!is_chat || self.options.joins()) {
             let prompt = text_of(prompt_name, prompt)?.unwrap_or_default();
-            return Ok(Example::Joined {
-                prompt,
-                completion: text_of(completion_name, completion)?,
-            });
+            let completion = text_of(completion_name, completion)?;
+            return Ok(Example::Joined { prompt, completion });
         }
         if prompt.as_str().is_some_and(|text| text.trim().is_empty()) {
             return Ok(Example::Skipped("have no prompt"));
@@ -281,9 +272,8 @@ impl Interpreter<'_> {
         }
         let mut messages = Vec::new();
         for exchange in list_of("history", row.take("history").unwrap_or_default())? {
-            let Some([Value::String(question), Value::String(answer)]) =
-                exchange.as_array().map(Vec::as_slice)
-            else {
+            let pair = exchange.as_array().map(Vec::as_slice);
+            let Some([Value::String(question), Value::String(answer)]) = pair else {
                 return Err(mistyped("history", &exchange, "pairs of a question and an answer"));
             };
             messages.extend([Message::new("user", question), Message::new("assistant", answer)]);

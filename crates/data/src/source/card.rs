@@ -28,30 +28,23 @@ pub fn subset(root: &Path, files: &[PathBuf], wanted: Option<&str>) -> Result<Su
     };
     let Some(config) = configs.iter().find(is_chosen) else {
         let names = configs.iter().take(50).map(name).collect::<Vec<_>>().join(", ");
-        return match (wanted, configs.is_empty()) {
-            (None, true) => Ok(Subset::Unsorted(PathBuf::new())),
-            (Some(_), true) => {
-                Err(Error::Setting("the data has no subsets; leave out --subset".into()))
-            }
-            (_, false) => Err(Error::Setting(format!(
-                "choose one of the data's subsets with --subset: {names}"
-            ))),
+        let cause = match (wanted, configs.is_empty()) {
+            (None, true) => return Ok(Subset::Unsorted(PathBuf::new())),
+            (Some(_), true) => "the data has no subsets; leave out --subset".into(),
+            (_, false) => format!("choose one of the data's subsets with --subset: {names}"),
         };
+        return Err(Error::Setting(cause));
     };
     let folder = Path::new(config["data_dir"].as_str().unwrap_or_default());
     let mut splits = Splits::new();
     for entry in one_or_more(&config["data_files"]) {
         let split = canonical(entry["split"].as_str().unwrap_or(TRAIN));
         for pattern in one_or_more(entry.get("path").unwrap_or(entry)) {
-            let text = pattern.as_str().map(|text| text.trim_start_matches("./"));
-            let glob =
-                text.and_then(|text| Pattern::new(&folder.join(text).to_string_lossy()).ok());
-            let glob = glob.ok_or_else(|| {
-                Error::file(
-                    &path,
-                    format!("{pattern} is no pattern of files; name the files themselves"),
-                )
-            })?;
+            let full = pattern.as_str().map(|text| folder.join(text.trim_start_matches("./")));
+            let Some(Ok(glob)) = full.map(|full| Pattern::new(&full.to_string_lossy())) else {
+                let cause = format!("{pattern} is no pattern of files; name the files themselves");
+                return Err(Error::file(&path, cause));
+            };
             let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
             let matching = files.iter().filter(|file| glob.matches_path_with(file, options));
             splits.entry(split.clone()).or_default().extend(matching.cloned());

@@ -1,7 +1,5 @@
 //! Which files under a folder may be data, and what kind each is.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anetrain_disk as disk;
@@ -161,15 +159,10 @@ pub fn is_never_data(path: &Path) -> bool {
 
 /// Such a model starts with five sizes as i32. As u16 ids, every other token would be 0.
 fn is_llama2c_model(path: &Path) -> bool {
-    let mut header = [0; 20];
-    let is_read = path.is_file()
-        && File::open(path).and_then(|mut file| file.read_exact(&mut header)).is_ok();
-    let sizes = header.as_chunks().0.iter().map(|&size| u32::from_le_bytes(size));
-    let [width, hidden, layers, heads, key_heads] = sizes.collect::<Vec<_>>()[..] else {
-        return false;
-    };
-    is_read
-        && [width, hidden, layers, heads, key_heads].iter().all(|size| (1..1 << 16).contains(size))
+    let Some(header) = token_file::first_bytes::<20>(path) else { return false };
+    let sizes = bytemuck::cast::<_, [u32; 5]>(header).map(u32::from_le);
+    let [width, _hidden, _layers, heads, key_heads] = sizes;
+    sizes.iter().all(|size| (1..1 << 16).contains(size))
         && width.is_multiple_of(heads)
         && heads.is_multiple_of(key_heads)
 }

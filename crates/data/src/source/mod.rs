@@ -86,9 +86,8 @@ impl Source {
         let is_local = matches!(location, Location::Folder);
         // `save_to_disk` of the `datasets` library writes Arrow files, beside JSON that is no data.
         let is_saved = listing.iter().any(|file| file.ends_with("state.json"));
-        if let Some(saved) =
-            listing.iter().find(|file| is_saved && inner_extension(file) == "arrow")
-        {
+        let arrow = listing.iter().find(|file| is_saved && inner_extension(file) == "arrow");
+        if let Some(saved) = arrow {
             Kind::of_named_file(&name.join(saved))?;
         }
         let (data, mut others): (Vec<_>, Vec<_>) =
@@ -102,11 +101,9 @@ impl Source {
                 let within = data.iter().filter_map(|file| file.strip_prefix(&folder).ok());
                 let (mut splits, unnamed) = names::sort(within.map(PathBuf::from).collect());
                 others.splice(..0, unnamed);
+                let local_folder = is_local.then(|| root.join(&folder));
                 for files in splits.values_mut() {
-                    others.splice(
-                        ..0,
-                        take_strays(Some(root.join(&folder)).filter(|_| is_local), files),
-                    );
+                    others.splice(..0, take_strays(local_folder.as_deref(), files));
                     files.iter_mut().for_each(|file| *file = folder.join(&file));
                 }
                 splits
@@ -116,12 +113,10 @@ impl Source {
             return Err(Error::file(name, format!("there is no {KINDS} here; give other --data")));
         }
         let left_out = others.first().map(|first| {
+            let (name, count, first) = (name.display(), others.len(), first.display());
             format!(
-                "{}: left out {} of the files, such as {}, which belong to no split or are not of \
-                 its kind",
-                name.display(),
-                others.len(),
-                first.display(),
+                "{name}: left out {count} of the files, such as {first}, which belong to no split \
+                 or are not of its kind"
             )
         });
         Ok(Self { name: name.into(), location, splits, warnings: left_out.into_iter().collect() })
@@ -154,12 +149,8 @@ impl Source {
         let is_plain = |file: &&PathBuf| {
             let name = file.file_prefix().unwrap_or_default().to_string_lossy();
             // A shard's name goes on with its numbers, as in `test-00000-of-00001`.
-            canonical(
-                name.split(|c: char| c.is_ascii_digit())
-                    .next()
-                    .unwrap_or_default()
-                    .trim_end_matches('-'),
-            ) == split
+            let before_numbers = name.split(|c: char| c.is_ascii_digit()).next();
+            canonical(before_numbers.unwrap_or_default().trim_end_matches('-')) == split
         };
         let files = self.splits.get(split)?;
         let example = files.iter().find(|file| !is_plain(file))?.display();
@@ -195,27 +186,23 @@ impl Source {
     }
 }
 
-/// `owner/name` with any `@revision`, unless that is a path, or more likely a slip in one.
+/// `owner/name` with any `@revision`, unless `owner` exists here or `name` is like a data file's.
 fn hub_id(path: &Path) -> Option<&str> {
-    let is_plain = |name: &str| {
-        name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
     let id = path.to_str()?;
     let (owner, name) = id.split_once('@').map_or(id, |(id, _revision)| id).split_once('/')?;
     let is_local = Path::new(owner).exists() || Kind::named(path).is_some();
-    Some(id).filter(|_| is_plain(owner) && is_plain(name) && !is_local)
+    Some(id).filter(|_| disk::is_plain_name(owner) && disk::is_plain_name(name) && !is_local)
 }
 
 /// Notes beside tables, and a stray `.json` or `.csv` among notes, are no data. Takes out of
 /// `files` the kind of which there are fewer bytes in `folder`, or on the hub fewer files.
-fn take_strays(folder: Option<PathBuf>, files: &mut Vec<PathBuf>) -> Vec<PathBuf> {
+fn take_strays(folder: Option<&Path>, files: &mut Vec<PathBuf>) -> Vec<PathBuf> {
     let is_prose = |file: &PathBuf| Kind::named(file) == Some(Kind::Text);
     let is_table = |file: &PathBuf| match Kind::named(file) {
         Some(Kind::Rows(Container::Json)) => files::inner_extension(file) == "json",
         kind => matches!(kind, Some(Kind::Rows(_))),
     };
-    let bytes = |file: &PathBuf| Some(folder.as_ref()?.join(file).metadata().ok()?.len());
+    let bytes = |file: &PathBuf| Some(folder?.join(file).metadata().ok()?.len());
     let size = |file: &PathBuf| bytes(file).unwrap_or(1);
     let count = |is_kind: &dyn Fn(&PathBuf) -> bool| {
         files.iter().filter(|f| is_kind(f)).map(size).sum::<u64>()
@@ -233,10 +220,8 @@ fn check_one_format(name: &Path, split: &str, files: &[DataFile]) -> Result<()> 
         file.path.file_prefix().is_some_and(|stem| canonical(&stem.to_string_lossy()) == split)
     };
     let named: Vec<_> = files.iter().filter(is_named).collect();
-    let Some(pair) = named.windows(2).find(|p| stem(p[0]) == stem(p[1]) && p[0].kind != p[1].kind)
-    else {
-        return Ok(());
-    };
+    let clash = named.windows(2).find(|p| stem(p[0]) == stem(p[1]) && p[0].kind != p[1].kind);
+    let Some(pair) = clash else { return Ok(()) };
     let (one, other) = (pair[0].path.display(), pair[1].path.display());
     let cause = format!("both {one} and {other} could be the {split} split; keep one of them");
     Err(Error::file(name, cause))

@@ -46,11 +46,9 @@ pub(super) fn export_file(
     write: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
     refuse_sources(model, out)?;
+    let not_a_file = "this is a folder, and the format is a single file; give --out a file's name";
     match out.metadata() {
-        Ok(found) if found.is_dir() => Err(Error::file(
-            out,
-            "this is a folder, and the format is a single file; give --out a file's name",
-        )),
+        Ok(found) if found.is_dir() => Err(Error::file(out, not_a_file)),
         Ok(found) if !found.is_file() || found.len() > 0 && !is_marked(out) => Err(occupied(out)),
         _ => disk::replace(out, write),
     }

@@ -38,13 +38,12 @@ pub fn llama2c(model: &StoredModel, out: &Path) -> Result<()> {
 fn misfits(config: &Config) -> Vec<String> {
     let Features { qkv_bias, output_bias, ffn_bias, head_norms, sliding_window } = config.features;
     let (heads, base, epsilon) = (config.heads, config.rope.base, config.epsilon);
+    let head_size =
+        format!("a `head_dim` of {} where the format implies width / heads", heads.size);
     let checks = [
         (qkv_bias || output_bias || ffn_bias, "biases".into()),
         (head_norms, "q/k norms".into()),
-        (
-            heads.query * heads.size != config.width,
-            format!("a `head_dim` of {} where the format implies width / heads", heads.size),
-        ),
+        (heads.query * heads.size != config.width, head_size),
         (base != 10_000.0, format!("a RoPE base (`rope_theta`) of {base} in place of 10000")),
         (config.rope.scaling != RopeScaling::None, "RoPE scaling".into()),
         (epsilon != 1e-5, format!("an `rms_norm_eps` of {epsilon:e} in place of 1e-5")),
@@ -58,11 +57,8 @@ fn write(model: &StoredModel, mut output: Output) -> Result<()> {
     let (weights, heads) = (model.weights(&program), config.heads);
     let sizes = [config.width, config.hidden, config.layers, heads.query, heads.key_value];
     let vocabulary = config.vocabulary as i32 * if config.tied { 1 } else { -1 };
-    for field in
-        sizes.map(|size| size as i32).into_iter().chain([vocabulary, config.context as i32])
-    {
-        output.put(&field.to_le_bytes())?;
-    }
+    output.put(bytemuck::cast_slice(&sizes.map(|size| size as i32)))?;
+    output.put(bytemuck::cast_slice(&[vocabulary, config.context as i32]))?;
     for part in layout(config, 0) {
         match part {
             Part::Tensor(name, shape, linear) => {

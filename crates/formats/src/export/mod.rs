@@ -22,11 +22,9 @@ pub fn hugging_face(model: &StoredModel, out: &Path, float: Float) -> Result<()>
 /// Writes the model's adapter alone.
 pub fn peft(model: &StoredModel, out: &Path, float: Float) -> Result<()> {
     if model.lora().is_none() {
-        return Err(Error::Refused(
-            "the model has no LoRA adapter for the `peft` format to hold; use `--format hf`, or \
-             train one with `--lora-rank`"
-                .into(),
-        ));
+        let problem = "the model has no LoRA adapter for the `peft` format to hold; use `--format \
+                       hf`, or train one with `--lora-rank`";
+        return Err(Error::Refused(problem.into()));
     }
     write_folder(model, out, float)
 }

@@ -36,9 +36,6 @@ pub(super) fn window(config: Fields<'_>, layers: usize) -> Result<Option<usize>>
             config.get("max_window_layers").and_then(Value::as_u64).unwrap_or(28) < layers as u64
         }
     };
-    if some_layer_slides && config.flag("use_sliding_window")? {
-        sliding_window(config)
-    } else {
-        Ok(None)
-    }
+    let is_used = some_layer_slides && config.flag("use_sliding_window")?;
+    if is_used { sliding_window(config) } else { Ok(None) }
 }

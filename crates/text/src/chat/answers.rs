@@ -120,12 +120,11 @@ impl Search<'_> {
     /// The chat as inference meets it: the generation prompt, and then the last answer. Some
     /// templates write a system message only into such a prompt, and some drop all reasoning.
     fn reassemble(&self) -> Result<Rendering> {
-        let (mut whole, through) =
-            (self.render(self.last, true)?, self.render(self.last + 1, false)?);
+        let mut whole = self.render(self.last, true)?;
+        let through = self.render(self.last + 1, false)?;
         let (mut start, _) = start_of_answer(&through, &whole);
-        let lacks_reasoning = self
-            .missing(&through)
-            .any(|piece| piece.message == self.last && piece.kind == Kind::Reasoning);
+        let mut missing = self.missing(&through).filter(|piece| piece.message == self.last);
+        let lacks_reasoning = missing.any(|piece| piece.kind == Kind::Reasoning);
         let may_reason =
             self.dialect.has_think_tags && !whole.text.trim_end().ends_with(END_OF_REASONING);
         if lacks_reasoning && may_reason {
@@ -172,7 +171,7 @@ fn start_of_answer(whole: &Rendering, prompt: &Rendering) -> (usize, bool) {
     match whole.end_of(prompt) {
         (start, true) => (start, true),
         (parting, false) => {
-            // Reasoning that opens otherwise than the prompt has it trains from its tag on.
+            // If the two part just after `<think>`, the answer starts with that tag.
             let before = &whole.text[..marker_at(&whole.text, parting).start];
             (before.trim_end().strip_suffix("<think>").unwrap_or(before).len(), false)
         }

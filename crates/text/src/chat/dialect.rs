@@ -63,10 +63,8 @@ impl Dialect {
             closing: Closing::default(),
             generation_prompt: String::new(),
         };
-        let mut plain = Conversation {
-            messages: vec![Message::new("user", "?"), Message::new("assistant", ANSWER)],
-            ..Conversation::default()
-        };
+        let messages = vec![Message::new("user", "?"), Message::new("assistant", ANSWER)];
+        let mut plain = Conversation { messages, ..Conversation::default() };
         let mut text = dialect.trial(&plain);
         if !text.contains(ANSWER) {
             dialect.takes_parts = true;
@@ -190,11 +188,8 @@ impl Closing {
         let last = run.clone().find(is_stop).or_else(|| run.next());
         let length = last.map_or(after.trim_end().len(), |at| offsets[at].1);
         let (end_of_turn, epilogue) = after.split_at(after.floor_char_boundary(length));
-        Ok(Self {
-            end_of_turn: end_of_turn.into(),
-            token: last.map(|at| ids[at]),
-            epilogue: epilogue.into(),
-        })
+        let token = last.map(|at| ids[at]);
+        Ok(Self { end_of_turn: end_of_turn.into(), token, epilogue: epilogue.into() })
     }
 }
 
@@ -219,10 +214,8 @@ fn tool_chat(result: Option<Value>) -> Conversation {
     };
     let function = json!({ "name": FUNCTION, "arguments": { "value": ARGUMENT } });
     let call = json!({ "id": "call00001", "type": "function", "function": function });
-    let mut messages = vec![
-        Message::new("user", "?"),
-        message(json!({ "role": "assistant", "tool_calls": [call] })),
-    ];
+    let calling = message(json!({ "role": "assistant", "tool_calls": [call] }));
+    let mut messages = vec![Message::new("user", "?"), calling];
     if let Some(content) = result {
         let reply = json!({ "role": "tool", "tool_call_id": "call00001", "content": content });
         messages.extend([message(reply), Message::new("assistant", ANSWER)]);

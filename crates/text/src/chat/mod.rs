@@ -156,13 +156,9 @@ impl Chat {
             let named = tokenizer.chat_templates().find(|(name, _)| *name == wanted);
             named.map(|(_, source)| Dialect::new(source, tokenizer)).transpose()
         };
-        let default = compile(DEFAULT)?.ok_or_else(|| {
-            Error::Template(
-                "the model has no chat template; use an instruct model or one that was tuned on \
-                 chats, or give a --chat-template"
-                    .into(),
-            )
-        })?;
+        let missing = "the model has no chat template; use an instruct model or one that was \
+                       tuned on chats, or give a --chat-template";
+        let default = compile(DEFAULT)?.ok_or_else(|| Error::Template(missing.into()))?;
         Ok(Self { tokenizer: tokenizer.clone(), default, tool_use: compile(TOOL_USE)? })
     }
 

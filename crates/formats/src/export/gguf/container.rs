@@ -66,9 +66,8 @@ fn q8_0(name: &str, block: &[f32; BLOCK]) -> Result<[u8; 2 + BLOCK]> {
     let scale = peak / 127.0;
     let stored = f16::from_f32(scale);
     if stored.is_infinite() {
-        return Err(Error::Refused(format!(
-            "{name} holds {peak}, which overflows Q8_0; use `--dtype f32`"
-        )));
+        let problem = format!("{name} holds {peak}, which overflows Q8_0; use `--dtype f32`");
+        return Err(Error::Refused(problem));
     }
     let inverse = if scale == 0.0 { 0.0 } else { scale.recip() };
     let mut bytes = [0; 2 + BLOCK];

@@ -98,13 +98,9 @@ struct Frame {
 impl Frame {
     fn learn(prompt: Prompter<'_>) -> Result<Self, String> {
         let around = |roles: &[&str]| prompt(roles).map(|text| split(&text, roles));
-        let (
-            Some([before_only, after_last]),
-            Some([before_first, after_earlier, before_later, _, before_last, _]),
-        ) = (around(&roles(1))?.and_then(as_array), around(&roles(3))?.and_then(as_array))
-        else {
-            return Err(UNTRANSLATABLE.into());
-        };
+        let (of_one, of_three) = (around(&roles(1))?, around(&roles(3))?);
+        let [before_only, after_last] = as_array(of_one)?;
+        let [before_first, after_earlier, before_later, _, before_last, _] = as_array(of_three)?;
         // If the template wants a question first, it gets an empty one.
         let greeting = around(&["assistant", "user"]).ok().flatten();
         let before_first_answer = greeting
@@ -159,8 +155,8 @@ fn split(prompt: &str, roles: &[&str]) -> Option<Vec<String>> {
     (!repeats).then_some(pieces)
 }
 
-fn as_array<const N: usize>(pieces: Vec<String>) -> Option<[String; N]> {
-    pieces.try_into().ok()
+fn as_array<const N: usize>(pieces: Option<Vec<String>>) -> Result<[String; N], &'static str> {
+    pieces.and_then(|pieces| pieces.try_into().ok()).ok_or(UNTRANSLATABLE)
 }
 
 /// One line of Go. The dash drops the white space before it, so the layout writes nothing.

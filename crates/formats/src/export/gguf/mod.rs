@@ -68,17 +68,15 @@ pub fn gguf(
     notices.extend(describe_model(&mut header, config));
     notices.extend(vocabulary::describe(&mut header, tokenizer, config.vocabulary)?);
 
+    let rename = |name: String, (ours, theirs): &(&str, &str)| name.replace(ours, theirs);
     for param in &program.params {
-        let name = NAMES
-            .iter()
-            .fold(param.name.clone(), |name, (ours, theirs)| name.replace(ours, theirs));
+        let name = NAMES.iter().fold(param.name.clone(), rename);
         header.tensor(&name, &shape(param.ty), type_of(param, ty));
     }
     let unfit = program.params.iter().filter(|param| ![F32, ty].contains(&type_of(param, ty)));
     if let count @ 1.. = unfit.count() {
-        notices.push(format!(
-            "{count} matrices stay in f16: Q8_0 needs rows of a multiple of {BLOCK}."
-        ));
+        let reason = format!("Q8_0 needs rows of a multiple of {BLOCK}");
+        notices.push(format!("{count} matrices stay in f16: {reason}."));
     }
     let stretched = matches!(config.rope.scaling, RopeScaling::Llama3 { .. });
     let divisors = stretched.then(|| config.rope.divisors(config.heads.size));
@@ -164,6 +162,5 @@ fn describe_model(header: &mut Header, config: &Config) -> Option<String> {
         header.key(&key("rope.scaling.type"), "linear");
         header.key(&key("rope.scaling.factor"), factor);
     }
-    window
-        .map(|window| format!("The file's context is the model's sliding window, {window} tokens."))
+    window.map(|size| format!("The file's context is the model's sliding window, {size} tokens."))
 }

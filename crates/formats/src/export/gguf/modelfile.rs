@@ -81,13 +81,10 @@ fn compose(gguf: &Path, tokenizer: &Tokenizer) -> Result<(String, Vec<String>), 
     );
 
     let mentions_tools = tokenizer.chat_templates().any(|(_, source)| source.contains("tools"));
-    let limits = [
-        (!template.has_system)
-            .then_some("The chat template has no system message, so Ollama leaves one out."),
-        mentions_tools.then_some(
-            "The Modelfile is for chats without tools, so Ollama refuses a request with tools.",
-        ),
-    ];
+    let no_system = "The chat template has no system message, so Ollama leaves one out.";
+    let no_tools =
+        "The Modelfile is for chats without tools, so Ollama refuses a request with tools.";
+    let limits = [(!template.has_system).then_some(no_system), mentions_tools.then_some(no_tools)];
     Ok((body, limits.into_iter().flatten().map(String::from).collect()))
 }
 

@@ -13,10 +13,7 @@ const STOP_KEYS: [&str; 3] =
 /// Adds the keys, and returns what the user should know.
 pub(super) fn describe(header: &mut Header, tokenizer: &Tokenizer) -> Vec<String> {
     describe_templates(header, tokenizer);
-    [describe_start(header, tokenizer), describe_stops(header, tokenizer)]
-        .into_iter()
-        .flatten()
-        .collect()
+    describe_start(header, tokenizer).into_iter().chain(describe_stops(header, tokenizer)).collect()
 }
 
 /// Every token that ends generation, the most needed first: the end of a text, which templates
@@ -41,16 +38,12 @@ fn describe_stops(header: &mut Header, tokenizer: &Tokenizer) -> Option<String> 
     }
     STOP_KEYS.into_iter().zip(&stops).for_each(|(key, &id)| header.key(key, id));
     // Ollama's own engine reads this list in place of the second and third keys.
-    header
-        .key("tokenizer.ggml.eos_token_ids", stops.iter().map(|&id| id as i32).collect::<Vec<_>>());
-    let left_out: Vec<_> =
-        stops.iter().skip(STOP_KEYS.len()).map(|&id| tokenizer.decode(&[id])).collect();
-    (!left_out.is_empty()).then(|| {
-        let count = STOP_KEYS.len();
-        format!(
-            "llama.cpp reads {count} stop tokens from a file, so it may run on past {left_out:?}."
-        )
-    })
+    let ids: Vec<_> = stops.iter().map(|&id| id as i32).collect();
+    header.key("tokenizer.ggml.eos_token_ids", ids);
+    let count = STOP_KEYS.len();
+    let left_out: Vec<_> = stops.iter().skip(count).map(|&id| tokenizer.decode(&[id])).collect();
+    let limit = format!("llama.cpp reads {count} stop tokens from a file");
+    (!left_out.is_empty()).then(|| format!("{limit}, so it may run on past {left_out:?}."))
 }
 
 fn describe_start(header: &mut Header, tokenizer: &Tokenizer) -> Option<String> {
@@ -87,7 +80,7 @@ fn describe_templates(header: &mut Header, tokenizer: &Tokenizer) {
         header.key(&format!("tokenizer.chat_template.{name}"), source);
     }
     if !named.is_empty() {
-        header
-            .key("tokenizer.chat_templates", named.keys().map(String::as_str).collect::<Vec<_>>());
+        let names: Vec<_> = named.keys().map(String::as_str).collect();
+        header.key("tokenizer.chat_templates", names);
     }
 }
