@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anetrain_ane_sys::{
-    CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, Port, Request, Surface,
+    CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, Port, Request, Result, Surface,
+    Surfaces,
 };
 
-use crate::wrapped::{Hooks, Surfaces, wrap};
+use crate::wrapped::{Hooks, wrap};
 
 /// What goes wrong. Calls count from 1, over all the programs that the fault applies to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,11 +85,7 @@ impl Driver for Faulty {
         self.inner.info()
     }
 
-    fn load(
-        &self,
-        text: &str,
-        blob: Option<&[u8]>,
-    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
+    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn CompiledProgram>> {
         let (kind, message) = match self.state.fault {
             _ if !(self.picks)(text) => return self.inner.load(text, blob),
             Fault::Refuse => (ErrorKind::Refused, "ANECCompile() FAILED: InvalidMILProgram"),
@@ -105,7 +102,7 @@ impl Driver for Faulty {
         Err(self.state.error(kind, message))
     }
 
-    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>, DriverError> {
+    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>> {
         match self.state.fault {
             Fault::NullSurfaceFrom(first) if self.state.next_call() >= first => {
                 Err(self.state.error(ErrorKind::OutOfResources, "IOSurfaceCreate gave null"))
@@ -127,7 +124,7 @@ fn first_equal_pair(ports: &[Port]) -> Option<(usize, usize)> {
 }
 
 impl Hooks for Spoiler {
-    fn bind(&self, inputs: &mut Surfaces, outputs: &mut Surfaces) -> Result<(), DriverError> {
+    fn bind(&self, inputs: &mut Surfaces, outputs: &mut Surfaces) -> Result<()> {
         for (ports, surfaces) in self.ports.iter().zip([inputs, outputs]) {
             if self.state.fault == Fault::SwapPorts
                 && ports.len() == surfaces.len()
@@ -141,7 +138,7 @@ impl Hooks for Spoiler {
         Ok(())
     }
 
-    fn evaluate(&self, request: &mut dyn Request, outputs: &Surfaces) -> Result<(), DriverError> {
+    fn evaluate(&self, request: &mut dyn Request, outputs: &Surfaces) -> Result<()> {
         let has_axis = |size| self.ports.iter().flatten().any(|port| port.shape.contains(&size));
         let (fails, zeros) = match self.state.fault {
             Fault::FailOnce(call) => (self.state.next_call() == call, false),

@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anetrain_ane_sys::{
     Chip, CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, MemorySurface, Request,
-    Surface,
+    Result, Surface, Surfaces, failed,
 };
 use anetrain_mil::{Diagnostic, Limits, Program, check, parse, resolve};
 use anetrain_mil_eval::{Evaluator, refusal};
 
 use crate::chips::numerics;
-use crate::wrapped::{Hooks, Surfaces, wrap};
+use crate::wrapped::{Hooks, wrap};
 
 /// What a simulator has done, and what it holds now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Simulator {
         self.ledger.update(|counters| *counters)
     }
 
-    fn apply_rules(&self, program: &Program) -> Result<(), DriverError> {
+    fn apply_rules(&self, program: &Program) -> Result<()> {
         match check(program, self.chip).into_iter().find(Diagnostic::is_refusal) {
             Some(crash) if crash.rule.id == "R22" => {
                 let message = format!("the connection to the compiler service broke: {crash}");
@@ -75,7 +75,7 @@ impl Simulator {
         }
     }
 
-    fn take_slot(&self) -> Result<Slot, DriverError> {
+    fn take_slot(&self) -> Result<Slot> {
         let limit = Limits::of(self.chip).loaded_programs;
         self.ledger.update(|counters| {
             if counters.loaded_programs == limit {
@@ -94,11 +94,7 @@ impl Driver for Simulator {
         DriverInfo { chip: self.chip, chip_name, os: std::env::consts::OS.into(), simulated: true }
     }
 
-    fn load(
-        &self,
-        text: &str,
-        blob: Option<&[u8]>,
-    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
+    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn CompiledProgram>> {
         self.ledger.update(|counters| counters.compiles += 1);
         let program = parse(text).map_err(|error| refusal(&error))?;
         if self.applies_rules {
@@ -108,7 +104,7 @@ impl Driver for Simulator {
         Ok(wrap(self.evaluator.load(graph, blob)?, self.take_slot()?))
     }
 
-    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>, DriverError> {
+    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>> {
         let memory = MemorySurface::new(bytes)?;
         self.ledger.update(|counters| {
             counters.live_surfaces += 1;
@@ -122,15 +118,15 @@ impl Driver for Simulator {
 struct Slot(Ledger);
 
 impl Hooks for Slot {
-    fn bind(&self, inputs: &mut Surfaces, outputs: &mut Surfaces) -> Result<(), DriverError> {
+    fn bind(&self, inputs: &mut Surfaces, outputs: &mut Surfaces) -> Result<()> {
         let own = |surface: &Arc<dyn Surface>| (&**surface as &dyn Any).is::<CountedSurface>();
         if inputs.iter().chain(&*outputs).all(own) {
             return Ok(());
         }
-        Err(DriverError::new(ErrorKind::Failed, "a surface comes from another driver"))
+        Err(failed("a surface comes from another driver"))
     }
 
-    fn evaluate(&self, request: &mut dyn Request, _: &Surfaces) -> Result<(), DriverError> {
+    fn evaluate(&self, request: &mut dyn Request, _: &Surfaces) -> Result<()> {
         self.0.update(|counters| counters.evaluations += 1);
         request.evaluate()
     }
@@ -152,11 +148,11 @@ impl Surface for CountedSurface {
         self.memory.size()
     }
 
-    fn read(&self, view: &mut dyn FnMut(&[u8])) -> Result<(), DriverError> {
+    fn read(&self, view: &mut dyn FnMut(&[u8])) -> Result<()> {
         self.memory.read(view)
     }
 
-    fn write(&self, fill: &mut dyn FnMut(&mut [u8])) -> Result<(), DriverError> {
+    fn write(&self, fill: &mut dyn FnMut(&mut [u8])) -> Result<()> {
         self.memory.write(fill)
     }
 }

@@ -2,17 +2,15 @@
 
 use std::sync::Arc;
 
-use anetrain_ane_sys::{CompiledProgram, DriverError, Port, Request, Surface};
-
-pub(crate) type Surfaces = Vec<Arc<dyn Surface>>;
+use anetrain_ane_sys::{CompiledProgram, Port, Request, Result, Surface, Surfaces};
 
 /// Lives as long as its model or any of that model's requests.
 pub(crate) trait Hooks: Send + Sync + 'static {
     /// May refuse or change a request's surfaces.
-    fn bind(&self, inputs: &mut Surfaces, outputs: &mut Surfaces) -> Result<(), DriverError>;
+    fn bind(&self, inputs: &mut Surfaces, outputs: &mut Surfaces) -> Result<()>;
 
     /// Stands in for `request.evaluate()`.
-    fn evaluate(&self, request: &mut dyn Request, outputs: &Surfaces) -> Result<(), DriverError>;
+    fn evaluate(&self, request: &mut dyn Request, outputs: &Surfaces) -> Result<()>;
 }
 
 pub(crate) fn wrap(model: Box<dyn CompiledProgram>, hooks: impl Hooks) -> Box<dyn CompiledProgram> {
@@ -33,11 +31,7 @@ impl CompiledProgram for WrappedModel {
         self.model.outputs()
     }
 
-    fn bind(
-        &self,
-        inputs: &[Arc<dyn Surface>],
-        outputs: &[Arc<dyn Surface>],
-    ) -> Result<Box<dyn Request>, DriverError> {
+    fn bind(&self, inputs: &Surfaces, outputs: &Surfaces) -> Result<Box<dyn Request>> {
         let (mut inputs, mut outputs) = (inputs.to_vec(), outputs.to_vec());
         self.hooks.bind(&mut inputs, &mut outputs)?;
         let request = self.model.bind(&inputs, &outputs)?;
@@ -47,12 +41,12 @@ impl CompiledProgram for WrappedModel {
 
 struct WrappedRequest {
     request: Box<dyn Request>,
-    outputs: Surfaces,
+    outputs: Vec<Arc<dyn Surface>>,
     hooks: Arc<dyn Hooks>,
 }
 
 impl Request for WrappedRequest {
-    fn evaluate(&mut self) -> Result<(), DriverError> {
+    fn evaluate(&mut self) -> Result<()> {
         self.hooks.evaluate(&mut *self.request, &self.outputs)
     }
 }

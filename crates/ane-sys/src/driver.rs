@@ -5,6 +5,12 @@ use std::sync::Arc;
 
 use crate::Chip;
 
+/// The result of a driver's call.
+pub type Result<T, E = DriverError> = std::result::Result<T, E>;
+
+/// A surface for each input port, or for each output port, in index order.
+pub type Surfaces = [Arc<dyn Surface>];
+
 /// Compiles programs and makes the surfaces that they run on.
 pub trait Driver: Send + Sync {
     /// What this driver runs on.
@@ -12,14 +18,10 @@ pub trait Driver: Send + Sync {
 
     /// Compiles and loads MIL text. `blob` is the whole of `@model_path/weights/weight.bin`.
     /// The program is unloaded once the model and all of its requests are dropped.
-    fn load(
-        &self,
-        text: &str,
-        blob: Option<&[u8]>,
-    ) -> Result<Box<dyn CompiledProgram>, DriverError>;
+    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn CompiledProgram>>;
 
     /// A zeroed surface of at least `bytes`.
-    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>, DriverError>;
+    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>>;
 }
 
 /// The chip and system behind a driver.
@@ -45,17 +47,13 @@ pub trait CompiledProgram: Send + Sync {
 
     /// Fixes a surface of this driver to each port, in index order. One surface may serve several
     /// inputs, but an output's surface must appear only once in the request.
-    fn bind(
-        &self,
-        inputs: &[Arc<dyn Surface>],
-        outputs: &[Arc<dyn Surface>],
-    ) -> Result<Box<dyn Request>, DriverError>;
+    fn bind(&self, inputs: &Surfaces, outputs: &Surfaces) -> Result<Box<dyn Request>>;
 }
 
 /// A model with its surfaces, which it keeps alive. It can run any number of times.
 pub trait Request: Send {
     /// Runs the program and waits for it. Different requests may run on different threads at once.
-    fn evaluate(&mut self) -> Result<(), DriverError>;
+    fn evaluate(&mut self) -> Result<()>;
 }
 
 /// Memory that the host and the engine share. Its start is aligned to at least 64 bytes.
@@ -64,10 +62,10 @@ pub trait Surface: Any + Send + Sync {
     fn size(&self) -> usize;
 
     /// Locks the surface for reading and shows `view` all of it.
-    fn read(&self, view: &mut dyn FnMut(&[u8])) -> Result<(), DriverError>;
+    fn read(&self, view: &mut dyn FnMut(&[u8])) -> Result<()>;
 
     /// Locks the surface for writing and gives `fill` all of it, with its contents as they were.
-    fn write(&self, fill: &mut dyn FnMut(&mut [u8])) -> Result<(), DriverError>;
+    fn write(&self, fill: &mut dyn FnMut(&mut [u8])) -> Result<()>;
 }
 
 /// The type of a port's elements.
@@ -108,12 +106,8 @@ impl Port {
     /// The layout on record for every chip: each row padded to 64 bytes, and no other gap.
     pub fn predicted(name: impl Into<String>, element: Element, shape: [usize; 4]) -> Self {
         let row = (shape[3] * element.bytes()).next_multiple_of(64);
-        Self {
-            name: name.into(),
-            element,
-            shape,
-            strides: [shape[1] * shape[2] * row, shape[2] * row, row],
-        }
+        let strides = [shape[1] * shape[2] * row, shape[2] * row, row];
+        Self { name: name.into(), element, shape, strides }
     }
 
     /// The size of the smallest surface that fits.
@@ -149,6 +143,16 @@ impl DriverError {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
     }
+}
+
+/// An error of the kind [`ErrorKind::Failed`].
+pub fn failed(message: impl Into<String>) -> DriverError {
+    DriverError::new(ErrorKind::Failed, message)
+}
+
+/// An error of the kind [`ErrorKind::Refused`].
+pub fn refused(message: impl Into<String>) -> DriverError {
+    DriverError::new(ErrorKind::Refused, message)
 }
 
 /// The failures that call for different remedies.

@@ -10,7 +10,5 @@ mod driver;
 mod memory;
 
 pub use anetrain_chip::Chip;
-pub use driver::{
-    CompiledProgram, Driver, DriverError, DriverInfo, Element, ErrorKind, Port, Request, Surface,
-};
+pub use driver::*;
 pub use memory::MemorySurface;

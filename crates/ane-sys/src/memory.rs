@@ -11,13 +11,11 @@ pub struct MemorySurface(RwLock<memmap2::MmapMut>);
 impl MemorySurface {
     /// A zeroed, page-aligned surface of exactly `bytes`.
     pub fn new(bytes: usize) -> Result<Self, DriverError> {
-        match memmap2::MmapMut::map_anon(bytes) {
-            Ok(memory) => Ok(Self(RwLock::new(memory))),
-            Err(cause) => Err(DriverError::new(
-                ErrorKind::OutOfResources,
-                format!("no surface of {bytes} bytes: {cause}"),
-            )),
-        }
+        let memory = memmap2::MmapMut::map_anon(bytes).map_err(|cause| {
+            let message = format!("no surface of {bytes} bytes: {cause}");
+            DriverError::new(ErrorKind::OutOfResources, message)
+        })?;
+        Ok(Self(RwLock::new(memory)))
     }
 }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anetrain_ane_sys::{
-    Chip, CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, MemorySurface, Port,
-    Request, Surface,
+    Chip, CompiledProgram, Driver, DriverError, DriverInfo, MemorySurface, Port, Request, Result,
+    Surface, Surfaces, failed, refused,
 };
 use anetrain_mil::graph::Graph;
 use anetrain_mil::{Diagnostic, parse, resolve};
@@ -26,18 +26,14 @@ impl Evaluator {
     }
 
     /// Reads a program's constants and orders its work.
-    pub fn load(
-        &self,
-        graph: Graph,
-        blob: Option<&[u8]>,
-    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
+    pub fn load(&self, graph: Graph, blob: Option<&[u8]>) -> Result<Box<dyn CompiledProgram>> {
         Ok(Box::new(Loaded(Arc::new(Plan::new(graph, blob, self.0.clone())?))))
     }
 }
 
 /// The error of a compiler that refuses a program for this reason.
 pub fn refusal(diagnostic: &Diagnostic) -> DriverError {
-    DriverError::new(ErrorKind::Refused, diagnostic.to_string())
+    refused(diagnostic.to_string())
 }
 
 struct Loaded(Arc<Plan>);
@@ -51,21 +47,16 @@ impl CompiledProgram for Loaded {
         &self.0.outputs
     }
 
-    fn bind(
-        &self,
-        inputs: &[Arc<dyn Surface>],
-        outputs: &[Arc<dyn Surface>],
-    ) -> Result<Box<dyn Request>, DriverError> {
-        let failed = |message| Err(DriverError::new(ErrorKind::Failed, message));
+    fn bind(&self, inputs: &Surfaces, outputs: &Surfaces) -> Result<Box<dyn Request>> {
         let (wanted, given) =
             ([self.inputs().len(), self.outputs().len()], [inputs.len(), outputs.len()]);
         if wanted != given {
-            return failed(format!("{given:?} surfaces for {wanted:?} inputs and outputs"));
+            return Err(failed(format!("{given:?} surfaces for {wanted:?} inputs and outputs")));
         }
         for (index, output) in outputs.iter().enumerate() {
             if inputs.iter().chain(&outputs[..index]).any(|other| Arc::ptr_eq(other, output)) {
                 let port = &self.outputs()[index].name;
-                return failed(format!("the surface of the output `{port}` is bound twice"));
+                return Err(failed(format!("the surface of the output `{port}` is bound twice")));
             }
         }
         Ok(Box::new(Bound { plan: self.0.clone(), inputs: inputs.into(), outputs: outputs.into() }))
@@ -79,7 +70,7 @@ struct Bound {
 }
 
 impl Request for Bound {
-    fn evaluate(&mut self) -> Result<(), DriverError> {
+    fn evaluate(&mut self) -> Result<()> {
         self.plan.run(&self.inputs, &self.outputs)
     }
 }
@@ -115,17 +106,13 @@ impl Driver for HostDriver {
         DriverInfo { chip: Chip::NEWEST, chip_name: "CPU".into(), os, simulated: true }
     }
 
-    fn load(
-        &self,
-        text: &str,
-        blob: Option<&[u8]>,
-    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
+    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn CompiledProgram>> {
         let program = parse(text).map_err(|error| refusal(&error))?;
         let graph = resolve(&program).map_err(|errors| refusal(&errors[0]))?;
         self.evaluator.load(graph, blob)
     }
 
-    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>, DriverError> {
+    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>> {
         Ok(Arc::new(MemorySurface::new(bytes)?))
     }
 }

@@ -1,10 +1,9 @@
 //! A loaded program: its ports, its constants and its steps, and the loop that runs them.
 
-use std::sync::Arc;
-
-use anetrain_ane_sys::{DriverError, Element, ErrorKind, Port, Surface};
+use anetrain_ane_sys::{Element, Port, Result, Surfaces, refused};
+use anetrain_mil::blob::{PATH, read_numbers};
 use anetrain_mil::graph::{Graph, Op, Origin, Value};
-use anetrain_mil::{DType, Data, Literal, blob};
+use anetrain_mil::{DType, Data, Literal};
 
 use crate::kernels::Kernels;
 use crate::pool::{Array, Buffer};
@@ -25,16 +24,8 @@ pub(crate) struct Plan {
     steps: Vec<Step>,
 }
 
-fn refused(message: String) -> DriverError {
-    DriverError::new(ErrorKind::Refused, message)
-}
-
 impl Plan {
-    pub fn new(
-        mut graph: Graph,
-        file: Option<&[u8]>,
-        kernels: Kernels,
-    ) -> Result<Self, DriverError> {
+    pub fn new(mut graph: Graph, file: Option<&[u8]>, kernels: Kernels) -> Result<Self> {
         for ports in [&mut graph.inputs, &mut graph.outputs] {
             ports.sort_by_key(|port| &graph.values[port.index()].name.text);
         }
@@ -59,7 +50,7 @@ impl Plan {
     }
 
     /// Reads or computes the constants in `used`, and keeps no others.
-    fn load_constants(&mut self, used: &[Value], file: Option<&[u8]>) -> Result<(), DriverError> {
+    fn load_constants(&mut self, used: &[Value], file: Option<&[u8]>) -> Result<()> {
         let (graph, values) = (&self.graph, &mut self.constants);
         // For each value, the last constant that is made from it: 0 if none, and the maximum if it
         // must stay. So the codes of compressed weights go as soon as they are expanded.
@@ -86,13 +77,9 @@ impl Plan {
         Ok(())
     }
 
-    pub fn run(
-        &self,
-        inputs: &[Arc<dyn Surface>],
-        outputs: &[Arc<dyn Surface>],
-    ) -> Result<(), DriverError> {
-        let ports = self.inputs.iter().zip(inputs).chain(self.outputs.iter().zip(outputs));
-        ports.into_iter().try_for_each(|(port, surface)| fits(port, &**surface))?;
+    pub fn run(&self, inputs: &Surfaces, outputs: &Surfaces) -> Result<()> {
+        let mut ports = self.inputs.iter().zip(inputs).chain(self.outputs.iter().zip(outputs));
+        ports.try_for_each(|(port, surface)| fits(port, &**surface))?;
         let mut values = self.constants.clone();
         for &step in &self.steps {
             match step {
@@ -133,7 +120,7 @@ fn scratch(graph: &Graph, value: Value) -> usize {
     }
 }
 
-fn port(graph: &Graph, value: Value) -> Result<Port, DriverError> {
+fn port(graph: &Graph, value: Value) -> Result<Port> {
     let (name, ty) = (&graph[value].name.text, &graph[value].ty);
     let element = match ty.dtype {
         DType::Fp16 if ty.elements() > 0 => Element::F16,
@@ -149,21 +136,16 @@ fn port(graph: &Graph, value: Value) -> Result<Port, DriverError> {
     Ok(Port::predicted(name, element, shape))
 }
 
-fn numbers(literal: &Literal, file: Option<&[u8]>) -> Result<Vec<f32>, DriverError> {
+fn numbers(literal: &Literal, file: Option<&[u8]>) -> Result<Vec<f32>> {
     Ok(match &literal.data {
         Data::Bools(all) => all.iter().map(|&one| f32::from(one)).collect(),
         Data::Ints(all) => all.iter().map(|&one| one as f32).collect(),
         Data::Floats(all) => all.clone(),
         Data::Strings(_) => unreachable!("the type check keeps strings from being operands"),
         Data::Blob { path, offset } => {
-            let file = file.filter(|_| path == blob::PATH).ok_or_else(|| {
-                refused(format!(
-                    "the weight file {path:?} was not given; use {:?} (R1)",
-                    blob::PATH
-                ))
-            })?;
-            blob::read_numbers(file, *offset, &literal.ty)
-                .map_err(|fault| refused(fault.to_string()))?
+            let missing = || format!("the weight file {path:?} was not given; use {PATH:?} (R1)");
+            let file = file.filter(|_| path == PATH).ok_or_else(|| refused(missing()))?;
+            read_numbers(file, *offset, &literal.ty).map_err(|fault| refused(fault.to_string()))?
         }
     })
 }

@@ -1,18 +1,19 @@
 //! Scratch memory that all of a driver's programs and requests share.
 
+use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Free buffers, in a stack for each power of two, so that the next one is likely still cached.
 /// Pages that no tensor has reached are never touched, so rounding sizes up costs little.
 #[derive(Clone, Default)]
-pub(crate) struct Pool(Arc<Mutex<Vec<Vec<Vec<f32>>>>>);
+pub(crate) struct Pool(Arc<Mutex<BTreeMap<usize, Vec<Vec<f32>>>>>);
 
 impl Pool {
     /// A buffer of `length` floats that hold anything.
     pub fn take(&self, length: usize) -> Buffer {
         let capacity = length.next_power_of_two();
-        let free = self.stacks().get_mut(capacity.ilog2() as usize).and_then(Vec::pop);
+        let free = self.stacks().get_mut(&capacity).and_then(Vec::pop);
         let floats = free.unwrap_or_else(|| vec![0.0; capacity]);
         Buffer { floats, length, home: Some(self.clone()) }
     }
@@ -22,7 +23,7 @@ impl Pool {
         self.stacks().clear();
     }
 
-    fn stacks(&self) -> MutexGuard<'_, Vec<Vec<Vec<f32>>>> {
+    fn stacks(&self) -> MutexGuard<'_, BTreeMap<usize, Vec<Vec<f32>>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -43,11 +44,8 @@ impl From<Vec<f32>> for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         if let Some(home) = &self.home {
-            let (mut stacks, class) = (home.stacks(), self.floats.len().ilog2() as usize);
-            if stacks.len() <= class {
-                stacks.resize_with(class + 1, Vec::new);
-            }
-            stacks[class].push(std::mem::take(&mut self.floats));
+            let floats = std::mem::take(&mut self.floats);
+            home.stacks().entry(floats.len()).or_default().push(floats);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Moves numbers between row-major floats and a port's padded rows.
 
-use anetrain_ane_sys::{DriverError, Element, ErrorKind, Port, Surface};
+use anetrain_ane_sys::{Element, Port, Result, Surface, failed};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
@@ -8,17 +8,13 @@ use rayon::prelude::*;
 use crate::loops::{CHUNK, TASK, chunks};
 
 /// Fails, in the engine's words, if a surface cannot hold a port.
-pub(crate) fn fits(port: &Port, surface: &dyn Surface) -> Result<(), DriverError> {
+pub(crate) fn fits(port: &Port, surface: &dyn Surface) -> Result<()> {
     if surface.size() >= port.bytes() {
         return Ok(());
     }
-    let message = format!(
-        "status=0x1d, IOSurface smaller than the model expects: `{}` takes {} bytes, not {} (R4)",
-        port.name,
-        port.bytes(),
-        surface.size(),
-    );
-    Err(DriverError::new(ErrorKind::Failed, message))
+    let (name, needed, size) = (&port.name, port.bytes(), surface.size());
+    let fault = format!("`{name}` takes {needed} bytes, not {size} (R4)");
+    Err(failed(format!("status=0x1d, IOSurface smaller than the model expects: {fault}")))
 }
 
 fn is_dense(port: &Port) -> bool {
@@ -29,11 +25,7 @@ fn is_dense(port: &Port) -> bool {
 ///
 /// # Panics
 /// If `values` is not of the port's size.
-pub fn read_port(
-    port: &Port,
-    surface: &dyn Surface,
-    values: &mut [f32],
-) -> Result<(), DriverError> {
+pub fn read_port(port: &Port, surface: &dyn Surface, values: &mut [f32]) -> Result<()> {
     assert_eq!(values.len(), port.rows() * port.shape[3], "the elements of {}", port.name);
     fits(port, surface)?;
     let element = port.element;
@@ -52,7 +44,7 @@ pub fn read_port(
 ///
 /// # Panics
 /// If `values` is not of the port's size.
-pub fn write_port(port: &Port, surface: &dyn Surface, values: &[f32]) -> Result<(), DriverError> {
+pub fn write_port(port: &Port, surface: &dyn Surface, values: &[f32]) -> Result<()> {
     assert_eq!(values.len(), port.rows() * port.shape[3], "the elements of {}", port.name);
     fits(port, surface)?;
     let element = port.element;

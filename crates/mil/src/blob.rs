@@ -110,9 +110,8 @@ pub fn read<'a>(file: &'a [u8], offset: u64, ty: &Type) -> Result<&'a [u8], Erro
         return Err(fail(format!("has {length} bytes, but {ty} takes {}", ty.bytes())));
     }
     if position < offset + BLOCK as u64 {
-        return Err(fail(format!(
-            "gives its data's position as {position}; count it from the start of the file"
-        )));
+        let remedy = "count it from the start of the file";
+        return Err(fail(format!("gives its data's position as {position}; {remedy}")));
     }
     slice(position, length).ok_or_else(cut_short)
 }

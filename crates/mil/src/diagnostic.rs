@@ -1,11 +1,10 @@
 //! What a check says about a program.
 
-use std::fmt;
-
 use crate::{Rule, Severity, Span};
 
 /// One place where a program breaks a rule.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{severity}[{}]: {message}; {}", .rule.id, .rule.remedy)]
 pub struct Diagnostic {
     /// How sure it is that the program fails.
     pub severity: Severity,
@@ -32,11 +31,3 @@ impl Diagnostic {
         self.severity == Severity::Error
     }
 }
-
-impl fmt::Display for Diagnostic {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}[{}]: {}; {}", self.severity, self.rule.id, self.message, self.rule.remedy)
-    }
-}
-
-impl std::error::Error for Diagnostic {}

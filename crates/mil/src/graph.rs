@@ -166,18 +166,9 @@ pub enum Op {
     Scatter { mask: Value, nonzero_data: Value },
 }
 
-impl Op {
-    /// Whether the op runs on the engine's multiply-accumulate units.
-    pub fn is_product(&self) -> bool {
-        matches!(
-            self,
-            Self::Matmul { .. } | Self::Linear { .. } | Self::Conv { .. } | Self::Attention { .. }
-        )
-    }
-}
-
 /// The functions of one element.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
 #[expect(missing_docs, reason = "the names are MIL's")]
 pub enum Unary {
     Abs,
@@ -206,7 +197,8 @@ pub enum Unary {
 }
 
 /// The functions of two elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
 #[expect(missing_docs, reason = "the names are MIL's")]
 pub enum Binary {
     Add,
@@ -225,7 +217,8 @@ pub enum Binary {
 }
 
 /// The ways to fold an axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
 #[expect(missing_docs, reason = "the names are MIL's")]
 pub enum Reduction {
     Sum,

@@ -64,17 +64,14 @@ fn agree(statement: &Statement, inferred: Vec<(Origin, Type)>) -> Result<Vec<Ori
         let message = format!("`{}` gives {given} result(s), not {declared}", op.text);
         return Err(Diagnostic::error(&TYPES, op.span, message));
     }
-    let pairs = statement.results.iter().zip(inferred);
-    pairs
-        .map(|(variable, (origin, ty))| {
-            if ty == variable.ty {
-                return Ok(origin);
-            }
-            let (name, declared) = (&variable.name.text, &variable.ty);
+    for (variable, (_, ty)) in statement.results.iter().zip(&inferred) {
+        let (name, declared) = (&variable.name.text, &variable.ty);
+        if ty != declared {
             let message = format!("`{name}` is declared {declared}, but `{}` gives {ty}", op.text);
-            Err(Diagnostic::error(&TYPES, variable.type_span, message))
-        })
-        .collect()
+            return Err(Diagnostic::error(&TYPES, variable.type_span, message));
+        }
+    }
+    Ok(inferred.into_iter().map(|(origin, _)| origin).collect())
 }
 
 /// The values defined so far.
@@ -93,7 +90,7 @@ impl Scope {
         }
         let value = self.push(variable, origin);
         self.names.insert(text.clone(), value);
-        if KEYWORDS.contains(&text.as_str()) || DType::named(text).is_some() {
+        if KEYWORDS.contains(&text.as_str()) || text.parse::<DType>().is_ok() {
             return Err(Diagnostic::error(&NAMES, *span, format!("`{text}` is a reserved word")));
         }
         Ok(value)

@@ -1,25 +1,15 @@
 //! The rules as data. `R` numbers are those of the hardware page; the others are the language's.
 
-use std::fmt;
-
 use anetrain_chip::Chip;
 
 /// How sure it is that the program fails.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Severity {
     /// The reports conflict, or the outcome depends on the macOS version or on the values.
     Warning,
     /// The compiler refuses the program, or its numbers are wrong whatever the inputs.
     Error,
-}
-
-impl fmt::Display for Severity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Warning => "warning",
-            Self::Error => "error",
-        })
-    }
 }
 
 /// One thing that a program must not do.

@@ -127,11 +127,11 @@ pub struct Statement {
 
 impl Statement {
     /// The variables that the arguments name.
-    pub(crate) fn uses(&self) -> impl Iterator<Item = &Name> {
-        self.arguments.iter().flat_map(|argument| match &argument.value {
-            Operand::Name(name) => std::slice::from_ref(name),
+    pub(crate) fn uses_mut(&mut self) -> impl Iterator<Item = &mut Name> {
+        self.arguments.iter_mut().flat_map(|argument| match &mut argument.value {
+            Operand::Name(name) => std::slice::from_mut(name),
             Operand::Tuple(names) => names,
-            Operand::Literal(_) => &[],
+            Operand::Literal(_) => &mut [],
         })
     }
 }
@@ -140,12 +140,10 @@ impl Program {
     /// Every literal that is written out or kept in a weight file.
     pub(crate) fn literals_mut(&mut self) -> impl Iterator<Item = &mut Literal> {
         self.statements.iter_mut().flat_map(|statement| {
-            let inline = statement.arguments.iter_mut().filter_map(|argument| {
-                if let Operand::Literal(literal) = &mut argument.value {
-                    Some(literal)
-                } else {
-                    None
-                }
+            let operands = statement.arguments.iter_mut().map(|argument| &mut argument.value);
+            let inline = operands.filter_map(|operand| match operand {
+                Operand::Literal(literal) => Some(literal),
+                _ => None,
             });
             inline.chain(statement.attributes.iter_mut().map(|attribute| &mut attribute.value))
         })

@@ -3,13 +3,18 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
+
 /// The highest rank that we read. The hardware stops at 5.
 pub(crate) const MAX_RANK: usize = 16;
 /// The most elements in one tensor, so that no size computed from a type can overflow.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 40;
 
 /// The type of one element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, IntoStaticStr, VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 #[expect(missing_docs, reason = "the names are MIL's")]
 pub enum DType {
     Bool,
@@ -32,32 +37,6 @@ pub enum DType {
 }
 
 impl DType {
-    /// Every element type, with its spelling.
-    pub const NAMES: [(DType, &str); 17] = [
-        (DType::Bool, "bool"),
-        (DType::String, "string"),
-        (DType::Fp16, "fp16"),
-        (DType::Fp32, "fp32"),
-        (DType::Int4, "int4"),
-        (DType::Int8, "int8"),
-        (DType::Int16, "int16"),
-        (DType::Int32, "int32"),
-        (DType::Uint1, "uint1"),
-        (DType::Uint2, "uint2"),
-        (DType::Uint3, "uint3"),
-        (DType::Uint4, "uint4"),
-        (DType::Uint6, "uint6"),
-        (DType::Uint8, "uint8"),
-        (DType::Uint16, "uint16"),
-        (DType::Uint32, "uint32"),
-        (DType::Uint64, "uint64"),
-    ];
-
-    /// The type with this spelling.
-    pub(crate) fn named(name: &str) -> Option<Self> {
-        Self::NAMES.iter().find(|(_, spelling)| *spelling == name).map(|(dtype, _)| *dtype)
-    }
-
     /// Whether this is `fp16` or `fp32`.
     pub(crate) fn is_float(self) -> bool {
         matches!(self, Self::Fp16 | Self::Fp32)
@@ -89,12 +68,6 @@ impl DType {
             }
             _ => Some(0..=i64::MAX >> (63 - bits)),
         }
-    }
-}
-
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(Self::NAMES[*self as usize].1)
     }
 }
 

@@ -92,12 +92,9 @@ impl Loaded {
         // SAFETY: the library's initialisers are trusted as any linked library's are. Its plug-ins
         // need its symbols to be global.
         let open = |place| unsafe { Library::open(Some(place), RTLD_NOW | RTLD_GLOBAL) };
-        let library = places[1..]
-            .iter()
-            .fold(open(&places[0]), |found, place| {
-                found.or_else(|first| open(place).or(Err(first)))
-            })
-            .map_err(|error| Error::Missing(error.to_string()))?;
+        let retry = |found: Result<_, _>, place| found.or_else(|first| open(place).or(Err(first)));
+        let found = places[1..].iter().fold(open(&places[0]), retry);
+        let library = found.map_err(|error| Error::Missing(error.to_string()))?;
         let loaded = Self { library: ManuallyDrop::new(library) };
         match loaded.handle("ompi_mpi_comm_world") {
             Ok(_) => Ok(loaded),

@@ -2,17 +2,11 @@
 
 use std::sync::Arc;
 
-use anetrain_ane_sys::{CompiledProgram, Driver, DriverError, ErrorKind, Port, Request, Surface};
+use anetrain_ane_sys::{CompiledProgram, Driver, Port, Request, Result, Surface, failed};
 use anetrain_mil::Module;
 use anetrain_mil_eval::{read_port, write_port};
 
 use crate::tensor::ProbeValues;
-
-pub type Result<T> = std::result::Result<T, DriverError>;
-
-pub fn failed(message: impl Into<String>) -> DriverError {
-    DriverError::new(ErrorKind::Failed, message)
-}
 
 /// The name of an input. Its fixed width keeps name order and index order the same (R5).
 pub fn input_name(index: usize) -> String {
@@ -35,10 +29,6 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    fn new(driver: &dyn Driver, port: &Port) -> Result<Self> {
-        Ok(Self { port: port.clone(), surface: driver.surface(port.bytes())? })
-    }
-
     fn expect_shape(&self, tensor: &ProbeValues) -> Result<()> {
         let Port { name, shape, .. } = &self.port;
         if *shape == tensor.shape {
@@ -78,12 +68,14 @@ impl Session {
         model: &dyn CompiledProgram,
         inputs: &[ProbeValues],
     ) -> Result<Self> {
+        let buffer =
+            |port: &Port| Ok(Buffer { port: port.clone(), surface: driver.surface(port.bytes())? });
         let buffers = |ports: &[Port], name: fn(usize) -> String| -> Result<Vec<Buffer>> {
             let names: Vec<_> = ports.iter().map(|port| port.name.clone()).collect();
             if names.iter().cloned().ne((0..ports.len()).map(name)) {
                 return Err(failed(format!("the ports are not in name order: {names:?}")));
             }
-            ports.iter().map(|port| Buffer::new(driver, port)).collect()
+            ports.iter().map(buffer).collect()
         };
         let session = Self {
             inputs: buffers(model.inputs(), input_name)?,
@@ -113,12 +105,9 @@ impl Session {
 }
 
 fn same_count(buffers: &[Buffer], tensors: &[ProbeValues]) -> Result<()> {
-    if buffers.len() == tensors.len() {
+    let (found, declared) = (buffers.len(), tensors.len());
+    if found == declared {
         return Ok(());
     }
-    Err(failed(format!(
-        "the program has {} ports where {} were declared",
-        buffers.len(),
-        tensors.len()
-    )))
+    Err(failed(format!("the program has {found} ports where {declared} were declared")))
 }

@@ -18,12 +18,8 @@ impl ProbeValues {
     pub fn from_fn(shape: Index, mut element: impl FnMut(Index) -> f32) -> Self {
         let [_, channels, height, width] = shape;
         let index = |at: usize| {
-            [
-                at / width / height / channels,
-                at / width / height % channels,
-                at / width % height,
-                at % width,
-            ]
+            let (row, plane) = (at / width, at / width / height);
+            [plane / channels, plane % channels, row % height, at % width]
         };
         Self { shape, data: (0..shape.iter().product()).map(|at| element(index(at))).collect() }
     }

@@ -113,12 +113,8 @@ impl Specimen {
             let start = Instant::now();
             self.accumulate(&mut *executable)?;
             let gradient_scale = (1.0 / executable.gradient_norm()? as f32).min(1.0);
-            executable.update(&Update {
-                step,
-                learning_rate: 1e-4,
-                weight_decay: 0.1,
-                gradient_scale,
-            })?;
+            let update = Update { step, learning_rate: 1e-4, weight_decay: 0.1, gradient_scale };
+            executable.update(&update)?;
             times.push(milliseconds(start.elapsed()));
         }
         times[1..].sort_by(f64::total_cmp);

@@ -1,9 +1,9 @@
 //! A program together with its inputs and the outputs that arithmetic says it has.
 
-use anetrain_ane_sys::{Chip, Driver};
+use anetrain_ane_sys::{Chip, Driver, Result};
 use anetrain_mil::{Builder, Diagnostic, Module, Value};
 
-use crate::session::{self, Result, Session, input_name, output_name};
+use crate::session::{self, Session, input_name, output_name};
 use crate::tensor::{Index, ProbeValues, relative_error, round};
 
 /// The elements of each output port.

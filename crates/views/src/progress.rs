@@ -35,7 +35,9 @@ impl Progress {
             Event::Start(start) | Event::Resume(start) => self.begin(start),
             Event::Step(step) => self.advance(step),
             Event::Evaluation(evaluation) => self.print(&evaluation_line(evaluation)),
-            Event::Sample(sample) => self.print(&sample_lines(sample)),
+            Event::Sample(Sample { prompt, text, .. }) => {
+                self.print(&quoted(&format!("{prompt}{text}")))
+            }
             Event::Notice(notice) => self.print(&format!("note: {}", notice.message)),
             Event::End(_) => self.end(),
             _ => {}
@@ -89,13 +91,11 @@ impl Progress {
 
     fn speed(&self, pace: Pace) -> String {
         let label = if self.simulated { " (simulated)" } else { "" };
-        let trained =
-            pace.trained_if_fewer().map(|rate| format!(", {} trained", wording::count(rate)));
-        format!(
-            "{} tokens/s{}{label}",
-            wording::count(pace.tokens_per_s),
-            trained.unwrap_or_default()
-        )
+        let all = wording::count(pace.tokens_per_s);
+        match pace.trained_if_fewer() {
+            Some(rate) => format!("{all} tokens/s, {} trained{label}", wording::count(rate)),
+            None => format!("{all} tokens/s{label}"),
+        }
     }
 
     fn step_line(&self, step: &Step) -> String {
@@ -147,10 +147,6 @@ fn data_lines(data: &DataSummary, start: &Start) -> String {
 fn evaluation_line(evaluation: &Evaluation) -> String {
     let best = if evaluation.best && evaluation.step > 0 { " (best so far)" } else { "" };
     format!("step {}  held-out loss {}{best}", evaluation.step, wording::loss(evaluation.loss))
-}
-
-fn sample_lines(sample: &Sample) -> String {
-    quoted(&format!("{}{}", sample.prompt, sample.text))
 }
 
 /// A margin sets the words of the data and the model apart from ours.

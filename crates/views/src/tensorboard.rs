@@ -51,7 +51,7 @@ impl TensorBoard {
         let name = format!("events.out.tfevents.{second:010}.anetrain");
         self.file = Some(File::create_new(self.folder.join(name))?);
         self.append(Record { file_version: Some("brain.Event:2".into()), ..Record::at(0) })?;
-        let session_log = Some(SessionLog { status: SESSION_START });
+        let session_log = Some(SessionLog(SESSION_START));
         self.append(Record { session_log, ..Record::at(first_step) })?;
         let settings = serde_json::to_string_pretty(&start.settings)?;
         self.summarize(start.step, vec![text("settings", &settings)])
@@ -76,7 +76,7 @@ impl TensorBoard {
     }
 
     fn summarize(&mut self, step: u64, values: Vec<Value>) -> io::Result<()> {
-        self.append(Record { summary: Some(Summary { values }), ..Record::at(step) })
+        self.append(Record { summary: Some(Summary(values)), ..Record::at(step) })
     }
 
     fn append(&mut self, record: Record) -> io::Result<()> {
@@ -103,12 +103,9 @@ fn scalar(tag: &str, value: f64) -> Value {
 /// TensorBoard shows text as Markdown, in which only an indented block stays as it is.
 fn text(tag: &str, text: &str) -> Value {
     let block = format!("    {}", printable(text).replace('\n', "\n    "));
-    Value {
-        tag: tag.into(),
-        scalar: None,
-        tensor: Some(Tensor { dtype: DTYPE_STRING, strings: vec![block] }),
-        metadata: Some(Metadata { plugin: Some(Plugin { name: "text".into() }) }),
-    }
+    let tensor = Some(Tensor { dtype: DTYPE_STRING, strings: vec![block] });
+    let metadata = Some(Metadata(Some(Plugin("text".into()))));
+    Value { tag: tag.into(), scalar: None, tensor, metadata }
 }
 
 const SESSION_START: i32 = 1;
@@ -135,16 +132,10 @@ impl Record {
 }
 
 #[derive(Message)]
-struct SessionLog {
-    #[prost(int32, tag = "1")]
-    status: i32,
-}
+struct SessionLog(#[prost(int32, tag = "1")] i32);
 
 #[derive(Message)]
-struct Summary {
-    #[prost(message, repeated, tag = "1")]
-    values: Vec<Value>,
-}
+struct Summary(#[prost(message, repeated, tag = "1")] Vec<Value>);
 
 #[derive(Message)]
 struct Value {
@@ -167,13 +158,7 @@ struct Tensor {
 }
 
 #[derive(Message)]
-struct Metadata {
-    #[prost(message, optional, tag = "1")]
-    plugin: Option<Plugin>,
-}
+struct Metadata(#[prost(message, optional, tag = "1")] Option<Plugin>);
 
 #[derive(Message)]
-struct Plugin {
-    #[prost(string, tag = "1")]
-    name: String,
-}
+struct Plugin(#[prost(string, tag = "1")] String);

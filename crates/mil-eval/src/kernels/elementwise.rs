@@ -98,21 +98,18 @@ fn combine(function: Binary, x: &[f32], y: &[f32], out: &mut [f32]) {
 fn look_up(table: &Table, values: &mut [f32]) {
     let halves = &mut [f16::ZERO; CHUNK][..values.len()];
     halves.convert_from_f32_slice(values);
-    values
-        .iter_mut()
-        .zip(halves)
-        .for_each(|(value, half)| *value = table[usize::from(half.to_bits())]);
+    for (value, half) in values.iter_mut().zip(halves) {
+        *value = table[usize::from(half.to_bits())];
+    }
 }
 
 impl Kernels {
     /// A copy of `x` that `change` has gone over, a chunk at a time.
     pub(super) fn mapped(&self, x: &[f32], change: impl Fn(&mut [f32]) + Sync) -> Buffer {
-        let mut out = self.pool.take(x.len());
-        chunks(&mut out, CHUNK, |at, chunk| {
+        self.fill(x.len(), CHUNK, |at, chunk| {
             chunk.copy_from_slice(&x[at..at + chunk.len()]);
             change(chunk);
-        });
-        out
+        })
     }
 
     /// Turns an input's numbers into what the engine sees.
@@ -140,8 +137,7 @@ impl Kernels {
 
     pub(super) fn binary(&self, function: Binary, x: View, y: View, shape: &[usize]) -> Buffer {
         let walk = Walk::broadcast(shape, [x.shape, y.shape]);
-        let mut out = self.pool.take(shape.iter().product());
-        chunks(&mut out, CHUNK, |at, chunk| {
+        self.fill(shape.iter().product(), CHUNK, |at, chunk| {
             walk.runs(at, chunk, |offsets, run| {
                 let [x, y] = [(0, x), (1, y)].map(|(side, operand)| {
                     let length = if walk.steps()[side] == 0 { 1 } else { run.len() };
@@ -150,16 +146,14 @@ impl Kernels {
                 combine(function, x, y, run);
             });
             self.numerics.round(chunk);
-        });
-        out
+        })
     }
 
     /// The operands are the condition, the value where it holds, and the value elsewhere.
     pub(super) fn select(&self, operands: [View; 3], shape: &[usize]) -> Buffer {
         let walk = Walk::broadcast(shape, operands.map(|operand| operand.shape));
         let steps = walk.steps();
-        let mut out = self.pool.take(shape.iter().product());
-        chunks(&mut out, CHUNK, |at, chunk| {
+        self.fill(shape.iter().product(), CHUNK, |at, chunk| {
             walk.runs(at, chunk, |offsets, run| {
                 for (index, out) in (0..).zip(run) {
                     let of = |one: usize| {
@@ -168,8 +162,7 @@ impl Kernels {
                     *out = if of(0) != 0.0 { of(1) } else { of(2) };
                 }
             });
-        });
-        out
+        })
     }
 
     pub(super) fn cast(&self, x: &[f32], dtype: DType) -> Buffer {

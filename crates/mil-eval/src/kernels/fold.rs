@@ -165,8 +165,7 @@ impl Kernels {
             let sums = View { data: &sums, shape: &flattened(x.shape, &reduced, true) };
             return self.binary(Binary::RealDiv, View { data: &powers, ..x }, sums, x.shape);
         }
-        let mut out = self.pool.take(x.data.len());
-        chunks(&mut out, length * CHUNK.div_ceil(length), |at, rows| {
+        self.fill(x.data.len(), length * CHUNK.div_ceil(length), |at, rows| {
             rows.copy_from_slice(&x.data[at..at + rows.len()]);
             for row in rows.chunks_mut(length) {
                 let peak = Fold::Max.all(row);
@@ -176,8 +175,7 @@ impl Kernels {
                 map(row, move |x| x / sum);
             }
             self.numerics.round(rows);
-        });
-        out
+        })
     }
 
     pub(super) fn layer_norm(

@@ -1,6 +1,6 @@
 //! Ops that move elements.
 
-use anetrain_ane_sys::{DriverError, ErrorKind};
+use anetrain_ane_sys::{Result, failed};
 use anetrain_mil::graph::Run;
 
 use super::walk::{Walk, strides};
@@ -100,24 +100,16 @@ impl Kernels {
         out
     }
 
-    pub(super) fn gather(
-        &self,
-        x: View,
-        indices: &[f32],
-        axis: usize,
-    ) -> Result<Buffer, DriverError> {
+    pub(super) fn gather(&self, x: View, indices: &[f32], axis: usize) -> Result<Buffer> {
         let (size, inner) = (x.shape[axis], x.shape[axis + 1..].iter().product::<usize>());
         if let Some(index) = indices.iter().find(|index| !(0.0..size as f32).contains(*index)) {
             let message = format!("`gather` was given the index {index} on an axis of {size}");
-            return Err(DriverError::new(ErrorKind::Failed, message));
+            return Err(failed(message));
         }
-        let mut out = self.pool.take(x.data.len() / size * indices.len());
-        chunks(&mut out, inner, |at, piece| {
+        Ok(self.fill(x.data.len() / size * indices.len(), inner, |at, piece| {
             let (outer, pick) = (at / inner / indices.len(), at / inner % indices.len());
-            piece.copy_from_slice(
-                &x.data[(outer * size + indices[pick] as usize) * inner..][..inner],
-            );
-        });
-        Ok(out)
+            let row = outer * size + indices[pick] as usize;
+            piece.copy_from_slice(&x.data[row * inner..][..inner]);
+        }))
     }
 }

@@ -7,12 +7,13 @@ mod products;
 mod quantized;
 mod walk;
 
-use anetrain_ane_sys::DriverError;
+use anetrain_ane_sys::Result;
 use anetrain_mil::graph::{Graph, Op, Value};
 
+use self::quantized::Blocks;
 use crate::Numerics;
 use crate::loops::{CHUNK, chunks};
-use crate::pool::{Array, Pool};
+use crate::pool::{Array, Buffer, Pool};
 
 /// A tensor's elements with its shape.
 #[derive(Clone, Copy)]
@@ -34,6 +35,13 @@ impl Kernels {
         Self { numerics: Numerics::EXACT, pool: self.pool.clone() }
     }
 
+    /// A new buffer of `length` floats, which `each` writes in [`chunks`] of `size`.
+    fn fill(&self, length: usize, size: usize, each: impl Fn(usize, &mut [f32]) + Sync) -> Buffer {
+        let mut out = self.pool.take(length);
+        chunks(&mut out, size, each);
+        out
+    }
+
     fn round(&self, values: &mut [f32]) {
         if self.numerics.ties.is_some() {
             chunks(values, CHUNK, |_, chunk| self.numerics.round(chunk));
@@ -41,12 +49,7 @@ impl Kernels {
     }
 
     /// Computes a node's result from `values`, which holds its operands.
-    pub fn compute(
-        &self,
-        graph: &Graph,
-        result: Value,
-        values: &[Option<Array>],
-    ) -> Result<Array, DriverError> {
+    pub fn compute(&self, graph: &Graph, result: Value, values: &[Option<Array>]) -> Result<Array> {
         let tensor = |value: Value| values[value.index()].as_ref().expect("a value before its use");
         let view = |value: Value| View { data: tensor(value), shape: graph.shape(value) };
         let ty = &graph[result].ty;
@@ -86,10 +89,8 @@ impl Kernels {
                 let mask = mask.filter(heeded).map(|mask| (view(mask), graph[mask].ty.dtype));
                 self.attention([query, key, value].map(view), mask, shape)
             }
-            Op::Quantize(ref affine) => {
-                self.quantize(quantized::Blocks::of(affine, view), ty.dtype)
-            }
-            Op::Dequantize(ref affine) => self.dequantize(quantized::Blocks::of(affine, view)),
+            Op::Quantize(ref affine) => self.quantize(Blocks::of(affine, view), ty.dtype),
+            Op::Dequantize(ref affine) => self.dequantize(Blocks::of(affine, view)),
             Op::Lookup { indices, lut } => self.look_up(view(indices), view(lut)),
             Op::Scatter { mask, nonzero_data } => {
                 self.scatter(tensor(mask), tensor(nonzero_data))?

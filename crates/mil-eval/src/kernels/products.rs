@@ -160,9 +160,8 @@ impl Kernels {
         let matrices = [0, 1].map(|side| Matrices::of(operands[side], transposed[side]));
         let mut sums = self.pool.take(shape.iter().product());
         let terms = sums.len() * matrices[0].columns();
-        self.multiply(matrices, terms, &mut sums, &|index| {
-            walk.offsets(index).map(|at| at as usize)
-        });
+        let pick = |index| walk.offsets(index).map(|at| at as usize);
+        self.multiply(matrices, terms, &mut sums, &pick);
         self.conclude(sums, None, shape, terms)
     }
 
@@ -208,8 +207,7 @@ impl Kernels {
     /// `image` holds the planes of one group, and its shape is that of one plane.
     fn patches(&self, image: View, kernel: &[usize], window: Window, result: &[usize]) -> Buffer {
         let (area, positions) = (kernel[2] * kernel[3], result[0] * result[1]);
-        let mut patches = self.pool.take(kernel[1] * area * positions);
-        chunks(&mut patches, positions, |at, patch| {
+        self.fill(kernel[1] * area * positions, positions, |at, patch| {
             let (channel, tap) = (at / positions / area, at / positions % area);
             let source = |axis: usize, position: usize, tap: usize| {
                 let padded = position * window.strides[axis] + tap * window.dilations[axis];
@@ -222,8 +220,7 @@ impl Kernels {
                     image.data[(channel * image.shape[0] + row) * image.shape[1] + column]
                 });
             }
-        });
-        patches
+        })
     }
 
     pub(super) fn attention(

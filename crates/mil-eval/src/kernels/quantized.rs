@@ -1,13 +1,13 @@
 //! Integer codes. The grid is the engine's under any numerics, since it defines the ops: each step
 //! rounds to fp16 with ties away from zero, and so does the step to a whole number.
 
-use anetrain_ane_sys::{DriverError, ErrorKind};
+use anetrain_ane_sys::{Result, refused};
 use anetrain_mil::DType;
 use anetrain_mil::graph::{Affine, Value};
 
 use super::walk::{Walk, broadcast_strides};
 use super::{Kernels, View};
-use crate::loops::{CHUNK, chunks, map};
+use crate::loops::{CHUNK, map};
 use crate::numerics::{Ties, to_fp16};
 use crate::pool::Buffer;
 
@@ -46,8 +46,7 @@ impl Kernels {
         let sizes = x.shape.iter().zip(counts).flat_map(|(size, &count)| [count, size / count]);
         let steps = broadcast_strides(counts, counts.len()).into_iter().flat_map(|step| [step, 0]);
         let walk = Walk::new(&sizes.collect::<Vec<_>>(), [steps.collect()]);
-        let mut out = self.pool.take(x.data.len());
-        chunks(&mut out, CHUNK, |at, chunk| {
+        self.fill(x.data.len(), CHUNK, |at, chunk| {
             chunk.copy_from_slice(&x.data[at..at + chunk.len()]);
             walk.runs(at, chunk, |[block], run| match walk.steps() {
                 [0] => change(block as usize, run),
@@ -55,8 +54,7 @@ impl Kernels {
                     .zip(run.chunks_mut(1))
                     .for_each(|(block, one)| change(block, one)),
             });
-        });
-        out
+        })
     }
 
     pub(super) fn quantize(&self, blocks: Blocks, codes: DType) -> Buffer {
@@ -87,17 +85,15 @@ impl Kernels {
         })
     }
 
-    pub(super) fn scatter(&self, mask: &[f32], nonzero: &[f32]) -> Result<Buffer, DriverError> {
+    pub(super) fn scatter(&self, mask: &[f32], nonzero: &[f32]) -> Result<Buffer> {
         let mut out = self.mapped(mask, |_| {});
         let set = mask.iter().filter(|bit| **bit != 0.0).count();
         if set != nonzero.len() {
             let message = format!("a sparse mask has {set} ones for {} values", nonzero.len());
-            return Err(DriverError::new(ErrorKind::Refused, message));
+            return Err(refused(message));
         }
-        out.iter_mut()
-            .filter(|bit| **bit != 0.0)
-            .zip(nonzero)
-            .for_each(|(out, &value)| *out = value);
+        let ones = out.iter_mut().filter(|bit| **bit != 0.0);
+        ones.zip(nonzero).for_each(|(out, &value)| *out = value);
         Ok(out)
     }
 }

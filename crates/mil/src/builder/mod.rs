@@ -151,10 +151,8 @@ impl Builder {
         arguments: Vec<Argument>,
         attributes: Vec<(&str, Literal)>,
     ) -> Value {
-        let attributes = attributes
-            .into_iter()
-            .map(|(key, value)| Attribute { key: key.into(), value })
-            .collect();
+        let attribute = |(key, value): (&str, Literal)| Attribute { key: key.into(), value };
+        let attributes = attributes.into_iter().map(attribute).collect();
         let mut statement = Statement { results: Vec::new(), op: op.into(), arguments, attributes };
         let results =
             self.scope.infer(&statement).unwrap_or_else(|error| panic!("{}", error.message));
@@ -174,9 +172,9 @@ impl Builder {
             ports.map(|(value, port)| (graph[*value].name.text.clone(), port.clone())).collect();
         let mut needed: HashSet<_> = ports.keys().cloned().collect();
         let mut statements = Vec::new();
-        for statement in self.statements.into_iter().rev() {
+        for mut statement in self.statements.into_iter().rev() {
             if statement.results.iter().any(|result| needed.contains(&result.name.text)) {
-                needed.extend(statement.uses().map(|name| name.text.clone()));
+                needed.extend(statement.uses_mut().map(|name| name.text.clone()));
                 statements.push(named(statement, &ports));
             }
         }
@@ -202,13 +200,7 @@ fn named(mut statement: Statement, ports: &HashMap<String, String>) -> Statement
         }
     };
     statement.results.iter_mut().for_each(|result| rename(&mut result.name));
-    for argument in &mut statement.arguments {
-        match &mut argument.value {
-            Operand::Name(name) => rename(name),
-            Operand::Tuple(names) => names.iter_mut().for_each(rename),
-            Operand::Literal(_) => {}
-        }
-    }
+    statement.uses_mut().for_each(rename);
     let value = Literal::string(&statement.results[0].name.text);
     statement.attributes.push(Attribute { key: "name".into(), value });
     statement.attributes.sort_by(|a, b| a.key.text.cmp(&b.key.text));

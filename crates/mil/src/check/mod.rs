@@ -44,14 +44,8 @@ impl Limits {
 /// Type-checks a program and applies a chip's rules. The findings are in order of the text.
 pub fn check(program: &Program, chip: Chip) -> Vec<Diagnostic> {
     let (graph, found) = resolve_all(program);
-    let mut checker = Checker {
-        program,
-        graph: &graph,
-        well_typed: found.is_empty(),
-        chip,
-        limits: Limits::of(chip),
-        found,
-    };
+    let (well_typed, limits) = (found.is_empty(), Limits::of(chip));
+    let mut checker = Checker { program, graph: &graph, well_typed, chip, limits, found };
     checker.text();
     checker.tensors();
     checker.ops();

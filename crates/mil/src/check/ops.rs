@@ -7,6 +7,11 @@ use crate::graph::{Binary, Node, Op, Unary, Value};
 use crate::rules::*;
 use crate::{DType, Data, Span};
 
+/// Whether the op runs on the engine's multiply-accumulate units.
+fn is_product(op: &Op) -> bool {
+    matches!(op, Op::Matmul { .. } | Op::Linear { .. } | Op::Conv { .. } | Op::Attention { .. })
+}
+
 impl Checker<'_> {
     pub(super) fn ops(&mut self) {
         let graph = self.graph;
@@ -20,7 +25,7 @@ impl Checker<'_> {
         if count > self.limits.ops {
             self.report(&R31, function, format!("the program has {count} ops"));
         }
-        if !graph.nodes().any(|(_, node)| node.op.is_product()) {
+        if !graph.nodes().any(|(_, node)| is_product(&node.op)) {
             self.report(&R28, function, "the program has no `conv` or `matmul`");
         }
     }

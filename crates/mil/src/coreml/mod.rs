@@ -92,7 +92,7 @@ fn feature(port: &Definition) -> io::Result<schema::FeatureDescription> {
     };
     let shape = port.ty.shape.iter().map(|&size| size as i64).collect();
     let multi_array = schema::ArrayFeatureType { shape, data_type };
-    Ok(schema::FeatureDescription { name, ty: schema::FeatureType { multi_array } })
+    Ok(schema::FeatureDescription { name, ty: schema::FeatureType(multi_array) })
 }
 
 fn operation(statement: &Statement) -> io::Result<schema::Operation> {
@@ -110,7 +110,7 @@ fn operation(statement: &Statement) -> io::Result<schema::Operation> {
                 vec![schema::Binding { name: None, value: Some(value(literal)?) }]
             }
         };
-        operation.inputs.insert(argument.key.text.clone(), schema::Argument { arguments });
+        operation.inputs.insert(argument.key.text.clone(), schema::Argument(arguments));
     }
     for attribute in &statement.attributes {
         operation.attributes.insert(attribute.key.text.clone(), value(&attribute.value)?);
@@ -143,7 +143,7 @@ fn value(literal: &Literal) -> io::Result<schema::Value> {
         }
         (Data::Ints(_), other) => return Err(unfit(format!("{other} outside the weight file"))),
     }
-    value.immediate = Some(schema::ImmediateValue { tensor });
+    value.immediate = Some(schema::ImmediateValue(tensor));
     Ok(value)
 }
 
@@ -171,11 +171,7 @@ fn value_type(ty: &Type) -> schema::ValueType {
         DType::Uint6 => 38,
         DType::Uint3 => 39,
     };
-    let dimension = |&size: &usize| schema::Dimension {
-        constant: schema::ConstantDimension { size: size as u64 },
-    };
+    let dimension = |&size: &usize| schema::Dimension(schema::ConstantDimension(size as u64));
     let dimensions = ty.shape.iter().map(dimension).collect();
-    schema::ValueType {
-        tensor: schema::TensorType { data_type, rank: ty.rank() as i64, dimensions },
-    }
+    schema::ValueType(schema::TensorType { data_type, rank: ty.rank() as i64, dimensions })
 }

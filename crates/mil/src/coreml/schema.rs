@@ -1,5 +1,6 @@
 //! The parts of Core ML's protobuf schema that an ML program needs, with Apple's field numbers.
-//! Each arm of a `oneof` is an optional field here, which is the same on the wire.
+//! Each arm of a `oneof` is an optional field here, which is the same on the wire. A message
+//! that only wraps one other value is a tuple struct.
 
 use std::collections::BTreeMap;
 
@@ -40,10 +41,7 @@ pub struct FeatureDescription {
 }
 
 #[derive(Message)]
-pub struct FeatureType {
-    #[prost(message, required, tag = "5")]
-    pub multi_array: ArrayFeatureType,
-}
+pub struct FeatureType(#[prost(message, required, tag = "5")] pub ArrayFeatureType);
 
 #[derive(Message)]
 pub struct ArrayFeatureType {
@@ -92,10 +90,7 @@ pub struct Operation {
 }
 
 #[derive(PartialEq, Message)]
-pub struct Argument {
-    #[prost(message, repeated, tag = "1")]
-    pub arguments: Vec<Binding>,
-}
+pub struct Argument(#[prost(message, repeated, tag = "1")] pub Vec<Binding>);
 
 #[derive(PartialEq, Message)]
 pub struct Binding {
@@ -114,10 +109,7 @@ pub struct NamedValueType {
 }
 
 #[derive(PartialEq, Message)]
-pub struct ValueType {
-    #[prost(message, required, tag = "1")]
-    pub tensor: TensorType,
-}
+pub struct ValueType(#[prost(message, required, tag = "1")] pub TensorType);
 
 #[derive(PartialEq, Message)]
 pub struct TensorType {
@@ -130,16 +122,10 @@ pub struct TensorType {
 }
 
 #[derive(PartialEq, Message)]
-pub struct Dimension {
-    #[prost(message, required, tag = "1")]
-    pub constant: ConstantDimension,
-}
+pub struct Dimension(#[prost(message, required, tag = "1")] pub ConstantDimension);
 
 #[derive(PartialEq, Message)]
-pub struct ConstantDimension {
-    #[prost(uint64, tag = "1")]
-    pub size: u64,
-}
+pub struct ConstantDimension(#[prost(uint64, tag = "1")] pub u64);
 
 #[derive(PartialEq, Message)]
 pub struct Value {
@@ -160,10 +146,7 @@ pub struct BlobFileValue {
 }
 
 #[derive(PartialEq, Message)]
-pub struct ImmediateValue {
-    #[prost(message, required, tag = "1")]
-    pub tensor: TensorValue,
-}
+pub struct ImmediateValue(#[prost(message, required, tag = "1")] pub TensorValue);
 
 #[derive(PartialEq, Message)]
 pub struct TensorValue {

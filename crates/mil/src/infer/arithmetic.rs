@@ -33,15 +33,15 @@ impl Call<'_> {
     }
 
     pub(super) fn binary(&mut self, function: Binary) -> Result<Typed> {
+        use Binary::{Equal, Greater, GreaterEqual, Less, LessEqual, NotEqual};
         let (x, left) = self.floats("x")?;
         let (y, right) = self.tensor_of("y", left.dtype)?;
         let shape = self.broadcast("y", &right.shape, &left.shape)?;
-        Ok((Op::Binary { function, x, y }, Type::new(left.dtype, shape)))
-    }
-
-    pub(super) fn compare(&mut self, function: Binary) -> Result<Typed> {
-        let (op, ty) = self.binary(function)?;
-        Ok((op, Type::new(DType::Bool, ty.shape)))
+        let dtype = match function {
+            Equal | NotEqual | Less | LessEqual | Greater | GreaterEqual => DType::Bool,
+            _ => left.dtype,
+        };
+        Ok((Op::Binary { function, x, y }, Type::new(dtype, shape)))
     }
 
     pub(super) fn select(&mut self) -> Result<Typed> {
@@ -57,22 +57,16 @@ impl Call<'_> {
         let (x, ty) = self.tensor("x")?;
         let targets =
             [DType::Fp16, DType::Fp32, DType::Bool, DType::Int8, DType::Uint8, DType::Int32];
-        let dtype = self.choice("dtype", &targets.map(|dtype| DType::NAMES[dtype as usize]))?;
+        let dtype = self.choice("dtype", &targets.map(|dtype| (dtype, dtype.into())))?;
         Ok((Op::Cast { x }, Type::new(dtype, ty.shape.clone())))
     }
 
     pub(super) fn reduce(&mut self, function: Reduction) -> Result<Typed> {
         let (x, ty) = self.floats("x")?;
         let reduced = self.marks("axes", ty.rank())?;
-        let shape = if self.flag("keep_dims")? {
-            ty.shape
-                .iter()
-                .zip(&reduced)
-                .map(|(&size, &gone)| if gone { 1 } else { size })
-                .collect()
-        } else {
-            marked(&ty.shape, &reduced, false)
-        };
+        let keep_dims = self.flag("keep_dims")?;
+        let size = |(&size, &gone)| if gone { keep_dims.then_some(1) } else { Some(size) };
+        let shape: Vec<_> = ty.shape.iter().zip(&reduced).filter_map(size).collect();
         Ok((Op::Reduce { function, x, reduced }, Type::new(ty.dtype, shape)))
     }
 

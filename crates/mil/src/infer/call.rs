@@ -217,23 +217,19 @@ impl<'a> Call<'a> {
 
     /// Distinct axes, in the order given.
     pub(super) fn axes(&mut self, key: &str, rank: usize) -> Result<Vec<usize>> {
-        let mut seen = vec![false; rank];
-        let given = self.ints(key)?.iter();
-        given
-            .map(|&axis| {
-                let axis = self.wrap(key, axis, rank)?;
-                let again = std::mem::replace(&mut seen[axis], true);
-                self.require(!again, key, || format!("names axis {axis} twice"))?;
-                Ok(axis)
-            })
-            .collect()
+        let mut axes = Vec::new();
+        for &axis in self.ints(key)? {
+            let axis = self.wrap(key, axis, rank)?;
+            self.require(!axes.contains(&axis), key, || format!("names axis {axis} twice"))?;
+            axes.push(axis);
+        }
+        Ok(axes)
     }
 
     /// For each axis, whether `key` names it.
     pub(super) fn marks(&mut self, key: &str, rank: usize) -> Result<Vec<bool>> {
-        let mut marks = vec![false; rank];
-        self.axes(key, rank)?.into_iter().for_each(|axis| marks[axis] = true);
-        Ok(marks)
+        let axes = self.axes(key, rank)?;
+        Ok((0..rank).map(|axis| axes.contains(&axis)).collect())
     }
 
     /// The shape that `shape`, of the argument `key`, and `other` both stretch to.
@@ -244,13 +240,11 @@ impl<'a> Call<'a> {
         other: &[usize],
     ) -> Result<Vec<usize>> {
         let size = |of: &[usize], back: usize| of.iter().rev().nth(back).copied().unwrap_or(1);
-        let from_the_end = (0..shape.len().max(other.len())).rev();
-        from_the_end
-            .map(|back| match (size(shape, back), size(other, back)) {
-                (a, b) if a == b || a == 1 || b == 1 => Ok(a.max(b)),
-                _ => Err(self.fault(key, &format!("does not broadcast: {shape:?} with {other:?}"))),
-            })
-            .collect()
+        let stretched = |back| match (size(shape, back), size(other, back)) {
+            (a, b) if a == b || a == 1 || b == 1 => Ok(a.max(b)),
+            _ => Err(self.fault(key, &format!("does not broadcast: {shape:?} with {other:?}"))),
+        };
+        (0..shape.len().max(other.len())).rev().map(stretched).collect()
     }
 }
 

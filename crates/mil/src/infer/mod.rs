@@ -8,7 +8,7 @@ mod quantized;
 
 pub(crate) use call::{Binding, Call};
 
-use crate::graph::{Binary, Op, Reduction, Unary};
+use crate::graph::{Op, Unary};
 use crate::rules::{R24, UNKNOWN_OP};
 use crate::{Diagnostic, Type};
 
@@ -23,49 +23,13 @@ impl Call<'_> {
 
     fn result(&mut self) -> Result<Typed> {
         match self.op.text.as_str() {
-            "abs" => self.unary(Unary::Abs),
-            "ceil" => self.unary(Unary::Ceil),
-            "cos" => self.unary(Unary::Cos),
-            "erf" => self.unary(Unary::Erf),
-            "exp" => self.unary(Unary::Exp),
-            "exp2" => self.unary(Unary::Exp2),
-            "floor" => self.unary(Unary::Floor),
-            "relu" => self.unary(Unary::Relu),
-            "round" => self.unary(Unary::Round),
-            "sigmoid" => self.unary(Unary::Sigmoid),
-            "sign" => self.unary(Unary::Sign),
-            "silu" => self.unary(Unary::Silu),
-            "sin" => self.unary(Unary::Sin),
-            "sqrt" => self.unary(Unary::Sqrt),
-            "square" => self.unary(Unary::Square),
-            "tanh" => self.unary(Unary::Tanh),
             "inverse" => self.with_epsilon(|epsilon| Unary::Inverse { epsilon }),
             "log" => self.with_epsilon(|epsilon| Unary::Log { epsilon }),
             "rsqrt" => self.with_epsilon(|epsilon| Unary::Rsqrt { epsilon }),
             "clip" => self.clip(),
             "gelu" => self.gelu(),
-            "add" => self.binary(Binary::Add),
-            "sub" => self.binary(Binary::Sub),
-            "mul" => self.binary(Binary::Mul),
-            "real_div" => self.binary(Binary::RealDiv),
-            "pow" => self.binary(Binary::Pow),
-            "maximum" => self.binary(Binary::Maximum),
-            "minimum" => self.binary(Binary::Minimum),
-            "equal" => self.compare(Binary::Equal),
-            "not_equal" => self.compare(Binary::NotEqual),
-            "less" => self.compare(Binary::Less),
-            "less_equal" => self.compare(Binary::LessEqual),
-            "greater" => self.compare(Binary::Greater),
-            "greater_equal" => self.compare(Binary::GreaterEqual),
             "select" => self.select(),
             "cast" => self.cast(),
-            "reduce_sum" => self.reduce(Reduction::Sum),
-            "reduce_mean" => self.reduce(Reduction::Mean),
-            "reduce_max" => self.reduce(Reduction::Max),
-            "reduce_min" => self.reduce(Reduction::Min),
-            "reduce_sum_square" => self.reduce(Reduction::SumSquare),
-            "reduce_l2_norm" => self.reduce(Reduction::L2Norm),
-            "reduce_log_sum_exp" => self.reduce(Reduction::LogSumExp),
             "softmax" => self.softmax(),
             "layer_norm" => self.layer_norm(),
             "matmul" => self.matmul(),
@@ -93,33 +57,29 @@ impl Call<'_> {
             op if is_known_to_be_refused(op) => {
                 Err(Diagnostic::error(&R24, self.op.span, format!("the compiler refuses `{op}`")))
             }
-            op => Err(Diagnostic::error(&UNKNOWN_OP, self.op.span, format!("unknown op `{op}`"))),
+            op => self.named_function(op),
+        }
+    }
+
+    /// The ops that are named after a variant of `Unary`, `Binary` or `Reduction`.
+    fn named_function(&mut self, op: &str) -> Result<Typed> {
+        match (op.parse(), op.parse(), op.strip_prefix("reduce_").map(str::parse)) {
+            // The approximations are modes of `gelu`, and not ops.
+            (Ok(function), _, _) if !op.starts_with("gelu") => self.unary(function),
+            (_, Ok(function), _) => self.binary(function),
+            (_, _, Some(Ok(function))) => self.reduce(function),
+            _ => Err(Diagnostic::error(&UNKNOWN_OP, self.op.span, format!("unknown op `{op}`"))),
         }
     }
 }
 
 /// Whether the compiler is reported to refuse an op of MIL that has no signature here (R24).
 fn is_known_to_be_refused(op: &str) -> bool {
-    const FAMILIES: [&str; 3] = ["gather", "scatter", "random_"];
-    const OPS: [&str; 18] = [
-        "one_hot",
-        "topk",
-        "reduce_argmax",
-        "reduce_argmin",
-        "reduce_prod",
-        "cumsum",
-        "band_part",
-        "mod",
-        "logical_or",
-        "logical_xor",
-        "tan",
-        "shape",
-        "rnn",
-        "gru",
-        "lstm",
-        "read_state",
-        "write_state",
-        "coreml_update_state",
-    ];
-    OPS.contains(&op) || FAMILIES.iter().any(|family| op.starts_with(family))
+    match op {
+        "one_hot" | "topk" | "reduce_argmax" | "reduce_argmin" | "reduce_prod" | "cumsum"
+        | "band_part" | "mod" | "logical_or" | "logical_xor" | "tan" | "shape" => true,
+        // These keep state.
+        "rnn" | "gru" | "lstm" | "read_state" | "write_state" | "coreml_update_state" => true,
+        _ => ["gather", "scatter", "random_"].iter().any(|family| op.starts_with(family)),
+    }
 }

@@ -63,10 +63,9 @@ impl Call<'_> {
     pub(super) fn conv(&mut self) -> Result<Typed> {
         let (x, ty) = self.floats("x")?;
         let (weight, kernel) = self.tensor_of("weight", ty.dtype)?;
-        self.require(ty.rank() == 4, "x", || format!("must have rank 4, but is {ty}"))?;
-        self.require(kernel.rank() == 4, "weight", || {
-            format!("must have rank 4, but is {kernel}")
-        })?;
+        for (key, ty) in [("x", ty), ("weight", kernel)] {
+            self.require(ty.rank() == 4, key, || format!("must have rank 4, but is {ty}"))?;
+        }
         let (channels, outputs) = (ty.shape[1], kernel.shape[0]);
         let groups = usize::try_from(self.int("groups")?).unwrap_or(0);
         let divides = groups > 0 && channels % groups == 0 && outputs % groups == 0;

@@ -99,9 +99,8 @@ impl<'a> Call<'a> {
         self.constant("mask")?;
         let (mask, ty) = self.tensor_of("mask", DType::Uint1)?;
         let (nonzero_data, list) = self.constant("nonzero_data")?;
-        self.require(list.rank() == 1, "nonzero_data", || {
-            format!("must be a list, but is {list}")
-        })?;
+        let is_list = list.rank() == 1;
+        self.require(is_list, "nonzero_data", || format!("must be a list, but is {list}"))?;
         Ok((Op::Scatter { mask, nonzero_data }, Type::new(list.dtype, ty.shape.clone())))
     }
 }

@@ -8,12 +8,12 @@ use crate::{DType, Data, Diagnostic, Literal, MAX_ELEMENTS, MAX_RANK, Span, Type
 
 impl Tokens<'_> {
     pub(super) fn at_type(&self) -> bool {
-        self.peek_word() == "tensor" || DType::named(self.peek_word()).is_some()
+        self.peek_word() == "tensor" || self.peek_word().parse::<DType>().is_ok()
     }
 
     fn dtype(&mut self) -> Result<DType> {
         let word = self.peek_word();
-        let dtype = DType::named(word).ok_or_else(|| self.expected("a type such as `fp16`"))?;
+        let dtype = word.parse().map_err(|_| self.expected("a type such as `fp16`"))?;
         self.eat(word);
         Ok(dtype)
     }
@@ -68,10 +68,8 @@ impl Tokens<'_> {
 
     fn blob(&mut self, ty: &Type, start: usize) -> Result<Data> {
         if !blob::holds(ty.dtype) {
-            return Err(error(
-                self.since(start),
-                format!("a weight file cannot hold {}", ty.dtype),
-            ));
+            let message = format!("a weight file cannot hold {}", ty.dtype);
+            return Err(error(self.since(start), message));
         }
         let (mut path, mut offset) = (None, None);
         self.list(["(", ")"], |tokens| {

@@ -137,10 +137,8 @@ impl<'a> Tokens<'a> {
                 _ => string.push(character),
             }
         }
-        Err(error(
-            Span { start: self.at, end: self.at + 1 },
-            "this string does not end on its line",
-        ))
+        let quote = Span { start: self.at, end: self.at + 1 };
+        Err(error(quote, "this string does not end on its line"))
     }
 
     /// `open`, any number of items between commas, and `close`.

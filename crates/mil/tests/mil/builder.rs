@@ -58,3 +58,23 @@ fn operands_that_do_not_fit_are_caught_where_they_meet() {
     let (x, y) = (b.input("x", &[2]), b.input("y", &[3]));
     b.add(x, y);
 }
+
+/// These spellings are derived from the names of variants, so a renamed variant would lose its op.
+#[test]
+fn each_function_is_known_by_its_name_in_mil() {
+    let mut b = Builder::new();
+    let x = b.input("x", &[2, 4]);
+    let unary = "abs ceil cos erf exp exp2 floor relu round sigmoid sign silu sin sqrt square tanh";
+    for op in unary.split(' ') {
+        b.op(op, [("x", x.into())]);
+    }
+    let arithmetic = "add sub mul real_div pow maximum minimum";
+    let comparisons = "equal not_equal less less_equal greater greater_equal";
+    for op in arithmetic.split(' ').chain(comparisons.split(' ')) {
+        b.op(op, [("x", x.into()), ("y", x.into())]);
+    }
+    for function in ["sum", "mean", "max", "min", "sum_square", "l2_norm", "log_sum_exp"] {
+        let y = b.reduce(&format!("reduce_{function}"), x, &[1]);
+        assert_eq!(b.shape(y), [2, 1]);
+    }
+}

@@ -7,6 +7,7 @@ use half::f16;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
+use strum::VariantArray;
 
 use crate::{builder, text};
 
@@ -19,8 +20,8 @@ fn string() -> impl Strategy<Value = String> {
 }
 
 fn ty() -> impl Strategy<Value = Type> {
-    (select(&DType::NAMES), vec(1..3usize, 0..4))
-        .prop_map(|((dtype, _), shape)| Type::new(dtype, shape))
+    (select(DType::VARIANTS), vec(1..3usize, 0..4))
+        .prop_map(|(dtype, shape)| Type::new(dtype, shape))
 }
 
 fn literal() -> impl Strategy<Value = Literal> {

@@ -20,12 +20,10 @@ const INT8_CODE: i8 = 64;
 /// How a layer is written.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layer {
-    Conv {
-        constant: bool,
-    },
-    Matmul {
-        constant: bool,
-    },
+    /// A convolution, whose weights are constants or else inputs.
+    Conv { constant: bool },
+    /// A matrix product, likewise.
+    Matmul { constant: bool },
     /// A convolution with int8 constant weights and int8 activations.
     W8a8,
 }

@@ -4,13 +4,13 @@ mod chain;
 
 use std::time::{Duration, Instant};
 
-use anetrain_ane_sys::{Driver, DriverError};
+use anetrain_ane_sys::{Driver, DriverError, Result, failed};
 use anetrain_events::Power;
 use anetrain_power::Meter;
 use serde::Serialize;
 
 use self::chain::{Chain, Layer};
-use crate::session::{self, Result, Session, failed};
+use crate::session::{self, Session};
 use crate::trial::Trial;
 
 /// A family of programs to time.
@@ -128,7 +128,7 @@ impl Suite {
 
 impl Case {
     /// Compiles the program, checks it, times it, and checks it again.
-    pub fn measure(&self, driver: &dyn Driver) -> std::result::Result<Timing, Failure> {
+    pub fn measure(&self, driver: &dyn Driver) -> Result<Timing, Failure> {
         let (trial, info) = (self.chain.trial(), driver.info());
         if let Some(error) = trial.refusal(info.chip) {
             return Err(anetrain_mil_eval::refusal(&error).into());
@@ -163,18 +163,12 @@ impl Case {
             relative_error = checked_error(&trial, session)?.max(relative_error);
         }
         let best_ms = calls.into_iter().map(milliseconds).fold(f64::INFINITY, f64::min);
-        Ok(Timing {
-            load_ms,
-            ms,
-            best_ms,
-            gflops: self.chain.flops() / ms / 1e6,
-            relative_error,
-            power,
-        })
+        let gflops = self.chain.flops() / ms / 1e6;
+        Ok(Timing { load_ms, ms, best_ms, gflops, relative_error, power })
     }
 }
 
-fn checked_error(trial: &Trial, session: &Session) -> std::result::Result<f64, Failure> {
+fn checked_error(trial: &Trial, session: &Session) -> Result<f64, Failure> {
     let error = trial.error(&session.read(&trial.expected)?);
     if error <= trial.tolerance { Ok(error) } else { Err(Failure::Wrong(error)) }
 }

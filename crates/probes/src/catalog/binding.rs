@@ -1,10 +1,10 @@
 //! Probes of ports, surfaces, requests and weight files.
 
-use anetrain_ane_sys::{Driver, Port};
+use anetrain_ane_sys::{Driver, Port, Result, failed};
 
 use super::patterns::{ACTIVATION, constant_convolution, expect_product, random_product};
 use super::{Probe, probe};
-use crate::session::{self, Result, Session, failed, input_name};
+use crate::session::{self, Session, input_name};
 use crate::tensor::ProbeValues;
 use crate::trial::{Draft, Outputs, Procedure, Trial, once};
 

@@ -11,7 +11,7 @@ use minijinja::value::Serde;
 use serde::Serialize;
 
 use crate::figures::{self, Phase, Unit};
-use crate::metric::{self, Metric};
+use crate::metric::{self, Metric, Point};
 use crate::wording::{self, SIMULATED, one_line};
 use plot::{Curve, Kind, Plot};
 use tables::Row;
@@ -123,27 +123,21 @@ impl Section {
     }
 }
 
+/// One curve for each run.
+fn curves(runs: &[Run], held_out: bool, of: impl Fn(&History) -> Vec<Point>) -> Vec<Curve> {
+    let points = runs.iter().map(|run| of(&run.history));
+    points.enumerate().map(|(run, points)| Curve { run, held_out, points }).collect()
+}
+
 fn loss_plot(runs: &[Run]) -> Option<Plot> {
-    let training = runs.iter().enumerate().map(|(run, Run { history, .. })| Curve {
-        run,
-        held_out: false,
-        points: metric::LOSS.curve(&history.steps, MAX_POINTS),
-    });
-    let held_out = runs.iter().enumerate().map(|(run, Run { history, .. })| Curve {
-        run,
-        held_out: true,
-        points: metric::held_out_curve(&history.evaluations, MAX_POINTS),
-    });
-    Plot::new(metric::LOSS.title, None, Kind::Wide, training.chain(held_out).collect())
+    let mut all = curves(runs, false, |run| metric::LOSS.curve(&run.steps, MAX_POINTS));
+    all.extend(curves(runs, true, |run| metric::held_out_curve(&run.evaluations, MAX_POINTS)));
+    Plot::new(metric::LOSS.title, None, Kind::Wide, all)
 }
 
 fn small_plot(metric: &Metric, runs: &[Run]) -> Option<Plot> {
-    let curves = runs.iter().enumerate().map(|(run, Run { history, .. })| Curve {
-        run,
-        held_out: false,
-        points: metric.curve(&history.steps, MAX_POINTS / 2),
-    });
+    let curves = curves(runs, false, |run| metric.curve(&run.steps, MAX_POINTS / 2));
     let caveat = (metric.timed && runs.iter().any(|run| run.history.is_simulated()))
         .then_some("a simulated run's figures are not the hardware's");
-    Plot::new(metric.title, caveat, Kind::Small, curves.collect())
+    Plot::new(metric.title, caveat, Kind::Small, curves)
 }

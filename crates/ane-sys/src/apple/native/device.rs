@@ -4,7 +4,9 @@ use objc2::msg_send;
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use super::foundation::{Object, text};
-use super::framework::{self, Framework};
+use super::framework::{
+    ARCHITECTURE, BUILD, CORES, ENGINES, Framework, HAS_ENGINE, IS_VIRTUAL, SUBTYPE,
+};
 use super::unavailable;
 use crate::{Chip, DriverError, DriverInfo};
 
@@ -25,21 +27,15 @@ impl DeviceFacts {
         // SAFETY: `offering` has checked that each method exists and has this result.
         unsafe {
             Self {
-                has_engine: api.offering(&framework::HAS_ENGINE).map(|it| msg_send![it, hasANE]),
-                is_virtual: api
-                    .offering(&framework::IS_VIRTUAL)
-                    .map(|it| msg_send![it, isVirtualMachine]),
-                engines: api.offering(&framework::ENGINES).map(|it| msg_send![it, numANEs]),
-                cores: api.offering(&framework::CORES).map(|it| msg_send![it, numANECores]),
-                subtype: api
-                    .offering(&framework::SUBTYPE)
-                    .and_then(|it| string(msg_send![it, aneSubType])),
+                has_engine: api.offering(&HAS_ENGINE).map(|it| msg_send![it, hasANE]),
+                is_virtual: api.offering(&IS_VIRTUAL).map(|it| msg_send![it, isVirtualMachine]),
+                engines: api.offering(&ENGINES).map(|it| msg_send![it, numANEs]),
+                cores: api.offering(&CORES).map(|it| msg_send![it, numANECores]),
+                subtype: api.offering(&SUBTYPE).and_then(|it| string(msg_send![it, aneSubType])),
                 architecture: api
-                    .offering(&framework::ARCHITECTURE)
+                    .offering(&ARCHITECTURE)
                     .and_then(|it| string(msg_send![it, aneArchitectureType])),
-                build: api
-                    .offering(&framework::BUILD)
-                    .and_then(|it| string(msg_send![it, buildVersion])),
+                build: api.offering(&BUILD).and_then(|it| string(msg_send![it, buildVersion])),
             }
         }
     }

@@ -13,7 +13,7 @@ use super::framework::Classes;
 use super::staging::Staging;
 use super::{QOS, failed};
 use crate::apple::Options;
-use crate::{DriverError, ErrorKind};
+use crate::{DriverError, ErrorKind, Result, refused};
 
 /// An `_ANEInMemoryModel` that holds one of the engine's program slots until it is dropped.
 pub struct Program(Object);
@@ -57,7 +57,7 @@ impl Loader {
         Self { classes, recompile, pause_after_crash, last_crash: Mutex::new(None) }
     }
 
-    pub fn load(&self, source: &str, blob: Option<&[u8]>) -> Result<Program, DriverError> {
+    pub fn load(&self, source: &str, blob: Option<&[u8]>) -> Result<Program> {
         let descriptor = self.descriptor(source, blob)?;
         let mut model = self.model(&descriptor)?;
         let mut staging = Staging::lock()?;
@@ -75,17 +75,14 @@ impl Loader {
         // SAFETY: `Classes` has checked the method's types.
         let name: Option<Object> = unsafe { msg_send![&model, hexStringIdentifier] };
         let name = name.as_deref().and_then(text);
-        staging.write(
-            &name.ok_or_else(|| failed("the program has no identifier"))?,
-            source,
-            blob,
-        )?;
+        let name = name.ok_or_else(|| failed("the program has no identifier"))?;
+        staging.write(&name, source, blob)?;
         self.compile(&model)?;
         load(&model)?;
         Ok(Program(model))
     }
 
-    fn descriptor(&self, source: &str, blob: Option<&[u8]>) -> Result<Object, DriverError> {
+    fn descriptor(&self, source: &str, blob: Option<&[u8]>) -> Result<Object> {
         // At most one file (R1), and an empty dictionary rather than nil (R3).
         let weights = match blob {
             Some(blob) => {
@@ -99,18 +96,14 @@ impl Loader {
         let descriptor: Option<Object> = unsafe {
             msg_send![self.classes.descriptor, modelWithMILText: &*source, weights: &*weights, optionsPlist: NIL]
         };
-        descriptor.ok_or_else(|| {
-            DriverError::new(ErrorKind::Refused, "the framework made no descriptor of the program")
-        })
+        descriptor.ok_or_else(|| refused("the framework made no descriptor of the program"))
     }
 
-    fn model(&self, descriptor: &AnyObject) -> Result<Object, DriverError> {
+    fn model(&self, descriptor: &AnyObject) -> Result<Object> {
         // SAFETY: `Classes` has checked the method's types; it takes a descriptor.
         let model: Option<Object> =
             unsafe { msg_send![self.classes.model, inMemoryModelWithDescriptor: descriptor] };
-        model.ok_or_else(|| {
-            DriverError::new(ErrorKind::Refused, "the framework made no model of the program")
-        })
+        model.ok_or_else(|| refused("the framework made no model of the program"))
     }
 
     fn is_cached(&self, model: &AnyObject) -> bool {
@@ -125,7 +118,7 @@ impl Loader {
         }
     }
 
-    fn compile(&self, model: &AnyObject) -> Result<(), DriverError> {
+    fn compile(&self, model: &AnyObject) -> Result<()> {
         let mut last_crash = self.last_crash.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(crash) = last_crash.take() {
             std::thread::sleep(self.pause_after_crash.saturating_sub(crash.elapsed()));
@@ -150,7 +143,7 @@ fn compile_may_mend(error: &DriverError) -> bool {
 }
 
 /// Loads can fail for a moment for no reason of ours, such as another process's exit (R48).
-fn load(model: &AnyObject) -> Result<(), DriverError> {
+fn load(model: &AnyObject) -> Result<()> {
     let load = || {
         // SAFETY: `Classes` has checked the method's types; the options must not be nil.
         attempt(Stage::Load, |error| unsafe {

@@ -23,7 +23,7 @@ use self::loader::Loader;
 use self::model::LoadedModel;
 use self::surface::IoSurface;
 use super::{Options, Survey};
-use crate::{CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, Surface};
+use crate::{CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, Result, Surface, failed};
 
 /// The default quality of service, which nearly every report uses.
 const QOS: u32 = 21;
@@ -33,7 +33,7 @@ struct AppleDriver {
     loader: Loader,
 }
 
-pub fn open(options: &Options) -> Result<Arc<dyn Driver>, DriverError> {
+pub fn open(options: &Options) -> Result<Arc<dyn Driver>> {
     if cfg!(all(target_os = "macos", not(target_arch = "aarch64"))) {
         return Err(unavailable("this is an Intel build, and only Apple silicon has the engine"));
     }
@@ -46,13 +46,11 @@ pub fn open(options: &Options) -> Result<Arc<dyn Driver>, DriverError> {
     })
 }
 
-pub fn survey(options: &Options) -> Result<Survey, DriverError> {
+pub fn survey(options: &Options) -> Result<Survey> {
     autoreleasepool(|_| {
         let framework = Framework::load(&options.framework)?;
-        Ok(Survey {
-            selectors: framework.selectors(),
-            device: DeviceFacts::read(&framework).rows(),
-        })
+        let selectors = framework.selectors();
+        Ok(Survey { selectors, device: DeviceFacts::read(&framework).rows() })
     })
 }
 
@@ -60,27 +58,19 @@ fn unavailable(reason: impl Into<String>) -> DriverError {
     DriverError::new(ErrorKind::Unavailable, reason)
 }
 
-fn failed(reason: impl Into<String>) -> DriverError {
-    DriverError::new(ErrorKind::Failed, reason)
-}
-
 impl Driver for AppleDriver {
     fn info(&self) -> DriverInfo {
         self.info.clone()
     }
 
-    fn load(
-        &self,
-        text: &str,
-        blob: Option<&[u8]>,
-    ) -> Result<Box<dyn CompiledProgram>, DriverError> {
+    fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn CompiledProgram>> {
         autoreleasepool(|_| {
             let model = LoadedModel::new(self.loader.classes, self.loader.load(text, blob)?)?;
             Ok(Box::new(model) as Box<dyn CompiledProgram>)
         })
     }
 
-    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>, DriverError> {
+    fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>> {
         Ok(Arc::new(autoreleasepool(|_| IoSurface::new(bytes))?))
     }
 }

@@ -12,7 +12,7 @@ use super::framework::Classes;
 use super::loader::Program;
 use super::surface::IoSurface;
 use super::{QOS, failed, ports};
-use crate::{CompiledProgram, DriverError, Port, Request, Surface};
+use crate::{CompiledProgram, Port, Request, Result, Surface, Surfaces};
 
 pub struct LoadedModel {
     classes: Classes,
@@ -22,7 +22,7 @@ pub struct LoadedModel {
 }
 
 impl LoadedModel {
-    pub fn new(classes: Classes, program: Program) -> Result<Self, DriverError> {
+    pub fn new(classes: Classes, program: Program) -> Result<Self> {
         // SAFETY: `Classes` has checked the method's types.
         let attributes: Option<Object> = unsafe { msg_send![program.object(), modelAttributes] };
         let (inputs, outputs) = ports::read(attributes.as_deref())?;
@@ -30,7 +30,7 @@ impl LoadedModel {
     }
 
     /// The array of wrapped surfaces and the array of their indices.
-    fn wrap(&self, surfaces: &[Arc<IoSurface>]) -> Result<(Object, Object), DriverError> {
+    fn wrap(&self, surfaces: &[Arc<IoSurface>]) -> Result<(Object, Object)> {
         let wrap = |surface: &Arc<IoSurface>| -> Option<Object> {
             // SAFETY: `Classes` has checked the method's types, and the surface is alive.
             unsafe { msg_send![self.classes.surface, objectWithIOSurface: surface.handle()] }
@@ -40,11 +40,7 @@ impl LoadedModel {
         Ok((array(wrapped), array((0..surfaces.len()).map(number))))
     }
 
-    fn request(
-        &self,
-        inputs: &[Arc<IoSurface>],
-        outputs: &[Arc<IoSurface>],
-    ) -> Result<Object, DriverError> {
+    fn request(&self, inputs: &[Arc<IoSurface>], outputs: &[Arc<IoSurface>]) -> Result<Object> {
         let ((inputs, input_indices), (outputs, output_indices)) =
             (self.wrap(inputs)?, self.wrap(outputs)?);
         // SAFETY: `Classes` has checked the method's types; the procedure index is an object.
@@ -65,7 +61,7 @@ impl LoadedModel {
 }
 
 /// Checks here what the engine would report only as status 0x1d, or not at all.
-fn fitted(ports: &[Port], given: &[Arc<dyn Surface>]) -> Result<Vec<Arc<IoSurface>>, DriverError> {
+fn fitted(ports: &[Port], given: &Surfaces) -> Result<Vec<Arc<IoSurface>>> {
     if ports.len() != given.len() {
         return Err(failed(format!("{} ports were given {} surfaces", ports.len(), given.len())));
     }
@@ -89,11 +85,7 @@ impl CompiledProgram for LoadedModel {
         &self.outputs
     }
 
-    fn bind(
-        &self,
-        inputs: &[Arc<dyn Surface>],
-        outputs: &[Arc<dyn Surface>],
-    ) -> Result<Box<dyn Request>, DriverError> {
+    fn bind(&self, inputs: &Surfaces, outputs: &Surfaces) -> Result<Box<dyn Request>> {
         let (inputs, outputs) = (fitted(&self.inputs, inputs)?, fitted(&self.outputs, outputs)?);
         let used =
             |written| move |surface: &Arc<IoSurface>| Use { surface: surface.clone(), written };
@@ -127,7 +119,7 @@ struct BoundRequest {
 unsafe impl Send for BoundRequest {}
 
 impl Request for BoundRequest {
-    fn evaluate(&mut self) -> Result<(), DriverError> {
+    fn evaluate(&mut self) -> Result<()> {
         let (mut reads, mut writes) = (Vec::new(), Vec::new());
         for Use { surface, written } in &self.uses {
             if *written {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use super::failed;
 use super::foundation::temporary_folder;
-use crate::DriverError;
+use crate::{DriverError, Result};
 
 /// The right to use staging folders. While one exists the lock file holds its name, so that the
 /// next holder can remove what a killed process left.
@@ -31,7 +31,7 @@ fn trouble(root: &Path, cause: io::Error) -> DriverError {
 
 impl Staging {
     /// Waits for the lock.
-    pub fn lock() -> Result<Self, DriverError> {
+    pub fn lock() -> Result<Self> {
         let root = temporary_folder()?;
         let acquire = || {
             let mut options = File::options();
@@ -46,12 +46,7 @@ impl Staging {
     }
 
     /// Writes plain files under the program's exact name (R3). They last as long as the lock.
-    pub fn write(
-        &mut self,
-        name: &str,
-        text: &str,
-        blob: Option<&[u8]>,
-    ) -> Result<(), DriverError> {
+    pub fn write(&mut self, name: &str, text: &str, blob: Option<&[u8]>) -> Result<()> {
         if !is_identifier(name) {
             return Err(failed(format!(
                 "the framework named the program {name:?}, which is no folder name"
