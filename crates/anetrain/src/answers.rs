@@ -3,10 +3,10 @@
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use anetrain_data::{DataOptions, Question, Questions, ReadOptions};
+use anetrain_data::{DataOptions, Question, Questions};
 use anetrain_text::Chat;
 
-use crate::generate::{Finish, GenerateOptions, Generation};
+use crate::generate::{Finish, GenerateOptions, Generation, check_room};
 use crate::{Device, EvalOptions, Model, Result};
 
 /// The misses that a [`Matches`] keeps.
@@ -66,7 +66,7 @@ impl Matches {
     }
 }
 
-/// What [`answer`] tells as it goes.
+/// What [`Model::answer`] tells as it goes.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Answering<'a> {
@@ -175,8 +175,7 @@ fn ask(
     observer: &mut dyn FnMut(Answering),
 ) -> Result<()> {
     let model = model.clone().with_template(&options.data)?;
-    let text_field = options.text_field.as_deref();
-    let reading = ReadOptions { text_field, ..model.reading(&options.data) };
+    let reading = model.reading(&options.data, options.text_field.as_deref());
     let questions = Questions::open(data, &reading, purpose != Purpose::Answer)?;
     let chat = questions.chat_tokenizer().map(Chat::new).transpose()?;
     let (longest_prompt, longest_answer) = (questions.longest.ids.len(), questions.answer_tokens);
@@ -189,8 +188,8 @@ fn ask(
     let mut speaker = model.clone();
     speaker.tokenizer = questions.chat_tokenizer().or(model.tokenizer.as_ref()).cloned();
     let mut generator = speaker.generator(device, &options)?;
-    let in_row = |cause| format!("{}, row {}: {cause}", data.display(), questions.longest.row);
-    generator.check_room(longest_prompt).map_err(|error| error.reworded(in_row))?;
+    let in_row = format!("{}, row {}", data.display(), questions.longest.row);
+    check_room(longest_prompt, generator.context()).map_err(|error| error.at(in_row))?;
     let capacity = longest_prompt.saturating_add(options.max_tokens);
     let split = questions.split_name.as_deref();
     observer(Answering::Start { rows: questions.count, split, notices: &questions.warnings });
@@ -201,13 +200,8 @@ fn ask(
         let generation = generator.generate(&ids, end_of_turn, capacity, &mut |_| ())?;
         let is_stopped = generation.finish == Finish::Interrupted;
         next_row = if is_stopped { u64::MAX } else { row + 1 };
-        observer(Answering::Answer(&Answer {
-            row,
-            prompt: text,
-            is_chat,
-            expected: answer,
-            generation,
-        }));
+        let answer = Answer { row, prompt: text, is_chat, expected: answer, generation };
+        observer(Answering::Answer(&answer));
         Ok(if is_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     })?;
     (next_row..=questions.rows).for_each(|row| observer(Answering::Skipped { row }));

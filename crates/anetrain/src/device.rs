@@ -6,8 +6,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use anetrain_ane::{Ane, AneOptions, Form};
-use anetrain_ane_sys::{Chip, Driver};
+use anetrain_ane_sys::{Chip, Driver, apple};
 
+use crate::options::from_names;
 use crate::{Error, Result};
 
 /// A device by name, as `--device` takes it: `auto`, `ane`, `cpu`, `gpu`, `sim`, or `sim:m1` to
@@ -75,7 +76,8 @@ impl fmt::Display for DeviceKind {
 }
 
 /// The first form of a Neural Engine program that the self-check tries.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum AneForm {
     /// Large, fused programs.
@@ -87,27 +89,13 @@ pub enum AneForm {
     Packed,
 }
 
-impl FromStr for AneForm {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "auto" => Ok(Self::Auto),
-            "plain" => Ok(Self::Plain),
-            "packed" => Ok(Self::Packed),
-            _ => Err(Error::options(format!("unknown form {name:?}; use auto, plain or packed"))),
-        }
-    }
-}
-
-impl fmt::Display for AneForm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
+from_names!(AneForm, "form", {
+    "auto" => Auto, "plain" => Plain, "packed" => Packed,
+}, Error, Error::options);
 
 /// Where weight gradients run when the rest runs on the Neural Engine.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum WeightGrads {
     /// Whichever is faster on this machine. On the simulator, the Neural Engine.
@@ -119,24 +107,9 @@ pub enum WeightGrads {
     Cpu,
 }
 
-impl FromStr for WeightGrads {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "auto" => Ok(Self::Auto),
-            "ane" => Ok(Self::Ane),
-            "cpu" => Ok(Self::Cpu),
-            _ => Err(Error::options(format!("unknown place {name:?}; use auto, ane or cpu"))),
-        }
-    }
-}
-
-impl fmt::Display for WeightGrads {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
+from_names!(WeightGrads, "place", {
+    "auto" => Auto, "ane" => Ane, "cpu" => Cpu,
+}, Error, Error::options);
 
 /// How a device is used. Start from `DeviceOptions::default()`.
 #[derive(Clone, Debug, Default)]
@@ -169,20 +142,16 @@ impl Device {
 
     /// Opens a device. Only [`DeviceKind::AUTO`] ever settles for another one.
     pub fn with_options(kind: DeviceKind, options: &DeviceOptions) -> Result<Self> {
-        let (mut opened, mut notice) = (kind, None);
-        let inner: Box<dyn anetrain_ir::Device> = match kind.0 {
-            Kind::Cpu => cpu(),
-            Kind::Gpu => gpu(&mut notice)?,
-            Kind::Ane | Kind::Sim(_) => ane(driver(kind)?, options),
-            Kind::Auto => match apple_driver() {
-                Ok(driver) => {
-                    opened = DeviceKind::ANE;
-                    ane(driver, options)
-                }
+        let mut notice = None;
+        let (opened, inner) = match kind.0 {
+            Kind::Cpu => (kind, cpu()),
+            Kind::Gpu => (kind, gpu(&mut notice)?),
+            Kind::Ane | Kind::Sim(_) => (kind, ane(driver(kind)?, options)),
+            Kind::Auto => match apple::open() {
+                Ok(driver) => (DeviceKind::ANE, ane(driver, options)),
                 Err(reason) => {
-                    opened = DeviceKind::CPU;
                     notice = Some(format!("Using the CPU, with no Neural Engine: {reason}."));
-                    cpu()
+                    (DeviceKind::CPU, cpu())
                 }
             },
         };
@@ -216,7 +185,7 @@ impl fmt::Debug for Device {
 pub fn driver(kind: DeviceKind) -> Result<Arc<dyn Driver>> {
     match kind.0 {
         Kind::Sim(chip) => Ok(Arc::new(anetrain_ane_sim::Simulator::new(chip))),
-        Kind::Auto | Kind::Ane => apple_driver().map_err(|reason| {
+        Kind::Auto | Kind::Ane => apple::open().map_err(|reason| {
             Error::device(format!(
                 "there is no Neural Engine ({reason}); use --device cpu, or --device sim to run \
                  the same programs on the simulator"
@@ -231,10 +200,6 @@ pub fn driver(kind: DeviceKind) -> Result<Arc<dyn Driver>> {
 /// The device `kind`, over a driver of the caller's such as one with a planted fault.
 pub fn over_driver(driver: Arc<dyn Driver>, kind: DeviceKind, options: &DeviceOptions) -> Device {
     Device { inner: ane(driver, options), kind, notice: None, request: (kind, options.clone()) }
-}
-
-fn apple_driver() -> Result<Arc<dyn Driver>, String> {
-    anetrain_ane_sys::apple::open().map_err(|error| error.to_string())
 }
 
 fn ane(driver: Arc<dyn Driver>, options: &DeviceOptions) -> Box<dyn anetrain_ir::Device> {

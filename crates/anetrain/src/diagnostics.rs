@@ -36,13 +36,8 @@ impl Bench {
         if !sizes.is_empty() {
             model.reshape(sizes)?;
         }
-        Ok(Self {
-            session: Session::with_options(
-                &model,
-                device,
-                &TrainOptions { steps: None, ..options.clone() },
-            )?,
-        })
+        let endless = TrainOptions { steps: None, ..options.clone() };
+        Ok(Self { session: Session::with_options(&model, device, &endless)? })
     }
 
     /// Writes a Chrome trace of the next few steps.

@@ -73,8 +73,13 @@ impl Error {
         Self { message: reword(self.message), ..self }
     }
 
+    /// The same, with `place` before its message: a step, a row or an option, for example.
+    pub(crate) fn at(self, place: impl Display) -> Self {
+        self.reworded(|cause| format!("{place}: {cause}"))
+    }
+
     pub(crate) fn writing(path: &Path, cause: io::Error) -> Self {
-        anetrain_disk::Error::writing(path)(cause).into()
+        DiskError::writing(path)(cause).into()
     }
 }
 

@@ -22,8 +22,8 @@ pub struct EvalOptions {
     /// Rows in a micro-batch [default: 4, or fewer so that it has at most 1024 tokens].
     #[arg(long, value_name = "B", value_parser = positive::<usize>)]
     pub batch: Option<usize>,
-    /// For exact match, the most tokens in an answer [default: twice the data's longest, and room
-    /// to reason].
+    /// For exact match (--generate), the most tokens in an answer [default: twice the data's
+    /// longest, and room to reason].
     #[arg(long, value_name = "N", value_parser = positive::<usize>)]
     pub max_tokens: Option<usize>,
     /// Which rows are read, and how each becomes an example.
@@ -86,11 +86,8 @@ impl Model {
     ) -> Result<Score> {
         let (device, mut model) = (&*device.inner, self.stored.clone().merged());
         let reader = self.clone().with_template(&options.data)?;
-        let reading = ReadOptions {
-            text_field: options.text_field.as_deref(),
-            train_on_prompts: options.train_on_prompts,
-            ..reader.reading(&options.data)
-        };
+        let mut reading = reader.reading(&options.data, options.text_field.as_deref());
+        reading.train_on_prompts = options.train_on_prompts;
         let dataset = Dataset::open_split(data, &reading)?;
         let seq = options.seq.unwrap_or_else(|| default_seq(&model, Some(&dataset)));
         model.config().check_length(seq)?;

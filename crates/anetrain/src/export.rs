@@ -1,16 +1,15 @@
 //! Writing a model for the program that will run it.
 
-use std::io;
+use std::io::ErrorKind::InvalidInput;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
-use anetrain_data::{DataOptions, Dataset, ReadOptions};
+use anetrain_data::{DataOptions, Dataset};
 use anetrain_formats::Float;
 use anetrain_formats::export::{self, GgufType};
 use anetrain_ir::Weights;
 
 use crate::int8::{Calibration, quantized};
-use crate::options::positive;
+use crate::options::{from_names, positive};
 use crate::{Error, Model, Result, memory};
 
 /// The tokens that a Core ML package takes, unless another length is given.
@@ -48,34 +47,10 @@ pub enum Dtype {
     Int8,
 }
 
-impl FromStr for Format {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "hf" => Ok(Self::HuggingFace),
-            "peft" => Ok(Self::Peft),
-            "gguf" => Ok(Self::Gguf),
-            "llama2c" => Ok(Self::Llama2c),
-            "coreml" => Ok(Self::CoreMl),
-            _ => Err(format!("unknown format {name:?}; use hf, peft, gguf, llama2c or coreml")),
-        }
-    }
-}
-
-impl FromStr for Dtype {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "f32" => Ok(Self::F32),
-            "f16" => Ok(Self::F16),
-            "bf16" => Ok(Self::Bf16),
-            "int8" => Ok(Self::Int8),
-            _ => Err(format!("unknown type {name:?}; use f32, f16, bf16 or int8")),
-        }
-    }
-}
+from_names!(Format, "format", {
+    "hf" => HuggingFace, "peft" => Peft, "gguf" => Gguf, "llama2c" => Llama2c, "coreml" => CoreMl,
+});
+from_names!(Dtype, "type", { "f32" => F32, "f16" => F16, "bf16" => Bf16, "int8" => Int8 });
 
 impl Dtype {
     fn float(self) -> Option<Float> {
@@ -122,25 +97,22 @@ impl Model {
         options: &ExportOptions,
     ) -> Result<Vec<String>> {
         let (Model { stored: model, tokenizer, .. }, out) = (self, out.as_ref());
+        let refuse = |rule: &str| Err(Error::options(rule));
         if format != Format::CoreMl && (options.seq.is_some() || options.data.is_some()) {
-            return Err(Error::options(
-                "--seq and --data apply to `--format coreml` only; leave them out",
-            ));
+            return refuse("--seq and --data apply to `--format coreml` only; leave them out");
         }
         // A Core ML package is built whole, and the other formats are streamed.
         memory::check_export(model, u64::from(format == Format::CoreMl))?;
         let is_half = matches!(format, Format::Gguf | Format::CoreMl);
         let dtype = options.dtype.unwrap_or(if is_half { Dtype::F16 } else { Dtype::F32 });
-        let refuse = |rule: &str| Err(Error::options(rule));
-        let written = match (format, dtype.float()) {
-            (Format::HuggingFace, Some(float)) => export::hugging_face(model, out, float),
-            (Format::Peft, Some(float)) => export::peft(model, out, float),
+        match (format, dtype.float()) {
+            (Format::HuggingFace, Some(float)) => export::hugging_face(model, out, float)?,
+            (Format::Peft, Some(float)) => export::peft(model, out, float)?,
             (Format::HuggingFace | Format::Peft, None) => {
-                return refuse(
-                    "hf and peft take --dtype f32, f16 or bf16; for int8 use gguf or coreml",
-                );
+                let rule = "hf and peft take --dtype f32, f16 or bf16; for int8 use gguf or coreml";
+                return refuse(rule);
             }
-            (Format::Llama2c, Some(Float::F32)) => export::llama2c(model, out),
+            (Format::Llama2c, Some(Float::F32)) => export::llama2c(model, out)?,
             (Format::Llama2c, _) => {
                 return refuse("llama2c is f32 only; leave --dtype out, or use gguf");
             }
@@ -148,12 +120,9 @@ impl Model {
                 let ty = float.map_or(GgufType::Q8_0, GgufType::Float);
                 return Ok(export::gguf(model, tokenizer.as_ref(), out, ty)?);
             }
-            (Format::CoreMl, Some(Float::F16) | None) => {
-                return core_ml(self, out, dtype, options);
-            }
+            (Format::CoreMl, Some(Float::F16) | None) => return core_ml(self, out, dtype, options),
             (Format::CoreMl, _) => return refuse("coreml takes --dtype f16 or int8; choose one"),
-        };
-        written?;
+        }
         Ok(limits_of(format, self))
     }
 }
@@ -191,9 +160,8 @@ fn core_ml(
     let mut model = source.stored.clone().merged();
     let seq = options.seq.unwrap_or(CORE_ML_SEQ.min(model.config().context));
     if !(1..=MAX_CORE_ML_SEQ).contains(&seq) {
-        return Err(Error::options(format!(
-            "--seq must be from 1 to {MAX_CORE_ML_SEQ} for Core ML"
-        )));
+        let rule = format!("--seq must be from 1 to {MAX_CORE_ML_SEQ} for Core ML");
+        return Err(Error::options(rule));
     }
     model.config().check_length(seq)?;
     let (calibration, mut notices) = calibration(source, seq, options)?;
@@ -211,13 +179,10 @@ fn core_ml(
             if dtype == Dtype::Int8 { &exact } else { &export::HalfPrecision(&exact) };
         let module = anetrain_ane::core_ml_module(&program, weights, &sample)?;
         let metadata = [("anetrain", env!("CARGO_PKG_VERSION"))];
-        anetrain_mil::coreml::write_package(folder, &module, &metadata).map_err(|cause| match cause
-            .kind()
-        {
-            io::ErrorKind::InvalidInput => {
-                Error::options(format!("{cause}; choose another --format"))
-            }
-            _ => anetrain_disk::Error::writing(out)(cause).into(),
+        let written = anetrain_mil::coreml::write_package(folder, &module, &metadata);
+        written.map_err(|cause| match cause.kind() {
+            InvalidInput => Error::options(format!("{cause}; choose another --format")),
+            _ => Error::writing(out, cause),
         })
     })?;
     if out.extension().is_none_or(|extension| extension != "mlpackage") {
@@ -234,9 +199,8 @@ fn calibration(
 ) -> Result<(Calibration, Vec<String>)> {
     let model = model.clone().with_template(&options.reading)?;
     let (tokenizer, vocabulary) = (model.tokenizer.as_ref(), model.stored.config().vocabulary);
-    let text_field = options.text_field.as_deref();
-    let reading =
-        ReadOptions { text_field, train_on_prompts: true, ..model.reading(&options.reading) };
+    let mut reading = model.reading(&options.reading, options.text_field.as_deref());
+    reading.train_on_prompts = true;
     let draw = |dataset: Dataset| Calibration::from_rows(&dataset.all_rows(seq)?.0, seq);
     let (calibration, source) = match (&options.data, tokenizer) {
         (Some(data), _) => return Ok((draw(Dataset::open(data, None, &reading)?)?, Vec::new())),
@@ -246,10 +210,7 @@ fn calibration(
             (Calibration { tokens, positions: (0..seq as u32).collect() }, "arbitrary token ids")
         }
     };
-    Ok((
-        calibration,
-        vec![format!(
-            "The package's ranges were measured on {source}; give --data to use your own."
-        )],
-    ))
+    let notice =
+        format!("The package's ranges were measured on {source}; give --data to use your own.");
+    Ok((calibration, vec![notice]))
 }

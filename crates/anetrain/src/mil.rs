@@ -55,10 +55,8 @@ pub fn check_types(text: &str) -> Vec<Diagnostic> {
 /// The weight files that a well-typed program reads, if `model_path` is what `@model_path` stands for.
 pub fn weight_files(text: &str, model_path: impl AsRef<Path>) -> Vec<PathBuf> {
     let graph = anetrain_mil::parse(text).ok().and_then(|tree| anetrain_mil::resolve(&tree).ok());
-    graph
-        .into_iter()
-        .flat_map(|graph| anetrain_mil::weight_files(&graph, model_path.as_ref()))
-        .collect()
+    let files = graph.map(|graph| anetrain_mil::weight_files(&graph, model_path.as_ref()));
+    files.into_iter().flatten().collect()
 }
 
 /// With no chip, only syntax and types count.
@@ -116,9 +114,8 @@ impl Program {
         let (driver, device) = open(device)?;
         let chip = (device != DeviceKind::CPU).then(|| driver.info().chip);
         let refusals = findings(text, chip).into_iter().filter(|one| one.is_refusal()).collect();
-        if let Some(Diagnostic { line, message, rule, remedy, .. }) =
-            located(text, refusals).first()
-        {
+        let refusals = located(text, refusals);
+        if let Some(Diagnostic { line, message, rule, remedy, .. }) = refusals.first() {
             return Err(Error::model(format!("line {line}: {message} ({rule}); {remedy}")));
         }
         let mut tree = anetrain_mil::parse(text).map_err(Error::model)?;
@@ -131,12 +128,10 @@ impl Program {
             if tree == written { text.trim_start_matches('\u{feff}') } else { &tree.to_string() };
 
         let model = driver.load(text, blob.as_deref()).map_err(Error::device)?;
-        let [given, results] = [model.inputs(), model.outputs()].map(|ports| {
-            let surfaces =
-                ports.iter().map(|port| driver.surface(port.bytes()).map_err(Error::device));
-            surfaces.collect::<Result<Vec<_>>>()
-        });
-        let surfaces = [given?, results?];
+        let allocate = |ports: &[anetrain_ane_sys::Port]| -> Result<Vec<_>> {
+            ports.iter().map(|port| driver.surface(port.bytes()).map_err(Error::device)).collect()
+        };
+        let surfaces = [allocate(model.inputs())?, allocate(model.outputs())?];
         let request = model.bind(&surfaces[0], &surfaces[1]).map_err(Error::device)?;
         let (inputs, outputs) = (ports(&graph, &graph.inputs), ports(&graph, &graph.outputs));
         Ok(Self { inputs, outputs, device, model, request, surfaces })

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anetrain_data::{Corpus, DataOptions, Dataset, ReadOptions};
+use anetrain_data::{Corpus, DataOptions, Dataset};
 use anetrain_text::{Detokenizer, Tokenizer};
 
 use crate::{Error, Model, Result};
@@ -59,26 +59,19 @@ impl Model {
             anetrain_data::check_outside(data, out)?;
         }
         let model = self.clone().with_template(&options.data)?;
-        let reading = ReadOptions {
-            may_grow: true,
-            tuned_joined: false,
-            text_field: options.text_field.as_deref(),
-            train_on_prompts: options.train_on_prompts,
-            ..model.reading(&options.data)
-        };
-        let dataset = match options.data.split {
-            Some(_) => Dataset::open_split(data, &reading)?,
-            None => Dataset::open(data, options.valid.as_deref(), &reading)?,
+        let mut reading = model.reading(&options.data, options.text_field.as_deref());
+        (reading.may_grow, reading.tuned_joined) = (true, false);
+        reading.train_on_prompts = options.train_on_prompts;
+        let dataset = match (&options.data.split, options.valid.as_deref()) {
+            (Some(_), Some(_)) => return Err(Error::options("give --split or --valid, not both")),
+            (Some(_), None) => Dataset::open_split(data, &reading)?,
+            (None, valid) => Dataset::open(data, valid, &reading)?,
         };
         let tokenized =
             Tokenized { tokenizer: dataset.chat_tokenizer.clone().or(model.tokenizer), dataset };
         if tokenized.tokens() == 0 {
-            let cause = [tokenized.notices().join(" "), format!("{} has 0 tokens", data.display())]
-                .join(" ");
-            return Err(Error::data(format!(
-                "{}; give data that is not empty",
-                cause.trim_start()
-            )));
+            let cause = format!("{} has 0 tokens; give data that is not empty", data.display());
+            return Err(Error::data([tokenized.notices(), &[cause]].concat().join(" ")));
         }
         options.out.iter().try_for_each(|out| tokenized.dataset.write(out))?;
         Ok(tokenized)
@@ -106,13 +99,8 @@ impl Tokenized {
         let splits = [self.dataset.split_name.as_deref().unwrap_or("train"), "valid"];
         let tokenizer = self.tokenizer.as_ref();
         splits.into_iter().zip(self.dataset.corpora()).flat_map(move |(split, corpus)| {
-            (1..).zip(corpus.examples()).map(move |(number, at)| Example {
-                split,
-                number,
-                corpus,
-                at,
-                tokenizer,
-            })
+            let example = move |(number, at)| Example { split, number, corpus, at, tokenizer };
+            (1..).zip(corpus.examples()).map(example)
         })
     }
 }

@@ -16,10 +16,6 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "anetrain", &mut script);
     let script = String::from_utf8_lossy(&script);
-    if common.json {
-        output::json(&serde_json::json!({ "script": script }));
-    } else {
-        output::text(&script);
-    }
+    common.show(&serde_json::json!({ "script": script }), || output::text(&script));
     Ok(())
 }

@@ -41,11 +41,10 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         bar.set_position(done as u64);
     };
     // Answers come first, since they ask more of the data than a score does.
-    let matches = args
-        .generate
-        .then(|| model.exact_match_with_progress(&device, &args.data, &args.options, &mut advance))
-        .transpose()?;
-    let score = model.evaluate_with_progress(&device, &args.data, &args.options, &mut advance)?;
+    let (data, options) = (&args.data, &args.options);
+    let answer = || model.exact_match_with_progress(&device, data, options, &mut advance);
+    let matches = args.generate.then(answer).transpose()?;
+    let score = model.evaluate_with_progress(&device, data, options, &mut advance)?;
     drop(bar);
     let further = matches.iter().flat_map(|matches| &matches.notices);
     let further = further.filter(|notice| !score.notices.contains(notice));
@@ -91,9 +90,7 @@ fn print_matches(matches: &Matches) {
     for Answer { row, prompt, expected, generation, .. } in misses {
         let expected = expected.as_deref().unwrap_or_default();
         let [prompt, expected, got] = [prompt, expected, &generation.text].map(shortened);
-        output::line(format_args!(
-            "\nrow {row}: {prompt}\n  expected: {expected}\n  got:      {got}"
-        ));
+        output::line(format!("\nrow {row}: {prompt}\n  expected: {expected}\n  got:      {got}"));
     }
 }
 

@@ -42,10 +42,6 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     }
     model.export(args.format, &args.out, &options)?.iter().for_each(output::notice);
     let path = args.out.display().to_string();
-    if common.json {
-        output::json(&json!({ "path": path }));
-    } else {
-        output::line(format_args!("wrote {path}"));
-    }
+    common.show(&json!({ "path": path }), || output::line(format_args!("wrote {path}")));
     Ok(())
 }

@@ -29,8 +29,7 @@ impl Failure {
     /// Prints what there is to say, and gives the exit status.
     pub fn report(self) -> ExitCode {
         if let Self::Error(message) | Self::Usage(message) = &self {
-            let message = message.replace(anetrain::Error::SAME_COMMAND, &command_without_fields());
-            output::note(format_args!("error: {message}"));
+            print_error(message);
         }
         ExitCode::from(match self {
             Self::Error(_) | Self::Reported => 1,
@@ -44,6 +43,12 @@ impl<E: std::error::Error> From<E> for Failure {
     fn from(error: E) -> Self {
         Self::Error(error.to_string())
     }
+}
+
+/// Prints an error, with the command that was run wherever the message refers to it.
+pub fn print_error(message: &str) {
+    let message = message.replace(anetrain::Error::SAME_COMMAND, &command_without_fields());
+    output::note(format_args!("error: {message}"));
 }
 
 /// The command that was run, without the options that name fields, for an error to add others to.

@@ -1,17 +1,17 @@
 //! `anetrain generate`.
 
 use std::io::{self, IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anetrain::{
     Answer, AnswerOptions, Answering, Conversation, DataOptions, Device, DeviceKind, Finish,
-    GenerateOptions, Generation, Generator, Model,
+    GenerateOptions, Generation, Generator,
 };
 use serde_json::{Value, json};
 
-use super::options::{DeviceArgs, ModelArgs, UnusedShape, open_device};
+use super::options::{DeviceArgs, ModelArgs, UnusedShape};
 use super::{Common, Failure, Outcome, output};
 
 /// Continue a prompt, chat, or answer each row of some data
@@ -49,42 +49,36 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    let reading = args.reading.clone();
-    check_reading(&args, &reading)?;
+    check_reading(&args)?;
     let model = args.model.load(common)?;
     let device = args.device.open()?;
-    let open = |kind| open_device(kind, &args.device.options());
-    let prefill_device = args.prefill_device.map(open).transpose()?;
+    let prefill_device = args.prefill_device.map(|kind| args.device.open_as(kind)).transpose()?;
 
-    let screen = Screen {
-        json: common.json,
-        device: device.kind(),
-        simulated: device.is_simulated(),
-        closed: Arc::default(),
-    };
+    let screen = Screen { json: common.json, device: &device, closed: Arc::default() };
     let mut options = args.options;
     options.seed = common.seed.unwrap_or(0);
     options.stop = Some(screen.closed.clone());
     if let Some(data) = &args.data {
         let mut answering = AnswerOptions::default();
-        (answering.data, answering.text_field) = (reading, args.text_field);
+        (answering.data, answering.text_field) = (args.reading, args.text_field);
         answering.generate = options;
-        return answer_rows(&model, &device, data, &answering, &screen);
+        return Ok(model.answer(&device, data, &answering, |event| show_row(event, &screen))?);
     }
-    let model = model.with_chat_template(&reading)?;
+    let model = model.with_chat_template(&args.reading)?;
     let mut generator = model.generator(&device, &options)?;
     if let Some(prefill_device) = &prefill_device {
         generator = generator.prefill_on(prefill_device);
     }
     if args.chat {
-        chat(generator.conversation(reading.system.as_deref())?, args.prompt, &screen)
+        chat(generator.conversation(args.reading.system.as_deref())?, args.prompt, &screen)
     } else {
         complete(generator, &args.prompt.unwrap_or_default(), &screen)
     }
 }
 
 /// Refuses the options for data where they would have no effect.
-fn check_reading(args: &Args, reading: &DataOptions) -> Outcome {
+fn check_reading(args: &Args) -> Outcome {
+    let reading = &args.reading;
     let DataOptions { prompt_field, split, subset, system, chat_template, .. } = reading;
     let for_rows = [prompt_field, &args.text_field, split, subset];
     let for_chats =
@@ -98,14 +92,8 @@ fn check_reading(args: &Args, reading: &DataOptions) -> Outcome {
 }
 
 /// Prints one line for each row.
-fn answer_rows(
-    model: &Model,
-    device: &Device,
-    data: &Path,
-    options: &AnswerOptions,
-    screen: &Screen,
-) -> Outcome {
-    Ok(model.answer(device, data, options, |event| match event {
+fn show_row(event: Answering, screen: &Screen) {
+    match event {
         Answering::Start { rows, split, notices } => {
             notices.iter().for_each(output::warn);
             let split = split.map(|name| format!(" of the {name} split")).unwrap_or_default();
@@ -129,7 +117,7 @@ fn answer_rows(
         }
         Answering::Skipped { .. } => output::line(""),
         _ => {}
-    })?)
+    }
 }
 
 fn complete(mut generator: Generator, prompt: &str, screen: &Screen) -> Outcome {
@@ -172,15 +160,14 @@ fn next_message() -> Outcome<Option<String>> {
     }
 }
 
-struct Screen {
+struct Screen<'a> {
     json: bool,
-    device: DeviceKind,
-    simulated: bool,
+    device: &'a Device,
     /// Set once nobody reads stdout any more.
     closed: Arc<AtomicBool>,
 }
 
-impl Screen {
+impl Screen<'_> {
     fn stream(&self, piece: &str) {
         if !self.json {
             output::text(piece);
@@ -195,13 +182,14 @@ impl Screen {
             return output::json(&self.as_json(prompt, generation));
         }
         let rate = generation.tokens_per_second();
+        let simulated = self.device.is_simulated();
         output::note(format_args!(
             "{} tokens on {}: {:.1} ms to first token{}{}",
             generation.token_ids.len(),
-            self.device,
+            self.device.kind(),
             generation.time_to_first_token.as_secs_f64() * 1e3,
             rate.map(|rate| format!(", then {rate:.1} tokens/s")).unwrap_or_default(),
-            if self.simulated { " (the simulator's times, not the hardware's)" } else { "" },
+            if simulated { " (the simulator's times, not the hardware's)" } else { "" },
         ));
     }
 
@@ -215,8 +203,8 @@ impl Screen {
             "cached_tokens": generation.cached_tokens,
             "time_to_first_token_ms": generation.time_to_first_token.as_secs_f64() * 1e3,
             "tokens_per_s": generation.tokens_per_second(),
-            "device": self.device.to_string(),
-            "simulated": self.simulated,
+            "device": self.device.kind().to_string(),
+            "simulated": self.device.is_simulated(),
         })
     }
 }

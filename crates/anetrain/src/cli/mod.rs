@@ -96,10 +96,8 @@ pub fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
-    match command.run(&common).and_then(|()| output::finish()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => failure.report(),
-    }
+    let outcome = command.run(&common).and_then(|()| output::finish());
+    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }
 
 #[cfg(test)]

@@ -18,26 +18,25 @@ pub struct Observer {
     json: bool,
     /// Turns until the first event, on a terminal.
     waiting: Option<ProgressBar>,
-    view: View,
+    /// Gives an event to the dashboard or to the progress bar.
+    view: Box<dyn FnMut(&Event)>,
     tensorboard: TensorBoard,
-}
-
-enum View {
-    Progress(Progress),
-    Dashboard(Dashboard),
 }
 
 impl Observer {
     /// `dashboard` holds the flag that stops the run, if the user asked for a dashboard.
     pub fn new(out: &Path, json: bool, dashboard: Option<&Arc<AtomicBool>>) -> Self {
-        let view = match (dashboard, obstacle(json)) {
-            (Some(stop), None) => View::Dashboard(Dashboard::new(Arc::clone(stop))),
-            (Some(_), Some(obstacle)) => {
-                let out = output::shell_word(out);
-                output::warn(format_args!("{obstacle}; run `anetrain watch {out}` in another one"));
-                View::Progress(Progress::new())
-            }
-            (None, _) => View::Progress(Progress::new()),
+        let obstacle = dashboard.and(obstacle(json));
+        if let Some(obstacle) = obstacle {
+            let out = output::shell_word(out);
+            output::warn(format_args!("{obstacle}; run `anetrain watch {out}` in another one"));
+        }
+        let view: Box<dyn FnMut(&Event)> = if let (Some(stop), None) = (dashboard, obstacle) {
+            let mut dashboard = Dashboard::new(Arc::clone(stop));
+            Box::new(move |event| dashboard.show(event))
+        } else {
+            let mut progress = Progress::new();
+            Box::new(move |event| progress.show(event))
         };
         Self { json, waiting: None, view, tensorboard: TensorBoard::new(out) }
     }
@@ -55,21 +54,12 @@ impl Observer {
         if self.json {
             output::line(event.to_json());
         }
-        self.view.show(event);
+        (self.view)(event);
         if let Err(error) = self.tensorboard.write(event) {
             let message = format!(
                 "TensorBoard's file stops here ({error}); `anetrain report` still shows the run"
             );
-            self.view.show(&Event::Notice(anetrain::events::Notice::new(message)));
-        }
-    }
-}
-
-impl View {
-    fn show(&mut self, event: &Event) {
-        match self {
-            View::Progress(progress) => progress.show(event),
-            View::Dashboard(dashboard) => dashboard.show(event),
+            (self.view)(&Event::Notice(anetrain::events::Notice::new(message)));
         }
     }
 }

@@ -34,6 +34,18 @@ impl Common {
             Failure::new(format!("cannot start {threads} threads: {error}; lower --threads"))
         })
     }
+
+    /// Prints a command's result: `json` under `--json`, and else what `print` does.
+    pub fn show(&self, json: &impl serde::Serialize, print: impl FnOnce()) {
+        if self.json { output::json(json) } else { print() }
+    }
+
+    /// How to open a model with `--seed`, and with any `--tokenizer`.
+    pub fn load_options(&self, tokenizer: Option<PathBuf>) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        (options.tokenizer, options.seed) = (tokenizer, self.seed.unwrap_or(0));
+        options
+    }
 }
 
 /// `--seq` and `--batch` where they have no effect, so that a script can give them to any command.
@@ -69,16 +81,9 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
-    pub fn options(&self, common: &Common) -> LoadOptions {
-        let mut options = LoadOptions::default();
-        options.tokenizer = self.tokenizer.clone();
-        options.seed = common.seed.unwrap_or(0);
-        options
-    }
-
     /// Opens the model, and tells the user what there is to know about it.
     pub fn load(&self, common: &Common) -> Outcome<Model> {
-        let model = Model::load_with(&self.model, &self.options(common))?;
+        let model = Model::load_with(&self.model, &common.load_options(self.tokenizer.clone()))?;
         model.notices().iter().for_each(output::notice);
         Ok(model)
     }
@@ -111,22 +116,16 @@ pub struct DeviceArgs {
 }
 
 impl DeviceArgs {
-    /// The device that was asked for.
-    pub fn kind(&self) -> DeviceKind {
-        self.device.unwrap_or_default()
-    }
-
-    /// The options as the library takes them.
-    pub fn options(&self) -> DeviceOptions {
-        let mut options = DeviceOptions::default();
-        options.ane_form = self.ane_form.unwrap_or_default();
-        options.strict = self.strict;
-        options
-    }
-
-    /// See [`open_device`].
+    /// Opens the device that was asked for.
     pub fn open(&self) -> Outcome<Device> {
-        open_device(self.kind(), &self.options())
+        self.open_as(self.device.unwrap_or_default())
+    }
+
+    /// Opens another one, with the same options.
+    pub fn open_as(&self, kind: DeviceKind) -> Outcome<Device> {
+        let mut options = DeviceOptions::default();
+        (options.ane_form, options.strict) = (self.ane_form.unwrap_or_default(), self.strict);
+        open_device(kind, &options)
     }
 }
 

@@ -36,7 +36,7 @@ pub struct Args {
 pub fn run(args: Args, common: &Common) -> Outcome {
     let options = args.training.options(common);
     let data = args.data.as_deref().filter(|_| options.seq.is_none() || options.batch.is_none());
-    let mut load = args.model.options(common);
+    let mut load = common.load_options(args.model.tokenizer);
     load.skip_weights = true;
     load.skip_tokenizer = data.is_none() && load.tokenizer.is_none();
     let model = Model::load_with(&args.model.model, &load)?;
@@ -52,26 +52,19 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     }
     plan.warning.iter().for_each(output::warn);
     let device = device.kind().to_string();
-    if common.json {
-        output::json(&as_json(&plan, &device))
-    } else {
-        print(&plan, &device)
-    }
+    common.show(&as_json(&plan, &device), || print(&plan, &device));
     Ok(())
 }
 
 fn emit(plan: &Plan, stages: bool, folder: &Path) -> Outcome {
     if plan.sources.is_empty() {
-        return Err(Failure::new(
-            "this device has no MIL to emit; use --device ane or --device sim",
-        ));
+        let message = "this device has no MIL to emit; use --device ane or --device sim";
+        return Err(Failure::new(message));
     }
     let write = || {
         std::fs::create_dir_all(folder)?;
-        plan.sources
-            .iter()
-            .chain(plan.stages.iter().filter(|_| stages))
-            .try_for_each(|(name, text)| std::fs::write(folder.join(name), text))
+        let mut files = plan.sources.iter().chain(plan.stages.iter().filter(|_| stages));
+        files.try_for_each(|(name, text)| std::fs::write(folder.join(name), text))
     };
     let folder = folder.display();
     write().map_err(|cause| {
@@ -98,10 +91,6 @@ fn total_flops(plan: &Plan) -> f64 {
 
 fn as_json(plan: &Plan, device: &str) -> Value {
     let (programs, calls, share) = on_ane(plan);
-    let part = |part: &Placement| {
-        let Placement { name, unit, calls, flops, .. } = part;
-        json!({ "name": name, "unit": unit, "calls": calls, "flops": flops })
-    };
     let memory: Map<_, _> =
         plan.memory.iter().map(|&(purpose, bytes)| (purpose.into(), bytes.into())).collect();
     json!({
@@ -113,7 +102,7 @@ fn as_json(plan: &Plan, device: &str) -> Value {
         "device": device,
         "batch": plan.batch,
         "seq": plan.seq,
-        "placement": plan.placement.iter().map(part).collect::<Vec<_>>(),
+        "placement": plan.placement,
         "memory": memory,
     })
 }

@@ -34,20 +34,15 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         runs.push(Run { name: folder.display().to_string(), history: reader.into_history() });
     }
     if !is_replaceable(&args.out) {
-        return Err(Failure::new(format!(
-            "{out} exists and is not an HTML page; give another --out"
-        )));
+        let message = format!("{out} exists and is not an HTML page; give another --out");
+        return Err(Failure::new(message));
     }
-    (args.out.parent().map_or(Ok(()), fs::create_dir_all))
-        .and_then(|()| fs::write(&args.out, report::render(&runs)))
-        .map_err(|error| {
-            Failure::new(format!("cannot write {out}: {error}; give another file as --out"))
-        })?;
-    if common.json {
-        output::json(&serde_json::json!({ "path": out.to_string(), "runs": runs.len() }));
-    } else {
-        output::line(out);
-    }
+    let unwritable =
+        |error| Failure::new(format!("cannot write {out}: {error}; give another file as --out"));
+    args.out.parent().map_or(Ok(()), fs::create_dir_all).map_err(unwritable)?;
+    fs::write(&args.out, report::render(&runs)).map_err(unwritable)?;
+    let json = serde_json::json!({ "path": out.to_string(), "runs": runs.len() });
+    common.show(&json, || output::line(out));
     Ok(())
 }
 

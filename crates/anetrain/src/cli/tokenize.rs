@@ -35,7 +35,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    let mut load = args.model.options(common);
+    let mut load = common.load_options(args.model.tokenizer);
     load.skip_weights = true;
     let data = Model::load_with(&args.model.model, &load)?.tokenize(&args.data, &args.options)?;
     data.notices().iter().for_each(output::warn);
@@ -86,8 +86,8 @@ fn print_items<T: Display>(blocks: impl Iterator<Item = anetrain::Result<Vec<T>>
 
 /// Prints an example while there are tokens `left` to show.
 fn show_example(example: &Example, colour: bool, left: &mut u64) -> Outcome {
-    let (Example { split, number, .. }, tokens, trained) =
-        (example, example.tokens(), example.trained_tokens()?);
+    let Example { split, number, .. } = example;
+    let (tokens, trained) = (example.tokens(), example.trained_tokens()?);
     output::line(format_args!("# {split} {number}: {tokens} tokens, {trained} trained"));
     let mut in_trained = false;
     for (pieces, trained) in while_open(example.texts().zip(example.trained())) {

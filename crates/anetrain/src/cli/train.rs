@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anetrain::events::{End, Outcome as RunOutcome};
-use anetrain::{Device, LoadOptions, Model, Ranks, SavedRun};
+use anetrain::{Device, Model, Ranks, SavedRun};
 
 use super::observer::Observer;
 use super::options::{DATA_HELP, MODEL_HELP, TOKENIZER_HELP, TrainingArgs};
-use super::{Common, Failure, Outcome, interrupt, output};
+use super::{Common, Failure, Outcome, failure, interrupt, output};
 
-/// The options that may stand alone: the first finds the rest, and the others only give advice.
+/// The options that need no --model or --data: --resume finds them in the run, and the other two
+/// lead to an error that explains what to give instead.
 const STAND_ALONE: [&str; 3] = ["resume", "scratch", "ckpt"];
 
 /// Train a model from random weights, or fine-tune one, whole or with LoRA
@@ -65,12 +66,8 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         Err(Failure::Error(message) | Failure::Usage(message)) => Some(message.as_str()),
         Ok(()) | Err(Failure::Reported | Failure::Interrupted) => None,
     };
-    let left = ranks.leave(message, |message| output::note(format_args!("error: {message}")));
-    if message.is_some() {
-        Err(Failure::Reported)
-    } else {
-        left.map_err(Failure::from).and(outcome)
-    }
+    let left = ranks.leave(message, failure::print_error).map_err(Failure::from);
+    if message.is_some() { Err(Failure::Reported) } else { left.and(outcome) }
 }
 
 fn train(args: &Args, common: &Common, ranks: &mut Ranks) -> Outcome {
@@ -81,16 +78,12 @@ fn train(args: &Args, common: &Common, ranks: &mut Ranks) -> Outcome {
                 .into(),
         ));
     }
-    let saved = args
-        .out
-        .as_ref()
-        .filter(|_| args.resume)
-        .map(|out| SavedRun::open(out, ranks))
-        .transpose()?;
+    let resumed = args.out.as_ref().filter(|_| args.resume);
+    let saved = resumed.map(|out| SavedRun::open(out, ranks)).transpose()?;
     let (model, data, out) = match (&saved, &args.model, &args.data, &args.out) {
         (Some(saved), name, data, Some(out)) => {
-            Common { threads: saved.threads().filter(|_| common.threads.is_none()), ..*common }
-                .start_threads()?;
+            let threads = saved.threads().filter(|_| common.threads.is_none());
+            Common { threads, ..*common }.start_threads()?;
             let model = saved.model(name.as_deref(), args.tokenizer.as_deref())?;
             (model, data.as_deref().unwrap_or(saved.data()), out)
         }
@@ -141,10 +134,7 @@ fn train(args: &Args, common: &Common, ranks: &mut Ranks) -> Outcome {
 }
 
 fn new_model(name: &Path, args: &Args, common: &Common) -> Outcome<Model> {
-    let mut options = LoadOptions::default();
-    options.tokenizer = args.tokenizer.clone();
-    options.seed = common.seed.unwrap_or(0);
-    let model = Model::load_with(name, &options)?;
+    let model = Model::load_with(name, &common.load_options(args.tokenizer.clone()))?;
     if args.scratch && !model.is_random() {
         return Err(Failure::Usage(format!(
             "--scratch asks for random weights, and {} has trained ones; give a preset or a \

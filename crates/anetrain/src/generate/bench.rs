@@ -6,7 +6,6 @@ use anetrain_events::Power;
 use anetrain_power::Meter;
 
 use super::Generator;
-use super::generator::Loaded;
 use super::sampler::likeliest;
 use crate::{Error, Result};
 
@@ -38,17 +37,17 @@ impl Generator<'_> {
         }
         let program = &self.program;
         let vocabulary = program.vocabulary();
-        let Loaded { mut decoder, mut sequence, .. } = self.load(tokens)?;
+        let mut sequence = self.load(tokens)?;
         let mut prefill = self.load_prefill(prompt_tokens)?;
 
         let prompt: Vec<_> = (0..prompt_tokens).map(|at| (at % vocabulary) as u32).collect();
         let mut time = |new_tokens| -> Result<(Duration, Duration)> {
             sequence.clear();
             let start = Instant::now();
-            sequence.read(&mut *decoder, prefill.as_deref_mut(), &prompt)?;
+            sequence.read(prefill.as_deref_mut(), &prompt)?;
             let (mut next, read) = (likeliest(&sequence.logits)?, start.elapsed());
             for _ in 0..new_tokens {
-                sequence.feed(&mut *decoder, &[next])?;
+                sequence.feed(&[next])?;
                 next = likeliest(&sequence.logits)?;
             }
             Ok((read, start.elapsed() - read))
@@ -65,7 +64,7 @@ impl Generator<'_> {
         let read = program.each_param().filter(is_read);
         rates.weights_per_token = read.map(|(_, param)| param.elements() as u64).sum();
         rates.notices = prefill.map(|mut prefill| prefill.take_notices()).unwrap_or_default();
-        rates.notices.extend(decoder.take_notices());
+        rates.notices.extend(sequence.decoder.take_notices());
         Ok(rates)
     }
 }

@@ -7,7 +7,7 @@ use anetrain_ir::{Decoder, Program};
 use anetrain_text::{Chat, Message, Tokenizer};
 
 use super::sampler::Sampler;
-use super::sequence::{Request, Sequence, check_room};
+use super::sequence::{Request, Sequence};
 use super::{GenerateOptions, Generation};
 use crate::{Device, Error, Model, Result};
 
@@ -69,13 +69,7 @@ pub struct Generator<'a> {
     prefill_device: Option<&'a Device>,
     options: GenerateOptions,
     sampler: Sampler,
-    loaded: Option<Loaded>,
-}
-
-pub(super) struct Loaded {
-    pub decoder: Box<dyn Decoder>,
-    pub sequence: Sequence,
-    capacity: usize,
+    loaded: Option<Sequence<'static>>,
 }
 
 impl<'a> Generator<'a> {
@@ -116,11 +110,6 @@ impl<'a> Generator<'a> {
         config.context.min(config.features.sliding_window.unwrap_or(usize::MAX))
     }
 
-    /// Fails if a prompt of this many tokens would leave no room to answer.
-    pub(crate) fn check_room(&self, prompt_tokens: usize) -> Result<()> {
-        check_room(prompt_tokens, self.context())
-    }
-
     /// Continues `prompt`. If the model has to load, its cache holds `least_capacity` tokens.
     pub(crate) fn generate(
         &mut self,
@@ -142,19 +131,13 @@ impl<'a> Generator<'a> {
             self.loaded = Some(self.load(wanted.min(request.context))?);
             prefill = self.load_prefill(prompt.len())?;
         }
-        let Loaded { decoder, sequence, .. } = self.loaded.as_mut().expect("it was just loaded");
-        sequence.generate(
-            &mut **decoder,
-            prefill.as_deref_mut(),
-            &request,
-            &mut self.sampler,
-            on_text,
-        )
+        let sequence = self.loaded.as_mut().expect("it was just loaded");
+        sequence.generate(prefill.as_deref_mut(), &request, &mut self.sampler, on_text)
     }
 
-    pub(super) fn load(&self, capacity: usize) -> Result<Loaded> {
+    pub(super) fn load(&self, capacity: usize) -> Result<Sequence<'static>> {
         let decoder = self.decoder_on(self.device, capacity)?;
-        Ok(Loaded { decoder, sequence: Sequence::new(self.program.vocabulary()), capacity })
+        Ok(Sequence::new(decoder, self.program.vocabulary(), capacity))
     }
 
     pub(super) fn load_prefill(&self, tokens: usize) -> Result<Option<Box<dyn Decoder>>> {
@@ -162,11 +145,8 @@ impl<'a> Generator<'a> {
     }
 
     fn decoder_on(&self, device: &Device, capacity: usize) -> Result<Box<dyn Decoder>> {
-        Ok(device.inner.load_decoder(
-            &self.program,
-            capacity,
-            &self.model.weights(&self.program),
-        )?)
+        let weights = self.model.weights(&self.program);
+        Ok(device.inner.load_decoder(&self.program, capacity, &weights)?)
     }
 
     fn tokenizer(&self) -> Result<Tokenizer> {

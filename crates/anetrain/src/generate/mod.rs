@@ -15,25 +15,22 @@ use anetrain_text::Tokenizer;
 pub use bench::Rates;
 pub use generator::{Conversation, Generator};
 pub use options::{Finish, GenerateOptions, Generation};
+pub(crate) use sequence::check_room;
 
 use crate::Result;
 use sampler::Sampler;
 use sequence::{Request, Sequence};
 
-/// The text with which `decoder`, which has room for `capacity` tokens, continues `prompt`.
+/// Continues `prompt` on a `decoder` that has room for it and for the new tokens.
 pub(crate) fn sample(
-    decoder: &mut dyn Decoder,
+    decoder: Box<dyn Decoder + '_>,
     tokenizer: &Tokenizer,
     vocabulary: usize,
-    capacity: usize,
     prompt: &[u32],
-    max_tokens: usize,
-    seed: u64,
+    options: &GenerateOptions,
 ) -> Result<String> {
-    let options = GenerateOptions { max_tokens, seed, ..GenerateOptions::default() };
-    let stop_tokens = tokenizer.stop_tokens();
-    let request = Request { prompt, tokenizer, stop_tokens, context: capacity, options: &options };
-    let mut sampler = Sampler::new(&options)?;
-    let mut sequence = Sequence::new(vocabulary);
-    Ok(sequence.generate(decoder, None, &request, &mut sampler, &mut |_| ())?.text)
+    let (stop_tokens, context) = (tokenizer.stop_tokens(), prompt.len() + options.max_tokens);
+    let request = Request { prompt, tokenizer, stop_tokens, context, options };
+    let mut sequence = Sequence::new(decoder, vocabulary, context);
+    Ok(sequence.generate(None, &request, &mut Sampler::new(options)?, &mut |_| ())?.text)
 }

@@ -19,9 +19,8 @@ impl Sampler {
     pub fn new(options: &GenerateOptions) -> Result<Self> {
         let &GenerateOptions { temperature, top_p, top_k, seed, .. } = options;
         if !(temperature.is_finite() && temperature >= 0.0) {
-            return Err(Error::options(format!(
-                "the temperature must be at least 0, not {temperature}"
-            )));
+            let rule = format!("the temperature must be at least 0, not {temperature}");
+            return Err(Error::options(rule));
         }
         if !(0.0..=1.0).contains(&top_p) {
             return Err(Error::options(format!("top-p must be from 0 to 1, not {top_p}")));

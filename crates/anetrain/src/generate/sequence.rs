@@ -56,16 +56,19 @@ pub fn check_room(prompt_tokens: usize, context: usize) -> Result<()> {
     )))
 }
 
-/// What a decoder's cache holds.
-pub struct Sequence {
+/// A decoder, and the tokens that its cache holds.
+pub struct Sequence<'a> {
+    pub decoder: Box<dyn Decoder + 'a>,
+    /// The most tokens that the cache has room for.
+    pub capacity: usize,
     cached: Vec<u32>,
     /// Those that follow the last cached token.
     pub logits: Vec<f32>,
 }
 
-impl Sequence {
-    pub fn new(vocabulary: usize) -> Self {
-        Self { cached: Vec::new(), logits: vec![0.0; vocabulary] }
+impl<'a> Sequence<'a> {
+    pub fn new(decoder: Box<dyn Decoder + 'a>, vocabulary: usize, capacity: usize) -> Self {
+        Self { decoder, capacity, cached: Vec::new(), logits: vec![0.0; vocabulary] }
     }
 
     /// Makes the next prompt be read from its start.
@@ -76,7 +79,6 @@ impl Sequence {
     /// Continues the prompt, and gives `on_text` each piece of new text as it is completed.
     pub fn generate(
         &mut self,
-        decoder: &mut dyn Decoder,
         mut prefill: Option<&mut (dyn Decoder + 'static)>,
         request: &Request,
         sampler: &mut Sampler,
@@ -102,8 +104,8 @@ impl Sequence {
             }
             let start = Instant::now();
             match token_ids.last() {
-                None => cached_tokens = self.read(decoder, prefill.as_deref_mut(), prompt)?,
-                Some(&last) => self.feed(decoder, &[last])?,
+                None => cached_tokens = self.read(prefill.as_deref_mut(), prompt)?,
+                Some(&last) => self.feed(&[last])?,
             }
             let id = sampler.draw(&self.logits)?;
             if token_ids.is_empty() {
@@ -122,7 +124,7 @@ impl Sequence {
         }
 
         let mut notices = prefill.map(Decoder::take_notices).unwrap_or_default();
-        notices.extend(decoder.take_notices());
+        notices.extend(self.decoder.take_notices());
         Ok(Generation {
             text,
             token_ids,
@@ -139,7 +141,6 @@ impl Sequence {
     /// `prefill` reads a prompt of which nothing is cached, and hands its keys and values over.
     pub fn read(
         &mut self,
-        decoder: &mut dyn Decoder,
         prefill: Option<&mut (dyn Decoder + 'static)>,
         prompt: &[u32],
     ) -> Result<usize> {
@@ -147,26 +148,24 @@ impl Sequence {
         let all_but_last = &prompt[..prompt.len().saturating_sub(1)];
         let kept = self.cached.iter().zip(all_but_last).take_while(|(a, b)| a == b).count();
         self.cached.truncate(kept);
-        decoder.truncate(kept);
+        self.decoder.truncate(kept);
         match prefill.filter(|_| kept == 0) {
-            None => self.feed(decoder, &prompt[kept..])?,
+            None => self.feed(&prompt[kept..])?,
             Some(prefill) => {
                 prefill.truncate(0);
-                decoder
-                    .adopt_cache(prompt.len(), &mut |caches| {
-                        prefill.prefill_into(prompt, &mut self.logits, caches)
-                    })
-                    .map_err(|cause| {
-                        Error::device(format!("{cause}; leave --prefill-device out"))
-                    })?;
+                let adopted = self.decoder.adopt_cache(prompt.len(), &mut |caches| {
+                    prefill.prefill_into(prompt, &mut self.logits, caches)
+                });
+                let remedy = "leave --prefill-device out";
+                adopted.map_err(|cause| Error::device(format!("{cause}; {remedy}")))?;
                 self.cached.extend(prompt);
             }
         }
         Ok(kept)
     }
 
-    pub fn feed(&mut self, decoder: &mut dyn Decoder, tokens: &[u32]) -> Result<()> {
-        decoder.feed(tokens, &mut self.logits)?;
+    pub fn feed(&mut self, tokens: &[u32]) -> Result<()> {
+        self.decoder.feed(tokens, &mut self.logits)?;
         self.cached.extend(tokens);
         Ok(())
     }

@@ -22,16 +22,15 @@ pub fn fetch_dataset(id: &str, wanted: Wanted<'_>) -> Result<PathBuf> {
     let repository = Repository::parse(Kind::Dataset, id)?;
     let cache = Cache::of(repository)?;
     // Without the list of its files, a snapshot cannot be told from a part of one.
-    let known =
-        cache.current(repository).and_then(|current| Some((current.listing(ROOT)?, current)));
-    let chosen = match known {
-        Some((listing, snapshot)) => Some((choose(repository, &listing, wanted)?, snapshot)),
-        None => None,
-    };
-    if let Some((paths, snapshot)) = &chosen
-        && paths.iter().all(|path| snapshot.has(path))
+    let mut chosen = None;
+    if let Some(snapshot) = cache.current(repository)
+        && let Some(listing) = snapshot.listing(ROOT)
     {
-        return Ok(snapshot.folder());
+        let paths = choose(repository, &listing, wanted)?;
+        if paths.iter().all(|path| snapshot.has(path)) {
+            return Ok(snapshot.folder());
+        }
+        chosen = Some((paths, snapshot));
     }
     repository.check_may_download()?;
     download(repository, &cache, chosen, wanted)

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use url::Url;
 
+use crate::options::positive;
 use crate::{Error, Result};
 
 /// A variable's value. An empty one counts as unset.
@@ -23,11 +24,8 @@ pub fn is_offline() -> bool {
 pub fn endpoint() -> Result<Url> {
     let endpoint = setting("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
     let url = Url::parse(&endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-    url.ok_or_else(|| {
-        Error::download(
-            "HF_ENDPOINT is not an address that starts with https:// or http://; correct it",
-        )
-    })
+    let rule = "HF_ENDPOINT is not an address that starts with https:// or http://; correct it";
+    url.ok_or_else(|| Error::download(rule))
 }
 
 /// How long to wait for a silent server.
@@ -35,12 +33,9 @@ pub fn patience() -> Result<Duration> {
     let Some(seconds) = setting("HF_HUB_DOWNLOAD_TIMEOUT") else {
         return Ok(Duration::from_secs(60));
     };
-    match seconds.trim().parse::<u32>() {
-        Ok(seconds @ 1..) => Ok(Duration::from_secs(seconds.into())),
-        _ => Err(Error::download(
-            "HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds above 0",
-        )),
-    }
+    let rule = "HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds above 0";
+    let seconds: u32 = positive(seconds.trim()).map_err(|_| Error::download(rule))?;
+    Ok(Duration::from_secs(seconds.into()))
 }
 
 /// The folder that holds every cached repository.
@@ -50,16 +45,12 @@ pub fn cache() -> Result<PathBuf> {
 }
 
 pub fn token() -> Result<Option<String>> {
-    let token = match setting("HF_TOKEN") {
-        Some(token) => token,
-        None => saved_token()?,
-    };
+    let token = setting("HF_TOKEN").map_or_else(saved_token, Ok)?;
     let token = token.trim();
     // The client's own complaint about such a header could print the token.
     if !token.chars().all(|c| c.is_ascii_graphic()) {
-        return Err(Error::download(
-            "the hub token has characters that no token has; set HF_TOKEN anew",
-        ));
+        let cause = "the hub token has characters that no token has; set HF_TOKEN anew";
+        return Err(Error::download(cause));
     }
     Ok((!token.is_empty()).then(|| token.into()))
 }
@@ -73,10 +64,8 @@ fn saved_token() -> Result<String> {
     match std::fs::read_to_string(&file) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(String::new()),
         read => read.map_err(|cause| {
-            let file = file.display();
-            Error::download(format!(
-                "cannot read the hub token {file}: {cause}; correct HF_TOKEN_PATH"
-            ))
+            let cause = format!("cannot read the hub token {}: {cause}", file.display());
+            Error::download(format!("{cause}; correct HF_TOKEN_PATH"))
         }),
     }
 }

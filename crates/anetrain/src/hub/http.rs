@@ -108,11 +108,9 @@ impl Http {
     }
 
     fn send(&self, method: &Method, url: &Url, start: u64) -> Result<Response, Failure> {
+        let mut request = Request::builder().method(method).uri(url.as_str());
         // Sizes and ranges count the file's own bytes only if it is not compressed on the way.
-        let mut request = Request::builder()
-            .method(method)
-            .uri(url.as_str())
-            .header("Accept-Encoding", "identity");
+        request = request.header("Accept-Encoding", "identity");
         if start > 0 {
             request = request.header("Range", format!("bytes={start}-"));
         }

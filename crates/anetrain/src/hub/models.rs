@@ -177,10 +177,9 @@ fn find_commit(
     match answer {
         // Only the hub's code tells a missing file from a missing repository.
         Err(Failure::Refused(Refusal { code: Some(code), .. })) if code == "EntryNotFound" => {
-            let name = names[0];
+            let missing = format!("{repository} is on the hub, but has no {}", names[0]);
             let advice = "name a repository that transformers' save_pretrained wrote";
-            Err(Error::download(format!("{repository} is on the hub, but has no {name}; {advice}"))
-                .into())
+            Err(Error::download(format!("{missing}; {advice}")).into())
         }
         answer => answer,
     }

@@ -76,25 +76,22 @@ pub(crate) fn check_training(
     if bytes <= limit {
         return Ok(limit - bytes);
     }
-    let mut ways = Vec::new();
+    let mut ways = String::new();
     for start in ways_to_train(settings) {
         let with_bytes = |leaner: Settings| Some((bytes_for(&leaner).ok()?, leaner));
         let mut planned = std::iter::successors(Some(start), leaner).filter_map(with_bytes);
         if let Some((bytes, fitting)) = planned.find(|(bytes, _)| *bytes <= limit) {
             let options = options_between(settings, &fitting, ranks);
-            ways.push(format!("\n  {options} ({})", size(bytes)));
+            ways += &format!("\n  {options} ({})", size(bytes));
         }
     }
-    let remedy = match ways.concat() {
-        ways if ways.is_empty() => {
-            "No --batch, --seq, --recompute or --lora-rank would fit; choose a smaller --model"
-                .into()
-        }
-        ways => format!("Any of these would fit:{ways}"),
+    let remedy = match ways.as_str() {
+        "" => "No --batch, --seq, --recompute or --lora-rank would fit; choose a smaller --model",
+        _ => "Any of these would fit:",
     };
     Err(Error::memory(format!(
         "this run needs about {} of memory on {}, and the limit is {} (see --memory-limit). \
-         {remedy}",
+         {remedy}{ways}",
         size(bytes),
         device.name(),
         size(limit)

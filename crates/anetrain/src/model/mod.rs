@@ -41,7 +41,7 @@ pub struct Model {
     pub(crate) tokenizer: Option<Tokenizer>,
     /// The names by which a resumed run opens the model and its tokenizer again.
     pub(crate) source: (String, Option<String>),
-    /// Whether it is a run's, which joined prompts and completions with no template.
+    /// Whether it comes from a run that joined prompts and completions with no template.
     tuned_joined: bool,
 }
 
@@ -109,11 +109,8 @@ impl Model {
 
     /// The token ids of a text, with any start token that the tokenizer puts before one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let tokenizer = self
-            .tokenizer
-            .as_ref()
-            .ok_or_else(|| Error::model("the model has no tokenizer; give one"));
-        Ok(tokenizer?.encode(text)?)
+        let missing = || Error::model("the model has no tokenizer; give one");
+        Ok(self.tokenizer.as_ref().ok_or_else(missing)?.encode(text)?)
     }
 }
 

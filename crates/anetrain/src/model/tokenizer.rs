@@ -98,26 +98,23 @@ impl Model {
     pub(crate) fn with_template(mut self, data: &DataOptions) -> Result<Self> {
         let name = data.chat_template.as_deref().filter(|_| !data.joins());
         let Some((name, own)) = name.zip(self.tokenizer.as_ref()) else { return Ok(self) };
-        let (path, in_option) =
-            (Path::new(name), |cause| Error::options(format!("--chat-template: {cause}")));
+        let path = Path::new(name);
+        let refuse = |cause: String| Err(Error::options(cause).at("--chat-template"));
         let tokenizer = if name == "chatml" {
             own.with_chatml()?
         } else if path.is_file() && path.extension().is_none_or(|extension| extension != "json") {
             own.with_template(&disk::read_text(path)?)?
         } else {
-            let folder = fetch::tokenizer_folder(path)
-                .map_err(|error| error.reworded(|cause| format!("--chat-template: {cause}")))?;
+            let folder =
+                fetch::tokenizer_folder(path).map_err(|error| error.at("--chat-template"))?;
             if !folder.exists() {
-                let cause =
-                    format!("there is no {name}; give a Jinja file, a model, chatml or none");
-                return Err(in_option(cause));
+                let choices = "a Jinja file, a model, chatml or none";
+                return refuse(format!("there is no {name}; give {choices}"));
             }
             let folder = folder::latest_weights(&folder)?.unwrap_or(folder);
             let other = Tokenizer::open(&folder)?;
             if other.chat_template().is_none() {
-                return Err(in_option(format!(
-                    "{name} has no chat template; name an instruct model"
-                )));
+                return refuse(format!("{name} has no chat template; name an instruct model"));
             }
             own.with_templates_of(&other)?
         };
@@ -128,9 +125,7 @@ impl Model {
     /// The model whose chats are in the template that `data` names, with its arguments.
     pub fn with_chat_template(self, data: &DataOptions) -> Result<Self> {
         let mut model = self.with_template(data)?;
-        if let Some((tokenizer, arguments)) =
-            model.tokenizer.as_ref().zip(data.chat_template_kwargs.as_ref())
-        {
+        if let (Some(tokenizer), Some(arguments)) = (&model.tokenizer, &data.chat_template_kwargs) {
             model.adopt(tokenizer.with_template_defaults(None, arguments)?);
         }
         Ok(model)
@@ -158,9 +153,7 @@ impl Model {
 
     /// A resumed run keeps the vocabulary that its preset had, which is in its recorded `config`.
     pub(crate) fn with_preset_vocabulary_of(mut self, config: &serde_json::Value) -> Result<Self> {
-        if let Some(ids) =
-            config["vocab_size"].as_u64().filter(|_| self.stored.kind == Kind::Preset)
-        {
+        if let (Kind::Preset, Some(ids)) = (self.stored.kind, config["vocab_size"].as_u64()) {
             self.resize_preset(ids as usize)?;
         }
         Ok(self)
@@ -200,13 +193,17 @@ impl Model {
     }
 
     /// How to read data for this model, whose tokenizer has the template that `data` names.
-    pub(crate) fn reading<'a>(&'a self, data: &'a DataOptions) -> ReadOptions<'a> {
+    pub(crate) fn reading<'a>(
+        &'a self,
+        data: &'a DataOptions,
+        text_field: Option<&'a str>,
+    ) -> ReadOptions<'a> {
         ReadOptions {
             tokenizer: self.tokenizer.as_ref(),
             vocabulary: self.stored.config().vocabulary,
             may_grow: false,
             tuned_joined: self.tuned_joined,
-            text_field: None,
+            text_field,
             train_on_prompts: false,
             data,
             fetch: Some(|id, pick| {

@@ -1,8 +1,9 @@
 //! Which of a run's settings a resume may change.
 
+use anetrain_models::Lora;
 use serde_json::Value;
 
-use super::settings::flag;
+use super::settings::{flag, target_names};
 use super::table::{OnResume, Settings, TrainOptions};
 use crate::{Error, Result};
 
@@ -16,16 +17,18 @@ impl Settings {
         ranks: usize,
     ) -> Result<(Self, Vec<String>)> {
         let mut resumed = self.clone();
-        resumed.take(options, ranks)?;
-        let (saved, given) = (self.by_name(), resumed.by_name());
-        let changed = given.iter().filter(|&(name, value)| saved.get(name) != Some(value));
-        let changed: Vec<_> =
-            changed.filter(|(name, _)| on_resume(name) != OnResume::Free).collect();
-        let describe =
-            |&(name, now): &(&String, &Value)| describe(name, saved.get(name), now, ranks);
-        let changes: Vec<String> = changed.iter().map(describe).collect();
-
-        let is_fixed = changed.iter().any(|(name, _)| on_resume(name) == OnResume::Fixed);
+        resumed.take(options, ranks);
+        if !options.lora_targets.is_empty() {
+            let named = Lora::new(1, None, &options.lora_targets).map_err(Error::options)?;
+            resumed.lora_targets = target_names(&named);
+        }
+        let (saved, mut changes, mut is_fixed) = (self.by_name(), Vec::new(), false);
+        for (name, now) in &resumed.by_name() {
+            if saved.get(name) != Some(now) && on_resume(name) != OnResume::Free {
+                changes.push(describe(name, saved.get(name), now, ranks));
+                is_fixed |= on_resume(name) == OnResume::Fixed;
+            }
+        }
         if is_fixed || !changes.is_empty() && !options.accept_changes {
             let remedy = match is_fixed {
                 true => "give the run's folder as --model to train on in a new --out",

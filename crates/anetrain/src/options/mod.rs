@@ -13,4 +13,4 @@ pub(crate) use settings::check_shape;
 pub(crate) use table::Settings;
 pub use table::TrainOptions;
 pub use values::{Optimizer, Quantization};
-pub(crate) use values::{non_negative, positive, probability};
+pub(crate) use values::{from_names, non_negative, positive, probability, unknown};

@@ -1,9 +1,10 @@
 //! The learning rate of each step.
 
 use std::f64::consts::PI;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+
+use super::from_names;
 
 /// Where the cosine ends, as a share of the peak.
 const FLOOR: f64 = 0.1;
@@ -38,17 +39,7 @@ impl Schedule {
     }
 }
 
-impl FromStr for Schedule {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "cosine" => Ok(Self::Cosine),
-            "constant" => Ok(Self::Constant),
-            _ => Err(format!("unknown schedule {name:?}; use cosine or constant")),
-        }
-    }
-}
+from_names!(Schedule, "schedule", { "cosine" => Cosine, "constant" => Constant });
 
 #[cfg(test)]
 mod tests {

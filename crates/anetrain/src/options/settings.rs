@@ -23,19 +23,21 @@ impl Settings {
         ranks: usize,
     ) -> Result<Self> {
         let seq = options.seq.unwrap_or_else(|| default_seq(model, data));
-        let lr =
-            default_lr(model, options.lora_rank.is_some(), options.optimizer.unwrap_or_default());
+        let optimizer = options.optimizer.unwrap_or_default();
         let mut settings = Self {
             steps: 1,
-            epochs: Some(1),
+            epochs: options.steps.is_none().then_some(1),
             seq,
             batch: default_batch(seq),
-            lr,
+            lr: default_lr(model, options.lora_rank.is_some(), optimizer),
             accum: ranks,
+            lora_targets: options.lora_targets.clone(),
             ..Self::default()
         };
-        settings.take(options, ranks)?;
-        settings.epochs.take_if(|_| options.steps.is_some());
+        settings.take(options, ranks);
+        if let Some(lora) = settings.lora()? {
+            (settings.lora_alpha, settings.lora_targets) = (Some(lora.alpha), target_names(&lora));
+        }
         if options.steps.is_some() && options.epochs.is_some() {
             return Err(Error::options("give --steps or --epochs, not both"));
         }
@@ -43,56 +45,46 @@ impl Settings {
         Ok(settings)
     }
 
-    /// Takes every setting that `options` gives, in the form in which it is recorded.
-    pub(super) fn take(&mut self, options: &TrainOptions, ranks: usize) -> Result<()> {
+    /// Takes each setting that `options` gives, but for the LoRA targets, in the form that is saved.
+    pub(super) fn take(&mut self, options: &TrainOptions, ranks: usize) {
         self.take_table(options);
         // The setting counts the micro-batches of all ranks, and the option those of one.
         self.accum = options.accum.map_or(self.accum, |accum| accum.saturating_mul(ranks));
         self.data = with_absolute_template(&options.data).or(self.data.clone());
-        if !options.lora_targets.is_empty() {
-            self.lora_targets.clone_from(&options.lora_targets);
-        }
-        if let Some(lora) = self.lora()? {
-            self.lora_alpha = Some(lora.alpha);
-            self.lora_targets = lora.target_names().into_iter().map(String::from).collect();
-        }
-        Ok(())
     }
 
     fn lora(&self) -> Result<Option<Lora>> {
         let Self { lora_rank: rank, lora_alpha: alpha, lora_targets: targets, .. } = self;
         if rank.is_none() && (alpha.is_some() || !targets.is_empty()) {
-            return Err(Error::options(
-                "--lora-alpha and --lora-targets need --lora-rank, such as 8",
-            ));
+            let rule = "--lora-alpha and --lora-targets need --lora-rank, such as 8";
+            return Err(Error::options(rule));
         }
         rank.map(|rank| Lora::new(rank, *alpha, targets)).transpose().map_err(Error::options)
     }
 
     pub fn check(&self) -> Result<()> {
         check_shape(self.batch, self.seq)?;
+        let refuse = |rule: &str| Err(Error::options(rule));
         if self.steps == 0 || self.epochs == Some(0) {
-            return Err(Error::options("--steps and --epochs must be at least 1"));
+            return refuse("--steps and --epochs must be at least 1");
         }
         if self.patience == Some(0) {
-            return Err(Error::options("--patience must be at least 1"));
+            return refuse("--patience must be at least 1");
         }
         if !(1..=MAX_MICRO_BATCHES).contains(&self.accum) {
-            return Err(Error::options(format!("--accum must be from 1 to {MAX_MICRO_BATCHES}")));
+            return refuse(&format!("--accum must be from 1 to {MAX_MICRO_BATCHES}"));
         }
         if self.sample_tokens > MAX_SAMPLE_TOKENS {
-            return Err(Error::options(format!(
-                "--sample-tokens must be at most {MAX_SAMPLE_TOKENS}"
-            )));
+            return refuse(&format!("--sample-tokens must be at most {MAX_SAMPLE_TOKENS}"));
         }
-        let rates =
-            [("--lr", self.lr), ("--weight-decay", self.weight_decay), ("--clip", self.clip)];
-        match rates.iter().find(|(_, value)| !(0.0..=f64::from(f32::MAX)).contains(value)) {
-            Some((name, value)) => Err(Error::options(format!(
-                "{name} must be a finite number of at least 0, not {value}"
-            ))),
-            None => Ok(()),
+        let Self { lr, weight_decay, clip, .. } = *self;
+        for (name, value) in [("--lr", lr), ("--weight-decay", weight_decay), ("--clip", clip)] {
+            if !(0.0..=f64::from(f32::MAX)).contains(&value) {
+                let rule = "must be a finite number of at least 0";
+                return refuse(&format!("{name} {rule}, not {value}"));
+            }
         }
+        Ok(())
     }
 
     /// The model as the run trains it: whole, or frozen under an adapter. Any int8 scales are
@@ -147,6 +139,10 @@ impl Settings {
         all.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|a| !a.is_empty()));
         all
     }
+}
+
+pub(super) fn target_names(lora: &Lora) -> Vec<String> {
+    lora.target_names().into_iter().map(String::from).collect()
 }
 
 pub(super) fn flag(name: &str) -> String {

@@ -25,7 +25,8 @@ pub(super) enum OnResume {
 }
 
 /// Each entry is `name: type = default, OnResume;`. With no default, the setting may stay unset.
-/// `options` has the fields of [`TrainOptions`] that are no plain setting.
+/// `options` has the other fields of [`TrainOptions`]: those that `run.json` does not store, or
+/// stores in another form.
 macro_rules! training_options {
     (@setting $ty:ty) => { Option<$ty> };
     (@setting $ty:ty, $default:expr) => { $ty };
@@ -38,10 +39,11 @@ macro_rules! training_options {
         /// How to train. Start from `TrainOptions::default()`.
         ///
         /// Each field is the flag of its name. `None` takes a default that suits the kind of run
-        /// (pre-training, full fine-tuning or LoRA), or on a resume the saved value.
+        /// (pre-training, full fine-tuning or LoRA), or on a resume the saved value. In JSON any
+        /// key may be left out, those of `data` stand beside the rest, and an unknown one is an error.
         #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
         #[command(about = None, long_about = None)]
-        #[serde(default)]
+        #[serde(default, deny_unknown_fields)]
         #[non_exhaustive]
         pub struct TrainOptions {
             $($(#[$attribute])* pub $name: Option<$ty>,)*

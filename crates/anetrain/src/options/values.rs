@@ -4,6 +4,33 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+/// Implements `FromStr` for an enum, from the name of each variant. Any other name gets a message
+/// that lists them. That is the error, unless a type and a function to make it from one follow.
+macro_rules! from_names {
+    ($ty:ty, $noun:literal, $names:tt) => {
+        from_names!($ty, $noun, $names, String, String::from);
+    };
+    ($ty:ty, $noun:literal, { $($name:literal => $variant:ident),* $(,)? }, $error:ty, $make:path) => {
+        impl std::str::FromStr for $ty {
+            type Err = $error;
+
+            fn from_str(name: &str) -> Result<Self, $error> {
+                match name {
+                    $($name => Ok(Self::$variant),)*
+                    _ => Err($make(crate::options::unknown($noun, name, &[$($name),*]))),
+                }
+            }
+        }
+    };
+}
+pub(crate) use from_names;
+
+pub fn unknown(noun: &str, name: &str, known: &[&str]) -> String {
+    let (others, last) = known.split_at(known.len() - 1);
+    let or = if others.is_empty() { "" } else { " or " };
+    format!("unknown {noun} {name:?}; use {}{or}{}", others.join(", "), last[0])
+}
+
 /// How gradients become updates, as in PyTorch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -16,17 +43,7 @@ pub enum Optimizer {
     Sgd,
 }
 
-impl FromStr for Optimizer {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "adamw" => Ok(Self::AdamW),
-            "sgd" => Ok(Self::Sgd),
-            _ => Err(format!("unknown optimizer {name:?}; use adamw or sgd")),
-        }
-    }
-}
+from_names!(Optimizer, "optimizer", { "adamw" => AdamW, "sgd" => Sgd });
 
 /// A way to round a model's linears.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,13 +55,7 @@ pub enum Quantization {
     Int8,
 }
 
-impl FromStr for Quantization {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        (name == "int8").then_some(Self::Int8).ok_or(format!("unknown type {name:?}; use int8"))
-    }
-}
+from_names!(Quantization, "type", { "int8" => Int8 });
 
 pub fn positive<T: FromStr + PartialOrd + From<u8>>(text: &str) -> Result<T, String> {
     let number = text.parse().ok().filter(|number| *number >= T::from(1));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anetrain_data::{Dataset, ReadOptions, Rows, Split};
+use anetrain_data::{Dataset, Rows, Split};
 use anetrain_events::DataSummary;
 use anetrain_text::Tokenizer;
 
@@ -108,23 +108,23 @@ impl Prepared {
 impl Inputs {
     pub fn read(job: &Job, earlier: Option<&Record>, ranks: usize) -> Result<Self> {
         let mut prepared = match earlier {
-            Some(record) => {
-                Prepared::again(job, record).map_err(|error| in_run_of(record, error))?
+            // The first release took some data that this one refuses, which its user should be told.
+            Some(record) if record.is_from_first_release() => {
+                let history = "anetrain 0.1 started this run, and checked its data less";
+                Prepared::again(job, record).map_err(|error| error.at(history))
             }
-            None => Prepared::new(job.model, job.data, job.options, ranks)?,
-        };
+            Some(record) => Prepared::again(job, record),
+            None => Prepared::new(job.model, job.data, job.options, ranks),
+        }?;
         let identity = prepared.identity();
         let own_notices = &prepared.model.stored.notices[job.model.stored.notices.len()..];
         let mut notices =
             [own_notices, prepared.dataset.warnings(), &prepared.split.warnings].concat();
-        match earlier {
-            Some(record) => {
-                notices.extend(compare(job, record, &identity, &mut prepared.settings)?)
-            }
-            None => {
-                notices.extend(prepared.token_notice());
-                notices.extend(advice(job, &prepared.settings, identity.training_rows));
-            }
+        if let Some(record) = earlier {
+            notices.extend(compare(job, record, &identity, &mut prepared.settings)?);
+        } else {
+            notices.extend(prepared.token_notice());
+            notices.extend(advice(job, &prepared.settings, identity.training_rows));
         }
         let had_template = job.model.tokenizer.as_ref().and_then(Tokenizer::chat_template);
         let summary = prepared.summary(had_template.is_some())?;
@@ -137,16 +137,6 @@ impl Inputs {
         let prompt = model.tokenizer.as_ref().map(|tokenizer| split.sample_prompt(tokenizer));
         let prompt = prompt.transpose()?.unwrap_or_default();
         Ok(Self { settings, model, split, summary, prompt, identity, notices })
-    }
-}
-
-/// The first release took some data that this one refuses, which its user should be told.
-fn in_run_of(record: &Record, error: Error) -> Error {
-    match record.is_from_first_release() {
-        true => error.reworded(|cause| {
-            format!("anetrain 0.1 started this run, and checked its data less: {cause}")
-        }),
-        false => error,
     }
 }
 
@@ -205,13 +195,9 @@ fn read_data(
     settings: &Settings,
 ) -> Result<(Model, Dataset)> {
     let model = model.clone().with_template(&settings.data)?;
-    let reading = ReadOptions {
-        may_grow: true,
-        tuned_joined: false,
-        text_field: settings.text_field.as_deref(),
-        train_on_prompts: settings.train_on_prompts,
-        ..model.reading(&settings.data)
-    };
+    let mut reading = model.reading(&settings.data, settings.text_field.as_deref());
+    (reading.may_grow, reading.tuned_joined) = (true, false);
+    reading.train_on_prompts = settings.train_on_prompts;
     let dataset = Dataset::open(data, valid, &reading)?;
     Ok((model.fitted_to(&dataset, &settings.data)?, dataset))
 }

@@ -89,21 +89,20 @@ impl Earlier {
         Ok(end)
     }
 
-    /// A finished run needs no inputs, so its own may have changed or gone. To name other ones
-    /// that differ is an error, as a changed setting is.
+    /// How the model or data of a finished run has changed. It no longer needs them, so that is no
+    /// error, unless the user has named other ones that differ.
     fn change_since_finish(&self, job: &Job) -> Result<Option<Error>> {
         let Ok(prepared) = Prepared::again(job, &self.record) else { return Ok(None) };
         let (then, now) = (&self.record.origin, &job.origin());
         let same_model = then.model == now.model && then.tokenizer == now.tokenizer;
         let (recorded, identity) = (&self.record.identity, prepared.identity());
-        let same_tokens =
-            || (recorded.data == identity.data).then_some(()).ok_or(data_changed(job));
-        match check_config(job, recorded, &identity).and_then(|()| same_tokens()) {
-            Err(change) if then.data == now.data && (same_model || is_own_model(job)) => {
-                Ok(Some(change))
-            }
-            checked => checked.map(|()| None),
-        }
+        let change = match check_config(job, recorded, &identity) {
+            Ok(()) if recorded.data == identity.data => return Ok(None),
+            Ok(()) => data_changed(job),
+            Err(change) => change,
+        };
+        let has_own_inputs = then.data == now.data && (same_model || is_own_model(job));
+        if has_own_inputs { Ok(Some(change)) } else { Err(change) }
     }
 
     /// What the user should know about the resume.
@@ -127,16 +126,7 @@ impl Earlier {
             // Losses on other tokens cannot be compared with those to come.
             (header.progress.best_val_loss, header.progress.best_step) = (None, None);
         }
-        let Session { settings, program, executable, steps, .. } = session;
-        checkpoint::restore(
-            &header,
-            self.checkpoint,
-            program,
-            settings.device_optimizer(),
-            &mut **executable,
-            ranks,
-        )?;
-        *steps = header.progress.step;
+        checkpoint::restore(&header, self.checkpoint, session, ranks)?;
         Ok(Some(header.progress))
     }
 

@@ -5,51 +5,39 @@ use anetrain_formats::Trained;
 use anetrain_ir::{Decoder, Device};
 use anetrain_text::Tokenizer;
 
+use super::inputs::Inputs;
 use crate::memory::f32_bytes;
-use crate::options::Settings;
-use crate::{Error, Result, Session, generate};
+use crate::{Error, GenerateOptions, Result, Session, generate};
 
 /// Continues one prompt from one seed, so that samples differ only as the model does.
 pub(crate) struct SampleMaker {
     tokenizer: Tokenizer,
     prompt: Vec<u32>,
-    tokens: usize,
-    seed: u64,
+    options: GenerateOptions,
     /// The memory that the run leaves free.
     spare_bytes: u64,
 }
 
 impl SampleMaker {
     /// `None` if there is no tokenizer, or no sample is wanted.
-    pub fn new(
-        tokenizer: Option<Tokenizer>,
-        settings: &Settings,
-        prompt: Vec<u32>,
-        spare_bytes: u64,
-    ) -> Option<Self> {
-        let tokenizer = tokenizer?;
-        let Settings { sample_tokens: tokens, seed, .. } = *settings;
-        let wanted = tokens > 0 && !prompt.is_empty();
-        wanted.then_some(Self { tokenizer, prompt, tokens, seed, spare_bytes })
+    pub fn new(inputs: &Inputs, spare_bytes: u64) -> Option<Self> {
+        let Inputs { settings, model, prompt, .. } = inputs;
+        let (tokenizer, prompt) = (model.tokenizer.clone()?, prompt.clone());
+        let (max_tokens, seed) = (settings.sample_tokens, settings.seed);
+        let options = GenerateOptions { max_tokens, seed, ..Default::default() };
+        let wanted = max_tokens > 0 && !prompt.is_empty();
+        wanted.then_some(Self { tokenizer, prompt, options, spare_bytes })
     }
 
     pub fn sample(&self, session: &mut Session) -> Result<Sample> {
         let Session { program, executable, steps, .. } = session;
-        let Self { tokenizer, prompt, tokens, seed, .. } = self;
-        let (capacity, vocabulary) = (prompt.len() + tokens, program.vocabulary());
+        let Self { tokenizer, prompt, options, .. } = self;
+        let (capacity, vocabulary) = (prompt.len() + options.max_tokens, program.vocabulary());
         let shown = prompt.strip_prefix(tokenizer.around()[0]).unwrap_or(prompt);
-        let from = |mut decoder: Box<dyn Decoder + '_>| {
+        let from = |decoder: Box<dyn Decoder + '_>| {
             let mut sample = Sample::default();
             (sample.step, sample.prompt) = (*steps, tokenizer.decode(shown));
-            sample.text = generate::sample(
-                &mut *decoder,
-                tokenizer,
-                vocabulary,
-                capacity,
-                prompt,
-                *tokens,
-                *seed,
-            )?;
+            sample.text = generate::sample(decoder, tokenizer, vocabulary, prompt, options)?;
             Ok(sample)
         };
         if let Some(decoder) = executable.decoder(capacity)? {
@@ -58,10 +46,8 @@ impl SampleMaker {
         // The copy lives only as long as the sample takes, and must leave room to spare.
         let copy: u64 = program.params.iter().map(f32_bytes).sum();
         if copy > self.spare_bytes / 2 {
-            return Err(Error::memory(format!(
-                "on this device they need a copy of the model ({}), and memory is short",
-                size(copy)
-            )));
+            let need = format!("on this device they need a copy of the model ({})", size(copy));
+            return Err(Error::memory(format!("{need}, and memory is short")));
         }
         let host = anetrain_cpu::Cpu::new(rayon::current_num_threads());
         from(host.load_decoder(program, capacity, &Trained(&**executable))?)

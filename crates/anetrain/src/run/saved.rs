@@ -24,11 +24,8 @@ impl SavedRun {
     /// they have moved.
     pub fn model(&self, name: Option<&Path>, tokenizer: Option<&Path>) -> Result<Model> {
         let Record { origin, settings, .. } = &self.record;
-        let mut options = LoadOptions {
-            tokenizer: tokenizer.map(Into::into),
-            seed: settings.seed,
-            ..Default::default()
-        };
+        let (tokenizer, seed) = (tokenizer.map(Into::into), settings.seed);
+        let mut options = LoadOptions { tokenizer, seed, ..Default::default() };
         // A checkpoint of full training needs only a config and a tokenizer, which the run has too.
         let own = self.folder.join("model");
         let is_gone = |name: &str| Path::new(name).is_absolute() && !Path::new(name).exists();

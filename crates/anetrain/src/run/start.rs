@@ -101,12 +101,7 @@ fn load<'a>(
         output: folder.map(|folder| Output::open(folder, &record, saved, observer)).transpose()?,
         notices: first_notices(job, notices, saved.is_none(), ranks)?,
         start: start_event(job, &inputs, &session, ranks.size()),
-        sample_maker: SampleMaker::new(
-            model.tokenizer.clone(),
-            settings,
-            inputs.prompt.clone(),
-            spare_bytes,
-        ),
+        sample_maker: SampleMaker::new(&inputs, spare_bytes),
         meter: Meter::start(&job.device.kind().to_string()),
         progress: progress.unwrap_or_default(),
         split: inputs.split,
@@ -135,13 +130,12 @@ fn load_session(job: &Job, inputs: &Inputs, qat: Option<&Qat>) -> Result<(Sessio
     let hashed = HashedWeights::new(&weights, &program);
     let executable = job.device.inner.load(&program, &settings.workload(), &hashed)?;
     let weights = hashed.finish(&program, settings.lora_rank.is_some());
-    Ok((
-        Session::new(settings, model, program, executable),
-        Identity { weights, ..inputs.identity.clone() },
-    ))
+    let identity = Identity { weights, ..inputs.identity.clone() };
+    Ok((Session::new(settings, model, program, executable), identity))
 }
 
-/// Rank 0 tells what all ranks have in common, and each other rank only how it differs.
+/// The notices that a run starts with. Rank 0 has those that hold for all ranks, and any other rank
+/// has one only if its device differs.
 fn first_notices(
     job: &Job,
     common: Vec<String>,

@@ -62,9 +62,9 @@ pub(crate) struct Run<'a> {
     pub qat: Option<Qat>,
     pub sample_maker: Option<SampleMaker>,
     pub meter: Meter,
-    /// The first event. Its placement follows the device's.
+    /// The first event. Its placement is kept up to date, so that a step can report a change.
     pub start: Start,
-    /// Those that are not yet told.
+    /// Notices that are not yet sent as events.
     pub notices: Vec<String>,
 }
 
@@ -72,12 +72,11 @@ impl Run<'_> {
     /// Takes the remaining steps. The last event is the result, whatever it is.
     pub fn train(&mut self) -> Result<End> {
         let started = Instant::now();
-        let result = self.steps().map_err(|error| match self.saved {
-            Some(step) => error.reworded(|cause| {
-                format!("{cause}. The checkpoint of step {step} is kept for --resume")
-            }),
-            None => error,
-        });
+        let mut result = self.steps();
+        if let Some(step) = self.saved {
+            let kept = format!(". The checkpoint of step {step} is kept for --resume");
+            result = result.map_err(|error| error.reworded(|cause| cause + &kept));
+        }
         let mut end = self.progress.end(&self.session.settings);
         end.seconds = started.elapsed().as_secs_f64();
         if let Some(output) = self.output.as_ref().filter(|_| self.saved.is_some()) {
@@ -100,26 +99,22 @@ impl Run<'_> {
             self.evaluate()?;
         }
         let mut last_save = Instant::now();
-        while self.progress.step < self.session.settings.steps {
+        let Settings { steps, eval_every, save_every, .. } = self.session.settings;
+        while self.progress.step < steps {
             if self.should_stop()? {
                 return self.save().map(|()| Outcome::Interrupted);
             }
             let step = self.progress.step + 1;
-            self.step(step)
-                .map_err(|error| error.reworded(|cause| format!("step {step}: {cause}")))?;
+            self.step(step).map_err(|error| error.at(format!("step {step}")))?;
 
             // The evaluation comes first, so that a checkpoint leaves nothing of its step undone.
-            let is_due =
-                |every: u64| step == self.session.settings.steps || step.is_multiple_of(every);
-            let evaluates = is_due(self.session.settings.eval_every);
-            let saves = match self.session.settings.save_every {
+            let is_due = |every: u64| step == steps || step.is_multiple_of(every);
+            let saves = match save_every {
                 Some(every) => is_due(every),
-                None => is_due(0) || last_save.elapsed() >= SAVE_INTERVAL,
+                None => step == steps || last_save.elapsed() >= SAVE_INTERVAL,
             };
-            if evaluates {
-                self.evaluate().map_err(|error| {
-                    error.reworded(|cause| format!("after step {step}: {cause}"))
-                })?;
+            if is_due(eval_every) {
+                self.evaluate().map_err(|error| error.at(format!("after step {step}")))?;
             }
             if self.session.settings.is_out_of_patience(self.progress.evaluations_since_best) {
                 return self.save().map(|()| Outcome::Finished);
@@ -217,16 +212,15 @@ impl Run<'_> {
         let Some(output) = self.output.as_mut().filter(|_| self.saved != Some(step)) else {
             return Ok(());
         };
-        let Session { settings, model, program, executable, .. } = &self.session;
+        let Session { settings, model, program, .. } = &self.session;
         let path = output.folder.latest(settings);
         model.save(&path, program, &self.session.weights())?;
         if let Some(qat) = &self.qat {
             self.progress.int8_scales = qat.scales.0.clone();
         }
-        let (optimizer, device) = (settings.device_optimizer(), self.start.device.clone());
-        let header =
-            Header::new(self.progress.clone(), program, optimizer, device, self.job.threads);
-        output.folder.write_checkpoint(header, program, optimizer, &**executable)?;
+        let (device, threads) = (&self.start.device, self.job.threads);
+        let header = Header::new(self.progress.clone(), &self.session, device, threads);
+        output.folder.write_checkpoint(header, &self.session)?;
         self.saved = Some(step);
         let mut checkpoint = events::Checkpoint::default();
         (checkpoint.step, checkpoint.path) = (step, path.display().to_string());

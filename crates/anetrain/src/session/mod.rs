@@ -21,8 +21,8 @@ impl Model {
     /// Loads the model on `device`, for a training loop or a loss of your own.
     ///
     /// `options` give the shape of a batch, the optimizer, LoRA and the use of memory. With no
-    /// `steps` the learning rate stays at its peak. The options for data, saving and evaluating
-    /// have no effect, as the caller does those.
+    /// `steps` the learning rate stays at its peak. `accum` and the options for data, saving and
+    /// evaluating have no effect, as the caller does those.
     ///
     /// ```
     /// use anetrain::{Device, DeviceKind, Model, TrainOptions};
@@ -41,9 +41,8 @@ impl Model {
     /// ```
     pub fn session(&self, device: &Device, options: &TrainOptions) -> Result<Session> {
         if options.resume || options.epochs.is_some() {
-            return Err(Error::options(
-                "a session has no run and no data; leave `resume` and `epochs` out",
-            ));
+            let rule = "a session has no run and no data; leave `resume` and `epochs` out";
+            return Err(Error::options(rule));
         }
         if options.qat.is_some() && self.stored.scales.is_none() {
             return Err(Error::options(
@@ -68,12 +67,19 @@ pub struct Session {
     /// The steps taken.
     pub(crate) steps: u64,
     pub(crate) trace: Option<Trace>,
-    /// When the present step began, if it has.
-    started: Option<Instant>,
-    /// Of the last forward pass, and of all the batches whose gradients the step has.
-    forwarded: Totals,
-    totals: Totals,
+    pending: Pending,
     activity: Vec<Activity>,
+}
+
+/// What is known of the step that is under way.
+#[derive(Default)]
+struct Pending {
+    /// When its first pass began, if one has.
+    started: Option<Instant>,
+    /// Of the last forward pass, until a backward pass adds it to `totals`.
+    forwarded: Totals,
+    /// Of all the batches whose gradients the step has.
+    totals: Totals,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -104,19 +110,8 @@ impl Session {
         program: Program,
         executable: Box<dyn Executable>,
     ) -> Self {
-        let (steps, trace, started, forwarded, totals, activity) = Default::default();
-        Self {
-            settings,
-            model,
-            program,
-            executable,
-            steps,
-            trace,
-            started,
-            forwarded,
-            totals,
-            activity,
-        }
+        let (pending, activity) = (Pending::default(), Vec::new());
+        Self { settings, model, program, executable, steps: 0, trace: None, pending, activity }
     }
 
     /// Loads a model with no data to fit the settings to. Any int8 scales may be stand-ins.
@@ -147,11 +142,10 @@ impl Session {
     /// first are a prompt. Each of the others is the target of the token before it.
     pub fn batch(&self, examples: &[(&[u32], usize)]) -> Result<Batch> {
         let (rows, seq) = self.shape();
-        if examples.len() > rows || examples.iter().any(|(ids, _)| ids.len() > seq + 1) {
-            let most = seq + 1;
-            return Err(Error::data(format!(
-                "a batch takes {rows} examples of up to {most} tokens; raise `batch` or `seq`"
-            )));
+        let most = seq + 1;
+        if examples.len() > rows || examples.iter().any(|(ids, _)| ids.len() > most) {
+            let limit = format!("a batch takes {rows} examples of up to {most} tokens");
+            return Err(Error::data(format!("{limit}; raise `batch` or `seq`")));
         }
         let mut batch = Batch::padding(rows * seq);
         for (row, &(ids, prompt)) in examples.iter().enumerate() {
@@ -175,7 +169,7 @@ impl Session {
     pub fn forward(&mut self, batch: &Batch) -> Result<&[f64]> {
         self.begin_step();
         let log_probabilities = self.executable.forward(batch)?;
-        self.forwarded = Totals::of(batch, cross_entropy(log_probabilities));
+        self.pending.forwarded = Totals::of(batch, cross_entropy(log_probabilities));
         Ok(log_probabilities)
     }
 
@@ -183,7 +177,7 @@ impl Session {
     /// forward pass. For any loss, a token's weight is minus the loss's slope in its log-probability.
     pub fn backward(&mut self, weights: &[f32]) -> Result<()> {
         self.executable.backward(weights, None)?;
-        self.totals.add(self.forwarded);
+        self.pending.totals.add(self.pending.forwarded);
         Ok(())
     }
 
@@ -201,22 +195,24 @@ impl Session {
     ) -> Result<f64> {
         self.begin_step();
         let loss = self.executable.accumulate(batch, weight, sum)?;
-        self.totals.add(Totals::of(batch, loss));
+        self.pending.totals.add(Totals::of(batch, loss));
         Ok(loss)
     }
 
     /// Clips the gradients that have been added since the last step, updates the weights, and clears
     /// the gradients. The result's loss is the mean cross-entropy of their tokens. If that or the
-    /// gradient is not finite, the weights stay as they are.
+    /// gradient is not finite, it fails and changes nothing, so every later step fails too;
+    /// [`Session::save`] still writes the weights.
     pub fn step(&mut self) -> Result<Step> {
         self.step_on(&mut Ranks::alone())
     }
 
     pub(crate) fn step_on(&mut self, ranks: &mut Ranks) -> Result<Step> {
-        let mut totals = [self.totals.loss, self.totals.trained_tokens, self.totals.input_tokens];
+        let Pending { started, totals: mine, .. } = self.pending;
+        let mut totals = [mine.loss, mine.trained_tokens, mine.input_tokens];
         ranks.sum(&mut totals)?;
         let [loss, tokens, input_tokens] = totals;
-        let Some(started) = self.started.filter(|_| tokens > 0.0) else {
+        let Some(started) = started.filter(|_| tokens > 0.0) else {
             return Err(Error::data("a step needs a backward pass over at least one target"));
         };
         let mut step = Step::default();
@@ -240,7 +236,7 @@ impl Session {
             gradient_scale: if clip > 0.0 { clipped as f32 } else { 1.0 },
         })?;
         self.steps = step.step;
-        (self.started, self.totals) = Default::default();
+        self.pending = Pending::default();
 
         step.ms = started.elapsed().as_secs_f64() * 1e3;
         step.tokens = tokens as u64;
@@ -256,10 +252,10 @@ impl Session {
     }
 
     pub(crate) fn begin_step(&mut self) {
-        if self.started.is_none() {
+        if self.pending.started.is_none() {
             // Drops the spans of an evaluation or a load.
             self.executable.take_activity(&mut self.activity);
-            self.started = Some(Instant::now());
+            self.pending.started = Some(Instant::now());
         }
     }
 

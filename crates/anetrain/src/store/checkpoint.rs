@@ -4,15 +4,15 @@
 //! that must agree. It is written and read a tensor at a time.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom};
 
 use anetrain_events::End;
-use anetrain_ir::{Executable, Optimizer, Program, Slot};
+use anetrain_ir::Slot;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::options::Settings;
-use crate::{Error, Ranks, Result};
+use crate::{Error, Ranks, Result, Session};
 
 const MAGIC: [u8; 12] = *b"ANETRAINCKPT";
 const VERSION: u32 = 2;
@@ -77,19 +77,14 @@ pub struct Header {
 }
 
 impl Header {
-    /// Describes the trained parameters of `program`.
-    pub(crate) fn new(
-        progress: Progress,
-        program: &Program,
-        optimizer: Optimizer,
-        device: String,
-        threads: usize,
-    ) -> Self {
-        let trained = program.params.iter().filter(|param| param.trainable);
+    /// Describes the trained parameters of `session`.
+    pub(crate) fn new(progress: Progress, session: &Session, device: &str, threads: usize) -> Self {
+        let optimizer = session.settings.device_optimizer();
+        let trained = session.program.params.iter().filter(|param| param.trainable);
         let parameters = trained.map(|param| (param.name.clone(), param.elements() as u64));
         Self {
             progress,
-            device,
+            device: device.into(),
             threads,
             device_state_bytes: 0,
             optimizer_state: optimizer.state_names().iter().map(|&name| name.into()).collect(),
@@ -107,7 +102,8 @@ impl Header {
 
     /// The slots in the order of the file. Parameters are matched by name, so that a release may
     /// reorder a program's.
-    fn slots(&self, program: &Program, optimizer: Optimizer) -> Result<Vec<Slot>> {
+    fn slots(&self, session: &Session) -> Result<Vec<Slot>> {
+        let (program, optimizer) = (&session.program, session.settings.device_optimizer());
         let trained = || program.each_param().filter(|(_, param)| param.trainable);
         let misfit = |name: &str| {
             Error::run(format!(
@@ -134,15 +130,13 @@ impl Header {
     }
 }
 
-/// Hands the bytes of a checkpoint of `executable` to `emit`, in order.
+/// Hands the bytes of a checkpoint of `session` to `emit`, in order.
 pub(crate) fn write(
     mut header: Header,
-    program: &Program,
-    optimizer: Optimizer,
-    executable: &dyn Executable,
+    session: &Session,
     mut emit: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
-    let state = executable.save_state();
+    let state = session.executable.save_state();
     header.device_state_bytes = state.len() as u64;
     let json = serde_json::to_vec(&header).map_err(Error::run)?;
     let mut checksum = Xxh3::new();
@@ -153,15 +147,13 @@ pub(crate) fn write(
     let length = (json.len() as u64).to_le_bytes();
     put(&[&MAGIC[..], &VERSION.to_le_bytes(), &length, &json, &state].concat())?;
     let mut values = Vec::new();
-    for slot in header.slots(program, optimizer)? {
-        let param = program.param(slot.param());
+    for slot in header.slots(session)? {
+        let param = session.program.param(slot.param());
         values.resize(param.elements(), 0.0);
-        executable.read(slot, &mut values)?;
+        session.executable.read(slot, &mut values)?;
         if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
-            return Err(Error::numeric(format!(
-                "{} is no longer finite; use a lower --lr",
-                param.name
-            )));
+            let name = &param.name;
+            return Err(Error::numeric(format!("{name} is no longer finite; use a lower --lr")));
         }
         put(bytemuck::cast_slice(&values))?;
     }
@@ -177,7 +169,7 @@ pub struct Checkpoint<R> {
 }
 
 impl<R: Read + Seek> Checkpoint<R> {
-    /// Checks all of `file`. The error's message continues the file's name.
+    /// Checks all of `file`. An error's message is worded to follow the file's name.
     pub fn open(mut file: R) -> io::Result<Self> {
         let damaged = |cause: &str| io::Error::other(format!("it is damaged ({cause})"));
         let length = file.seek(SeekFrom::End(0))?;
@@ -190,10 +182,9 @@ impl<R: Read + Seek> Checkpoint<R> {
         }
         let version = u32::from_le_bytes(read_array(&mut file)?);
         if !(1..=VERSION).contains(&version) {
-            return Err(io::Error::new(
-                io::ErrorKind::Unsupported,
-                format!("it has format version {version}, and this release reads {VERSION}"),
-            ));
+            let cause =
+                format!("it has format version {version}, and this release reads {VERSION}");
+            return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
         }
         let header_bytes = u64::from_le_bytes(read_array(&mut file)?);
         if header_bytes > room.min(MAX_PART_BYTES) {
@@ -209,10 +200,9 @@ impl<R: Read + Seek> Checkpoint<R> {
         }
 
         file.rewind()?;
-        let mut checksum = io::BufWriter::with_capacity(1 << 20, Hashing(Xxh3::new()));
+        let mut checksum = io::BufWriter::with_capacity(1 << 20, Xxh3::new());
         io::copy(&mut file.by_ref().take(length - CHECKSUM_BYTES), &mut checksum)?;
-        checksum.flush()?;
-        if u64::from_le_bytes(read_array(&mut file)?) != checksum.get_ref().0.digest() {
+        if u64::from_le_bytes(read_array(&mut file)?) != checksum.into_inner()?.digest() {
             return Err(damaged("its checksum is wrong"));
         }
         file.seek(SeekFrom::Start(PREFIX_BYTES + header_bytes))?;
@@ -220,13 +210,11 @@ impl<R: Read + Seek> Checkpoint<R> {
     }
 }
 
-/// Puts a checkpoint's numbers into `executable`. Rank 0 alone has the file, and sends them on.
+/// Puts a checkpoint's numbers and step into `session`. Rank 0 has the file, and sends them on.
 pub(crate) fn restore(
     header: &Header,
     mut file: Option<Checkpoint<impl Read>>,
-    program: &Program,
-    optimizer: Optimizer,
-    executable: &mut dyn Executable,
+    session: &mut Session,
     ranks: &mut Ranks,
 ) -> Result<()> {
     let mut next = |bytes: &mut [u8]| {
@@ -240,12 +228,13 @@ pub(crate) fn restore(
     let mut state = vec![0; header.device_state_bytes as usize];
     next(&mut state)?;
     let mut values = Vec::new();
-    for slot in header.slots(program, optimizer)? {
-        values.resize(program.param(slot.param()).elements(), 0.0f32);
+    for slot in header.slots(session)? {
+        values.resize(session.program.param(slot.param()).elements(), 0.0f32);
         next(bytemuck::cast_slice_mut(&mut values))?;
-        executable.write(slot, &values)?;
+        session.executable.write(slot, &values)?;
     }
-    Ok(executable.restore_state(&state)?)
+    session.steps = header.progress.step;
+    Ok(session.executable.restore_state(&state)?)
 }
 
 /// Version 1 knew only AdamW's state, and had a flag for it.
@@ -262,17 +251,4 @@ fn read_array<const N: usize>(file: &mut impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     file.read_exact(&mut bytes)?;
     Ok(bytes)
-}
-
-struct Hashing(Xxh3);
-
-impl Write for Hashing {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.update(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

@@ -6,12 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anetrain_disk as disk;
 use anetrain_events::{End, Event, FILE_NAME as EVENTS, MAX_LINE_BYTES, Outcome, Reader, Writer};
-use anetrain_ir::{Executable, Optimizer, Program};
 
 use crate::options::Settings;
 use crate::store::checkpoint::{self, Checkpoint, Header};
 use crate::store::record::{self, Record};
-use crate::{Error, Result};
+use crate::{Error, Result, Session};
 
 const MODEL: &str = "model";
 const ADAPTER: &str = "adapter";
@@ -133,36 +132,23 @@ impl Folder {
         self.replace(record::FILE_NAME, |emit| emit(text.as_bytes()))
     }
 
-    pub fn write_checkpoint(
-        &self,
-        header: Header,
-        program: &Program,
-        optimizer: Optimizer,
-        executable: &dyn Executable,
-    ) -> Result<()> {
-        self.replace(CHECKPOINT, |emit| {
-            checkpoint::write(header, program, optimizer, executable, emit)
-        })
+    pub fn write_checkpoint(&self, header: Header, session: &Session) -> Result<()> {
+        self.replace(CHECKPOINT, |emit| checkpoint::write(header, session, emit))
     }
 
     /// `None` if the run stopped before its first save.
     pub fn read_checkpoint(&self) -> Result<Option<Checkpoint<File>>> {
         let path = self.join(CHECKPOINT);
-        match File::open(&path).and_then(Checkpoint::open) {
-            Ok(checkpoint) => Ok(Some(checkpoint)),
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound && !has_saved(&self.path) => {
-                Ok(None)
-            }
-            Err(cause) => {
-                let remedy = match cause.kind() {
-                    io::ErrorKind::Unsupported => "update anetrain",
-                    _ => {
-                        "restore it, or give the run's folder as --model to train on in a new --out"
-                    }
-                };
-                Err(Error::run(format!("cannot resume from {}: {cause}; {remedy}", path.display())))
-            }
-        }
+        let cause = match File::open(&path).and_then(Checkpoint::open) {
+            Ok(checkpoint) => return Ok(Some(checkpoint)),
+            Err(cause) => cause,
+        };
+        let remedy = match cause.kind() {
+            io::ErrorKind::NotFound if !has_saved(&self.path) => return Ok(None),
+            io::ErrorKind::Unsupported => "update anetrain",
+            _ => "restore it, or give the run's folder as --model to train on in a new --out",
+        };
+        Err(Error::run(format!("cannot resume from {}: {cause}; {remedy}", path.display())))
     }
 
     /// The result in the events of a finished run whose checkpoint has been deleted.
@@ -209,16 +195,15 @@ impl Folder {
         fill: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
         // A link may lead into another run, whose lock we do not hold.
-        disk::replace_file_or_link(&self.join(name), |output| {
-            fill(&mut |bytes| Ok(output.put(bytes)?))
-        })
+        let path = self.join(name);
+        disk::replace_file_or_link(&path, |output| fill(&mut |bytes| Ok(output.put(bytes)?)))
     }
 }
 
 fn in_use(path: &Path) -> Error {
+    let path = path.display();
     Error::run(format!(
-        "another run is using {}; wait for it or stop it, or give another --out",
-        path.display()
+        "another run is using {path}; wait for it or stop it, or give another --out"
     ))
 }
 

@@ -8,6 +8,7 @@ use std::path::Path;
 use anetrain_disk as disk;
 use anetrain_ir::{Param, ParamId, Program, Weights};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::options::Settings;
@@ -46,7 +47,7 @@ pub struct Origin {
 /// Hashes are in hexadecimal, since many JSON readers would round them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity {
-    pub config: serde_json::Value,
+    pub config: Value,
     /// The hash of the base of an adapter, or of all weights at the start.
     pub weights: String,
     /// The hash of the tokens.
@@ -64,16 +65,16 @@ impl Record {
     /// Reads the record of the run in `folder`.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE_NAME);
-        let text = disk::read_text(&path).map_err(|error| match &error {
-            disk::Error::Io { cause, .. } if matches!(cause.kind(), NotFound | NotADirectory) => {
-                Error::run(format!(
-                    "there is no run to resume in {}; check --out, or leave out --resume to start \
-                     one",
-                    folder.display()
-                ))
+        let text = match disk::read_text(&path) {
+            Err(disk::Error::Io { cause, .. })
+                if matches!(cause.kind(), NotFound | NotADirectory) =>
+            {
+                let missing = format!("there is no run to resume in {}", folder.display());
+                let remedy = "check --out, or leave out --resume to start one";
+                return Err(Error::run(format!("{missing}; {remedy}")));
             }
-            _ => error.into(),
-        })?;
+            text => text?,
+        };
         let damaged = |cause: &dyn Display| {
             Error::run(format!(
                 "{} is damaged ({cause}); restore it, or give the run's folder as --model to \
@@ -81,8 +82,7 @@ impl Record {
                 path.display()
             ))
         };
-        let mut json: serde_json::Value =
-            serde_json::from_str(&text).map_err(|cause| damaged(&cause))?;
+        let mut json: Value = serde_json::from_str(&text).map_err(|cause| damaged(&cause))?;
         if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
             return Err(Error::run(format!(
                 "{} has format version {version}, and this release reads {VERSION}; update anetrain",
@@ -111,17 +111,13 @@ impl Record {
 
 /// Version 1 had no settings for what it always did: it held out the end of the data, and joined
 /// prompts and completions with no template.
-fn migrate_version_1(record: &mut serde_json::Value) {
-    let added = [
-        ("settings", "hold_out", serde_json::json!("end")),
-        ("settings", "chat_template", "none".into()),
-        ("identity", "chats", false.into()),
-    ];
-    for (part, key, value) in added {
-        if let Some(part) = record.get_mut(part).and_then(serde_json::Value::as_object_mut) {
-            part.insert(key.into(), value);
-        }
-    }
+fn migrate_version_1(record: &mut Value) {
+    let mut add = |part: &str, key: &str, value: Value| {
+        record.get_mut(part).and_then(Value::as_object_mut)?.insert(key.into(), value)
+    };
+    add("settings", "hold_out", "end".into());
+    add("settings", "chat_template", "none".into());
+    add("identity", "chats", false.into());
 }
 
 /// Hashes weights as a device reads them, which spares a pass over the model's files.

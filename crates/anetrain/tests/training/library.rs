@@ -8,7 +8,7 @@ use anetrain::diagnostics::{Checkpoint, over_driver};
 use anetrain::events::{Event, Outcome};
 use anetrain::{
     Device, DeviceKind, DeviceOptions, ErrorKind, Init, LoadOptions, Model, Ranks, SavedRun,
-    TrainOptions,
+    TokenizeOptions, TrainOptions,
 };
 use anetrain_ane_sim::{Fault, Faulty, Simulator};
 use anetrain_ane_sys::{Chip, Driver};
@@ -123,6 +123,41 @@ fn options_from_json_give_the_run_that_the_flags_give_and_its_folder_resumes_it(
     saved.model(None, None).unwrap().train(&device, saved.data(), &out, &options, |_| {}).unwrap();
     let [flags, json] = ["flags", "json"].map(|run| field(&project.events(run), "step", "loss"));
     assert_eq!((json.len(), json), (4, flags));
+}
+
+#[test]
+fn options_in_json_round_trip_and_a_misspelt_key_is_refused() {
+    let parse = serde_json::from_str::<TrainOptions>;
+    let options = parse(r#"{"lr": 0.5, "prompt_field": "q", "hold_out": "end"}"#).unwrap();
+    let json = serde_json::to_string(&options).unwrap();
+    let again: TrainOptions = serde_json::from_str(&json).unwrap();
+    assert_eq!((again.lr, again.data.prompt_field.as_deref()), (Some(0.5), Some("q")));
+    let error = parse(r#"{"lr": 0.5, "lora_rnak": 8}"#).unwrap_err().to_string();
+    assert!(error.contains("unknown field `lora_rnak`"), "{error}");
+}
+
+#[test]
+fn an_unknown_name_is_answered_with_the_known_ones() {
+    let errors = [
+        "x".parse::<anetrain::Quantization>().unwrap_err(),
+        "x".parse::<anetrain::Optimizer>().unwrap_err(),
+        "x".parse::<anetrain::AneForm>().unwrap_err().to_string(),
+    ];
+    let expected = [
+        r#"unknown type "x"; use int8"#,
+        r#"unknown optimizer "x"; use adamw or sgd"#,
+        r#"unknown form "x"; use auto, plain or packed"#,
+    ];
+    assert_eq!(errors, expected);
+}
+
+#[test]
+fn tokenizing_refuses_held_out_data_that_a_split_would_leave_unread() {
+    let project = Project::new();
+    let mut options = TokenizeOptions::default();
+    (options.data.split, options.valid) = (Some("train".into()), Some(project.path("text.txt")));
+    let error = model(&project).tokenize(project.path("text.txt"), &options).unwrap_err();
+    assert!(error.to_string().contains("--split or --valid"), "{error}");
 }
 
 /// Trains for `steps` on the Neural Engine device over `driver`.

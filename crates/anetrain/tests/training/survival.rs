@@ -340,6 +340,15 @@ fn a_run_grows_longer_only_when_the_change_is_accepted() {
 }
 
 #[test]
+fn a_resume_names_only_the_lora_options_that_it_was_given() {
+    let project = Project::new();
+    project.result(&format!("{TRAIN} --device cpu --steps 1 --out run"));
+    let said = project.says(&format!("{RESUME} --lora-rank 8"), 1, &["--lora-rank was not given"]);
+    assert!(!said.contains("--lora-alpha") && !said.contains("--lora-targets"), "{said}");
+    project.says(&format!("{RESUME} --lora-alpha 4"), 1, &["--lora-alpha was not given"]);
+}
+
+#[test]
 fn a_damaged_or_newer_checkpoint_is_refused_by_name() {
     let (project, _) = interrupted("");
     let whole = project.read("run/checkpoint");

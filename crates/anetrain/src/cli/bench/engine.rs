@@ -49,19 +49,15 @@ const SIMULATED: &str = "These times are the simulator's, at small sizes, and no
 const ON_THE_CPU: &str =
     "These times are the CPU's, running the Neural Engine's programs at small sizes.";
 
-fn open(kind: DeviceKind) -> Outcome<(DeviceKind, Arc<dyn Driver>)> {
-    let kind = match kind {
-        DeviceKind::AUTO => open_device(kind, &DeviceOptions::default())?.kind(),
-        _ => kind,
-    };
-    match kind {
-        DeviceKind::CPU => Ok((kind, Arc::new(HostDriver::new()))),
-        _ => Ok((kind, anetrain::diagnostics::driver(kind)?)),
-    }
-}
-
 pub fn run(suite: Suite, args: Args, common: &Common) -> Outcome {
-    let (kind, driver) = open(args.device.unwrap_or_default())?;
+    let kind = match args.device.unwrap_or_default() {
+        DeviceKind::AUTO => open_device(DeviceKind::AUTO, &DeviceOptions::default())?.kind(),
+        kind => kind,
+    };
+    let driver: Arc<dyn Driver> = match kind {
+        DeviceKind::CPU => Arc::new(HostDriver::new()),
+        _ => anetrain::diagnostics::driver(kind)?,
+    };
     let (info, real) = (driver.info(), kind == DeviceKind::ANE);
     let simulated = !real && kind != DeviceKind::CPU;
     let mut report = Report {
@@ -100,17 +96,11 @@ pub fn run(suite: Suite, args: Args, common: &Common) -> Outcome {
     } else if let (Suite::Int8, [Row { timing: Some(fp16), .. }, Row { timing: Some(w8a8), .. }]) =
         (suite, &report.results[..])
     {
-        output::line(format_args!(
-            "W8A8 runs at {:.2} times the speed of fp16.",
-            fp16.ms / w8a8.ms
-        ));
+        let ratio = fp16.ms / w8a8.ms;
+        output::line(format_args!("W8A8 runs at {ratio:.2} times the speed of fp16."));
     }
-    if report.passed {
-        return Ok(());
-    }
-    Err(Failure::new(
-        "the device did not give the right output; run `anetrain doctor` to learn why",
-    ))
+    let message = "the device did not give the right output; run `anetrain doctor` to learn why";
+    if report.passed { Ok(()) } else { Err(Failure::new(message)) }
 }
 
 fn print_heading(report: &Report) {

@@ -9,7 +9,7 @@ use anetrain_kernels::peak::measure_memory_bandwidth;
 use serde::Serialize;
 
 use super::{SIMULATED, load_model, median};
-use crate::cli::options::{DeviceArgs, MODEL_HELP, UnusedBatch, open_device, positive};
+use crate::cli::options::{DeviceArgs, MODEL_HELP, UnusedBatch, positive};
 use crate::cli::{Common, Outcome, output};
 
 /// Time prefill and decode on made-up tokens, and compare decode with the memory's bandwidth
@@ -63,8 +63,7 @@ struct Report {
 pub fn run(args: Args, common: &Common) -> Outcome {
     let model = load_model(&args.model, common)?;
     let device = args.device.open()?;
-    let open = |kind| open_device(kind, &args.device.options());
-    let other = args.prefill_device.map(open).transpose()?;
+    let other = args.prefill_device.map(|kind| args.device.open_as(kind)).transpose()?;
     let prefill_device = other.as_ref().unwrap_or(&device);
     let generator =
         model.generator(&device, &GenerateOptions::default())?.prefill_on(prefill_device);
@@ -95,11 +94,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         threads,
         power: rates.power,
     };
-    if common.json {
-        output::json(&report)
-    } else {
-        print(&report)
-    }
+    common.show(&report, || print(&report));
     Ok(())
 }
 

@@ -6,7 +6,7 @@ mod train;
 
 use std::path::Path;
 
-use anetrain::{LoadOptions, Model};
+use anetrain::Model;
 use anetrain_probes::bench::Suite;
 
 use super::{Common, Outcome};
@@ -52,8 +52,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
 
 /// No text is involved, and a tokenizer would count towards the peak memory.
 fn load_model(name: &Path, common: &Common) -> Outcome<Model> {
-    let mut options = LoadOptions::default();
-    options.seed = common.seed.unwrap_or(0);
+    let mut options = common.load_options(None);
     options.skip_tokenizer = true;
     Ok(Model::load_with(name, &options)?)
 }

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::{SIMULATED, load_model, median};
 use crate::cli::options::{MODEL_HELP, TrainingArgs, open_device, positive};
-use crate::cli::{Common, Failure, Outcome, output};
+use crate::cli::{Common, Outcome, output};
 
 const DEFAULT_STEPS: u64 = 5;
 
@@ -111,29 +111,21 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         share_of_peak: peak_gflops.map(|peak| gflops / peak),
         power,
     };
-    if common.json {
-        output::json(&report)
-    } else {
-        print(&report)
-    }
+    common.show(&report, || print(&report));
     Ok(())
 }
 
 /// The simulator has no peak worth knowing, and nothing measures a GPU's.
 fn peak_gflops(device: &Device) -> Option<f64> {
-    let measure = || -> Outcome<Option<f64>> {
+    let measure = || -> Result<Option<f64>, Box<dyn std::error::Error>> {
         Ok(match device.kind() {
             DeviceKind::CPU => Some(measure_flops(rayon::current_num_threads())? / 1e9),
             DeviceKind::ANE => Some(anetrain_probes::peak_gflops(&*driver(DeviceKind::ANE)?)?),
             _ => None,
         })
     };
-    measure().unwrap_or_else(|failure| {
-        if let Failure::Error(cause) = failure {
-            output::warn(format_args!("the device's peak could not be measured: {cause}"));
-        }
-        None
-    })
+    let warn = |cause| output::warn(format!("the device's peak could not be measured: {cause}"));
+    measure().map_err(warn).unwrap_or_default()
 }
 
 fn median_phases(steps: &[Step]) -> BTreeMap<String, f64> {
@@ -164,9 +156,7 @@ fn print(report: &Report) {
         format!(", {:.0}% of the measured peak of {peak:.0}", report.gflops / peak * 100.0)
     });
     row("GFLOPS", format!("{:.1}{}", report.gflops, of_peak.unwrap_or_default()));
-    row(
-        "peak memory",
-        report.peak_rss_mib.map_or("unavailable".into(), |mib| format!("{mib:.0} MiB")),
-    );
+    let memory = report.peak_rss_mib.map(|mib| format!("{mib:.0} MiB"));
+    row("peak memory", memory.unwrap_or("unavailable".into()));
     row("power", anetrain_views::power(report.power));
 }

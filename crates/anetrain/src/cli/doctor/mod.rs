@@ -77,28 +77,17 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         gradients,
         speed,
     };
-    print(&report, common)?;
+    let (home, mut json) = (std::env::home_dir(), serde_json::to_value(&report)?);
+    privacy::hide_paths(&mut json, home.as_deref());
+    let text = privacy::without_paths(&table::render(&report), home.as_deref());
+    common.show(&json, || output::line(text));
     if report.passed { Ok(()) } else { Err(Failure::Reported) }
-}
-
-fn print(report: &Report, common: &Common) -> Outcome {
-    let home = std::env::home_dir();
-    if common.json {
-        let mut json = serde_json::to_value(report)?;
-        privacy::hide_paths(&mut json, home.as_deref());
-        output::json(&json);
-    } else {
-        output::line(privacy::without_paths(&table::render(report), home.as_deref()));
-    }
-    Ok(())
 }
 
 /// The CPU answers to the f64 interpreter, and every other device to the CPU.
 fn check_gradients(device: &Device, cpu: &Device, in_fp16: bool) -> Gradients {
-    let (against, reference) = match device.kind() {
-        DeviceKind::CPU => {
-            ("the f64 interpreter", &anetrain_ir::Reference as &dyn anetrain_ir::Device)
-        }
+    let (against, reference): (_, &dyn anetrain_ir::Device) = match device.kind() {
+        DeviceKind::CPU => ("the f64 interpreter", &anetrain_ir::Reference),
         _ => ("cpu", inner_device(cpu)),
     };
     let tolerance = if in_fp16 { FP16_TOLERANCE } else { F32_TOLERANCE };

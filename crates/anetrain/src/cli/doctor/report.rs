@@ -38,11 +38,8 @@ pub struct Machine {
 
 impl Machine {
     pub fn this_one() -> Self {
-        let system = System::new_with_specifics(
-            RefreshKind::nothing()
-                .with_cpu(CpuRefreshKind::nothing())
-                .with_memory(MemoryRefreshKind::nothing().with_ram()),
-        );
+        let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+        let system = System::new_with_specifics(memory.with_cpu(CpuRefreshKind::nothing()));
         Self {
             chip: system.cpus().first().map_or("unknown", |cpu| cpu.brand().trim()).into(),
             architecture: std::env::consts::ARCH,
@@ -83,14 +80,12 @@ impl Engine {
             encoding: it.encoding,
             usable: it.usable,
         });
+        let facts = facts.into_iter().map(|(name, value)| (name.into(), value.into()));
         Self {
             available: driver.is_ok(),
             reason: driver.as_ref().err().map(ToString::to_string),
             rules: driver.as_ref().ok().map(|driver| driver.info().chip.to_string()),
-            device_info: facts
-                .into_iter()
-                .map(|(name, value)| (name.into(), value.into()))
-                .collect(),
+            device_info: facts.collect(),
             selectors: selectors.collect(),
         }
     }

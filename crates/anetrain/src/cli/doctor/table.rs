@@ -1,5 +1,6 @@
 //! `doctor`'s report as plain text.
 
+use anetrain_probes::training::GradientCheck;
 use anetrain_probes::{Finding, Observation, Verdict};
 
 use super::report::{Attempt, Engine, Gradients, Machine, Report, Speed};
@@ -47,11 +48,8 @@ fn selectors(engine: &Engine) -> Vec<String> {
             (None, _, true) => "MISSING",
             (None, _, false) => "absent",
         };
-        format!(
-            "{state:<8} {}  {}",
-            selector.name,
-            selector.encoding.as_deref().unwrap_or_default()
-        )
+        let encoding = selector.encoding.as_deref().unwrap_or_default();
+        format!("{state:<8} {}  {encoding}", selector.name)
     });
     lines.collect()
 }
@@ -86,12 +84,10 @@ fn gradients(device: &str, Gradients { against, result }: &Gradients) -> Vec<Str
         Attempt::Done(check) => check,
         Attempt::Failed { error } => return vec![format!("{title}: FAILED: {error}")],
     };
+    let GradientCheck { worst_error, worst, tolerance, .. } = check;
     let mut lines = vec![
         format!("{title}: {}", if check.passed { "right" } else { "WRONG" }),
-        format!(
-            "  worst {:.1e}, in {}; the limit is {:.0e}",
-            check.worst_error, check.worst, check.tolerance
-        ),
+        format!("  worst {worst_error:.1e}, in {worst}; the limit is {tolerance:.0e}"),
     ];
     if !["cpu", "gpu"].contains(&device) {
         lines.push(format!("  {:.1}% of the arithmetic ran as MIL", 100.0 * check.ane_flop_share));
@@ -109,9 +105,8 @@ fn speed(report: &Report, speed: &Attempt<Speed>) -> Vec<String> {
     let mut lines =
         vec![format!("A step of {model} at {batch} x {seq}"), format!("  cpu {cpu_ms:.1} ms")];
     lines.extend(device_ms.map(|ms| format!("  {} {ms:.1} ms{label}", report.device)));
-    lines.extend(
-        faster.as_ref().map(|faster| format!("  --device {faster} is faster at this size.")),
-    );
+    let advice = faster.as_ref().map(|name| format!("  --device {name} is faster at this size."));
+    lines.extend(advice);
     lines
 }
 
@@ -132,9 +127,8 @@ fn conclusion(report: &Report) -> Vec<String> {
         ));
     }
     if report.probes.is_empty() {
-        lines.push(
-            "`anetrain doctor --device sim:m1` runs the hardware probes on the simulator.".into(),
-        );
+        let hint = "`anetrain doctor --device sim:m1` runs the hardware probes on the simulator.";
+        lines.push(hint.into());
     }
     lines
 }

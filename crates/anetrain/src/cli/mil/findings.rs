@@ -15,8 +15,7 @@ pub fn draw(file: &Path, text: &str, found: &[Diagnostic]) -> Vec<String> {
     let warnings = &warnings[..warnings.len().min(MAX_SHOWN - errors.len())];
     let mut drawn: Vec<_> =
         warnings.iter().chain(errors).map(|one| snippet(file, text, one)).collect();
-    if found.len() > drawn.len() {
-        let hidden = found.len() - drawn.len();
+    if let hidden @ 1.. = found.len() - drawn.len() {
         drawn
             .push(format!("{hidden} more are not shown; `anetrain mil check --json` lists them\n"));
     }

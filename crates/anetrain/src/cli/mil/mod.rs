@@ -36,11 +36,10 @@ pub fn run(args: Args, common: &Common) -> Outcome {
 
 fn read_text(path: &Path) -> Outcome<String> {
     let (name, mut bytes) = (path.display(), Vec::new());
-    File::open(path)
-        .and_then(|file| file.take(MAX_TEXT_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|error| {
-            Failure::new(format!("cannot read {name}: {error}; give a MIL text file"))
-        })?;
+    let unreadable =
+        |error| Failure::new(format!("cannot read {name}: {error}; give a MIL text file"));
+    let file = File::open(path).map_err(unreadable)?;
+    file.take(MAX_TEXT_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
     if bytes.len() > MAX_TEXT_BYTES {
         let limit = MAX_TEXT_BYTES >> 20;
         let remedy = "keep large constants in a weight file";

@@ -26,11 +26,9 @@ pub fn read_inputs(path: &Path, ports: &[Port]) -> Outcome<Vec<Vec<f32>>> {
         })?;
         let axes =
             |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
-        if axes(tensor.shape()) != axes(shape) {
-            return Err(fail(format!(
-                "`{name}` has shape {:?}; make it {shape:?}",
-                tensor.shape()
-            )));
+        let found = tensor.shape();
+        if axes(found) != axes(shape) {
+            return Err(fail(format!("`{name}` has shape {found:?}; make it {shape:?}")));
         }
         let values = numbers(&tensor)
             .ok_or_else(|| fail(format!("`{name}` holds {}; save it as F32", tensor.dtype())))?;
