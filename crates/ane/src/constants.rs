@@ -34,8 +34,8 @@ impl ConstantWeight {
             }
             Some(_) => {
                 let read = |value| Ok(input(value).values.to_vec());
-                let values =
-                    interpret::value_of(function, value, &function.inputs_of(value), read, &[]);
+                let given = function.inputs_of(value);
+                let values = interpret::value_of(function, value, &given, read, &[]);
                 Self::new(values.expect("no read can fail"))
             }
         }

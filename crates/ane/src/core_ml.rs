@@ -177,16 +177,13 @@ fn with_fixed_factors(lowered: &Lowered, factor: impl Fn(usize) -> f32) -> Graph
         Kind::Input(index) => lowered.inputs[index].feed == Feed::Factors,
         _ => false,
     };
+    let one = Kind::Constant(Constant::Scalar(1.0));
     let mut renamed: Vec<Id> = Vec::new();
     for node in &old.nodes {
         let args: Vec<Id> = node.args.iter().map(|arg| renamed[arg.0]).collect();
         renamed.push(match node.kind {
             Kind::Slice(begin) if is_factors(node.args[0]) => graph.scalar(factor(begin[1])),
-            Kind::Binary(Binary::Mul)
-                if graph.node(args[1]).kind == Kind::Constant(Constant::Scalar(1.0)) =>
-            {
-                args[0]
-            }
+            Kind::Binary(Binary::Mul) if graph.node(args[1]).kind == one => args[0],
             _ => graph.push(node.kind.clone(), &args, node.shape),
         });
     }

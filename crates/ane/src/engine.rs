@@ -112,9 +112,7 @@ impl Engine {
         let mut folder = self.report_dir.lock().unwrap_or_else(PoisonError::into_inner);
         let folder = match &mut *folder {
             Some(folder) => folder,
-            unset => {
-                unset.insert(tempfile::Builder::new().prefix("anetrain-mil-").tempdir()?.keep())
-            }
+            unset => unset.insert(tempfile::TempDir::with_prefix("anetrain-mil-")?.keep()),
         };
         std::fs::create_dir_all(&folder)?;
         for (file, module) in partitions.flat_map(|partition| partition.modules(name)) {

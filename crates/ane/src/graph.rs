@@ -238,9 +238,7 @@ impl fmt::Display for Graph {
         for (index, Node { kind, args, shape }) in self.nodes.iter().enumerate() {
             write!(f, "%{index}: {shape:?} = ")?;
             match kind {
-                Kind::Constant(Constant::Half(_) | Constant::Int8 { .. }) => {
-                    writeln!(f, "Constant")?
-                }
+                Kind::Constant(Constant::Half(_) | Constant::Int8 { .. }) => writeln!(f, "Data")?,
                 kind => writeln!(f, "{kind:?}{}", list(args))?,
             }
         }

@@ -221,10 +221,9 @@ fn bindings(
             let size = [rows_of(shape), shape[3]];
             port.element == Element::F16 && [port.rows(), port.shape[3]] == size
         };
+        let found = (0..shapes.len()).find(|&at| name(at) == port.name && fits(shapes[at]));
         let index =
-            (0..shapes.len()).find(|&index| name(index) == port.name && fits(shapes[index]));
-        let index =
-            index.ok_or_else(|| surprise(format!("a port that the source lacks: {port:?}")))?;
+            found.ok_or_else(|| surprise(format!("a port that the source lacks: {port:?}")))?;
         if port.strides == Port::predicted("", Element::F16, port.shape).strides {
             return Ok(Binding { index, staging: None });
         }

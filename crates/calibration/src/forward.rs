@@ -17,16 +17,13 @@ pub(crate) fn trace(
             let matrix = Matrix::new(&values[value.index()], rows, columns);
             if transpose { matrix.transposed() } else { matrix }
         };
-        let product = |a, b| {
-            let (rows, columns) = function.ty(node.results[0]).dims(positions.len());
-            let mut result = vec![0.0; rows * columns];
-            gemm(a, b, &mut result, columns);
-            result
-        };
         let result = if let Op::FakeQuant { x, .. } = node.op {
             values[x.index()].clone()
         } else if let Op::MatMul { a, b, transpose_a, transpose_b } = node.op {
-            product(matrix(a, transpose_a), matrix(b, transpose_b))
+            let (rows, columns) = function.ty(node.results[0]).dims(positions.len());
+            let mut product = vec![0.0; rows * columns];
+            gemm(matrix(a, transpose_a), matrix(b, transpose_b), &mut product, columns);
+            product
         } else if let Op::Attention { q, k, v, heads } = node.op {
             attention([q, k, v].map(|value| &values[value.index()][..]), heads, positions)
         } else {

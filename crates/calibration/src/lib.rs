@@ -38,9 +38,8 @@ pub fn calibrate(
     let (weights, schedule) = (WithTokenRows(program, weights), Schedule::forward(program));
     let (mut activations, last_uses) = (HashMap::<ValueId, Vec<f32>>::new(), schedule.last_uses());
     let mut findings = Vec::new();
-    for (index, step) in
-        schedule.steps.iter().enumerate().take_while(|(_, step)| step.action != Action::Score)
-    {
+    let steps = schedule.steps.iter().take_while(|step| step.action != Action::Score);
+    for (index, step) in steps.enumerate() {
         let read = |&value: &ValueId| match activations.get(&value) {
             Some(activation) => Ok(activation.clone()),
             None => weights.values(ParamId(value), &program.params[value]),

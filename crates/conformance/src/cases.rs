@@ -3,11 +3,11 @@
 //! A layer adds its input back only where that is the point, so that nothing dilutes an error.
 
 use anetrain_ir::{
-    Batch, Expr, Float, Fused, Heads, Op, Optimizer, ParamId, Program, Skip, TokenRows, Type,
-    Workload,
+    Batch, Expr, Float, Fused, Heads, Op, Optimizer, Param, ParamId, Program, Skip, TokenRows,
+    Type, Workload,
 };
 
-use crate::layers::{Layer, Params, assemble, param, rotation};
+use crate::layers::{Layer, Params, assemble, rotation};
 use crate::random::{generator, uniform};
 use crate::{Llama, packed_batch, random_weights, whole_batch};
 
@@ -78,13 +78,9 @@ pub fn cases() -> Vec<Case> {
     [single_ops(), attentions(), quantized(), models()].concat()
 }
 
-fn of_layer(layer: Layer) -> Case {
-    let name = layer.function.name().to_owned();
-    Case::new(&name, assemble(VOCABULARY, false, vec![layer], [("layer".into(), 0)]))
-}
-
 fn case(name: &str, body: impl for<'b> FnOnce(Expr<'b>, &Params<'b>) -> Expr<'b>) -> Case {
-    of_layer(Layer::new(name, WIDTH, body))
+    let layers = vec![Layer::new(name, WIDTH, body)];
+    Case::new(name, assemble(VOCABULARY, false, layers, [("layer".into(), 0)]))
 }
 
 fn single_ops() -> Vec<Case> {
@@ -257,7 +253,7 @@ pub fn with_token_rows(mut program: Program, ids: Vec<u32>) -> Program {
     let (ty, is_tied) =
         (Type::Matrix(ids.len(), program.width()), program.embedding == program.classifier);
     let mut declare = |name| {
-        program.params.push(param(name, ty));
+        program.params.push(Param::new(name, ty, true));
         ParamId(program.params.len() - 1)
     };
     let embedding = declare("embedding_rows");

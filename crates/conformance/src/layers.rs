@@ -16,10 +16,6 @@ pub(crate) struct Params<'b> {
     declared: RefCell<Vec<Param>>,
 }
 
-pub(crate) fn param(name: &str, ty: Type) -> Param {
-    Param::new(name, ty, true)
-}
-
 impl<'b> Params<'b> {
     fn declare(&self, param: Param) -> Expr<'b> {
         let tensor = self.builder.input(param.ty);
@@ -28,16 +24,16 @@ impl<'b> Params<'b> {
     }
 
     pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Expr<'b> {
-        self.declare(param(name, Type::Matrix(rows, columns)))
+        self.declare(Param::new(name, Type::Matrix(rows, columns), true))
     }
 
     pub fn vector(&self, name: &str, length: usize) -> Expr<'b> {
-        self.declare(param(name, Type::Vector(length)))
+        self.declare(Param::new(name, Type::Vector(length), true))
     }
 
     /// The scale of a `FakeQuant`, which never trains.
     pub fn scale(&self, name: &str) -> Expr<'b> {
-        self.declare(Param { trainable: false, ..param(name, Type::Vector(1)) })
+        self.declare(Param::new(name, Type::Vector(1), false))
     }
 
     /// An activation from an earlier layer. It must be declared after every parameter.
@@ -81,7 +77,7 @@ pub(crate) fn assemble(
 ) -> Program {
     let first = &layers[0].function;
     let table = Type::Matrix(vocabulary, first.ty(first.inputs()[0]).width());
-    let mut params = vec![param("embedding", table)];
+    let mut params = vec![Param::new("embedding", table, true)];
     let call = |(name, function): (String, usize)| {
         let start = params.len();
         let own = |param: &Param| Param { name: format!("{name}.{}", param.name), ..param.clone() };
@@ -92,7 +88,7 @@ pub(crate) fn assemble(
     let calls = calls.into_iter().map(call).collect();
     let classifier = ParamId(if tied { 0 } else { params.len() });
     if !tied {
-        params.push(param("classifier", table));
+        params.push(Param::new("classifier", table, true));
     }
     let functions = layers.into_iter().map(|layer| layer.function).collect();
     Program { params, functions, embedding: ParamId(0), calls, classifier, token_rows: None }

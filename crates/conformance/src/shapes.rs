@@ -26,14 +26,13 @@ fn shapes() -> impl Strategy<Value = Shape> {
     });
     let sizes = (5..150usize, 4..70usize, 1..100usize, 1..=2usize);
     let lora = proptest::option::weighted(0.25, 1..6usize);
-    (sizes, heads, lora, 1..=3usize, 1..40usize, any::<[bool; 5]>()).prop_map(
-        |((vocabulary, width, hidden, layers), heads, lora, rows, seq, flags)| {
-            let [tied, biases, head_norms, packed, recompute] = flags;
-            let llama =
-                Llama { vocabulary, width, hidden, layers, heads, tied, biases, head_norms, lora };
-            Shape { llama, rows, seq, packed, recompute }
-        },
-    )
+    let choices = (sizes, heads, lora, 1..=3usize, 1..40usize, any::<[bool; 5]>());
+    choices.prop_map(|((vocabulary, width, hidden, layers), heads, lora, rows, seq, flags)| {
+        let [tied, biases, head_norms, packed, recompute] = flags;
+        let llama =
+            Llama { vocabulary, width, hidden, layers, heads, tied, biases, head_norms, lora };
+        Shape { llama, rows, seq, packed, recompute }
+    })
 }
 
 impl Suite<'_> {

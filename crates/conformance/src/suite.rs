@@ -64,10 +64,7 @@ impl<'a> Suite<'a> {
         };
         let failures: Vec<String> = chosen.iter().filter_map(failure).collect();
         let (name, failed, all) = (self.device.name(), failures.len(), chosen.len());
-        assert!(
-            failed == 0,
-            "{name} fails {failed} of {all} in `{group}`:\n{}",
-            failures.join("\n")
-        );
+        let failures = failures.join("\n");
+        assert!(failed == 0, "{name} fails {failed} of {all} in `{group}`:\n{failures}");
     }
 }

@@ -30,8 +30,11 @@ impl State {
 
     /// The memory of a slot that has passed [`Slot::check`].
     pub(crate) fn slot(&self, model: &LoadedModel, slot: Slot) -> Panels {
-        let buffer = OptimizerState::name_of(slot).map(|name| self.buffers.address(name));
-        model.param_in(buffer.unwrap_or(model.weights.at(0)), slot.param())
+        match slot {
+            Slot::Weight(id) => model.weight(id),
+            Slot::Gradient(id) => model.param_in(self.buffers.address(GRADIENT), id),
+            Slot::State(id, name) => model.param_in(self.buffers.address(name), id),
+        }
     }
 
     /// A trained parameter's gradient, and the same again if a writer must add to it.

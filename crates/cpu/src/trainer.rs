@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anetrain_ir::{
-    Activity, BackwardPass, Batch, Decoder, Executable, GradientSum, Lend, ParamId, Placement,
-    Program, Result, Schedule, Slot, Update, Weights, Workload, cross_entropy, take_forward,
+    Activity, Batch, Decoder, Executable, GradientSum, Lend, ParamId, Placement, Program, Result,
+    Schedule, Slot, Update, Weights, Workload, cross_entropy, take_forward,
 };
 use anetrain_kernels::memory::Memory;
 use anetrain_kernels::optimizer::GradientStatus;
@@ -194,16 +194,15 @@ impl Trainer {
 
     /// Likewise for steps that end with the backward pass.
     fn run_and_sum(&mut self, extent: Extent, sum: Option<&mut dyn GradientSum>) -> Result<()> {
-        let Some(sum) = sum else {
-            self.run(extent, None);
-            return Ok(());
-        };
         let program = self.model.program.clone();
-        let pass: BackwardPass<'_, '_> = Box::new(|lend| {
-            self.run(extent, Some(lend));
+        let mut run = |lend: Option<Lend<'_, 'static>>| {
+            self.run(extent, lend);
             Ok(())
-        });
-        sum.during(&program, pass)
+        };
+        match sum {
+            Some(sum) => sum.during(&program, Box::new(|lend| run(Some(lend)))),
+            None => run(None),
+        }
     }
 
     fn slot(&self, slot: Slot, length: usize) -> Result<Panels> {
@@ -217,8 +216,7 @@ impl Trainer {
     fn optimize<R>(&mut self, work: impl FnOnce(&mut State, &LoadedModel) -> R) -> Result<R> {
         self.workload.trains()?;
         self.spans.switch(Some("optimizer"));
-        let result =
-            work(self.state.as_mut().expect("a workload that trains has state"), &self.model);
+        let result = work(self.state.as_mut().expect("the workload trains"), &self.model);
         self.spans.switch(None);
         Ok(result)
     }
@@ -252,9 +250,7 @@ unsafe fn run_step<S: Simd>(
                 state.status[table.0] = GradientStatus::Measured(squares);
             }
         }
-        (_, training) => {
-            training.expect("only training has backward steps").run_step::<S>(pass, step)
-        }
+        (_, training) => training.expect("the workload trains").run_step::<S>(pass, step),
     }
 }
 

@@ -49,10 +49,9 @@ impl Context {
         let half =
             !options.full_precision && adapter.features().contains(wgpu::Features::SHADER_F16);
         let mut granted = adapter.limits();
-        granted.max_storage_buffer_binding_size = granted
-            .max_storage_buffer_binding_size
-            .min(granted.max_buffer_size)
-            .min(options.max_buffer_bytes.unwrap_or(MAX_BUFFER_BYTES));
+        let most =
+            granted.max_buffer_size.min(options.max_buffer_bytes.unwrap_or(MAX_BUFFER_BYTES));
+        granted.max_storage_buffer_binding_size = granted.max_storage_buffer_binding_size.min(most);
         granted.max_compute_workgroups_per_dimension = granted
             .max_compute_workgroups_per_dimension
             .min(options.max_workgroups.unwrap_or(u32::MAX));

@@ -96,11 +96,9 @@ impl Executable for Evaluator {
         let weights = Rewritten { evaluator: self, id, values: data };
         let weights = WithTokenRows(program, &weights);
         let changed = program.table_of_rows(id).unwrap_or(id);
-        for tensor in tensors {
-            if tensor.sources.iter().any(|source| source.params(&sizes.schedule).contains(&changed))
-            {
-                context.guarded(|| tensor.upload(context, program, &sizes.schedule, &weights))?;
-            }
+        let is_changed = |source: &Source| source.params(&sizes.schedule).contains(&changed);
+        for tensor in tensors.iter().filter(|tensor| tensor.sources.iter().any(is_changed)) {
+            context.guarded(|| tensor.upload(context, program, &sizes.schedule, &weights))?;
         }
         self.kept.entry(id).and_modify(|kept| kept.copy_from_slice(data));
         Ok(())

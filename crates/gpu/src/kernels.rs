@@ -163,10 +163,8 @@ pub(crate) fn product_grids(outputs: usize, limits: &Limits) -> Vec<Grid> {
         groups: outputs.div_ceil(tile.outputs),
     };
     let larger = TILES[1..].iter().filter(|tile| tile.workgroup_bytes() <= limits.workgroup_bytes);
-    [Grid::per_token(Kernel::ProductRows, outputs / 4), tiled(TILES[0])]
-        .into_iter()
-        .chain(larger.map(|&tile| tiled(tile).when_plentiful()))
-        .collect()
+    let smallest = [Grid::per_token(Kernel::ProductRows, outputs / 4), tiled(TILES[0])];
+    smallest.into_iter().chain(larger.map(|&tile| tiled(tile).when_plentiful())).collect()
 }
 
 /// The grids for attention. Heads too wide for workgroup memory always go token by token.

@@ -142,11 +142,8 @@ impl<'a> Binder<'a> {
                 let (angles, pairs) = self.angles(Some(rotation), inverse);
                 let words = shape(&[x.view, y.1], &[pairs], &[]);
                 let grid = Grid::per_item(Kernel::Rope, x.view.width);
-                sequence.push(
-                    &[grid],
-                    &words,
-                    &[&frame.buffers[x.buffer], &self.tokens, &angles, y.0],
-                );
+                let source = &frame.buffers[x.buffer];
+                sequence.push(&[grid], &words, &[source, &self.tokens, &angles, y.0]);
             }
         }
     }

@@ -127,18 +127,13 @@ impl Selector<'_> {
         let op = self.function.maker(value).expect("an activation is the input or a result");
         let step = match *op {
             Op::MatMul { a, .. } => return self.place_linears(a, value),
-            Op::Add(a, b) => Step::Elementwise(self.place(a), Elementwise::Add(self.place(b))),
-            Op::Glu { x, gate } => {
-                Step::Elementwise(self.place(x), Elementwise::Glu(self.place(gate)))
-            }
+            Op::Add(a, b) => self.binary(Elementwise::Add, a, b),
+            Op::Glu { x, gate } => self.binary(Elementwise::Glu, x, gate),
             Op::Fused { kind: Fused::SwiGlu, ref operands } => match self.gated_linears(op) {
                 Some((x, weights)) => {
                     Step::Product(Product { gated: true, ..self.product(x, weights.to_vec()) })
                 }
-                None => Step::Elementwise(
-                    self.place(operands[0]),
-                    Elementwise::SwiGlu(self.place(operands[1])),
-                ),
+                None => self.binary(Elementwise::SwiGlu, operands[0], operands[1]),
             },
             Op::Fused { kind, ref operands } if kind == LINEAR_PLUS => {
                 let residual = Some(self.place(operands[2]));
@@ -148,7 +143,7 @@ impl Selector<'_> {
                 let (q, k) = (self.unrotated(q), self.unrotated(k));
                 Step::Attention(Attention { q, k, v: self.place(v), heads })
             }
-            Op::Mul(a, b) => Step::Elementwise(self.place(a), Elementwise::Mul(self.place(b))),
+            Op::Mul(a, b) => self.binary(Elementwise::Mul, a, b),
             Op::Scale { x, factor } => Step::Elementwise(self.place(x), Elementwise::Scale(factor)),
             Op::AddBias { x, bias } => Step::Elementwise(self.place(x), Elementwise::AddBias(bias)),
             Op::FakeQuant { x, scale } => {
@@ -168,6 +163,10 @@ impl Selector<'_> {
         let place = self.push(step, self.width(value));
         self.places.insert(value, place);
         place
+    }
+
+    fn binary(&mut self, op: fn(Place) -> Elementwise, a: Value, b: Value) -> Step {
+        Step::Elementwise(self.place(a), op(self.place(b)))
     }
 
     fn push(&mut self, step: Step, width: usize) -> Place {

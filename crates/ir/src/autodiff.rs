@@ -98,10 +98,8 @@ fn is_cheap(function: &Function, op: &Op) -> bool {
 pub(crate) fn is_forward_op(function: &Function, op: &Op) -> bool {
     match *op {
         Op::MatMul { a, .. } => op.as_linear().is_some() || !function.ty(a).is_activation(),
-        Op::SumTokens(..)
-        | Op::RmsNormInputGrad { .. }
-        | Op::RmsNormGainGrad { .. }
-        | Op::AttentionGrad { .. } => false,
+        Op::SumTokens(..) | Op::AttentionGrad { .. } => false,
+        Op::RmsNormInputGrad { .. } | Op::RmsNormGainGrad { .. } => false,
         _ => true,
     }
 }

@@ -32,6 +32,7 @@ impl Batch {
     }
 
     /// Whether a token is padding, which is an example of one token that does not train.
+    #[doc(hidden)]
     pub fn is_padding(&self, token: usize) -> bool {
         self.targets[token] == Self::UNTRAINED
             && self.positions[token..].iter().take(2).all(|&position| position == 0)
@@ -41,19 +42,15 @@ impl Batch {
     #[doc(hidden)]
     pub fn check(&self, workload: &Workload, vocabulary: usize) -> Result<()> {
         let (batch, seq) = (workload.batch, workload.seq);
-        if [&self.tokens, &self.targets, &self.positions]
-            .iter()
-            .any(|part| part.len() != batch * seq)
-        {
+        let lengths = [&self.tokens, &self.targets, &self.positions].map(Vec::len);
+        if lengths != [batch * seq; 3] {
             return Err(Error::Input(format!(
                 "the batch does not have {batch} rows of {seq} tokens"
             )));
         }
         Self::check_ids(&self.tokens, vocabulary)?;
-        Self::check_ids(
-            self.targets.iter().filter(|&&target| target != Self::UNTRAINED),
-            vocabulary,
-        )?;
+        let targets = self.targets.iter().filter(|&&target| target != Self::UNTRAINED);
+        Self::check_ids(targets, vocabulary)?;
         let counts_up = |row: &[u32]| {
             row[0] == 0 && row.windows(2).all(|pair| pair[1] == 0 || pair[1] == pair[0] + 1)
         };

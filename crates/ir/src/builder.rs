@@ -79,10 +79,8 @@ impl Builder {
     fn check_owner(&self, tensor: Expr<'_>) -> bool {
         let owned = std::ptr::eq(tensor.builder, self);
         if !owned {
-            self.fail(Error::Invalid(format!(
-                "{} uses a tensor of {}",
-                self.name, tensor.builder.name
-            )));
+            let (own, other) = (&self.name, &tensor.builder.name);
+            self.fail(Error::Invalid(format!("{own} uses a tensor of {other}")));
         }
         owned
     }

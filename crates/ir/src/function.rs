@@ -230,17 +230,9 @@ impl Function {
             }
             Op::Attention { q, .. } => 2 * elements(q) * seq as u64,
             Op::AttentionGrad { q, .. } => 4 * elements(q) * seq as u64,
-            Op::Add(..)
-            | Op::Mul(..)
-            | Op::Scale { .. }
-            | Op::AddBias { .. }
-            | Op::RmsNorm { .. }
-            | Op::Rope { .. }
-            | Op::Glu { .. }
-            | Op::FakeQuant { .. }
-            | Op::SumTokens(..)
-            | Op::RmsNormInputGrad { .. }
-            | Op::RmsNormGainGrad { .. } => 0,
+            Op::Add(..) | Op::Mul(..) | Op::Scale { .. } | Op::AddBias { .. } | Op::Glu { .. } => 0,
+            Op::RmsNorm { .. } | Op::RmsNormInputGrad { .. } | Op::RmsNormGainGrad { .. } => 0,
+            Op::Rope { .. } | Op::FakeQuant { .. } | Op::SumTokens(..) => 0,
         };
         self.nodes.iter().map(of_node).sum()
     }

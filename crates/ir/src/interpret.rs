@@ -42,10 +42,8 @@ impl<'a> Rows<'a> {
     }
 
     fn transposed(self) -> Vec<f64> {
-        (0..self.width)
-            .flat_map(|column| self.data.iter().skip(column).step_by(self.width))
-            .copied()
-            .collect()
+        let column = |index| self.data.iter().skip(index).step_by(self.width);
+        (0..self.width).flat_map(column).copied().collect()
     }
 
     fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Vec<f64> {

@@ -230,10 +230,8 @@ impl Program {
         })?;
         let first = self.calls.iter().find(|other| other.function == call.function).unwrap_or(call);
         require(self.trainable_params(first) == self.trainable_params(call), || {
-            format!(
-                "{name} and {} share a function, so they must freeze the same inputs",
-                first.name
-            )
+            let other = &first.name;
+            format!("{name} and {other} share a function, so they must freeze the same inputs")
         })
     }
 

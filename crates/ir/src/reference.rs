@@ -152,12 +152,8 @@ impl Trainer {
                 }
                 Action::EmbedGrad(id) => {
                     let rows = self.model.values[operands[0]].clone();
-                    add_rows(
-                        program,
-                        batch.tokens.iter().copied(),
-                        &rows,
-                        self.slot(Slot::Gradient(id)),
-                    );
+                    let tokens = batch.tokens.iter().copied();
+                    add_rows(program, tokens, &rows, self.slot(Slot::Gradient(id)));
                 }
                 Action::Finish(id) => finished.push(id),
                 Action::Embed | Action::Score => unreachable!("a forward step"),
@@ -238,9 +234,8 @@ impl Executable for Trainer {
         let batch = take_forward(&mut self.kept, weights, &self.workload)?;
         let vocabulary = self.model.program.vocabulary();
         let mut d_logits = self.model.logits(&batch.tokens, &batch.positions);
-        for ((row, &target), &weight) in
-            d_logits.chunks_mut(vocabulary).zip(&batch.targets).zip(weights)
-        {
+        let rows = d_logits.chunks_mut(vocabulary);
+        for ((row, &target), &weight) in rows.zip(&batch.targets).zip(weights) {
             let weight = if target == Batch::UNTRAINED { 0.0 } else { f64::from(weight) };
             for (id, probability) in softmax(row).into_iter().enumerate() {
                 row[id] = weight * (probability - f64::from(id == target as usize));

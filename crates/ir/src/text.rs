@@ -44,14 +44,10 @@ impl Display for Op {
             Op::Attention { heads, .. } | Op::AttentionGrad { heads, .. } => {
                 write!(f, " heads={}/{} size={}", heads.query, heads.key_value, heads.size)
             }
-            Op::Add(..)
-            | Op::Mul(..)
-            | Op::AddBias { .. }
-            | Op::Glu { .. }
-            | Op::FakeQuant { .. }
-            | Op::SumTokens(..)
-            | Op::Fused { .. }
-            | Op::FusedGrad { .. } => Ok(()),
+            Op::Add(..) | Op::Mul(..) | Op::AddBias { .. } | Op::Glu { .. } | Op::SumTokens(..) => {
+                Ok(())
+            }
+            Op::FakeQuant { .. } | Op::Fused { .. } | Op::FusedGrad { .. } => Ok(()),
         }
     }
 }

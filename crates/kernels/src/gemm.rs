@@ -5,6 +5,8 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::Panels;
+#[cfg(target_os = "macos")]
+use crate::accelerate::sgemm;
 use crate::memory::{BLOCK, scratch_blocks};
 use crate::panels::{Strided, pack, unpack};
 use crate::simd::{Isa, MAX_LANES, Simd, with_isa};
@@ -65,9 +67,13 @@ impl<'a> Matrix<'a> {
 /// # Panics
 /// If the shapes do not fit.
 pub fn gemm(a: Matrix<'_>, b: Matrix<'_>, out: &mut [f32], out_stride: usize) {
-    if let Some(gemm) = Gemm::new(a, b, out, out_stride) {
-        gemm.run();
+    let Some(gemm) = Gemm::new(a, b, out, out_stride) else { return };
+    #[cfg(target_os = "macos")]
+    // SAFETY: `new` checked the shapes.
+    if unsafe { sgemm([a.rows, b.columns, a.columns], a.raw(), b.raw(), gemm.out, false) } {
+        return;
     }
+    gemm.run_on(Isa::best(), rayon::current_num_threads());
 }
 
 /// A product with no empty side, whose shapes have been checked against memory that it borrows.
@@ -92,19 +98,6 @@ impl<'a> Gemm<'a> {
             return None;
         }
         Some(Self { a, b, out: Strided::row_major(out.as_mut_ptr(), stride) })
-    }
-
-    fn run(&self) {
-        #[cfg(target_os = "macos")]
-        {
-            let shape = [self.a.rows, self.b.columns, self.a.columns];
-            let (a, b) = (self.a.raw(), self.b.raw());
-            // SAFETY: `new` checked the shapes.
-            if unsafe { crate::accelerate::sgemm(shape, a, b, self.out, false) } {
-                return;
-            }
-        }
-        self.run_on(Isa::best(), rayon::current_num_threads());
     }
 
     fn run_on(&self, isa: Isa, threads: usize) {

@@ -2,7 +2,7 @@
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use anetrain_ir::{Optimizer, Result, Slot, Update};
+use anetrain_ir::{Optimizer, Result, Update};
 
 use crate::memory::Memory;
 use crate::simd::{Isa, vectorized, with_isa};
@@ -42,15 +42,6 @@ impl OptimizerState {
         let floats = Self::floats(optimizer, length).iter().sum();
         let memory = Memory::new(floats, "the gradients and the optimizer")?;
         Ok(Self { optimizer, length, memory })
-    }
-
-    /// The name of the buffer that holds a slot. The weights are the device's own.
-    pub fn name_of(slot: Slot) -> Option<&'static str> {
-        match slot {
-            Slot::Weight(_) => None,
-            Slot::Gradient(_) => Some(GRADIENT),
-            Slot::State(_, name) => Some(name),
-        }
     }
 
     /// Where the buffer with this name starts.

@@ -51,7 +51,10 @@ impl Caches {
     pub fn adopt(&mut self, fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>) -> Result<()> {
         let adopted = lock_all(&self.layers, Vec::new(), fill).and_then(|()| self.measure());
         if adopted.is_err() {
-            self.clear()?;
+            for half in self.halves() {
+                half.scale.amax = 0.0;
+                half.buffer.clear()?;
+            }
         }
         adopted
     }
@@ -60,13 +63,6 @@ impl Caches {
         self.halves().try_for_each(|half| {
             half.scale.amax = half.buffer.amax()?;
             in_range(half.scale.amax, "the prompt")
-        })
-    }
-
-    fn clear(&mut self) -> Result<()> {
-        self.halves().try_for_each(|half| {
-            half.scale.amax = 0.0;
-            half.buffer.clear()
         })
     }
 

@@ -61,8 +61,7 @@ impl Generator {
         }
         let cut = CutModel::new(program);
         let buckets = buckets(&engine, &cut.head_shapes, capacity)?;
-        let parts =
-            cut.pieces.iter().filter(|piece| matches!(piece, Piece::Weighted { .. })).count();
+        let parts = cut.pieces.iter().filter(|it| matches!(it, Piece::Weighted { .. })).count();
         let programs = parts + buckets.len() * cut.head_shapes.len() + 1;
         let mut loader = Loader::new(&engine, program, weights, programs);
         let steps =

@@ -8,11 +8,10 @@ use crate::constants::ConstantWeight;
 
 /// Stage 1 leaves only the ops that [`insert_scales`] has a form for.
 pub fn decompose(function: &Function) -> Function {
-    let has_form = |op: &Op| match op {
+    passes::decompose(function, &|op| match op {
         Op::Fused { kind, .. } | Op::FusedGrad { kind, .. } => *kind == Fused::SwiGlu,
         _ => true,
-    };
-    passes::decompose(function, &has_form)
+    })
 }
 
 /// Stage 2 rewrites the function while it has no scales. `constants` has the value of each input,

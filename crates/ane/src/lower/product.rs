@@ -7,7 +7,7 @@ use super::ports::{Span, port_shape};
 use super::scaled::{Lowering, ScaledNode};
 use crate::buffer::amax_of;
 use crate::constants::ConstantWeight;
-use crate::graph::{Constant, Id, Kind};
+use crate::graph::{Constant, Id, Kind, padded};
 use crate::scaling::{Bound, Exponent, Scale, TARGET, TRUE_SIZE_TARGET, WEIGHT_TARGET};
 
 /// The target for a weight gradient that no later op reads, and so needs no margin for one.
@@ -22,17 +22,18 @@ impl Lowering {
         let scale =
             if is_moderate { Scale::unscaled(amax) } else { Scale::fitting(amax, WEIGHT_TARGET) };
         let factor = scale.factor();
-        let (constant, shape) = match (weight.int8_scale, port_shape(ty, self.geometry)) {
-            _ if ty == Type::Vector(1) => (Constant::Scalar(weight.values[0]), [1; 4]),
-            (Some(scale), shape) => (
-                Constant::Int8 { codes: weight.padded(ty, |x| int8::quantize(x, scale)), scale },
-                shape,
-            ),
-            (None, shape) => {
-                (Constant::Half(weight.padded(ty, |x| f16::from_f32(x * factor))), shape)
+        let constant = match weight.int8_scale {
+            _ if ty == Type::Vector(1) => Constant::Scalar(weight.values[0]),
+            Some(scale) => {
+                Constant::Int8 { codes: weight.padded(ty, |x| int8::quantize(x, scale)), scale }
             }
+            None => Constant::Half(weight.padded(ty, |x| f16::from_f32(x * factor))),
         };
-        let shape = if let Type::Matrix(..) = ty { [shape[2], shape[3], 1, 1] } else { shape };
+        let shape = match ty {
+            Type::Vector(1) => [1; 4],
+            Type::Matrix(rows, columns) => [padded(rows), padded(columns), 1, 1],
+            Type::Vector(_) | Type::Activation(_) => port_shape(ty, self.geometry),
+        };
         let node = self.graph.push(Kind::Constant(constant), &[], shape);
         ScaledNode::new(node, Exponent::constant(scale.exponent), Span::Whole)
             .within(Bound::constant(amax))

@@ -209,10 +209,7 @@ impl Scaling {
 impl fmt::Display for Scaling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let count = self.inputs;
-        writeln!(
-            f,
-            "the first {count} exponents are the operands', and the host chooses the rest"
-        )?;
+        writeln!(f, "the first {count} exponents are the operands'; the host chooses the rest")?;
         for (row, Factor { mantissa, exponent }) in self.factors.iter().enumerate() {
             writeln!(f, "factor {row} = {mantissa:?} · 2^({exponent})")?;
         }

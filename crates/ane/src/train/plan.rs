@@ -106,10 +106,6 @@ fn parameter_memory(schedule: &EngineSchedule) -> Vec<(&'static str, u64)> {
         }
     }
     let state = optimizer.map_or(0, |optimizer| optimizer.state_names().len() as u64) * trained;
-    vec![
-        ("fp16 weights", halves),
-        ("weights", trained),
-        ("gradients", trained),
-        ("optimizer", state),
-    ]
+    let on_host = [("weights", trained), ("gradients", trained), ("optimizer", state)];
+    [("fp16 weights", halves)].into_iter().chain(on_host).collect()
 }

@@ -19,11 +19,9 @@ const VERSION: u32 = 1;
 
 pub fn save(main: &[Kernel], side: &[Kernel]) -> Vec<u8> {
     let history = |kernel: &Kernel| (kernel.spec.name.clone(), kernel.history.clone());
-    let state = State {
-        ane_state_version: VERSION,
-        weight_grads_on_cpu: side.iter().all(Kernel::is_on_cpu),
-        histories: main.iter().chain(side).map(history).collect(),
-    };
+    let weight_grads_on_cpu = side.iter().all(Kernel::is_on_cpu);
+    let histories = main.iter().chain(side).map(history).collect();
+    let state = State { ane_state_version: VERSION, weight_grads_on_cpu, histories };
     serde_json::to_vec(&state).expect("maps of numbers serialize")
 }
 

@@ -314,11 +314,10 @@ impl Executable for Trainer {
 
     fn gradient_norm(&mut self) -> Result<f64> {
         self.schedule.workload.trains()?;
-        let squares: f64 = self.timed("optimizer", |trainer| {
+        self.timed("optimizer", |trainer| {
             let trained = trainer.parameters.values().filter(|parameter| parameter.is_trained());
-            trained.map(Parameter::gradient_squares).sum()
-        });
-        Ok(squares.sqrt())
+            Ok(trained.map(Parameter::gradient_squares).sum::<f64>().sqrt())
+        })
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {

@@ -201,10 +201,16 @@ impl Session {
 
     /// Clips the gradients that have been added since the last step, updates the weights, and clears
     /// the gradients. The result's loss is the mean cross-entropy of their tokens. If that or the
-    /// gradient is not finite, it fails and changes nothing, so every later step fails too;
-    /// [`Session::save`] still writes the weights.
+    /// gradient is not finite, it fails and drops the gradients, and the weights stay as they are.
     pub fn step(&mut self) -> Result<Step> {
-        self.step_on(&mut Ranks::alone())
+        let result = self.step_on(&mut Ranks::alone());
+        if result.is_err() {
+            self.pending = Pending::default();
+            for (id, param) in self.program.each_param().filter(|(_, param)| param.trainable) {
+                self.executable.write(ir::Slot::Gradient(id), &vec![0.0; param.elements()])?;
+            }
+        }
+        result
     }
 
     pub(crate) fn step_on(&mut self, ranks: &mut Ranks) -> Result<Step> {

@@ -76,6 +76,21 @@ fn an_adapter_is_saved_with_its_base_and_both_ways_of_making_the_passes_agree() 
 }
 
 #[test]
+fn a_step_that_is_not_finite_leaves_no_trace() {
+    let model = model(&Project::new());
+    let [mut hurt, mut whole] = [(); 2].map(|()| start(&model, "cpu", None));
+    let batch = pair(&model, &hurt);
+    hurt.accumulate(&batch, f32::MAX).unwrap();
+    assert_eq!(hurt.step().unwrap_err().kind(), ErrorKind::Numeric);
+    let [hurt, whole] = [&mut hurt, &mut whole].map(|session| {
+        session.accumulate(&batch, 0.25).unwrap();
+        session.step().unwrap();
+        margin(session.score(&batch).unwrap())
+    });
+    assert!((hurt - whole).abs() < 1e-5, "{hurt} against {whole}");
+}
+
+#[test]
 fn calls_out_of_order_and_examples_that_do_not_fit_are_refused() {
     let model = model(&Project::new());
     let mut session = start(&model, "cpu", None);

@@ -37,10 +37,8 @@ pub(crate) fn workspace(
     token_rows: usize,
     lanes: usize,
 ) -> usize {
-    widths(table, token_rows)
-        .iter()
-        .map(|&columns| Panels::floats(tokens.min(CHUNK), columns, lanes))
-        .sum()
+    let floats = |columns| Panels::floats(tokens.min(CHUNK), columns, lanes);
+    widths(table, token_rows).map(floats).iter().sum()
 }
 
 /// What the backward pass needs, and where its gradients go.
@@ -87,10 +85,8 @@ pub(crate) unsafe fn classify<S: Simd>(
             let d_logits =
                 if token_rows.is_empty() { chunk.logits } else { chunk.pick::<S>(token_rows) };
             let product = Product::new(d_logits, chunk.hidden, out);
-            squares = Some(parallel::<S>(
-                pool,
-                &Product { transpose_a: true, addend, measure, ..product },
-            ));
+            let product = Product { transpose_a: true, addend, measure, ..product };
+            squares = Some(parallel::<S>(pool, &product));
         }
         if let Some(d_hidden) = backward.d_hidden {
             parallel::<S>(pool, &Product::new(chunk.logits, table, chunk.hidden));

@@ -42,13 +42,10 @@ impl Step {
             Kernel::Product(_) if !operands[2..].iter().any(|id| operands[..2].contains(id)) => {
                 &operands[2..]
             }
-            Kernel::Product(_)
-            | Kernel::Embed
-            | Kernel::Angles(_)
-            | Kernel::NormGainGrad { .. }
-            | Kernel::SumTokens
-            | Kernel::Attention(_)
-            | Kernel::AttentionGrad(_) => &[],
+            Kernel::Product(_) | Kernel::Attention(_) | Kernel::AttentionGrad(_) => &[],
+            Kernel::Embed | Kernel::Angles(_) | Kernel::NormGainGrad { .. } | Kernel::SumTokens => {
+                &[]
+            }
         }
     }
 }
@@ -113,11 +110,8 @@ impl Unrolled {
             Action::ScoreGrad => {
                 return classifier::workspace(tokens, table, program.token_row_ids().len(), lanes);
             }
-            Action::Accumulate(_)
-            | Action::AccumulateProduct(..)
-            | Action::AccumulateRows(_)
-            | Action::Finish(_)
-            | Action::Phase(_) => return 0,
+            Action::Accumulate(_) | Action::AccumulateProduct(..) => return 0,
+            Action::AccumulateRows(_) | Action::Finish(_) | Action::Phase(_) => return 0,
         };
         match *kernel {
             Kernel::NormGainGrad { .. } | Kernel::SumTokens => {
@@ -129,14 +123,9 @@ impl Unrolled {
             Kernel::AttentionGrad(heads) => {
                 sizes.blocking(heads).backward_workspace(heads, tokens, lanes)
             }
-            Kernel::Embed
-            | Kernel::Angles(_)
-            | Kernel::Map(_)
-            | Kernel::Product(_)
-            | Kernel::Norm { .. }
-            | Kernel::NormInputGrad { .. }
-            | Kernel::Rope { .. }
-            | Kernel::SwiGluGrad => 0,
+            Kernel::Embed | Kernel::Map(_) | Kernel::SwiGluGrad | Kernel::Product(_) => 0,
+            Kernel::Norm { .. } | Kernel::NormInputGrad { .. } => 0,
+            Kernel::Angles(_) | Kernel::Rope { .. } => 0,
         }
     }
 }

@@ -82,10 +82,9 @@ impl Unroller {
             let kernel = kernel(&node.op).expect("the function was decomposed");
             // A product that only a gradient needs is written straight to that gradient.
             let gradient = pending.iter().position(|&(value, _)| value == node.results[0]);
+            let is_direct = operands.len() == 2 && function.use_count(node.results[0]) == 1;
             let action = match (&kernel, gradient) {
-                (&Kernel::Product(orientation), Some(index))
-                    if operands.len() == 2 && function.use_count(node.results[0]) == 1 =>
-                {
+                (&Kernel::Product(orientation), Some(index)) if is_direct => {
                     Action::AccumulateProduct(pending.remove(index).1, orientation)
                 }
                 _ => Action::Compute(kernel),
@@ -145,7 +144,6 @@ fn kernel(op: &Op) -> Option<Kernel> {
         Op::Rope { inverse, .. } => Kernel::Rope { inverse },
         Op::Attention { heads, .. } => Kernel::Attention(heads),
         Op::AttentionGrad { heads, .. } => Kernel::AttentionGrad(heads),
-
         Op::Fused { .. } | Op::FusedGrad { .. } => return fused_kernel(op),
     })
 }

@@ -96,11 +96,8 @@ fn gradients_match_the_interpreter_across_blocks_chunks_and_threads() {
             for (id, param) in program.each_param().filter(|(_, param)| param.trainable) {
                 let read =
                     |from: &dyn Executable| read_slot(from, &program, Slot::Gradient(id)).unwrap();
-                assert_close(
-                    &format!("{} on {cpu:?}", param.name),
-                    &read(&*actual.2),
-                    &read(&*expected),
-                );
+                let what = format!("{} on {cpu:?}", param.name);
+                assert_close(&what, &read(&*actual.2), &read(&*expected));
             }
         }
     }
@@ -112,10 +109,8 @@ fn a_prompt_of_several_chunks_and_the_token_after_it_match_the_interpreter() {
     let (weights, tokens) =
         (random_weights(&program, 7), random_tokens(600, program.vocabulary(), 8));
     let logits = |device: &dyn Device, cuts: &[usize]| {
-        let (mut decoder, mut logits) = (
-            device.load_decoder(&program, 600, &weights).unwrap(),
-            vec![0.0; program.vocabulary()],
-        );
+        let mut decoder = device.load_decoder(&program, 600, &weights).unwrap();
+        let mut logits = vec![0.0; program.vocabulary()];
         cuts.windows(2).for_each(|cut| decoder.feed(&tokens[cut[0]..cut[1]], &mut logits).unwrap());
         logits
     };
