@@ -104,8 +104,8 @@ fn strict(driver: &Arc<dyn Driver>, form: Form, weight_grads: WeightGrads) -> An
 fn a_model_trains_in_every_form_and_with_weight_gradients_anywhere() {
     check(|driver| {
         for (form, weight_grads) in [
-            (Form::Auto, WeightGrads::Auto),
-            (Form::Auto, WeightGrads::Cpu),
+            (Form::Fused, WeightGrads::Auto),
+            (Form::Fused, WeightGrads::Cpu),
             (Form::Plain, WeightGrads::Ane),
             (Form::Packed, WeightGrads::Ane),
         ] {
@@ -118,7 +118,7 @@ fn a_model_trains_in_every_form_and_with_weight_gradients_anywhere() {
 #[test]
 fn a_model_decodes() {
     check(|driver| {
-        let device = strict(&driver, Form::Auto, WeightGrads::Auto);
+        let device = strict(&driver, Form::Fused, WeightGrads::Auto);
         Suite::new(&device, FP16_TOLERANCE).only("llama_odd").decoding();
     });
 }

@@ -8,7 +8,7 @@ use anetrain_ir::{
 use rayon::prelude::*;
 
 use crate::graph::padded;
-use crate::parameters::Sharding;
+use crate::sharding::Sharding;
 
 /// The value of a weight that is compiled in, row-major.
 #[derive(Clone, Debug)]

@@ -20,8 +20,8 @@ use crate::graph::{Binary, Constant, Graph, Id, Kind, padded};
 use crate::kernel::{CallSite, Kernel};
 use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::{Feed, Geometry, Lowered};
-use crate::parameters::Sharding;
 use crate::scaling::{Aim, Scale, TARGET};
+use crate::sharding::Sharding;
 use crate::{AneOptions, tables};
 
 /// From here on, the engine's arithmetic gives infinity (R35).

@@ -1,17 +1,8 @@
 //! Turns a graph into a MIL syntax tree.
 
-use anetrain_mil::{Builder, Module, Value};
+use anetrain_mil::{Builder, Module, Value, input_name, output_name};
 
 use crate::graph::{Binary, Constant, Graph, Kind, Node};
-
-/// Ports are indexed by sorted name (R5), so their numbers have a fixed width.
-pub fn input_name(index: usize) -> String {
-    format!("in{index:03}")
-}
-
-pub fn output_name(index: usize) -> String {
-    format!("out{index:03}")
-}
 
 /// The program for a graph whose inputs are all ports.
 pub fn module(graph: &Graph) -> Module {

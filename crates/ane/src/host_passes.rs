@@ -9,7 +9,8 @@ use rayon::prelude::*;
 
 use crate::AneOptions;
 use crate::engine::Engine;
-use crate::parameters::{Parameter, Sharding};
+use crate::parameters::Parameter;
+use crate::sharding::Sharding;
 
 /// The shortest of several timings of each pass.
 #[derive(Clone, Copy, Debug)]

@@ -26,6 +26,7 @@ mod partition;
 mod runner;
 mod scaling;
 mod self_check;
+mod sharding;
 mod tables;
 mod train;
 

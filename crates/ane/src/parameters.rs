@@ -5,7 +5,6 @@
 //! that stay in cache.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anetrain_ir::{
@@ -18,61 +17,16 @@ use rayon::prelude::*;
 
 use crate::buffer::{Buffer, ScaledBuffer, add_widened, amax_of, narrow};
 use crate::engine::Engine;
-use crate::graph::{MOST_ROWS, Shape, padded};
+use crate::graph::padded;
 use crate::scaling::{Scale, TARGET, WEIGHT_TARGET};
+use crate::sharding::Sharding;
 
 /// Elements in a block: its weights, gradients and moments together fill 128 kB.
 const BLOCK: usize = 8192;
 /// A norm's epsilon is scaled with its input, and must stay in range however small that is.
 const HIGHEST_EMBEDDING_EXPONENT: i32 = 14;
 
-/// Whether this is the embedding or the classifier.
-pub fn is_table(program: &Program, id: ParamId) -> bool {
-    id == program.embedding || id == program.classifier
-}
-
-/// How a parameter's rows divide among surfaces. Only the vocabulary's tables have several.
-#[derive(Clone, Copy, Debug)]
-pub struct Sharding {
-    pub rows: usize,
-    /// 1 for a vector, which has a row for each element.
-    pub columns: usize,
-    /// The padded height of every shard.
-    pub shard_rows: usize,
-}
-
 impl Sharding {
-    /// Equal shards of at most `most_rows`, which is a multiple of the padding.
-    pub fn new(ty: Type, most_rows: usize) -> Self {
-        let (rows, columns) = if let Type::Vector(length) = ty { (length, 1) } else { ty.dims(0) };
-        Self { rows, columns, shard_rows: padded(rows.div_ceil(rows.div_ceil(most_rows))) }
-    }
-
-    pub fn of(program: &Program, id: ParamId) -> Self {
-        Self::new(program.param(id).ty, if is_table(program, id) { MOST_ROWS } else { usize::MAX })
-    }
-
-    pub fn count(self) -> usize {
-        self.rows.div_ceil(self.shard_rows)
-    }
-
-    pub fn rows_of(self, shard: usize) -> Range<usize> {
-        shard * self.shard_rows..self.rows.min((shard + 1) * self.shard_rows)
-    }
-
-    pub fn shape(self, ty: Type) -> Shape {
-        if let Type::Vector(_) = ty {
-            [1, self.shard_rows, 1, 1]
-        } else {
-            [1, 1, self.shard_rows, padded(self.columns)]
-        }
-    }
-
-    fn elements_of(self, shard: usize) -> Range<usize> {
-        let rows = self.rows_of(shard);
-        rows.start * self.columns..rows.end * self.columns
-    }
-
     /// The elements of one block: in the master, and in a surface.
     fn block(self) -> (usize, usize) {
         let rows = BLOCK.div_ceil(self.columns);

@@ -27,7 +27,7 @@ impl Partition {
     /// `whole` is what [`KernelSpec::lower`] gave.
     pub fn new(spec: &KernelSpec, whole: &Lowered, form: Option<Form>) -> Self {
         let rounds = match form {
-            None | Some(Form::Auto) => 1,
+            None | Some(Form::Fused) => 1,
             Some(Form::Plain | Form::Packed) => spec.geometry.sequences,
         };
         let lowered = if rounds == 1 {
@@ -46,7 +46,7 @@ impl Partition {
     /// Each subgraph of a kernel with this name, and its own name.
     fn named(&self, name: &str) -> impl Iterator<Item = (&Subgraph, String)> {
         self.subgraphs.iter().zip((1..).map(move |number| match self.form {
-            None | Some(Form::Auto) => name.to_owned(),
+            None | Some(Form::Fused) => name.to_owned(),
             Some(form) => format!("{name}_{form}_{number}"),
         }))
     }

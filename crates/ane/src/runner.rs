@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use anetrain_ane_sys::{CompiledProgram, DriverError, Element, ErrorKind, Port, Request, Surface};
 use anetrain_ir::Result;
+use anetrain_mil::{input_name, output_name};
 use half::f16;
 
 use crate::buffer::{Buffer, rows_of};
-use crate::emit::{input_name, output_name};
 use crate::engine::Engine;
 use crate::form::{Endpoint, Subgraph};
 use crate::graph::Shape;

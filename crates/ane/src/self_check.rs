@@ -146,7 +146,7 @@ impl Probe {
             }
         }
         for (amax_output, &expected) in ports.amax_outputs.iter().zip(&self.expected_amaxes) {
-            // Run a sequence at a time, the amaxes of a sum over sequences add up, and so read high.
+            // A form that runs one sequence at a time adds up a weight gradient's amaxes.
             let (actual, rounds) = (amax_output.amax()?, runner.partition.rounds as f32);
             if !(0.8 * expected..=1.25 * rounds * expected).contains(&actual) {
                 return mismatch(format!(

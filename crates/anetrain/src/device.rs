@@ -204,7 +204,7 @@ pub fn over_driver(driver: Arc<dyn Driver>, kind: DeviceKind, options: &DeviceOp
 
 fn ane(driver: Arc<dyn Driver>, options: &DeviceOptions) -> Box<dyn anetrain_ir::Device> {
     let form = match options.ane_form {
-        AneForm::Auto => Form::Auto,
+        AneForm::Auto => Form::Fused,
         AneForm::Plain => Form::Plain,
         AneForm::Packed => Form::Packed,
     };

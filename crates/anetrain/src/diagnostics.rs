@@ -7,11 +7,11 @@ use anetrain_ir::Batch;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+pub use crate::checkpoint::Checkpoint;
 pub use crate::device::{driver, over_driver};
 pub use crate::generate::Rates;
 use crate::run::step;
 use crate::session::Trace;
-pub use crate::store::checkpoint::Checkpoint;
 use crate::{Device, Model, Ranks, Result, Session, TrainOptions};
 
 /// The device as the internal crates know it.

@@ -26,6 +26,7 @@
 //! layer of your own, [`Model::session`] a loss of your own, and [`mil`] checks and runs your own MIL.
 
 mod answers;
+mod checkpoint;
 mod device;
 #[doc(hidden)]
 pub mod diagnostics;

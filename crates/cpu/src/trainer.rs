@@ -64,7 +64,7 @@ enum Extent {
     Scoring,
     Forward,
     Backward,
-    /// Both passes but for `Score`, whose work `ScoreGrad` does again.
+    /// Forward and backward. It skips `Score`, as `ScoreGrad` finds the same log-probabilities.
     Both,
 }
 

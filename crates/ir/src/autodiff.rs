@@ -100,7 +100,9 @@ pub(crate) fn is_forward_op(function: &Function, op: &Op) -> bool {
         Op::MatMul { a, .. } => op.as_linear().is_some() || !function.ty(a).is_activation(),
         Op::SumTokens(..) | Op::AttentionGrad { .. } => false,
         Op::RmsNormInputGrad { .. } | Op::RmsNormGainGrad { .. } => false,
-        _ => true,
+        Op::Add(..) | Op::Mul(..) | Op::Scale { .. } | Op::AddBias { .. } | Op::Glu { .. } => true,
+        Op::RmsNorm { .. } | Op::Rope { .. } | Op::Attention { .. } | Op::FakeQuant { .. } => true,
+        Op::Fused { .. } | Op::FusedGrad { .. } => true,
     }
 }
 

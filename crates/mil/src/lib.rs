@@ -21,7 +21,7 @@ mod tree;
 mod types;
 mod weight_files;
 
-pub use builder::{Arg, Builder, Module};
+pub use builder::{Arg, Builder, Module, input_name, output_name};
 pub use check::{Limits, check};
 pub use diagnostic::Diagnostic;
 pub use graph::Value;

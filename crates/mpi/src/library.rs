@@ -103,7 +103,7 @@ impl Loaded {
     }
 
     /// Joins the other ranks. Open MPI ends a process that does this twice.
-    pub fn start(self) -> Result<Session> {
+    pub fn start(self) -> Result<Started> {
         let (work, errors_return) =
             (self.handle("ompi_mpi_comm_world")?, self.handle("ompi_mpi_errors_return")?);
         let (mut threading, mut rank, mut size, mut farewell) = (0, 0, 0, ptr::null_mut());
@@ -122,7 +122,7 @@ impl Loaded {
         if threading < THREAD_SERIALIZED {
             return Err(Error::Missing("this Open MPI was built without threads".into()));
         }
-        Ok(Session { mpi: self, rank: rank as usize, size: size as usize, work, farewell })
+        Ok(Started { mpi: self, rank: rank as usize, size: size as usize, work, farewell })
     }
 
     fn handle(&self, symbol: &str) -> Result<Handle> {
@@ -150,7 +150,7 @@ impl Loaded {
 
 /// Open MPI between its start and its end.
 #[derive(Debug)]
-pub struct Session {
+pub struct Started {
     mpi: Loaded,
     pub rank: usize,
     pub size: usize,
@@ -159,9 +159,9 @@ pub struct Session {
 }
 
 // SAFETY: Open MPI has agreed to calls from any thread, one at a time, which `&mut self` ensures.
-unsafe impl Send for Session {}
+unsafe impl Send for Started {}
 
-impl Session {
+impl Started {
     /// Replaces each value with its sum over all ranks.
     pub fn sum<T: Number>(&mut self, values: &mut [T]) -> Result<()> {
         let (datatype, sum) = (self.mpi.handle(T::SYMBOL)?, self.mpi.handle("ompi_mpi_op_sum")?);

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::library::{Channel, Loaded, Number, Session};
+use crate::library::{Channel, Loaded, Number, Started};
 use crate::{Error, Result, launcher};
 
 /// The sleep between looks at a barrier.
@@ -22,7 +22,7 @@ pub struct World {
     rank: usize,
     size: usize,
     /// `None` after leaving.
-    session: Arc<Mutex<Option<Session>>>,
+    session: Arc<Mutex<Option<Started>>>,
 }
 
 impl World {
@@ -97,7 +97,7 @@ impl World {
             return Ok(());
         }
         let session = self.session.lock().unwrap_or_else(PoisonError::into_inner).take();
-        session.map_or(Ok(()), Session::end)
+        session.map_or(Ok(()), Started::end)
     }
 
     /// Sleeps until every rank is here, or until `limit`. Open MPI's own calls spin as they wait,
@@ -127,7 +127,7 @@ impl World {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    fn with<T>(&self, call: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
+    fn with<T>(&self, call: impl FnOnce(&mut Started) -> Result<T>) -> Result<T> {
         let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
         let left = || Error::Call { call: "MPI", cause: "this rank has left the job".into() };
         call(session.as_mut().ok_or_else(left)?)

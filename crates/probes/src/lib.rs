@@ -6,9 +6,9 @@
 //! Internal to anetrain: nothing here is a stable interface.
 
 pub mod bench;
+mod buffers;
 mod catalog;
 mod examine;
-mod session;
 mod tensor;
 pub mod training;
 mod trial;

@@ -1,9 +1,9 @@
 //! A program together with its inputs and the outputs that arithmetic says it has.
 
 use anetrain_ane_sys::{Chip, Driver, Result};
-use anetrain_mil::{Builder, Diagnostic, Module, Value};
+use anetrain_mil::{Builder, Diagnostic, Module, Value, input_name, output_name};
 
-use crate::session::{self, Session, input_name, output_name};
+use crate::buffers::{self, PortBuffers};
 use crate::tensor::{Index, ProbeValues, relative_error, round};
 
 /// The elements of each output port.
@@ -89,8 +89,8 @@ pub fn worst_error<'a>(actual: &Outputs, expected: impl IntoIterator<Item = &'a 
 
 /// Loads the program and runs it once.
 pub fn once(driver: &dyn Driver, trial: &Trial) -> Result<Outputs> {
-    let model = session::load(driver, &trial.module)?;
-    let session = Session::new(driver, &*model, &trial.inputs)?;
-    session.bind(&*model)?.evaluate()?;
-    session.read(&trial.expected)
+    let model = buffers::load(driver, &trial.module)?;
+    let buffers = PortBuffers::new(driver, &*model, &trial.inputs)?;
+    buffers.bind(&*model)?.evaluate()?;
+    buffers.read(&trial.expected)
 }

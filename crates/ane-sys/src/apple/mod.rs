@@ -80,7 +80,7 @@ pub struct Survey {
 }
 
 /// One private method.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct Selector {
     /// Such as `-[_ANEInMemoryModel unloadWithQoS:error:]`.
     pub name: String,

@@ -13,8 +13,9 @@ use crate::graph::ALIGN;
 use crate::kernel::Kernel;
 use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::{Geometry, port_shape};
-use crate::parameters::{Parameter, Sharding};
+use crate::parameters::Parameter;
 use crate::self_check::checked_kernel;
+use crate::sharding::Sharding;
 use crate::tables::Tables;
 
 /// The narrowest port that needs no padding. A single token is repeated to fill it.
@@ -24,7 +25,7 @@ pub const SHORTEST_CACHE: usize = 128;
 const MOST_PROGRAMS: usize = 50;
 
 /// How one piece runs.
-pub struct Step {
+pub struct Call {
     /// An index into the loader's kernels or, for attention, into a bucket's.
     pub kernel: usize,
     /// The operands after the activations. There are none if weights are compiled in.
@@ -81,7 +82,7 @@ impl<'a> Loader<'a> {
         programs: usize,
     ) -> Self {
         // The later forms take several programs for each part.
-        let compiles_in = programs <= MOST_PROGRAMS && engine.options.form == Form::Auto;
+        let compiles_in = programs <= MOST_PROGRAMS && engine.options.form == Form::Fused;
         let tables = Tables::new(CHUNK);
         Self { engine, program, weights, compiles_in, tables, kernels: Vec::new() }
     }
@@ -90,14 +91,14 @@ impl<'a> Loader<'a> {
         Ok(Parameter::load(self.engine, self.program, id, self.weights, None)?.shards)
     }
 
-    pub fn step(&mut self, piece: &Piece, cut: &CutModel) -> Result<Step> {
+    pub fn step(&mut self, piece: &Piece, cut: &CutModel) -> Result<Call> {
         let (function, inputs, params) = match piece {
             Piece::Weighted { function, inputs, params, .. } => (function, inputs, params),
             Piece::Attention { shape, .. } => {
                 let heads = cut.head_shapes[*shape];
                 let result = port_shape(Type::Activation(heads.query * heads.size), CHUNK);
                 let results = self.engine.buffers(&[result])?;
-                return Ok(Step { kernel: *shape, weights: Vec::new(), results });
+                return Ok(Call { kernel: *shape, weights: Vec::new(), results });
             }
         };
         let (mut constants, mut weights) = (vec![None; inputs.len()], Vec::new());
@@ -113,7 +114,7 @@ impl<'a> Loader<'a> {
         self.share_or_build(name, function, constants, weights)
     }
 
-    pub fn logits(&mut self, embedding: &Parameter) -> Result<Step> {
+    pub fn logits(&mut self, embedding: &Parameter) -> Result<Call> {
         let id = self.program.classifier;
         let sharding = Sharding::of(self.program, id);
         let (constants, weights) = if self.compiles_in {
@@ -132,7 +133,7 @@ impl<'a> Loader<'a> {
         function: &Function,
         constants: Vec<Option<ConstantWeight>>,
         weights: Vec<ScaledBuffer>,
-    ) -> Result<Step> {
+    ) -> Result<Call> {
         let is_equal = |kernel: &Kernel| matches!(&kernel.spec.work, Work::Function(other, _) if other == function);
         let kernel = match self.kernels.iter().position(is_equal).filter(|_| !self.compiles_in) {
             Some(equal) => equal,
@@ -143,6 +144,6 @@ impl<'a> Loader<'a> {
             }
         };
         let results = self.engine.buffers(&self.kernels[kernel].spec.result_shapes())?;
-        Ok(Step { kernel, weights, results })
+        Ok(Call { kernel, weights, results })
     }
 }

@@ -22,7 +22,7 @@ use crate::lower::port_shape;
 use crate::parameters::Parameter;
 use crate::tables::Tables;
 use cache::Caches;
-use loader::{Bucket, CHUNK, Loader, SHORTEST_CACHE, Step, buckets};
+use loader::{Bucket, CHUNK, Call, Loader, SHORTEST_CACHE, buckets};
 use pieces::{CutModel, Piece};
 
 /// The longest axis of any chip (R11).
@@ -39,8 +39,8 @@ pub struct Generator {
     tables: Tables,
     kernels: Vec<Kernel>,
     /// For each piece.
-    steps: Vec<Step>,
-    logits: Step,
+    steps: Vec<Call>,
+    logits: Call,
     buckets: Vec<Bucket>,
     caches: Caches,
 }

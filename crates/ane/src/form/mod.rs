@@ -16,8 +16,7 @@ pub use packed::Packing;
 pub enum Form {
     /// One program for the whole micro-batch.
     #[default]
-    #[strum(to_string = "fused")]
-    Auto,
+    Fused,
     /// Smaller programs, of ops that have trained on every chip, for one sequence a call. The
     /// host finds the largest magnitudes and the sigmoids.
     Plain,
@@ -28,13 +27,13 @@ pub enum Form {
 impl Form {
     /// This form and those after it.
     pub(crate) fn ladder(self) -> impl Iterator<Item = Form> {
-        [Form::Auto, Form::Plain, Form::Packed].into_iter().filter(move |form| *form >= self)
+        [Form::Fused, Form::Plain, Form::Packed].into_iter().filter(move |form| *form >= self)
     }
 
-    /// `graph` must have been lowered for one sequence, unless the form is `Auto`.
+    /// `graph` must have been lowered for one sequence, unless the form is `Fused`.
     pub(crate) fn subgraphs(self, graph: &Graph) -> Vec<Subgraph> {
         match self {
-            Form::Auto => vec![Subgraph::whole(graph, false)],
+            Form::Fused => vec![Subgraph::whole(graph, false)],
             Form::Plain => plain::subgraphs(graph),
             Form::Packed => plain::subgraphs(graph).into_iter().map(packed::pack).collect(),
         }

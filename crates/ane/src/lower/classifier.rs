@@ -1,6 +1,6 @@
-//! The classifier and its loss, for one chunk of the vocabulary (R11, R12).
+//! The classifier and its loss, for one shard of the vocabulary (R11, R12).
 //!
-//! Each chunk takes a softmax of its own. From a few numbers a token the host finds each chunk's
+//! Each shard takes a softmax of its own. From a few numbers a token the host finds each shard's
 //! share of the whole, which the backward program multiplies in.
 
 use anetrain_ir::Type;
@@ -19,7 +19,7 @@ pub const GRADIENT_SCALE: Scale = Scale { exponent: 11, amax: 1.0 };
 /// Operands: the hidden state, `rows` rows of the classifier, a one for each of those rows that
 /// is padding, and a one at each token's target.
 ///
-/// Results: for each token the largest logit, its probability within the chunk and the target's
+/// Results: for each token the largest logit, its probability within the shard and the target's
 /// logit; then, if `training`, all of those probabilities.
 pub fn classifier_forward(
     rows: usize,
@@ -57,8 +57,8 @@ pub fn classifier_forward(
     lowering.finish()
 }
 
-/// Operands: the forward program's probabilities, each token's share for this chunk times
-/// [`GRADIENT_SCALE`], the targets, the classifier's rows, and the earlier chunks' gradient.
+/// Operands: the forward program's probabilities, each token's share for this shard times
+/// [`GRADIENT_SCALE`], the targets, the classifier's rows, and the earlier shards' gradient.
 ///
 /// Results: the gradient of the hidden state so far; then, if `trained`, that of the logits.
 pub fn classifier_backward(

@@ -12,7 +12,7 @@ impl Lowering {
         let addends = [a, b].map(|x| self.bounded(x));
         let exponent =
             self.scaling.free_exponent(addends.iter().map(|x| x.exponent.clone()).collect());
-        // Each addend is limited by itself, since two overflows would cancel unseen (R39).
+        // Each addend is checked, as opposite overflows can give a finite sum on an M1 (R39).
         let [left, right] = addends.map(|x| {
             let stored_at = self.stored_at(&x, 1.0, &exponent);
             self.limit(&stored_at, TARGET - 1).node

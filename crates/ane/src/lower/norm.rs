@@ -42,7 +42,7 @@ impl Lowering {
         let graph = &mut self.graph;
         let amax = graph.amax(runs, &[axis]);
         let amax = graph.binary(Binary::Maximum, amax, floor);
-        // So that the reciprocal stays under the 4094 of R37.
+        // This keeps the reciprocal under 4,094, past which a slice overflows on M1 and M2 (R37).
         let amax = graph.with_scalar(Binary::Maximum, amax, 2f32.powi(-11));
         let inverse_amax = graph.with_scalar(Binary::Pow, amax, -1.0);
 

@@ -100,7 +100,7 @@ impl Scaling {
         };
         let by_balance = |balance: &Balance| {
             let [own, other, result] = balance.bounds.map(|bound| room(amax(bound)?, 0));
-            // Half way, less one: the other operand is a gradient, whose values spread wider.
+            // The operands share the range evenly, but the gradient gets a bit more for its spread.
             Some((balance.target + result? + own? - other?).div_euclid(2) - 1)
         };
         let highest = limits.clone().filter_map(by_limit).min()?;

@@ -53,7 +53,7 @@ struct Job<'a> {
 struct Backward<'a, 'k, 's> {
     lane: MainLane<'a, 'k>,
     weights: &'k TokenWeights,
-    /// Has no room, so a send returns only when the job before is done. The buffers rely on that.
+    /// Has no capacity, so `send` waits until the last job is done and its buffers can be reused.
     jobs: SyncSender<Option<Job<'a>>>,
     lend: Lend<'s, 'a>,
     /// The gradients that will be whole once the job that was sent last is done.

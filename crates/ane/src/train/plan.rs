@@ -11,8 +11,8 @@ use crate::engine::Engine;
 use crate::graph::Shape;
 use crate::kernel_spec::KernelSpec;
 use crate::lower::{Feed, Lowered, Table};
-use crate::parameters::Sharding;
 use crate::partition::Partition;
+use crate::sharding::Sharding;
 
 pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<Plan> {
     let schedule = EngineSchedule::new(program, workload, engine.info.chip)?;

@@ -12,7 +12,7 @@ use anetrain_ir::{
 use crate::graph::{MOST_ROWS, padded};
 use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::Geometry;
-use crate::parameters::{Sharding, is_table};
+use crate::sharding::{Sharding, is_table};
 
 /// A micro-batch is split so that no tensor of scores or logits has more elements (R16).
 const MOST_ELEMENTS: usize = 1 << 28;

@@ -7,8 +7,9 @@ use half::f16;
 use super::forward::MainLane;
 use super::schedule::EngineSchedule;
 use crate::buffer::{ScaledBuffer, add_widened, amax_of, narrow};
-use crate::parameters::{Parameters, Sharding, weight_scale};
+use crate::parameters::{Parameters, weight_scale};
 use crate::scaling::Scale;
+use crate::sharding::Sharding;
 
 /// Keeps a copy of a table's token rows in the table's fp16 surfaces.
 ///

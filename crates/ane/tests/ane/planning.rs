@@ -36,7 +36,7 @@ fn flop_share(plan: &Plan) -> f64 {
 
 #[test]
 fn stories_110m_takes_few_programs_few_calls_and_no_copies() {
-    let plan = plan(Chip::M4, Form::Auto, STORIES_110M, 8);
+    let plan = plan(Chip::M4, Form::Fused, STORIES_110M, 8);
     assert_eq!((on_engine(&plan).count(), on_engine(&plan).map(|part| part.calls).sum()), (12, 81));
     assert_eq!(plan.host_activation_bytes, 0);
     assert!(flop_share(&plan) > 0.99);
@@ -45,7 +45,7 @@ fn stories_110m_takes_few_programs_few_calls_and_no_copies() {
 #[test]
 fn a_large_vocabulary_and_a_long_batch_fit_an_m1() {
     let llama = Llama { vocabulary: 151_936, head_norms: true, ..STORIES_110M };
-    for form in [Form::Auto, Form::Plain, Form::Packed] {
+    for form in [Form::Fused, Form::Plain, Form::Packed] {
         let plan = plan(Chip::M1, form, llama, 100);
         assert!(flop_share(&plan) > 0.99, "{form}");
         assert!(on_engine(&plan).count() <= 50, "{form}");
@@ -65,7 +65,10 @@ fn a_split_vocabulary_and_a_split_batch_keep_their_gradients() {
     let wide = Case::new("two shards", Llama { vocabulary: 16_400, ..small }.program());
     let long = Case::new("two passes", small.program()).shaped(513, 3);
     for case in [wide, long] {
-        assert_right_gradients(&*accumulated(&strict(Chip::M1, Form::Auto), &case).unwrap(), &case);
+        assert_right_gradients(
+            &*accumulated(&strict(Chip::M1, Form::Fused), &case).unwrap(),
+            &case,
+        );
     }
 }
 
@@ -73,8 +76,8 @@ fn a_split_vocabulary_and_a_split_batch_keep_their_gradients() {
 fn the_plan_counts_the_programs_calls_and_surfaces_of_a_real_step() {
     let case = Case::new("odd", Llama::ODD.program());
     let choices = [
-        (Form::Auto, WeightGrads::Auto),
-        (Form::Auto, WeightGrads::Cpu),
+        (Form::Fused, WeightGrads::Auto),
+        (Form::Fused, WeightGrads::Cpu),
         (Form::Plain, WeightGrads::Ane),
         (Form::Packed, WeightGrads::Ane),
     ];
@@ -98,7 +101,7 @@ fn the_plan_counts_the_programs_calls_and_surfaces_of_a_real_step() {
         );
         assert_eq!([before.compiles, plan.sources.len()], [on_engine(&plan).count(); 2]);
         assert_eq!(executable.placement(), plan.placement);
-        assert_eq!(plan.host_activation_bytes == 0, form == Form::Auto);
+        assert_eq!(plan.host_activation_bytes == 0, form == Form::Fused);
 
         let in_surfaces =
             |(purpose, _): &&(&str, u64)| ["fp16 weights", "activations"].contains(purpose);
@@ -152,7 +155,7 @@ fn a_resumed_run_keeps_the_place_of_its_weight_gradients() {
 fn runs_on_every_thread_of_the_global_pool_all_finish() {
     let case = Case::new("wide", Llama { vocabulary: 2048, ..Llama::ALIGNED }.program());
     let norms = rayon::broadcast(|_| {
-        accumulated(&strict(Chip::M4, Form::Auto), &case).unwrap().gradient_norm().unwrap()
+        accumulated(&strict(Chip::M4, Form::Fused), &case).unwrap().gradient_norm().unwrap()
     });
     assert!(norms.iter().all(|&norm| norm > 0.0 && norm == norms[0]));
 }

@@ -26,7 +26,10 @@ fn a_residual_channel_far_beyond_fp16_keeps_its_gradients() {
             table.chunks_mut(Llama::ALIGNED.width).step_by(4).for_each(|row| row[5] = size);
         });
         for chip in [Chip::M1, Chip::M4] {
-            assert_right_gradients(&*accumulated(&strict(chip, Form::Auto), &case).unwrap(), &case);
+            assert_right_gradients(
+                &*accumulated(&strict(chip, Form::Fused), &case).unwrap(),
+                &case,
+            );
         }
     }
 }
@@ -34,7 +37,7 @@ fn a_residual_channel_far_beyond_fp16_keeps_its_gradients() {
 #[test]
 fn gradients_far_under_fp16_survive_flushed_subnormals() {
     let case = altered("classifier", |table| table.iter_mut().for_each(|x| *x *= 1e-4));
-    assert_right_gradients(&*accumulated(&strict(Chip::M1, Form::Auto), &case).unwrap(), &case);
+    assert_right_gradients(&*accumulated(&strict(Chip::M1, Form::Fused), &case).unwrap(), &case);
 }
 
 #[test]
@@ -43,7 +46,7 @@ fn scores_that_no_scale_can_hold_stop_the_run_and_name_the_layer() {
     // On M1 an overflow can turn into zero, so a check for infinity would not see it.
     for chip in [Chip::M1, Chip::M4] {
         let error =
-            accumulated(&strict(chip, Form::Auto), &case).err().expect("the run should stop");
+            accumulated(&strict(chip, Form::Fused), &case).err().expect("the run should stop");
         assert!(
             matches!(&error, Error::Numeric(message) if message.contains("layers.1.attention")),
             "{error}"
@@ -58,7 +61,7 @@ fn a_batch_with_nothing_to_train_leaves_a_deep_models_gradients_as_they_were() {
     for (id, _) in case.program.each_param().filter(|(_, param)| param.name.contains("gain")) {
         case.weights[id.0][0] = 8.0;
     }
-    let mut executable = accumulated(&strict(Chip::M4, Form::Auto), &case).unwrap();
+    let mut executable = accumulated(&strict(Chip::M4, Form::Fused), &case).unwrap();
     let (before, mut empty) = (executable.gradient_norm().unwrap(), case.batch(2));
     empty.targets.fill(anetrain_ir::Batch::UNTRAINED);
     assert_eq!(executable.accumulate(&empty, 1.0, None).unwrap(), 0.0);
@@ -81,7 +84,7 @@ fn gates_far_below_zero_shut_their_channels_in_every_form() {
             _ => {}
         }
     }
-    for form in [Form::Auto, Form::Plain] {
+    for form in [Form::Fused, Form::Plain] {
         assert_right_gradients(&*accumulated(&strict(Chip::M1, form), &case).unwrap(), &case);
     }
 }
@@ -90,7 +93,7 @@ fn gates_far_below_zero_shut_their_channels_in_every_form() {
 fn scores_too_large_to_be_precise_are_reported_once() {
     let case =
         altered("layers.1.attention.q", |matrix| matrix.iter_mut().for_each(|x| *x *= 200.0));
-    let notices = accumulated(&strict(Chip::M4, Form::Auto), &case).unwrap().take_notices();
+    let notices = accumulated(&strict(Chip::M4, Form::Fused), &case).unwrap().take_notices();
     assert!(
         matches!(&notices[..], [notice] if notice.contains("scores in layers.1.attention")),
         "{notices:?}"

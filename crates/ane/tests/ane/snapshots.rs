@@ -43,7 +43,7 @@ fn the_ir_of_both_passes_is_as_recorded() {
 #[test]
 fn the_mil_of_a_training_step_is_as_recorded() {
     let case = Case::new("plain", PLAIN.program()).shaped(1, 32);
-    let texts = compiled(Form::Auto, loading(&case, case.workload(Some(ADAMW))));
+    let texts = compiled(Form::Fused, loading(&case, case.workload(Some(ADAMW))));
     assert_snapshot!("mil_training", texts.join("\n"));
 }
 
@@ -58,12 +58,12 @@ fn the_checksums_of_all_other_mil_are_as_recorded() {
         let decoding = |device: &Ane| drop(device.load_decoder(program, 40, weights).unwrap());
         let core_ml = core_ml_module(program, weights, &[1, 2, 3, 4]).unwrap();
         for (work, texts) in [
-            ("training", compiled(Form::Auto, loading(case, training))),
+            ("training", compiled(Form::Fused, loading(case, training))),
             ("training, plain", compiled(Form::Plain, loading(case, training))),
             ("training, packed", compiled(Form::Packed, loading(case, training))),
-            ("recomputing", compiled(Form::Auto, loading(case, recomputing))),
-            ("evaluation", compiled(Form::Auto, loading(case, case.workload(None)))),
-            ("decoding", compiled(Form::Auto, decoding)),
+            ("recomputing", compiled(Form::Fused, loading(case, recomputing))),
+            ("evaluation", compiled(Form::Fused, loading(case, case.workload(None)))),
+            ("decoding", compiled(Form::Fused, decoding)),
             ("decoding, plain", compiled(Form::Plain, decoding)),
             ("Core ML", vec![core_ml.program.to_string()]),
         ] {

@@ -19,7 +19,7 @@ fn rows_in_every_shard_of_a_large_vocabulary_get_their_gradients() {
     ids.sort_unstable();
     ids.dedup();
     let case = Case::new("sharded", with_token_rows(program, ids));
-    assert_right_gradients(&*accumulated(&strict(Chip::M1, Form::Auto), &case).unwrap(), &case);
+    assert_right_gradients(&*accumulated(&strict(Chip::M1, Form::Fused), &case).unwrap(), &case);
 }
 
 #[test]
@@ -34,7 +34,7 @@ fn rows_that_outgrow_their_table_and_come_back_leave_it_as_it_was() {
     let load = |device: &dyn Device| {
         device.load(&case.program, &case.workload(Some(ADAMW)), &case.weights).unwrap()
     };
-    let (mut engine, mut reference) = (load(&strict(Chip::M4, Form::Auto)), load(&Reference));
+    let (mut engine, mut reference) = (load(&strict(Chip::M4, Form::Fused)), load(&Reference));
     let read = |from: &dyn Executable| read_slot(from, &case.program, Slot::Weight(table)).unwrap();
     let first = read(&*engine);
     let [actual, expected] = [&mut engine, &mut reference].map(|executable| {

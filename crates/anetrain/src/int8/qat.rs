@@ -5,7 +5,7 @@ use anetrain_ir::{Executable, ParamId, Program, Slot};
 use anetrain_models::Scales;
 
 use super::{Calibration, choose};
-use crate::store::checkpoint::Header;
+use crate::checkpoint::Header;
 use crate::{Ranks, Result};
 
 /// In training a scale moves only if it is off by this factor, because a move undoes what the

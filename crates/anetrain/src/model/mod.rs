@@ -9,7 +9,7 @@ use anetrain_formats::{Kind, StoredModel};
 use anetrain_models::preset;
 use anetrain_text::Tokenizer;
 
-use crate::store::folder;
+use crate::store::layout;
 use crate::store::record::Record;
 use crate::{Error, Result};
 
@@ -57,8 +57,8 @@ impl Model {
     pub fn load_with(name: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let name = name.as_ref();
         // A run that is named after its preset must not hide the preset before it has saved.
-        let is_preset = name.to_str().and_then(preset).is_some() && !folder::has_saved(name);
-        let latest = if is_preset { None } else { folder::latest_weights(name)? };
+        let is_preset = name.to_str().and_then(preset).is_some() && !layout::has_saved(name);
+        let latest = if is_preset { None } else { layout::latest_weights(name)? };
         let resolve = |id: &str| {
             // An adapter's base is opened whole in any case.
             let weights = !options.skip_weights || Path::new(id) != name;
@@ -67,10 +67,10 @@ impl Model {
         };
         let mut stored =
             StoredModel::open(latest.as_deref().unwrap_or(name), options.seed, &resolve)?;
-        stored.copy_base_if(folder::is_saved_by_a_run);
+        stored.copy_base_if(layout::is_saved_by_a_run);
         // The run is this folder, or the one above for `run/best`. Weights serve without a record.
         let run =
-            if folder::is_saved_by_a_run(name) { name.parent().unwrap_or(name) } else { name };
+            if layout::is_saved_by_a_run(name) { name.parent().unwrap_or(name) } else { name };
         let tuned_joined =
             !is_preset && Record::read(run).is_ok_and(|run| run.settings.data.joins());
 

@@ -9,7 +9,7 @@ use anetrain_models::Config;
 use anetrain_text::Tokenizer;
 
 use super::{Model, fetch};
-use crate::store::folder;
+use crate::store::layout;
 use crate::{Error, Result};
 
 impl Model {
@@ -58,7 +58,7 @@ impl Model {
                 name.display()
             )));
         }
-        let latest = folder::latest_weights(name)?;
+        let latest = layout::latest_weights(name)?;
         self.with_tokenizer(Tokenizer::open(latest.as_deref().unwrap_or(name))?)
     }
 
@@ -111,7 +111,7 @@ impl Model {
                 let choices = "a Jinja file, a model, chatml or none";
                 return refuse(format!("there is no {name}; give {choices}"));
             }
-            let folder = folder::latest_weights(&folder)?.unwrap_or(folder);
+            let folder = layout::latest_weights(&folder)?.unwrap_or(folder);
             let other = Tokenizer::open(&folder)?;
             if other.chat_template().is_none() {
                 return refuse(format!("{name} has no chat template; name an instruct model"));

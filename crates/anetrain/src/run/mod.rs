@@ -3,6 +3,7 @@
 //! Start-up flows one way. `resume` opens an earlier run, `inputs` reads the data and chooses the
 //! settings, `start` loads a [`crate::Session`], and `training` takes the steps.
 
+mod folder;
 mod inputs;
 mod job;
 mod resume;

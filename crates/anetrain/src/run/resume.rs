@@ -5,10 +5,10 @@ use std::path::Path;
 
 use anetrain_events::{End, Event, Notice};
 
+use super::folder::Folder;
 use super::inputs::Prepared;
 use super::job::{Job, check_config, data_changed, model_changed};
-use crate::store::checkpoint::{self, Checkpoint, Header, Progress};
-use crate::store::folder::Folder;
+use crate::checkpoint::{self, Checkpoint, Header, Progress};
 use crate::store::record::{Identity, Record};
 use crate::{Error, Ranks, Result, Session};
 

@@ -7,6 +7,7 @@ use std::path::Path;
 use anetrain_events::{End, Event, Start};
 use anetrain_power::Meter;
 
+use super::folder::Folder;
 use super::inputs::Inputs;
 use super::job::Job;
 use super::resume::Earlier;
@@ -14,7 +15,6 @@ use super::sample::SampleMaker;
 use super::training::{Output, Run};
 use crate::int8::{Calibration, Qat};
 use crate::session::Trace;
-use crate::store::folder::Folder;
 use crate::store::record::{HashedWeights, Identity, Record};
 use crate::{Device, Model, Ranks, Result, Session, TrainOptions, memory};
 

@@ -7,14 +7,15 @@ use anetrain_data::Split;
 use anetrain_events::{self as events, End, Event, Notice, Outcome, Start, Writer};
 use anetrain_power::Meter;
 
+use super::folder::Folder;
 use super::job::Job;
 use super::sample::SampleMaker;
 use super::step;
+use crate::checkpoint::{Header, Progress};
 use crate::int8::Qat;
 use crate::options::Settings;
 use crate::session::check_finite;
-use crate::store::checkpoint::{Header, Progress};
-use crate::store::folder::{BEST, Folder};
+use crate::store::layout::BEST;
 use crate::store::record::Record;
 use crate::{Error, Ranks, Result, Session, evaluate};
 

@@ -175,8 +175,9 @@ impl Session {
 
     /// Adds the gradient of `-Σ weight · log-probability`, with a weight for each token of the last
     /// forward pass. For any loss, a token's weight is minus the loss's slope in its log-probability.
+    /// If the device fails midway, here or in `accumulate`, all of the step's gradients are dropped.
     pub fn backward(&mut self, weights: &[f32]) -> Result<()> {
-        self.executable.backward(weights, None)?;
+        self.executable.backward(weights, None).map_err(|error| self.fail_pass(error))?;
         self.pending.totals.add(self.pending.forwarded);
         Ok(())
     }
@@ -194,7 +195,8 @@ impl Session {
         sum: Option<&mut dyn GradientSum>,
     ) -> Result<f64> {
         self.begin_step();
-        let loss = self.executable.accumulate(batch, weight, sum)?;
+        let loss = self.executable.accumulate(batch, weight, sum);
+        let loss = loss.map_err(|error| self.fail_pass(error))?;
         self.pending.totals.add(Totals::of(batch, loss));
         Ok(loss)
     }
@@ -203,14 +205,22 @@ impl Session {
     /// the gradients. The result's loss is the mean cross-entropy of their tokens. If that or the
     /// gradient is not finite, it fails and drops the gradients, and the weights stay as they are.
     pub fn step(&mut self) -> Result<Step> {
-        let result = self.step_on(&mut Ranks::alone());
-        if result.is_err() {
-            self.pending = Pending::default();
-            for (id, param) in self.program.each_param().filter(|(_, param)| param.trainable) {
-                self.executable.write(ir::Slot::Gradient(id), &vec![0.0; param.elements()])?;
-            }
+        self.step_on(&mut Ranks::alone()).or_else(|error| self.drop_gradients().and(Err(error)))
+    }
+
+    /// A pass that fails midway has added to some gradients and not to others.
+    fn fail_pass(&mut self, error: ir::Error) -> Error {
+        let was_refused = matches!(error, ir::Error::Input(_));
+        let dropped = if was_refused { Ok(()) } else { self.drop_gradients() };
+        dropped.err().unwrap_or_else(|| error.into())
+    }
+
+    fn drop_gradients(&mut self) -> Result<()> {
+        self.pending = Pending::default();
+        for (id, param) in self.program.each_param().filter(|(_, param)| param.trainable) {
+            self.executable.write(ir::Slot::Gradient(id), &vec![0.0; param.elements()])?;
         }
-        result
+        Ok(())
     }
 
     pub(crate) fn step_on(&mut self, ranks: &mut Ranks) -> Result<Step> {

@@ -1,5 +1,4 @@
 //! What a run keeps in its folder. `docs/run-folder.md` gives each format.
 
-pub mod checkpoint;
-pub mod folder;
+pub mod layout;
 pub mod record;

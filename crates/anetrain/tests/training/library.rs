@@ -188,6 +188,26 @@ fn a_device_that_fails_for_good_stops_the_run_and_keeps_the_checkpoint() {
 }
 
 #[test]
+fn a_pass_that_fails_midway_leaves_no_gradients_for_a_step() {
+    let project = Project::new();
+    let two_passes = |driver: Arc<dyn Driver>| {
+        let device = over_driver(driver, DeviceKind::SIM, &DeviceOptions::default());
+        let mut session = model(&project).session(&device, &options(1)).unwrap();
+        let batch = session.batch(&[(&[5, 6, 7, 8], 1)]).unwrap();
+        session.accumulate(&batch, 1.0).unwrap();
+        let second = session.accumulate(&batch, 1.0);
+        (session, second)
+    };
+    let simulator = Simulator::new(Chip::M4);
+    two_passes(Arc::new(simulator.clone())).1.unwrap();
+    let fault = Fault::FailFrom(simulator.counters().evaluations);
+    let (mut session, second) =
+        two_passes(Arc::new(Faulty::new(Arc::new(Simulator::new(Chip::M4)), fault)));
+    assert_eq!(second.unwrap_err().kind(), ErrorKind::Device);
+    assert!(session.step().unwrap_err().to_string().contains("needs a backward pass"));
+}
+
+#[test]
 fn a_refused_program_is_told_once_and_saved_in_the_run() {
     let project = Project::new();
     let driver = Faulty::new(Arc::new(Simulator::new(Chip::M4)), Fault::Refuse);

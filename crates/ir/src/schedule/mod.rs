@@ -40,7 +40,7 @@ pub struct Callee {
     pub call: usize,
     /// Names the layer in messages.
     pub name: String,
-    /// The function's last outputs are no results. They are added to these parameters' gradients.
+    /// The function's last outputs are these parameters' gradients, and are not in `Step::results`.
     pub trained: Vec<ParamId>,
 }
 
@@ -236,7 +236,7 @@ impl Schedule {
 /// For each forward step, the trained parameters that it is the first to read. Its backward step
 /// is then the last to add to their gradients.
 fn last_additions(program: &Program, forward: &[Step]) -> Vec<Vec<ParamId>> {
-    // The classifier's token rows are no operand, and keep this first value.
+    // No step lists the classifier's token rows as an operand, so they default to the last, `Score`.
     let mut first_reader = vec![forward.len() - 1; program.params.len()];
     for (index, step) in forward.iter().enumerate().rev() {
         let params = step.operands.iter().filter(|&&value| value < program.params.len());

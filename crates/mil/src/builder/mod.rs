@@ -14,6 +14,16 @@ use crate::{
     Type, Variable, blob,
 };
 
+/// The name of an input port. Ports bind in order of name (R5), so the number has a fixed width.
+pub fn input_name(index: usize) -> String {
+    format!("in{index:03}")
+}
+
+/// The name of an output port, likewise.
+pub fn output_name(index: usize) -> String {
+    format!("out{index:03}")
+}
+
 /// A program with its weight file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Module {

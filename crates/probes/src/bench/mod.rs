@@ -10,7 +10,7 @@ use anetrain_power::Meter;
 use serde::Serialize;
 
 use self::chain::{Chain, Layer};
-use crate::session::{self, Session};
+use crate::buffers::{self, PortBuffers};
 use crate::trial::Trial;
 
 /// A family of programs to time.
@@ -134,17 +134,17 @@ impl Case {
             return Err(anetrain_mil_eval::refusal(&error).into());
         }
         let start = Instant::now();
-        let model = session::load(driver, &trial.module)?;
+        let model = buffers::load(driver, &trial.module)?;
         let load_ms = milliseconds(start.elapsed());
         let mut lanes = Vec::new();
         for _ in 0..self.in_flight {
-            let session = Session::new(driver, &*model, &trial.inputs)?;
-            let mut request = session.bind(&*model)?;
+            let buffers = PortBuffers::new(driver, &*model, &trial.inputs)?;
+            let mut request = buffers.bind(&*model)?;
             // This call is also the warm-up (R49).
             request.evaluate()?;
-            checked_error(&trial, &session)?;
-            session.outputs[0].clear()?;
-            lanes.push((session, request));
+            checked_error(&trial, &buffers)?;
+            buffers.outputs[0].clear()?;
+            lanes.push((buffers, request));
         }
         let meter = Meter::start(if info.simulated { "cpu" } else { "ane" });
         let start = Instant::now();
@@ -159,8 +159,8 @@ impl Case {
         })?;
         let (ms, power) = (milliseconds(start.elapsed()) / calls.len() as f64, meter.mean(0.0));
         let mut relative_error = 0.0;
-        for (session, _) in &lanes {
-            relative_error = checked_error(&trial, session)?.max(relative_error);
+        for (buffers, _) in &lanes {
+            relative_error = checked_error(&trial, buffers)?.max(relative_error);
         }
         let best_ms = calls.into_iter().map(milliseconds).fold(f64::INFINITY, f64::min);
         let gflops = self.chain.flops() / ms / 1e6;
@@ -168,8 +168,8 @@ impl Case {
     }
 }
 
-fn checked_error(trial: &Trial, session: &Session) -> Result<f64, Failure> {
-    let error = trial.error(&session.read(&trial.expected)?);
+fn checked_error(trial: &Trial, buffers: &PortBuffers) -> Result<f64, Failure> {
+    let error = trial.error(&buffers.read(&trial.expected)?);
     if error <= trial.tolerance { Ok(error) } else { Err(Failure::Wrong(error)) }
 }
 

@@ -1,10 +1,11 @@
 //! Probes of ports, surfaces, requests and weight files.
 
 use anetrain_ane_sys::{Driver, Port, Result, failed};
+use anetrain_mil::{input_name, output_name};
 
 use super::patterns::{ACTIVATION, constant_convolution, expect_product, random_product};
 use super::{Probe, probe};
-use crate::session::{self, Session, input_name};
+use crate::buffers::{self, PortBuffers};
 use crate::tensor::ProbeValues;
 use crate::trial::{Draft, Outputs, Procedure, Trial, once};
 
@@ -72,7 +73,7 @@ fn product_by(d: &mut Draft, procedure: Procedure) {
 }
 
 fn with_predicted_strides(driver: &dyn Driver, trial: &Trial) -> Result<Outputs> {
-    let model = session::load(driver, &trial.module)?;
+    let model = buffers::load(driver, &trial.module)?;
     for port in model.inputs().iter().chain(model.outputs()) {
         let Port { name, element, shape, strides } = port;
         if *strides != Port::predicted(name, *element, *shape).strides {
@@ -91,13 +92,13 @@ fn decoys(trial: &Trial) -> Vec<ProbeValues> {
 }
 
 fn after_other_inputs(driver: &dyn Driver, trial: &Trial) -> Result<Outputs> {
-    let model = session::load(driver, &trial.module)?;
-    let session = Session::new(driver, &*model, &decoys(trial))?;
-    let mut request = session.bind(&*model)?;
+    let model = buffers::load(driver, &trial.module)?;
+    let buffers = PortBuffers::new(driver, &*model, &decoys(trial))?;
+    let mut request = buffers.bind(&*model)?;
     request.evaluate()?;
-    session.write(&trial.inputs)?;
+    buffers.write(&trial.inputs)?;
     request.evaluate()?;
-    session.read(&trial.expected)
+    buffers.read(&trial.expected)
 }
 
 fn twice_alike(driver: &dyn Driver, trial: &Trial) -> Result<Outputs> {
@@ -112,8 +113,8 @@ fn crowded(driver: &dyn Driver, trial: &Trial, count: usize, keep: bool) -> Resu
         let mut mil = anetrain_mil::Builder::new();
         let x = mil.input(&input_name(0), &[1, rows, 1, 32]);
         let y = mil.add(x, x);
-        mil.output(&session::output_name(0), y);
-        let model = session::load(driver, &mil.finish()).map_err(|mut error| {
+        mil.output(&output_name(0), y);
+        let model = buffers::load(driver, &mil.finish()).map_err(|mut error| {
             error.message = format!("program {rows}: {error}");
             error
         })?;
@@ -123,17 +124,17 @@ fn crowded(driver: &dyn Driver, trial: &Trial, count: usize, keep: bool) -> Resu
 }
 
 fn with_one_input_surface(driver: &dyn Driver, trial: &Trial) -> Result<Outputs> {
-    let model = session::load(driver, &trial.module)?;
-    let mut session = Session::new(driver, &*model, &trial.inputs)?;
-    session.inputs[1] = session.inputs[0].clone();
-    session.bind(&*model)?.evaluate()?;
-    session.read(&trial.expected)
+    let model = buffers::load(driver, &trial.module)?;
+    let mut buffers = PortBuffers::new(driver, &*model, &trial.inputs)?;
+    buffers.inputs[1] = buffers.inputs[0].clone();
+    buffers.bind(&*model)?.evaluate()?;
+    buffers.read(&trial.expected)
 }
 
 fn fed_to_itself(driver: &dyn Driver, trial: &Trial) -> Result<Outputs> {
-    let model = session::load(driver, &trial.module)?;
-    let first = Session::new(driver, &*model, &trial.inputs)?;
-    let second = Session { inputs: first.outputs.clone(), outputs: first.inputs.clone() };
+    let model = buffers::load(driver, &trial.module)?;
+    let first = PortBuffers::new(driver, &*model, &trial.inputs)?;
+    let second = PortBuffers { inputs: first.outputs.clone(), outputs: first.inputs.clone() };
     first.bind(&*model)?.evaluate()?;
     second.bind(&*model)?.evaluate()?;
     second.read(&trial.expected)
@@ -141,20 +142,20 @@ fn fed_to_itself(driver: &dyn Driver, trial: &Trial) -> Result<Outputs> {
 
 /// Each request has inputs of its own, and must always give what it gave when it ran alone.
 fn from_two_threads(driver: &dyn Driver, trial: &Trial) -> Result<Outputs> {
-    let model = session::load(driver, &trial.module)?;
+    let model = buffers::load(driver, &trial.module)?;
     let prepare = |inputs: &[ProbeValues]| -> Result<_> {
-        let session = Session::new(driver, &*model, inputs)?;
-        session.bind(&*model)?.evaluate()?;
-        Ok((session.read(&trial.expected)?, session))
+        let buffers = PortBuffers::new(driver, &*model, inputs)?;
+        buffers.bind(&*model)?.evaluate()?;
+        Ok((buffers.read(&trial.expected)?, buffers))
     };
     let (real, decoy) = (prepare(&trial.inputs)?, prepare(&decoys(trial))?);
-    let repeat = |(alone, session): &(Outputs, Session), other: &Session| -> Result<()> {
-        let mut request = session.bind(&*model)?;
+    let repeat = |(alone, buffers): &(Outputs, PortBuffers), other: &PortBuffers| -> Result<()> {
+        let mut request = buffers.bind(&*model)?;
         for _ in 0..20 {
-            session.outputs[0].clear()?;
+            buffers.outputs[0].clear()?;
             request.evaluate()?;
             other.inputs[0].read(&trial.inputs[0])?;
-            if session.read(&trial.expected)? != *alone {
+            if buffers.read(&trial.expected)? != *alone {
                 return Err(failed("a request gave other numbers beside a second one"));
             }
         }

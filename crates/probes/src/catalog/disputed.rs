@@ -1,13 +1,12 @@
 //! Probes of forms that we avoid, because some reports have them work and others do not.
 
-use anetrain_mil::{Builder, DType, Literal, Type};
+use anetrain_mil::{Builder, DType, Literal, Type, input_name};
 
 use super::patterns::{
     ACTIVATION, TABLE_TOLERANCE, causal_attention, causal_mask, expect_convolution, expect_product,
     int8_convolution, random_product, unary,
 };
 use super::{Probe, probe};
-use crate::session::input_name;
 use crate::tensor::{ProbeValues, sum};
 
 pub const AVOIDED: &[Probe] = &[

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anetrain_ane_sys::apple::Survey;
+use anetrain_ane_sys::apple::{Selector, Survey};
 use anetrain_ane_sys::{Driver, DriverError};
 use anetrain_probes::Finding;
 use anetrain_probes::training::GradientCheck;
@@ -63,30 +63,16 @@ pub struct Engine {
     pub selectors: Vec<Selector>,
 }
 
-#[derive(Serialize)]
-pub struct Selector {
-    pub name: String,
-    pub required: bool,
-    pub encoding: Option<String>,
-    pub usable: bool,
-}
-
 impl Engine {
     pub fn new(driver: &Result<Arc<dyn Driver>, DriverError>, survey: Option<Survey>) -> Self {
         let (selectors, facts) = survey.map(|it| (it.selectors, it.device)).unwrap_or_default();
-        let selectors = selectors.into_iter().map(|it| Selector {
-            name: it.name,
-            required: it.required,
-            encoding: it.encoding,
-            usable: it.usable,
-        });
         let facts = facts.into_iter().map(|(name, value)| (name.into(), value.into()));
         Self {
             available: driver.is_ok(),
             reason: driver.as_ref().err().map(ToString::to_string),
             rules: driver.as_ref().ok().map(|driver| driver.info().chip.to_string()),
             device_info: facts.collect(),
-            selectors: selectors.collect(),
+            selectors,
         }
     }
 }

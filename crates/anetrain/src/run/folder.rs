@@ -7,50 +7,13 @@ use std::path::{Path, PathBuf};
 use anetrain_disk as disk;
 use anetrain_events::{End, Event, FILE_NAME as EVENTS, MAX_LINE_BYTES, Outcome, Reader, Writer};
 
+use crate::checkpoint::{self, Checkpoint, Header};
 use crate::options::Settings;
-use crate::store::checkpoint::{self, Checkpoint, Header};
+use crate::store::layout::{ADAPTER, BEST, CHECKPOINT, MODEL, has_saved};
 use crate::store::record::{self, Record};
 use crate::{Error, Result, Session};
 
-const MODEL: &str = "model";
-const ADAPTER: &str = "adapter";
-pub(crate) const BEST: &str = "best";
-const CHECKPOINT: &str = "checkpoint";
 const LOCK: &str = ".lock";
-
-/// The latest weights of the run in `folder`, or `None` if it is not a run's folder.
-pub fn latest_weights(folder: &Path) -> Result<Option<PathBuf>> {
-    if !folder.join(record::FILE_NAME).exists() && !folder.join(EVENTS).exists() {
-        return Ok(None);
-    }
-    match [MODEL, ADAPTER].map(|name| folder.join(name)).into_iter().find(|path| path.is_dir()) {
-        None if folder.join("config.json").exists() => Ok(None),
-        None => Err(Error::run(format!(
-            "the run in {} has saved no model yet; wait for its first save, or resume it",
-            folder.display()
-        ))),
-        latest => Ok(latest),
-    }
-}
-
-/// Whether `path` is among the weights that a run replaces when it trains on.
-pub(crate) fn is_saved_by_a_run(path: &Path) -> bool {
-    path.ancestors().any(|saved| {
-        [MODEL, ADAPTER, BEST].iter().any(|name| saved.ends_with(name))
-            && saved.with_file_name(record::FILE_NAME).exists()
-    })
-}
-
-/// Whether the run in `folder` has completed a save, even if its checkpoint is now gone. Weights
-/// alone do not say so: a kill may have come before the first checkpoint.
-pub(crate) fn has_saved(folder: &Path) -> bool {
-    let has = |name| folder.join(name).exists();
-    let lines = File::open(folder.join(EVENTS)).map(|file| BufReader::new(file).split(b'\n'));
-    let is_save = |line: Vec<u8>| matches!(serde_json::from_slice(&line), Ok(Event::Checkpoint(_)));
-    has(CHECKPOINT)
-        || (has(MODEL) || has(ADAPTER))
-            && lines.map_or(true, |lines| lines.map_while(Result::ok).any(is_save))
-}
 
 /// A folder that no other run can take while this lives. The system lifts the lock on any exit.
 #[derive(Debug)]

@@ -3,19 +3,10 @@
 use std::sync::Arc;
 
 use anetrain_ane_sys::{CompiledProgram, Driver, Port, Request, Result, Surface, failed};
-use anetrain_mil::Module;
+use anetrain_mil::{Module, input_name, output_name};
 use anetrain_mil_eval::{read_port, write_port};
 
 use crate::tensor::ProbeValues;
-
-/// The name of an input. Its fixed width keeps name order and index order the same (R5).
-pub fn input_name(index: usize) -> String {
-    format!("in{index:03}")
-}
-
-pub fn output_name(index: usize) -> String {
-    format!("out{index:03}")
-}
 
 pub fn load(driver: &dyn Driver, module: &Module) -> Result<Box<dyn CompiledProgram>> {
     driver.load(&module.program.to_string(), module.blob.as_deref())
@@ -56,12 +47,12 @@ impl Buffer {
 }
 
 /// A surface for each port of a model.
-pub struct Session {
+pub struct PortBuffers {
     pub inputs: Vec<Buffer>,
     pub outputs: Vec<Buffer>,
 }
 
-impl Session {
+impl PortBuffers {
     /// Makes the surfaces, and fills those of the inputs.
     pub fn new(
         driver: &dyn Driver,
@@ -77,12 +68,12 @@ impl Session {
             }
             ports.iter().map(buffer).collect()
         };
-        let session = Self {
+        let buffers = Self {
             inputs: buffers(model.inputs(), input_name)?,
             outputs: buffers(model.outputs(), output_name)?,
         };
-        session.write(inputs)?;
-        Ok(session)
+        buffers.write(inputs)?;
+        Ok(buffers)
     }
 
     pub fn write(&self, inputs: &[ProbeValues]) -> Result<()> {
