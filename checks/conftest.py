@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from commands import ANETRAIN, ROOT, objects_in
 
+# On a Mac, a check that names no device would otherwise expect the CPU's bits of the engine.
+os.environ["ANETRAIN_ENGINE"] = "off"
+
 
 class Anetrain:
     def __init__(self, binary):

@@ -12,7 +12,7 @@ def fixtures(shared):
     return found
 
 
-@pytest.mark.parametrize("chip", ["m1", "m2", "m3", "m4", "m5"])
+@pytest.mark.parametrize("chip", ["m1", "m2", "m3", "m4", "m5", "m6"])
 def test_every_public_program_passes(anetrain, shared, chip):
     for file in fixtures(shared):
         assert anetrain.json("mil", "check", file, "--chip", chip)[-1]["errors"] == 0

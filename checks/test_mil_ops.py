@@ -32,6 +32,19 @@ def conv(pad_type, torch_pad, strides=(1, 1), dilations=(1, 1), groups=1, kernel
     return "conv", arguments, expected.numpy()
 
 
+def max_pool(pad_type, pad, strides, ceil_mode=False):
+    x = halves(2, 3, 6, 8)
+    expected = F.max_pool2d(torch.tensor(x).float(), (3, 3), strides, pad, ceil_mode=ceil_mode)
+    window = dict(kernel_sizes=[3, 3], strides=strides, pad=[pad * (pad_type == "custom")] * 4)
+    return "max_pool", dict(x=x, pad_type=pad_type, ceil_mode=ceil_mode, **window), expected.numpy()
+
+
+def einsum(equation, *shapes):
+    values = tuple(halves(*shape) for shape in shapes)
+    expected = np.einsum(equation, *(value.astype(np.float64) for value in values))
+    return "einsum", dict(values=values, equation=equation), expected
+
+
 def attention(mask):
     given = dict(query=halves(1, 2, 3, 4), key=halves(1, 2, 5, 4), value=halves(1, 2, 5, 4))
     wide = [torch.tensor(part).float() for part in given.values()]
@@ -41,11 +54,14 @@ def attention(mask):
 
 
 X, POSITIVE, HALF = halves(2, 3, 4, 5), halves(2, 3, 4, 5, low=0.2), np.float16(0.5)
-UNARY = "abs ceil cos erf exp exp2 floor identity relu round sigmoid sign sin square tanh"
+UNARY = (
+    "abs atan ceil cos erf exp exp2 floor identity relu round sigmoid sign sin softplus softsign "
+    "square tanh"
+)
 BINARY = (
     "add sub mul real_div maximum minimum equal not_equal less less_equal greater greater_equal"
 )
-REDUCTIONS = "sum mean max min sum_square l2_norm log_sum_exp"
+REDUCTIONS = "sum mean max min sum_square l1_norm l2_norm log_sum_exp"
 MODES = ["EXACT", "TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"]
 MASKS = dict(begin_mask=[False, False, True, False], end_mask=[False, True, True, False])
 WIDE = X.astype(np.float64)
@@ -65,6 +81,19 @@ CASES = [
     *(("pow", dict(x=POSITIVE, y=y)) for y in [-HALF, np.float16(-1), halves(5)]),
     ("sqrt", dict(x=POSITIVE)),
     ("silu", dict(x=X), F.silu(torch.tensor(WIDE)).numpy()),
+    ("relu6", dict(x=X * 4), (WIDE * 4).clip(0, 6)),
+    ("leaky_relu", dict(x=X, alpha=HALF)),
+    (
+        "l2_norm",
+        dict(x=X, epsilon=HALF),
+        WIDE / np.sqrt((WIDE**2).sum((1, 2, 3), keepdims=True) + 0.5),
+    ),
+    ("cast", dict(x=X * 300, dtype="int16")),
+    max_pool("valid", 0, (2, 1)),
+    max_pool("same", 1, (1, 1)),
+    max_pool("custom", 1, (2, 3), ceil_mode=True),
+    einsum("nchw,nwhu->nchu", (2, 3, 4, 5), (2, 5, 4, 6)),
+    einsum("abc,cbd->abd", (3, 4, 5), (5, 4, 2)),
     ("clip", dict(x=X, alpha=-HALF, beta=HALF)),
     ("select", dict(cond=X[0] > 0, a=X, b=HALF)),
     ("cast", dict(x=X, dtype="fp32")),

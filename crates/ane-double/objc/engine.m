@@ -259,6 +259,8 @@ static BOOL list(NSDictionary *wrappers, BOOL mayBeRead, Bytes *into) {
   if (qos != 21 || !options || !loaded) return misuse(error, @"bad arguments");
   // Stays alive, and so counts as a leak, unless the caller has a pool.
   [[[Tracked alloc] init] autorelease];
+  BUMP("evaluations", 1);
+  while (CELL("hang")) usleep(1000);
   if (![self passes:@"evaluate" call:&evaluations error:error]) return NO;
   NSUInteger inputs = [request->inputs count], outputs = [request->outputs count];
   Bytes from[inputs], to[outputs];

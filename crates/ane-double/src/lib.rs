@@ -74,5 +74,15 @@ pub fn changed_api() -> Options {
 
 fn options(library: &str) -> Options {
     let framework = Path::new(env!("OUT_DIR")).join(library);
-    Options { framework, recompile: false, pause_after_crash: Duration::ZERO }
+    // Test processes do not keep each other off the double.
+    let lock_name = format!("anetrain-double-{}.lock", std::process::id());
+    let (pause_after_crash, pause_after_cancel) = (Duration::ZERO, Duration::ZERO);
+    Options {
+        framework,
+        recompile: false,
+        pause_after_crash,
+        pause_after_cancel,
+        lock_name,
+        ..Options::default()
+    }
 }

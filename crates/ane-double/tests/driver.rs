@@ -188,6 +188,7 @@ fn compile_failures_are_classified_and_only_a_shortage_is_tried_again() {
             (failure(10, "verifyBundleAtPath"), ErrorKind::Refused, "code 10", 1),
             (Value::Null, ErrorKind::Refused, "gave no reason", 1),
             (failure(4097, crash), ErrorKind::CompilerCrashed, "interrupted", 1),
+            (failure(22, "Failed to HandleANELayer"), ErrorKind::Refused, "HandleANELayer", 1),
             (failure(22, "failed to allocate"), ErrorKind::OutOfResources, "allocate", 2),
         ] {
             let text = failing("compile", "compile", json!([reason, reason, reason]));
@@ -238,7 +239,11 @@ fn the_cache_spares_a_compile_unless_it_is_stale_or_switched_off() {
         let text = program("cache").to_string();
         let compiles = |driver| compiles_in(|| assert_eq!(run(driver, &text, None), Ok([10, 20])));
         assert_eq!([compiles(driver), compiles(driver)], [1, 0]);
+        let purges = count(c"purges");
         assert_eq!(with_fault(c"stale_cache", || compiles(driver)), 1);
+        assert_eq!(count(c"purges"), purges + 1);
+        driver.load(&text, None).unwrap().purge();
+        assert_eq!(compiles(driver), 1);
         assert_eq!(with_fault(c"evicted", || compiles(driver)), 1);
 
         let forced = Options { recompile: true, ..known_api() }.open().unwrap();
@@ -352,5 +357,95 @@ fn the_next_load_removes_the_folder_of_a_process_that_died_compiling() {
         let died = child.arg(NAME).env("DIE_COMPILING", "1").output().unwrap();
         assert_eq!((died.status.code(), staging_folders().len()), (Some(9), 1));
         driver.load(&text, None).unwrap();
+    });
+}
+
+/// Runs the test of this name in a process of its own, where it returns true. A stalled driver
+/// unloads nothing, which would spoil the other tests' counts.
+fn is_alone(name: &str) -> bool {
+    if std::env::var_os("ALONE").is_some() {
+        return true;
+    }
+    check(|_| {
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        let done = child.args([name, "--exact"]).env("ALONE", "1").output().unwrap();
+        let printed = String::from_utf8_lossy(&done.stdout);
+        assert!(done.status.success() && printed.contains("1 passed"), "{printed}");
+    });
+    false
+}
+
+fn requests() -> [i64; 4] {
+    [c"compiles", c"loads", c"evaluations", c"programs"].map(count)
+}
+
+#[test]
+fn a_call_that_never_returns_is_abandoned_and_no_request_follows() {
+    if !is_alone("a_call_that_never_returns_is_abandoned_and_no_request_follows") {
+        return;
+    }
+    let driver = Options { longest_call: Duration::from_secs(2), ..known_api() }.open().unwrap();
+    let model = driver.load(&program("hang").to_string(), None).unwrap();
+    let (inputs, outputs) = (surfaces(&*driver, [1, 2]), surfaces(&*driver, [0, 0]));
+    let mut request = model.bind(&inputs, &outputs).unwrap();
+    with_fault(c"hang", || {
+        assert_fails(request.evaluate(), ErrorKind::Stalled, "35 minutes");
+        let before = requests();
+        assert_fails(request.evaluate(), ErrorKind::Stalled, "has taken 2 s");
+        assert_fails(
+            driver.load(&program("next").to_string(), None),
+            ErrorKind::Stalled,
+            "stalled",
+        );
+        assert_fails(inputs[0].write(&mut |_| ()), ErrorKind::Stalled, "stalled");
+        assert_eq!(fill_of(&inputs[1]), 2);
+        drop((request, model));
+        assert_eq!(requests(), before);
+    });
+}
+
+#[test]
+fn a_cancelled_call_is_a_stall_and_is_not_tried_again() {
+    if !is_alone("a_cancelled_call_is_a_stall_and_is_not_tried_again") {
+        return;
+    }
+    for words in ["status=0xf : statusType=0x9 (transient; retry)", "Request cancelled"] {
+        let (driver, before) = (known_api().open().unwrap(), count(c"evaluations"));
+        let text = failing("cancelled", "evaluate", json!([failure(8, words)]));
+        assert_fails(run(&*driver, &text, None), ErrorKind::Stalled, words);
+        assert_fails(run(&*driver, &text, None), ErrorKind::Stalled, words);
+        assert_eq!(count(c"evaluations"), before + 1);
+    }
+}
+
+#[test]
+fn a_cancelled_load_waits_once_and_is_then_a_stall() {
+    check(|_| {
+        let pause_after_cancel = Duration::from_millis(400);
+        let driver = Options { pause_after_cancel, ..known_api() }.open().unwrap();
+        let (cancelled, start) = (failure(8, "Request cancelled"), Instant::now());
+        assert_eq!(run(&*driver, &failing("soon", "load", json!([cancelled])), None), Ok([10, 20]));
+        assert!(start.elapsed() >= pause_after_cancel);
+        let always = failing("always", "load", json!([cancelled, cancelled, cancelled]));
+        assert_fails(driver.load(&always, None), ErrorKind::Stalled, "Request cancelled");
+    });
+}
+
+#[test]
+fn a_second_process_is_refused_the_engine_and_told_who_has_it() {
+    const NAME: &str = "a_second_process_is_refused_the_engine_and_told_who_has_it";
+    if let Ok(lock_name) = std::env::var("HELD_LOCK") {
+        let driver = Options { lock_name, ..known_api() }.open().unwrap();
+        let holder = format!("process {} (driver", std::os::unix::process::parent_id());
+        assert_fails(driver.claim(), ErrorKind::Unavailable, &holder);
+        return assert_fails(driver.load("{}", None), ErrorKind::Unavailable, &holder);
+    }
+    check(|driver| {
+        driver.claim().unwrap();
+        known_api().open().unwrap().claim().unwrap();
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        let done = child.arg(NAME).env("HELD_LOCK", known_api().lock_name).output().unwrap();
+        let printed = String::from_utf8_lossy(&done.stdout);
+        assert!(done.status.success() && printed.contains("1 passed"), "{printed}");
     });
 }

@@ -5,22 +5,14 @@ use anetrain_mil_eval::{Numerics, Products, Ties};
 
 use crate::tables;
 
-/// A product of up to this many terms is followed term by term, such as 64 × 1024 × 64.
-const SMALL_PRODUCT: usize = 1 << 22;
-
 pub(crate) fn numerics(chip: Chip) -> Numerics {
     Numerics {
         ties: Some(match chip {
             Chip::M1 => Ties::Even,
             Chip::M2 | Chip::M3 | Chip::M4 => Ties::Away,
-            Chip::M5 => Ties::Up,
+            Chip::M5 | Chip::M6 => Ties::Up,
         }),
-        products: Products {
-            overflow: 32768.0,
-            flush: chip == Chip::M1,
-            smallest_term: if chip == Chip::M2 { 2f32.powi(-16) } else { 0.0 },
-            small: SMALL_PRODUCT,
-        },
+        products: if chip == Chip::M1 { Products::FlushedFixedPoint } else { Products::FixedPoint },
         without_nan: chip == Chip::M1,
         lossy_slices: chip <= Chip::M2,
         ignores_constant_masks: true,

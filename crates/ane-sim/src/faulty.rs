@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anetrain_ane_sys::{
-    CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, Port, Request, Result, Surface,
-    Surfaces,
+    CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, Port, Result, Surface, Surfaces,
+    stalled,
 };
+use anetrain_mil_eval::{read_port, write_port};
 
 use crate::wrapped::{Hooks, wrap};
 
@@ -27,6 +28,12 @@ pub enum Fault {
     FailOnce(usize),
     /// This call of `evaluate` fails, and so do all after it.
     FailFrom(usize),
+    /// This call of `evaluate` finds the engine stalled, and so do all after it.
+    StallFrom(usize),
+    /// From this call of `evaluate` on, the first output is half of what it should be.
+    HalvesFrom(usize),
+    /// Another process has the engine.
+    InUse,
     /// This call of `surface` fails, and so do all after it.
     NullSurfaceFrom(usize),
     /// The system lacks one of the private classes, so nothing loads.
@@ -92,6 +99,7 @@ impl Driver for Faulty {
             Fault::CompilerCrash => {
                 (ErrorKind::CompilerCrashed, "the connection to com.apple.ANECompilerService broke")
             }
+            Fault::InUse => return self.claim().and(self.inner.load(text, blob)),
             Fault::MissingClass => (ErrorKind::Unavailable, "there is no class _ANEInMemoryModel"),
             _ => {
                 let model = self.inner.load(text, blob)?;
@@ -110,6 +118,15 @@ impl Driver for Faulty {
             _ => self.inner.surface(bytes),
         }
     }
+
+    fn claim(&self) -> Result<()> {
+        match self.state.fault {
+            Fault::InUse => Err(self
+                .state
+                .error(ErrorKind::Unavailable, "process 7 is using the Neural Engine")),
+            _ => self.inner.claim(),
+        }
+    }
 }
 
 struct Spoiler {
@@ -121,6 +138,13 @@ struct Spoiler {
 fn first_equal_pair(ports: &[Port]) -> Option<(usize, usize)> {
     let mut pairs = (0..ports.len()).flat_map(|a| (a + 1..ports.len()).map(move |b| (a, b)));
     pairs.find(|&(a, b)| ports[a].bytes() == ports[b].bytes())
+}
+
+fn halve(port: &Port, surface: &dyn Surface) -> Result<()> {
+    let mut values = vec![0.0; port.shape.iter().product()];
+    read_port(port, surface, &mut values)?;
+    values.iter_mut().for_each(|x| *x /= 2.0);
+    write_port(port, surface, &values)
 }
 
 impl Hooks for Spoiler {
@@ -138,11 +162,19 @@ impl Hooks for Spoiler {
         Ok(())
     }
 
-    fn evaluate(&self, request: &mut dyn Request, outputs: &Surfaces) -> Result<()> {
+    fn evaluate(&self, run: &mut dyn FnMut() -> Result<()>, outputs: &Surfaces) -> Result<()> {
         let has_axis = |size| self.ports.iter().flatten().any(|port| port.shape.contains(&size));
         let (fails, zeros) = match self.state.fault {
             Fault::FailOnce(call) => (self.state.next_call() == call, false),
             Fault::FailFrom(first) => (self.state.next_call() >= first, false),
+            Fault::StallFrom(first) if self.state.next_call() >= first => {
+                self.state.inject();
+                return Err(stalled("an injected fault"));
+            }
+            Fault::HalvesFrom(first) if self.state.next_call() >= first => {
+                self.state.inject();
+                return run().and_then(|()| halve(&self.ports[1][0], &*outputs[0]));
+            }
             Fault::ZerosAtSize(size) => (false, has_axis(size)),
             fault => (false, fault == Fault::Zeros),
         };
@@ -150,7 +182,7 @@ impl Hooks for Spoiler {
             return Err(self.state.error(ErrorKind::Failed, "Program Inference error"));
         }
         if !zeros {
-            return request.evaluate();
+            return run();
         }
         self.state.inject();
         outputs.iter().try_for_each(|surface| surface.write(&mut |bytes| bytes.fill(0)))

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anetrain_ane_sys::{
-    Chip, CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, MemorySurface, Request,
-    Result, Surface, Surfaces, failed,
+    Chip, CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, MemorySurface, Result,
+    Surface, Surfaces, failed,
 };
 use anetrain_mil::{Diagnostic, Limits, Program, check, parse, resolve};
 use anetrain_mil_eval::{Evaluator, refusal};
@@ -22,6 +22,8 @@ pub struct Counters {
     pub loaded_programs: usize,
     /// The calls of `evaluate`.
     pub evaluations: usize,
+    /// The calls of `purge`.
+    pub purges: usize,
     /// The surfaces that have not been dropped.
     pub live_surfaces: usize,
     /// Their total size.
@@ -126,9 +128,13 @@ impl Hooks for Slot {
         Err(failed("a surface comes from another driver"))
     }
 
-    fn evaluate(&self, request: &mut dyn Request, _: &Surfaces) -> Result<()> {
+    fn evaluate(&self, run: &mut dyn FnMut() -> Result<()>, _: &Surfaces) -> Result<()> {
         self.0.update(|counters| counters.evaluations += 1);
-        request.evaluate()
+        run()
+    }
+
+    fn purge(&self) {
+        self.0.update(|counters| counters.purges += 1);
     }
 }
 

@@ -9,8 +9,11 @@ pub(crate) trait Hooks: Send + Sync + 'static {
     /// May refuse or change a request's surfaces.
     fn bind(&self, inputs: &mut Surfaces, outputs: &mut Surfaces) -> Result<()>;
 
-    /// Stands in for `request.evaluate()`.
-    fn evaluate(&self, request: &mut dyn Request, outputs: &Surfaces) -> Result<()>;
+    /// Stands in for a request's evaluation, which `run` makes.
+    fn evaluate(&self, run: &mut dyn FnMut() -> Result<()>, outputs: &Surfaces) -> Result<()>;
+
+    /// Hears that the model is purged from the cache.
+    fn purge(&self) {}
 }
 
 pub(crate) fn wrap(model: Box<dyn CompiledProgram>, hooks: impl Hooks) -> Box<dyn CompiledProgram> {
@@ -37,6 +40,11 @@ impl CompiledProgram for WrappedModel {
         let request = self.model.bind(&inputs, &outputs)?;
         Ok(Box::new(WrappedRequest { request, outputs, hooks: self.hooks.clone() }))
     }
+
+    fn purge(&self) {
+        self.hooks.purge();
+        self.model.purge();
+    }
 }
 
 struct WrappedRequest {
@@ -47,6 +55,13 @@ struct WrappedRequest {
 
 impl Request for WrappedRequest {
     fn evaluate(&mut self) -> Result<()> {
-        self.hooks.evaluate(&mut *self.request, &self.outputs)
+        self.hooks.evaluate(&mut || self.request.evaluate(), &self.outputs)
+    }
+
+    fn evaluate_watching(&mut self) -> Result<Option<String>> {
+        let mut overflow = None;
+        let mut run = || self.request.evaluate_watching().map(|found| overflow = found);
+        self.hooks.evaluate(&mut run, &self.outputs)?;
+        Ok(overflow)
     }
 }

@@ -77,12 +77,12 @@ fn each_op_rounds_to_fp16_where_the_host_does_not() {
 }
 
 #[test]
-fn ties_go_to_even_on_m1_upwards_on_m5_and_away_from_zero_between() {
+fn ties_go_to_even_on_m1_upwards_from_m5_and_away_from_zero_between() {
     let sums = Chip::ALL.map(|chip| {
         run(chip, &[(&[2], &[2048.0, -2048.0]), (&[2], &[1.0, -1.0])], |b, v| b.add(v[0], v[1]))
     });
-    let away = [2050.0, -2050.0];
-    assert_eq!(sums, [[2048.0, -2048.0], away, away, away, [2050.0, -2048.0]]);
+    let (away, up) = ([2050.0, -2050.0], [2050.0, -2048.0]);
+    assert_eq!(sums, [[2048.0, -2048.0], away, away, away, up, up]);
 }
 
 #[test]
@@ -104,12 +104,13 @@ fn a_product_is_infinite_from_32768_while_other_sums_keep_the_full_range() {
 }
 
 #[test]
-fn a_partial_sum_overflows_only_in_a_small_product() {
+fn a_partial_sum_overflows_in_a_product_of_any_size() {
     let up_then_down = [[16.0; 256], [-16.0; 256]].concat();
     for chip in Chip::ALL {
-        assert_eq!(dot(&Simulator::new(chip), 2, &up_then_down, &[16.0]), INF);
+        for size in [2, 128] {
+            assert_eq!(dot(&Simulator::new(chip), size, &up_then_down, &[16.0]), INF);
+        }
     }
-    assert_eq!(dot(&Simulator::new(M4), 128, &up_then_down, &[16.0]), 0.0);
 }
 
 #[test]
@@ -118,19 +119,25 @@ fn m1_flushes_subnormals_in_products_only() {
     for size in [2, 128] {
         assert_eq!(dot(&Simulator::new(M1), size, &[tiny], &[64.0]), 0.0);
         assert_eq!(dot(&Simulator::new(M5), size, &[tiny], &[64.0]), 1.0);
-        let normal = 2f32.powi(-12);
-        assert_eq!(dot(&Simulator::new(M1), size, &[normal], &[normal]), 0.0);
-        assert_eq!(dot(&Simulator::new(M5), size, &[normal], &[normal]), tiny);
+        let one_term = [[2f32.powi(-7)].as_slice(), &[0.0; 511]].concat();
+        assert_eq!(dot(&Simulator::new(M1), size, &one_term, &[2f32.powi(-8)]), 0.0);
+        assert_eq!(dot(&Simulator::new(M5), size, &one_term, &[2f32.powi(-8)]), tiny);
     }
     assert_eq!(run(M1, &[(&[1], &[tiny]), (&[1], &[0.5])], |b, v| b.mul(v[0], v[1])), [tiny / 2.0]);
 }
 
 #[test]
-fn m2_loses_terms_under_two_to_the_minus_16() {
-    let factor = 2f32.powi(-10);
-    assert_eq!(dot(&Simulator::new(M2), 2, &[factor], &[factor]), 0.0);
-    assert_eq!(dot(&Simulator::new(M2), 2, &[factor], &[1.0 / 64.0]), 1.0 / 128.0);
-    assert_eq!(dot(&Simulator::new(M4), 2, &[factor], &[factor]), 2f32.powi(-11));
+fn every_chip_rounds_terms_to_steps_of_two_to_the_minus_16_and_drops_smaller_ones() {
+    let root = 2f32.powi(-8);
+    for chip in Chip::ALL {
+        for size in [2, 128] {
+            let steps =
+                |a: f32, b: f32| 128.0 * dot(&Simulator::new(chip), size, &[a * root], &[b * root]);
+            assert_eq!([steps(1.0, 1.0), steps(1.25, 1.0), steps(1.25, 1.25)], [1.0, 1.0, 2.0]);
+            // Over one step in size, but the exponents add up to -17.
+            assert_eq!(steps(0.875, 1.75), 0.0);
+        }
+    }
 }
 
 #[test]

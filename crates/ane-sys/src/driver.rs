@@ -22,6 +22,12 @@ pub trait Driver: Send + Sync {
 
     /// A zeroed surface of at least `bytes`.
     fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>>;
+
+    /// Takes the engine for the rest of this process's life, or names the process that has it (R48).
+    /// The first `load` does the same.
+    fn claim(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The chip and system behind a driver.
@@ -48,12 +54,21 @@ pub trait CompiledProgram: Send + Sync {
     /// Fixes a surface of this driver to each port, in index order. One surface may serve several
     /// inputs, but an output's surface must appear only once in the request.
     fn bind(&self, inputs: &Surfaces, outputs: &Surfaces) -> Result<Box<dyn Request>>;
+
+    /// Removes the program from the system's cache, so that the next load compiles it afresh (R51).
+    fn purge(&self) {}
 }
 
 /// A model with its surfaces, which it keeps alive. It can run any number of times.
 pub trait Request: Send {
     /// Runs the program and waits for it. Different requests may run on different threads at once.
     fn evaluate(&mut self) -> Result<()>;
+
+    /// Like `evaluate`, and gives the first variable that became infinite or NaN from finite
+    /// operands. The hardware does not tell, so only a driver that computes on the host finds one.
+    fn evaluate_watching(&mut self) -> Result<Option<String>> {
+        self.evaluate().map(|()| None)
+    }
 }
 
 /// Memory that the host and the engine share. Its start is aligned to at least 64 bytes.
@@ -155,10 +170,19 @@ pub fn refused(message: impl Into<String>) -> DriverError {
     DriverError::new(ErrorKind::Refused, message)
 }
 
+/// An error of the kind [`ErrorKind::Stalled`], with what the user can do about this `symptom`.
+pub fn stalled(symptom: &str) -> DriverError {
+    let message = format!(
+        "the Neural Engine has stalled ({symptom}). Leave it alone for 35 minutes or restart the \
+         Mac, as each request can restart its recovery; --device cpu works meanwhile"
+    );
+    DriverError::new(ErrorKind::Stalled, message)
+}
+
 /// The failures that call for different remedies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
-    /// There is no engine, or a framework, class or selector is missing.
+    /// There is no engine, another process has it, or a framework, class or selector is missing.
     Unavailable,
     /// The compiler refused this program. Another form of it may pass.
     Refused,
@@ -166,6 +190,8 @@ pub enum ErrorKind {
     CompilerCrashed,
     /// Too many programs are loaded, or a surface could not be made.
     OutOfResources,
+    /// The engine has stopped answering, and any request would restart its recovery (R53).
+    Stalled,
     /// Binding, locking or evaluating failed.
     Failed,
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anetrain_ane_sys::{Driver, DriverError, Element, Port, Surface};
+use anetrain_ane_sys::{Driver, DriverError, Element, ErrorKind, Port, Surface};
 use anetrain_ir::{Error, Result};
 use anetrain_mil_eval::read_port;
 use half::f16;
@@ -10,7 +10,10 @@ use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use crate::graph::{Shape, padded};
-use crate::scaling::Scale;
+use crate::scaling::{Scale, TARGET};
+
+/// A norm's epsilon is scaled with its input, and must stay in range however small that is.
+pub const HIGHEST_ACTIVATION_EXPONENT: i32 = 14;
 
 /// A surface that holds one tensor, each row padded to 64 bytes (R4). A clone shares the surface.
 #[derive(Clone)]
@@ -38,7 +41,11 @@ pub fn bytes_of(shape: Shape) -> u64 {
 }
 
 pub fn device_error(error: DriverError) -> Error {
-    Error::Device(format!("the Neural Engine's driver failed: {error}"))
+    match error.kind {
+        ErrorKind::Stalled => Error::Stalled(error.message),
+        ErrorKind::Unavailable => Error::Device(format!("{error}; use --device cpu")),
+        _ => Error::Device(format!("the Neural Engine's driver failed: {error}")),
+    }
 }
 
 impl Buffer {
@@ -139,6 +146,19 @@ impl Buffer {
         self.merge(to, source, [0, 0], [source.rows, source.width], <[f16]>::copy_from_slice)
     }
 
+    /// Stores the host's activations, which have `width` channels for each token in turn, at an
+    /// exponent of at most `highest`.
+    pub fn store_tokens(&self, values: &[f32], width: usize, highest: i32) -> Result<ScaledBuffer> {
+        let mut scale = Scale::fitting(amax_of(values), TARGET);
+        scale.exponent = scale.exponent.min(highest);
+        let factor = scale.factor();
+        self.fill(|channel, token| match channel < width {
+            true => values[token * width + channel] * factor,
+            false => 0.0,
+        })?;
+        Ok(ScaledBuffer { buffer: self.clone(), scale })
+    }
+
     pub fn unscaled(&self, amax: f32) -> ScaledBuffer {
         ScaledBuffer { buffer: self.clone(), scale: Scale::unscaled(amax) }
     }
@@ -150,6 +170,12 @@ impl ScaledBuffer {
         let (mut values, factor) = (self.buffer.to_vec()?, self.scale.factor().recip());
         values.iter_mut().for_each(|x| *x *= factor);
         Ok(values)
+    }
+
+    /// The reverse of [`Buffer::store_tokens`].
+    pub fn load_tokens(&self, width: usize) -> Result<Vec<f32>> {
+        let (by_channel, tokens) = (self.to_vec()?, self.buffer.width);
+        Ok((0..tokens * width).map(|at| by_channel[at % width * tokens + at / width]).collect())
     }
 }
 

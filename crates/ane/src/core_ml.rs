@@ -17,10 +17,10 @@ use crate::constants::{constant_classifier, constant_params, logits_function};
 use crate::emit::emit;
 use crate::engine::Engine;
 use crate::graph::{Binary, Constant, Graph, Id, Kind, padded};
-use crate::kernel::{CallSite, Kernel};
+use crate::kernel::{CallSite, Kernel, LARGEST_PRECISE_SCORE};
 use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::{Feed, Geometry, Lowered};
-use crate::scaling::{Aim, Scale, TARGET};
+use crate::scaling::{Aim, Range, Scale, TARGET};
 use crate::sharding::Sharding;
 use crate::{AneOptions, tables};
 
@@ -145,7 +145,8 @@ fn add_calibrated(
     let mut kernel = Kernel::on_cpu(engine, spec, &lowered, &mut tables)?;
     let operands: Vec<ScaledBuffer> = inputs.iter().map(|(_, sample)| sample.clone()).collect();
     // The first run leaves a margin for tensors that it has yet to measure. The second needs none.
-    let mut run = || kernel.run(CallSite { index: 0, name }, &operands, &buffers);
+    let site = CallSite { index: 0, name };
+    let mut run = || kernel.run_in_range(Range::Narrow, site, &operands, &buffers);
     let results = run().and_then(|_| run()).map_err(|error| match error {
         // The kernel's own advice is for a run in training.
         Error::Numeric(_) => Error::Numeric(format!(
@@ -154,6 +155,13 @@ fn add_calibrated(
         )),
         other => other,
     })?;
+    let score = kernel.largest_score(site);
+    if score > LARGEST_PRECISE_SCORE {
+        return Err(Error::Numeric(format!(
+            "the attention scores of {name} reach {score:.0}, too large for the fp16 of a Core ML \
+             package to tell apart; export with `--format hf` or `gguf`"
+        )));
+    }
     let factors = kernel.ports.factors.as_ref().map_or(Ok(Vec::new()), |buffer| buffer.to_vec())?;
 
     let graph = with_fixed_factors(&lowered, |row| factors[row * geometry.seq]);

@@ -44,6 +44,7 @@ pub fn emit(
             Kind::MatMul([left, right]) => builder.matmul(args[0], args[1], *left, *right),
             Kind::Conv => builder.conv(args[0], args[1]),
             Kind::Requantize(scale) => builder.through_int8(args[0], &[*scale]),
+            Kind::Concat => builder.concat(&args, 1),
             Kind::Reshape => builder.reshape(args[0], shape),
             Kind::Transpose(order) => builder.transpose(args[0], order),
             Kind::Slice(begin) => builder.slice_by_size(args[0], begin, shape),

@@ -2,19 +2,21 @@
 
 use std::collections::HashSet;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anetrain_ane_sys::{CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind};
-use anetrain_ir::Result;
+use anetrain_ane_sys::{Chip, CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind};
+use anetrain_ir::{Error, Result};
 use anetrain_mil::Module;
 use anetrain_mil_eval::HostDriver;
 
 use crate::buffer::Buffer;
-use crate::form::Subgraph;
+use crate::emit;
+use crate::form::{Form, Subgraph};
 use crate::graph::Shape;
+use crate::options::AneOptions;
 use crate::partition::Partition;
-use crate::{AneOptions, emit};
+use crate::scaling::Range;
 
 /// After this many crashes of the shared compiler service, it is left alone (R46).
 const MOST_CRASHES: usize = 2;
@@ -25,8 +27,11 @@ pub struct Engine {
     pub options: AneOptions,
     host: HostDriver,
     crashes: AtomicUsize,
+    /// Whether some program slices its inputs on a chip where that overflows (R37).
+    has_lossy_slices: AtomicBool,
     notices: Mutex<Vec<String>>,
-    topics_told: Mutex<HashSet<&'static str>>,
+    /// The layers of which the user has heard that they run on the host.
+    told_on_host: Mutex<HashSet<String>>,
     report_dir: Mutex<Option<PathBuf>>,
 }
 
@@ -40,7 +45,8 @@ impl Engine {
             host: HostDriver::new(),
             crashes: AtomicUsize::new(0),
             notices: Mutex::default(),
-            topics_told: Mutex::default(),
+            told_on_host: Mutex::default(),
+            has_lossy_slices: AtomicBool::new(false),
         })
     }
 
@@ -84,6 +90,17 @@ impl Engine {
         })
     }
 
+    /// Records that a kernel runs in this form.
+    pub fn note_form(&self, form: Form) {
+        let is_lossy = form == Form::Packed && self.info.chip <= Chip::M3;
+        self.has_lossy_slices.fetch_or(is_lossy, Ordering::Relaxed);
+    }
+
+    /// One kernel's results are another's inputs, so all have the same range.
+    pub fn range(&self) -> Range {
+        if self.has_lossy_slices.load(Ordering::Relaxed) { Range::Narrow } else { Range::Wide }
+    }
+
     /// Frees the f32 memory that the self-check's reference runs took.
     pub fn free_scratch(&self) {
         self.host.free_scratch();
@@ -93,18 +110,38 @@ impl Engine {
         self.notices.lock().unwrap_or_else(PoisonError::into_inner).push(notice);
     }
 
-    pub fn notify_once(&self, topic: &'static str, notice: impl FnOnce() -> String) {
-        if self.topics_told.lock().unwrap_or_else(PoisonError::into_inner).insert(topic) {
-            self.notify(notice());
+    /// Tells the user, once, that a layer's attention moves to the host. `--strict` forbids it.
+    pub fn allow_attention_on_host(&self, layer: &str) -> Result<()> {
+        let cause =
+            format!("the attention scores of {layer}, or their operands, are too large for fp16");
+        if self.options.strict {
+            return Err(Error::Numeric(format!(
+                "{cause}. Without --strict that layer would run on the CPU; lower --lr if the run is diverging"
+            )));
         }
+        if self.told_on_host.lock().unwrap_or_else(PoisonError::into_inner).insert(layer.into()) {
+            self.notify(format!("{cause}, so that layer's attention runs in f32 on the CPU"));
+        }
+        Ok(())
     }
 
     pub fn take_notices(&self) -> Vec<String> {
         std::mem::take(&mut self.notices.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Writes the MIL of a kernel's partitions, and returns the folder.
+    /// Writes the MIL of a kernel's partitions, and returns a sentence that says where.
     pub fn save_sources<'a>(
+        &self,
+        name: &str,
+        partitions: impl Iterator<Item = &'a Partition>,
+    ) -> String {
+        match self.write_sources(name, partitions) {
+            Ok(folder) => format!("Its MIL is saved in {}", folder.display()),
+            Err(error) => format!("Its MIL could not be saved ({error})"),
+        }
+    }
+
+    fn write_sources<'a>(
         &self,
         name: &str,
         partitions: impl Iterator<Item = &'a Partition>,

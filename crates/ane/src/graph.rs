@@ -68,6 +68,8 @@ pub enum Kind {
     Transpose([usize; 4]),
     /// Starts here, and has the node's shape.
     Slice([usize; 4]),
+    /// Joins its arguments along the channels.
+    Concat,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -8,16 +8,20 @@ use anetrain_ir::{Error, Placement, Result};
 use half::f16;
 
 use crate::buffer::{Buffer, ScaledBuffer};
+use crate::compare::{relative_error, typical_token_error};
 use crate::engine::Engine;
 use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::{Feed, Lowered};
 use crate::partition::Partition;
 use crate::runner::{Failure, Runner};
-use crate::scaling::{Amaxes, OutOfRange, Scale, Scaling};
+use crate::scaling::{Amaxes, OutOfRange, Range, Scale, Scaling};
 use crate::tables::Tables;
 
-/// From here on, fp16 rounds in steps of 0.25 or more.
-const LARGEST_PRECISE_SCORE: f32 = 256.0;
+/// From here on, fp16 rounds a score in steps of 1/16, which moves its weight by up to 3%.
+pub const LARGEST_PRECISE_SCORE: f32 = 64.0;
+/// A large query bias multiplies every earlier rounding error too. In small Qwen2
+/// models, gradients were 2% off with scores of about 35, and 16% with scores of about 50.
+const LARGEST_PRECISE_BIASED_SCORE: f32 = 24.0;
 
 /// One of the places that call a kernel, such as a layer. Each has scales of its own.
 #[derive(Clone, Copy)]
@@ -30,6 +34,16 @@ pub struct CallSite<'a> {
 /// A kernel's amaxes, by site.
 pub type History = BTreeMap<usize, Amaxes>;
 
+/// How far one call's results were from those of the same call on the CPU.
+pub struct Sample {
+    /// The name of the call's site.
+    pub site: String,
+    /// The worst result's relative error in norm.
+    pub error: f64,
+    /// The worst result's error on its median token.
+    pub typical_token_error: f64,
+}
+
 pub struct Kernel {
     pub spec: KernelSpec,
     pub history: History,
@@ -40,9 +54,14 @@ pub struct Kernel {
     pub engine_time: Duration,
     /// What it took on the CPU.
     pub cpu_time: Duration,
+    /// The sites whose next call is repeated on the CPU, and what came of such calls.
+    pub sites_to_sample: Vec<usize>,
+    pub samples: Vec<Sample>,
+    /// Whether it has left the engine for good, as it was wrong on real values.
+    pub is_rejected: bool,
     pub ports: Ports,
     scaling: Scaling,
-    engine: Arc<Engine>,
+    pub engine: Arc<Engine>,
 }
 
 /// The buffers that a kernel adds to its caller's.
@@ -109,41 +128,92 @@ impl Kernel {
             spare: None,
             engine_time: Duration::ZERO,
             cpu_time: Duration::ZERO,
+            sites_to_sample: Vec::new(),
+            samples: Vec::new(),
+            is_rejected: false,
             ports: Ports { extras, factors, amax_outputs },
             scaling: lowered.scaling.clone(),
             engine: engine.clone(),
         })
     }
 
-    /// Like [`Kernel::run_in_range`], and tells the user if attention has lost its precision.
+    /// Fills `results`, as often as it takes to find scales at which every value is sound.
     pub fn run(
         &mut self,
         site: CallSite<'_>,
         operands: &[ScaledBuffer],
         results: &[Buffer],
     ) -> Result<Vec<ScaledBuffer>> {
-        let results = self.run_in_range(site, operands, results)?;
-        let score = self.scaling.largest_score(&self.history[&site.index]);
-        if score > LARGEST_PRECISE_SCORE && !self.is_on_cpu() {
-            self.engine.notify_once("scores", || {
-                format!(
-                    "attention scores in {} reach {score:.0}, where fp16 rounds in steps of 0.25 \
-                     or more. Results and gradients can be off by 10% or more; --device cpu has \
-                     no such error",
-                    site.name
-                )
-            });
-        }
+        let results = self.run_in_range(self.engine.range(), site, operands, results)?;
+        self.sample(site, operands, &results)?;
         Ok(results)
     }
 
-    /// Fills `results`, as often as it takes to find scales at which every value is sound.
-    pub fn run_in_range(
+    /// The same, or `None` if the kernel has attention whose scores fp16 cannot hold or resolve.
+    pub fn run_if_precise(
         &mut self,
         site: CallSite<'_>,
         operands: &[ScaledBuffer],
         results: &[Buffer],
+    ) -> Result<Option<Vec<ScaledBuffer>>> {
+        let results = match self.run_in_range(self.engine.range(), site, operands, results) {
+            Err(Error::Numeric(_)) if !self.scaling.scores.is_empty() => return Ok(None),
+            results => results?,
+        };
+        let limit = match self.scaling.has_biased_scores {
+            true => LARGEST_PRECISE_BIASED_SCORE,
+            false => LARGEST_PRECISE_SCORE,
+        };
+        if self.largest_score(site) > limit {
+            self.history.remove(&site.index);
+            return Ok(None);
+        }
+        self.sample(site, operands, &results)?;
+        Ok(Some(results))
+    }
+
+    /// The largest attention score in the site's last call.
+    pub fn largest_score(&self, site: CallSite<'_>) -> f32 {
+        self.scaling.largest_score(&self.history[&site.index])
+    }
+
+    /// Repeats the last call on the CPU, with the same factors, if its site is to be sampled.
+    fn sample(
+        &mut self,
+        site: CallSite<'_>,
+        operands: &[ScaledBuffer],
+        results: &[ScaledBuffer],
+    ) -> Result<()> {
+        let is_due = self.sites_to_sample.contains(&site.index) && !self.is_on_cpu();
+        let Some(cpu) = self.spare.as_mut().filter(|_| is_due) else { return Ok(()) };
+        self.sites_to_sample.retain(|&index| index != site.index);
+        let expected = self.engine.buffers(&cpu.partition.lowered.result_shapes())?;
+        let call = |cpu: &mut Runner| self.ports.call(cpu, operands, &expected);
+        call_or_rebuild(&self.engine, &self.spec.name, cpu, call)?;
+        cpu.forget_requests();
+        let mut sample = Sample { site: site.name.into(), error: 0.0, typical_token_error: 0.0 };
+        let actual = self.spec.comparable(results.iter().map(|result| &result.buffer))?;
+        let widths = expected.iter().map(|buffer| buffer.width);
+        for ((actual, expected), tokens) in
+            actual.iter().zip(&self.spec.comparable(&expected)?).zip(widths)
+        {
+            sample.error = sample.error.max(relative_error(actual, expected));
+            let typical = typical_token_error(actual, expected, tokens);
+            sample.typical_token_error = sample.typical_token_error.max(typical);
+        }
+        self.samples.push(sample);
+        Ok(())
+    }
+
+    /// Like [`Kernel::run`], in a range of the caller's choice and with no sample.
+    pub fn run_in_range(
+        &mut self,
+        range: Range,
+        site: CallSite<'_>,
+        operands: &[ScaledBuffer],
+        results: &[Buffer],
     ) -> Result<Vec<ScaledBuffer>> {
+        self.scaling.range = range;
         let Self { spec, history, runner, ports, scaling, engine, .. } = self;
         let nearest = history.iter().min_by_key(|(index, _)| index.abs_diff(site.index));
         let mut amaxes = nearest.map(|(_, amaxes)| amaxes.clone()).unwrap_or_default();
@@ -188,6 +258,15 @@ impl Kernel {
         }
     }
 
+    /// Moves to the CPU for good.
+    pub fn reject(&mut self) {
+        self.move_to(true);
+        if let Some(on_engine) = self.spare.take() {
+            on_engine.purge();
+        }
+        self.is_rejected = true;
+    }
+
     /// Takes the amaxes of an earlier process, unless they are for another program.
     pub fn restore(&mut self, history: History) {
         let is_sound = |amaxes: &Amaxes| {
@@ -216,6 +295,7 @@ fn call_or_rebuild(
         Err(Failure::Fatal(error)) => return Err(error),
         Err(Failure::Program(error)) => error,
     };
+    runner.purge();
     match runner.reload(engine).and_then(|()| call(runner)) {
         Ok(()) => {
             engine.notify(format!(
@@ -226,8 +306,7 @@ fn call_or_rebuild(
         Err(Failure::Fatal(error)) => Err(error),
         Err(Failure::Program(second)) => Err(Error::Device(format!(
             "program {name} failed on {} ({first}), and again when rebuilt ({second}); \
-             close other programs that use the Neural Engine, set ANETRAIN_RECOMPILE=1 to pass \
-             over the system's cache, or use --device cpu",
+             close other programs that use the Neural Engine, or use --device cpu",
             engine.machine()
         ))),
     }

@@ -9,6 +9,7 @@
 //! Internal to anetrain: nothing here is a stable interface.
 
 mod buffer;
+mod compare;
 mod constants;
 mod core_ml;
 mod decode;
@@ -16,6 +17,7 @@ mod emit;
 mod engine;
 mod form;
 mod graph;
+mod host;
 mod host_passes;
 mod kernel;
 mod kernel_spec;

@@ -15,16 +15,14 @@ use anetrain_kernels::sum_of_squares;
 use half::f16;
 use rayon::prelude::*;
 
-use crate::buffer::{Buffer, ScaledBuffer, add_widened, amax_of, narrow};
+use crate::buffer::{ScaledBuffer, add_widened, amax_of, narrow};
 use crate::engine::Engine;
 use crate::graph::padded;
-use crate::scaling::{Scale, TARGET, WEIGHT_TARGET};
+use crate::scaling::{Scale, WEIGHT_TARGET};
 use crate::sharding::Sharding;
 
 /// Elements in a block: its weights, gradients and moments together fill 128 kB.
 const BLOCK: usize = 8192;
-/// A norm's epsilon is scaled with its input, and must stay in range however small that is.
-const HIGHEST_EMBEDDING_EXPONENT: i32 = 14;
 
 impl Sharding {
     /// The elements of one block: in the master, and in a surface.
@@ -48,7 +46,8 @@ pub struct Parameter {
     param: Param,
     sharding: Sharding,
     pub shards: Vec<ScaledBuffer>,
-    /// Empty for a frozen parameter, which lives only in fp16.
+    /// Empty for a frozen matrix, which lives only in fp16. Attention on the host needs a large bias
+    /// in full.
     master: Vec<f32>,
     /// `None` for a frozen parameter. Both lanes of the backward pass reach it, so it has a lock.
     training: Option<Mutex<Training>>,
@@ -75,7 +74,8 @@ impl Parameter {
         let training = optimizer.filter(|_| param.trainable).map(training).transpose()?;
         let shard = |_| Ok(engine.buffer(sharding.shape(param.ty))?.unscaled(0.0));
         let shards = (0..sharding.count()).map(shard).collect::<Result<_>>()?;
-        let master = vec![0.0; if training.is_some() { param.elements() } else { 0 }];
+        let is_kept = training.is_some() || matches!(param.ty, Type::Vector(_));
+        let master = vec![0.0; if is_kept { param.elements() } else { 0 }];
         Ok(Self { param: param.clone(), sharding, shards, master, training })
     }
 
@@ -94,7 +94,7 @@ impl Parameter {
     }
 
     pub fn is_trained(&self) -> bool {
-        !self.master.is_empty()
+        self.training.is_some()
     }
 
     /// `slot` has passed [`Slot::check`].
@@ -135,7 +135,7 @@ impl Parameter {
     fn read_rows(&self, rows: impl IntoIterator<Item = usize>, into: &mut [f32]) -> Result<()> {
         let Sharding { columns, shard_rows, .. } = self.sharding;
         for (row, into) in rows.into_iter().zip(into.chunks_mut(columns)) {
-            if self.is_trained() {
+            if !self.master.is_empty() {
                 into.copy_from_slice(&self.master[row * columns..][..columns]);
             } else {
                 let ScaledBuffer { buffer, scale } = &self.shards[row / shard_rows];
@@ -170,19 +170,18 @@ impl Parameter {
         Ok(())
     }
 
-    /// Writes the rows for `tokens` into the columns of `into`.
-    pub fn embed(&self, tokens: &[u32], into: &Buffer) -> Result<ScaledBuffer> {
-        let width = self.sharding.columns;
-        let mut rows = vec![0.0; tokens.len() * width];
+    /// The rows for `tokens`, one after another.
+    pub fn embed(&self, tokens: &[u32]) -> Result<Vec<f32>> {
+        let mut rows = vec![0.0; tokens.len() * self.sharding.columns];
         self.read_rows(tokens.iter().map(|&token| token as usize), &mut rows)?;
-        let mut scale = Scale::fitting(amax_of(&rows), TARGET);
-        scale.exponent = scale.exponent.min(HIGHEST_EMBEDDING_EXPONENT);
-        let factor = scale.factor();
-        into.fill(|channel, token| match channel < width {
-            true => rows[token * width + channel] * factor,
-            false => 0.0,
-        })?;
-        Ok(ScaledBuffer { buffer: into.clone(), scale })
+        Ok(rows)
+    }
+
+    /// The whole weight, as precisely as it is kept.
+    pub fn values(&self) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.param.elements()];
+        self.read_rows(0..self.sharding.rows, &mut values)?;
+        Ok(values)
     }
 
     /// The gradient of [`Parameter::embed`]: adds each column, times `weight`, to its token's row, if

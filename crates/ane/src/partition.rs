@@ -111,6 +111,7 @@ impl Partition {
         for subgraph in &self.subgraphs {
             if subgraph.packing.is_some() {
                 copied.extend(&subgraph.inputs);
+                copied.extend(subgraph.outputs.iter().filter(|_| subgraph.outputs.len() > 1));
             } else if subgraph.on_host && self.form.is_some() {
                 copied.extend(subgraph.inputs.iter().chain(&subgraph.outputs));
             }

@@ -11,7 +11,7 @@ use anetrain_ir::Result;
 use anetrain_mil::{input_name, output_name};
 use half::f16;
 
-use crate::buffer::{Buffer, rows_of};
+use crate::buffer::{Buffer, device_error, rows_of};
 use crate::engine::Engine;
 use crate::form::{Endpoint, Subgraph};
 use crate::graph::Shape;
@@ -32,6 +32,19 @@ impl From<anetrain_ir::Error> for Failure {
     }
 }
 
+impl From<DriverError> for Failure {
+    fn from(error: DriverError) -> Self {
+        match error.kind {
+            // Each further request would restart a stalled engine's recovery (R53).
+            ErrorKind::Stalled | ErrorKind::Unavailable => Failure::Fatal(device_error(error)),
+            ErrorKind::Refused
+            | ErrorKind::CompilerCrashed
+            | ErrorKind::OutOfResources
+            | ErrorKind::Failed => Failure::Program(error),
+        }
+    }
+}
+
 pub struct Runner {
     pub partition: Partition,
     programs: Vec<Loaded>,
@@ -46,7 +59,9 @@ struct Loaded {
     /// In the driver's order.
     inputs: Vec<Binding>,
     outputs: Vec<Binding>,
+    /// The one input and the one output of a program of the packed form.
     packed: Option<Buffer>,
+    stacked: Option<Buffer>,
 }
 
 /// One port of a compiled program.
@@ -78,6 +93,11 @@ impl Runner {
             self.partition.subgraphs.iter().map(|subgraph| Loaded::new(engine, subgraph));
         self.programs = programs.collect::<Result<_, _>>()?;
         Ok(())
+    }
+
+    /// Removes the programs from the system's cache, which can hold a bad build (R51).
+    pub fn purge(&self) {
+        self.programs.iter().for_each(|program| program.model.purge());
     }
 
     /// Lets go of every buffer that a call has been given.
@@ -156,21 +176,23 @@ fn add(sums: &mut [f16], terms: &[f16]) {
 
 impl Loaded {
     fn new(engine: &Engine, subgraph: &Subgraph) -> Result<Self, Failure> {
-        let model = engine.compile(subgraph).map_err(Failure::Program)?;
+        let model = engine.compile(subgraph)?;
         let binding = |ports: &[Port], shapes: Vec<Shape>, name: fn(usize) -> String| {
             bindings(engine, ports, &shapes, name).map_err(Failure::Program)
         };
         let inputs = binding(model.inputs(), subgraph.graph.input_shapes(), input_name)?;
         let outputs = binding(model.outputs(), subgraph.graph.output_shapes(), output_name)?;
         let packed = subgraph.packing.as_ref().map(|packing| engine.buffer(packing.shape));
-        Ok(Self { requests: HashMap::new(), model, inputs, outputs, packed: packed.transpose()? })
+        let stacked = subgraph.stacked_shape().map(|shape| engine.buffer(shape));
+        let (packed, stacked) = (packed.transpose()?, stacked.transpose()?);
+        Ok(Self { requests: HashMap::new(), model, inputs, outputs, packed, stacked })
     }
 
     fn run<'a>(
         &'a mut self,
         subgraph: &Subgraph,
         mut inputs: Vec<&'a Buffer>,
-        outputs: Vec<&Buffer>,
+        results: Vec<&Buffer>,
     ) -> Result<(), Failure> {
         if let (Some(packed), Some(packing)) = (&self.packed, &subgraph.packing) {
             for (input, &corner) in inputs.iter().zip(&packing.corners) {
@@ -178,6 +200,8 @@ impl Loaded {
             }
             inputs = vec![packed];
         }
+        let outputs =
+            self.stacked.as_ref().map_or_else(|| results.clone(), |stacked| vec![stacked]);
         let surfaces = |bindings: &[Binding], buffers: &[&Buffer]| -> Vec<Arc<dyn Surface>> {
             let surface = |binding: &Binding| match &binding.staging {
                 Some((_, own)) => own.clone(),
@@ -189,7 +213,7 @@ impl Loaded {
             (surfaces(&self.inputs, &inputs), surfaces(&self.outputs, &outputs));
         let key =
             sources.iter().chain(&targets).map(|surface| Arc::as_ptr(surface).addr()).collect();
-        let evaluate = || {
+        let evaluate = || -> Result<(), DriverError> {
             self.inputs.iter().try_for_each(|binding| binding.copy(inputs[binding.index], true))?;
             let request = match self.requests.entry(key) {
                 Entry::Occupied(known) => known.into_mut(),
@@ -198,7 +222,21 @@ impl Loaded {
             request.evaluate()?;
             self.outputs.iter().try_for_each(|binding| binding.copy(outputs[binding.index], false))
         };
-        evaluate().map_err(Failure::Program)
+        evaluate()?;
+        if let Some(stacked) = &self.stacked {
+            let mut row = 0;
+            for result in results {
+                result.merge(
+                    [0, 0],
+                    stacked,
+                    [row, 0],
+                    [result.rows, result.width],
+                    <[f16]>::copy_from_slice,
+                )?;
+                row += result.rows;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -8,16 +8,17 @@ use std::time::{Duration, Instant};
 
 use anetrain_ane_sys::{DriverError, ErrorKind};
 use anetrain_ir::{Error, Result};
-use anetrain_kernels::sum_of_squares;
 
-use crate::buffer::{Buffer, ScaledBuffer, amax_of, device_error};
+use crate::buffer::{Buffer, ScaledBuffer, amax_of};
+use crate::compare::relative_error;
 use crate::engine::Engine;
 use crate::form::Form;
-use crate::kernel::{CallSite, Kernel, Ports};
+use crate::kernel::{CallSite, Kernel};
 use crate::kernel_spec::KernelSpec;
 use crate::lower::{Feed, Input, Lowered};
 use crate::partition::Partition;
 use crate::runner::{Failure, Runner};
+use crate::scaling::Range;
 use crate::tables::Tables;
 
 /// The relative error allowed in a result. Rounding to fp16 gives about 0.1%, int8 codes that
@@ -36,18 +37,18 @@ pub fn checked_kernel(
     let mut rejections: Vec<(Partition, String)> = Vec::new();
     for form in engine.options.form.ladder() {
         let mut runner = Runner::new(Partition::new(&kernel.spec, &lowered, Some(form)));
-        let verdict =
-            runner.load(engine).and_then(|()| probe.compare(engine, &kernel.ports, &mut runner));
+        let verdict = runner.load(engine).and_then(|()| probe.compare(&kernel, &mut runner));
         let error = match verdict {
             Ok(time) => {
                 kernel.engine_time = time;
+                engine.note_form(form);
                 kernel.spare = Some(std::mem::replace(&mut kernel.runner, runner));
                 break;
             }
-            Err(Failure::Program(error)) if error.kind != ErrorKind::Unavailable => error,
-            Err(Failure::Program(error)) => return Err(device_error(error)),
+            Err(Failure::Program(error)) => error,
             Err(Failure::Fatal(error)) => return Err(error),
         };
+        runner.purge();
         rejections.push((runner.partition, error.message));
         // A plainer form is more programs, which helps neither a full engine nor a dead compiler.
         if matches!(error.kind, ErrorKind::OutOfResources | ErrorKind::CompilerCrashed) {
@@ -58,6 +59,7 @@ pub fn checked_kernel(
     Ok(kernel)
 }
 
+/// Tells of the forms that failed, or fails under `--strict` if none is `accepted`.
 fn report(
     engine: &Engine,
     name: &str,
@@ -71,10 +73,7 @@ fn report(
         format!("{} form: {why}", partition.form.unwrap_or_default())
     };
     let reasons = rejections.iter().map(describe).collect::<Vec<_>>().join("; ");
-    let saved = match engine.save_sources(name, rejections.iter().map(|(partition, _)| partition)) {
-        Ok(folder) => format!("Its MIL is saved in {}", folder.display()),
-        Err(error) => format!("Its MIL could not be saved ({error})"),
-    };
+    let saved = engine.save_sources(name, rejections.iter().map(|(partition, _)| partition));
     let failed =
         format!("program {name} failed its self-check on {} ({reasons})", engine.machine());
     match accepted {
@@ -100,32 +99,28 @@ struct Probe {
 }
 
 impl Probe {
-    /// Leaves the kernel's factors at values that suit the probe.
+    /// Leaves the kernel's factors at values that suit the probe, in every form.
     fn new(engine: &Engine, kernel: &mut Kernel, lowered: &Lowered) -> Result<Self> {
         let operands = lowered.inputs.iter().filter(|input| matches!(input.feed, Feed::Operand(_)));
         let operands = operands.zip(1..).map(|(input, seed)| random(engine, input, seed));
         let operands = operands.collect::<Result<Vec<_>>>()?;
         let results = engine.buffers(&lowered.result_shapes())?;
         let site = CallSite { index: 0, name: "the self-check's probe" };
-        kernel.run_in_range(site, &operands, &results)?;
+        kernel.run_in_range(Range::Narrow, site, &operands, &results)?;
         if !engine.info.simulated {
             let start = Instant::now();
-            kernel.run_in_range(site, &operands, &results)?;
+            kernel.run_in_range(Range::Narrow, site, &operands, &results)?;
             kernel.cpu_time = start.elapsed();
         }
         kernel.history.clear();
         kernel.runner.forget_requests();
-        let expected = results.iter().map(Buffer::to_vec).collect::<Result<_>>()?;
+        let expected = kernel.spec.comparable(&results)?;
         Ok(Self { expected, expected_amaxes: kernel.ports.amaxes()?, operands, results })
     }
 
     /// Returns the time of a call, if the runner gives the expected results.
-    fn compare(
-        &self,
-        engine: &Engine,
-        ports: &Ports,
-        runner: &mut Runner,
-    ) -> Result<Duration, Failure> {
+    fn compare(&self, kernel: &Kernel, runner: &mut Runner) -> Result<Duration, Failure> {
+        let Kernel { engine, ports, spec, .. } = kernel;
         // Otherwise a program that wrote nothing would pass.
         self.results.iter().chain(&ports.amax_outputs).try_for_each(Buffer::clear)?;
         let mut time = Duration::ZERO;
@@ -138,9 +133,10 @@ impl Probe {
         runner.forget_requests();
         let mismatch =
             |what: String| Err(Failure::Program(DriverError::new(ErrorKind::Failed, what)));
-        for (index, (result, expected)) in self.results.iter().zip(&self.expected).enumerate() {
-            let error = relative_error(&result.to_vec()?, expected);
-            if error.is_nan() || error > TOLERANCE {
+        let results = spec.comparable(&self.results)?;
+        for (index, (result, expected)) in results.iter().zip(&self.expected).enumerate() {
+            let error = relative_error(result, expected);
+            if error > TOLERANCE {
                 let percent = 100.0 * error;
                 return mismatch(format!("result {index} differs from the CPU's by {percent:.0}%"));
             }
@@ -171,10 +167,4 @@ fn random(engine: &Engine, input: &Input, seed: u64) -> Result<ScaledBuffer> {
         low + (high - low) * bits as f32 / (1 << 24) as f32
     })?;
     Ok(buffer.unscaled(half::f16::from_f32(amax_of(&[low, high])).to_f32()))
-}
-
-fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
-    let differences: Vec<f32> = actual.iter().zip(expected).map(|(a, b)| a - b).collect();
-    let (error, size) = (sum_of_squares(&differences), sum_of_squares(expected));
-    if error == 0.0 { 0.0 } else { (error / size).sqrt() }
 }

@@ -16,8 +16,10 @@ pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column:
     };
     match *table {
         Table::Cosines(ref rotation) => sin_cos(rotation).1 as f32,
+        Table::CosinesLessOne(ref rotation) => (sin_cos(rotation).1 - 1.0) as f32,
         Table::Sines(ref rotation) => sin_cos(rotation).0 as f32,
-        Table::QuarterTurn(size) => {
+        Table::QuarterTurn { size, .. } => {
+            let row = row % padded(size);
             flag(row < size && column + size / 2 == row)
                 - flag(column < size && row + size / 2 == column)
         }

@@ -6,13 +6,13 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use anetrain_ane::{Ane, AneOptions, Form};
-use anetrain_ane_sys::{Chip, Driver, apple};
+use anetrain_ane_sys::{Chip, Driver, DriverError, apple};
 
 use crate::options::from_names;
 use crate::{Error, Result};
 
 /// A device by name, as `--device` takes it: `auto`, `ane`, `cpu`, `gpu`, `sim`, or `sim:m1` to
-/// `sim:m5`.
+/// `sim:m6`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DeviceKind(pub(crate) Kind);
 
@@ -57,7 +57,7 @@ impl FromStr for DeviceKind {
             ("gpu", _) => Ok(Self::GPU),
             ("sim", _) => Ok(Self::SIM),
             _ => Err(Error::options(format!(
-                "unknown device {name:?}; use auto, ane, cpu, gpu, sim, or sim:m1 to sim:m5"
+                "unknown device {name:?}; use auto, ane, cpu, gpu, sim, or sim:m1 to sim:m6"
             ))),
         }
     }
@@ -143,19 +143,13 @@ impl Device {
     /// Opens a device. Only [`DeviceKind::AUTO`] ever settles for another one.
     pub fn with_options(kind: DeviceKind, options: &DeviceOptions) -> Result<Self> {
         let mut notice = None;
-        let (opened, inner) = match kind.0 {
-            Kind::Cpu => (kind, cpu()),
-            Kind::Gpu => (kind, gpu(&mut notice)?),
-            Kind::Ane | Kind::Sim(_) => (kind, ane(driver(kind)?, options)),
-            Kind::Auto => match apple::open() {
-                Ok(driver) => (DeviceKind::ANE, ane(driver, options)),
-                Err(reason) => {
-                    notice = Some(format!("Using the CPU, with no Neural Engine: {reason}."));
-                    (DeviceKind::CPU, cpu())
-                }
-            },
+        let inner = match kind.0 {
+            Kind::Cpu => cpu(),
+            Kind::Gpu => gpu(&mut notice)?,
+            Kind::Ane | Kind::Sim(_) => ane(driver(kind)?, options),
+            Kind::Auto => return Ok(automatic(apple::open(), options)),
         };
-        Ok(Self { inner, kind: opened, notice, request: (kind, options.clone()) })
+        Ok(Self { inner, kind, notice, request: (kind, options.clone()) })
     }
 
     /// The device that was opened, which is never [`DeviceKind::AUTO`].
@@ -179,6 +173,17 @@ impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Device({})", self.kind)
     }
+}
+
+/// The Neural Engine if it opened and no other process has it, and else the CPU.
+pub fn automatic(engine: Result<Arc<dyn Driver>, DriverError>, options: &DeviceOptions) -> Device {
+    let on_cpu = |notice| (cpu(), DeviceKind::CPU, Some(notice));
+    let (inner, kind, notice) = match engine.map(|driver| driver.claim().map(|()| driver)) {
+        Ok(Ok(driver)) => (ane(driver, options), DeviceKind::ANE, None),
+        Ok(Err(holder)) => on_cpu(format!("Using the CPU, as {holder}.")),
+        Err(reason) => on_cpu(format!("Using the CPU, with no Neural Engine: {reason}.")),
+    };
+    Device { inner, kind, notice, request: (DeviceKind::AUTO, options.clone()) }
 }
 
 /// The simulator for `sim`, and Apple's driver for `auto` and `ane`.

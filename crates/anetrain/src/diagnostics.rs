@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 pub use crate::checkpoint::Checkpoint;
-pub use crate::device::{driver, over_driver};
+pub use crate::device::{automatic, driver, over_driver};
 pub use crate::generate::Rates;
 use crate::run::step;
 use crate::session::Trace;

@@ -55,6 +55,8 @@ kinds! {
     Memory: memory,
     /// The device is missing, failed, or cannot do this work.
     Device: device,
+    /// The Neural Engine has stopped answering. Trying again can delay its recovery.
+    Stalled: stalled,
     /// Values overflowed, as they do when training diverges.
     Numeric: numeric,
 }
@@ -118,6 +120,7 @@ from!(IrError {
     IrError::Invalid(_) | IrError::Weights(_) => model,
     IrError::Input(_) => data,
     IrError::Unsupported(_) | IrError::Device(_) => device,
+    IrError::Stalled(_) => stalled,
     IrError::Numeric(_) => numeric,
     IrError::Memory(_) => memory,
 });

@@ -51,6 +51,7 @@ mod tokenize;
 
 pub use anetrain_data::{DataOptions, HoldOut};
 pub use anetrain_ir::Batch;
+pub use anetrain_kernels::default_threads;
 pub use answers::{Answer, AnswerOptions, Answering, Matches};
 pub use device::{AneForm, Device, DeviceKind, DeviceOptions, WeightGrads};
 pub use error::{Error, ErrorKind, Result};

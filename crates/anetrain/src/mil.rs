@@ -41,7 +41,7 @@ pub struct Diagnostic {
     pub span: Range<usize>,
 }
 
-/// Parses and type-checks `text`, and applies the rules of `chip`, which is `m1` to `m5`.
+/// Parses and type-checks `text`, and applies the rules of `chip`, which is `m1` to `m6`.
 /// It needs no weight file. The findings are in order of the text; only an unknown chip fails.
 pub fn check(text: &str, chip: &str) -> Result<Vec<Diagnostic>> {
     Ok(located(text, findings(text, Some(chip.parse().map_err(Error::options)?))))
@@ -104,6 +104,7 @@ pub struct Program {
     request: Box<dyn Request>,
     /// Of the inputs and of the outputs, in the driver's order.
     surfaces: [Vec<Arc<dyn Surface>>; 2],
+    overflow: Option<String>,
 }
 
 impl Program {
@@ -134,7 +135,7 @@ impl Program {
         let surfaces = [allocate(model.inputs())?, allocate(model.outputs())?];
         let request = model.bind(&surfaces[0], &surfaces[1]).map_err(Error::device)?;
         let (inputs, outputs) = (ports(&graph, &graph.inputs), ports(&graph, &graph.outputs));
-        Ok(Self { inputs, outputs, device, model, request, surfaces })
+        Ok(Self { inputs, outputs, device, model, request, surfaces, overflow: None })
     }
 
     /// The inputs, as declared.
@@ -167,14 +168,23 @@ impl Program {
             }
             write_port(port, &**surface, given).map_err(Error::device)?;
         }
-        self.request.evaluate().map_err(Error::device)?;
+        self.overflow = self.request.evaluate_watching().map_err(Error::device)?;
         let mut outputs = BTreeMap::new();
         for (port, surface) in self.model.outputs().iter().zip(&self.surfaces[1]) {
             let mut values = vec![0.0; port.shape.iter().product()];
             read_port(port, &**surface, &mut values).map_err(Error::device)?;
             outputs.insert(port.name.clone(), values);
         }
+        let is_finite = |values: &[f32]| values.iter().all(|x| x.is_finite());
+        let spoilt = outputs.iter().find(|(_, values)| !is_finite(values));
+        self.overflow = self.overflow.take().or_else(|| spoilt.map(|(name, _)| name.clone()));
         Ok(outputs)
+    }
+
+    /// The first variable that became infinite or NaN in the last run. The simulator sees one that
+    /// vanishes before it reaches an output, and the Neural Engine does not.
+    pub fn overflow(&self) -> Option<&str> {
+        self.overflow.as_deref()
     }
 }
 
@@ -186,7 +196,10 @@ impl std::fmt::Debug for Program {
 
 fn open(device: DeviceKind) -> Result<(Arc<dyn Driver>, DeviceKind)> {
     match device {
-        DeviceKind::AUTO => open(DeviceKind::ANE).or_else(|_| open(DeviceKind::CPU)),
+        DeviceKind::AUTO => match open(DeviceKind::ANE) {
+            Ok(engine) if engine.0.claim().is_ok() => Ok(engine),
+            _ => open(DeviceKind::CPU),
+        },
         DeviceKind::CPU => Ok((Arc::new(HostDriver::new()), device)),
         DeviceKind::GPU => Err(Error::device("MIL does not run on the GPU; use ane, sim or cpu")),
         _ => Ok((driver(device)?, device)),

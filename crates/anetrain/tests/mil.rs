@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anetrain_mil::{DType, Type, blob};
+use anetrain_mil::{Builder, DType, Type, Value, blob};
 use half::f16;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -55,6 +55,7 @@ impl Folder {
     fn mil(&self, arguments: &str, status: i32) -> String {
         let mut command = Command::new(env!("CARGO_BIN_EXE_anetrain"));
         command.arg("mil").args(arguments.split(' ')).current_dir(self.path());
+        command.env("ANETRAIN_ENGINE", "off");
         let done = command.output().unwrap();
         let printed = String::from_utf8([done.stdout, done.stderr].concat()).unwrap();
         assert_eq!(done.status.code(), Some(status), "{printed}");
@@ -182,4 +183,61 @@ fn run_warns_of_inputs_that_a_port_changes() {
         assert_eq!(printed.contains("warning"), warning.is_some(), "{printed}");
         assert!(printed.contains(warning.unwrap_or_default()), "{printed}");
     }
+}
+
+/// `out` is the product of `[64, depth]` and `[depth, 256]`, with `after` between the two.
+fn product(depth: usize, after: impl FnOnce(&mut Builder, Value) -> Value) -> Folder {
+    let mut builder = Builder::new();
+    let (a, b) = (builder.input("a", &[64, depth]), builder.input("b", &[depth, 256]));
+    let product = builder.matmul(a, b, false, false);
+    let out = after(&mut builder, product);
+    builder.output("out", out);
+    Folder::new(&builder.finish().program.to_string())
+}
+
+fn object(printed: &str) -> serde_json::Value {
+    printed.lines().next().unwrap().parse().unwrap()
+}
+
+/// ANEForge's errors for N × N products of operands from N(0, 1/N), on an M1 Max and an M4. Every
+/// element of such a product has the same distribution, so a block of one is enough.
+#[test]
+fn products_have_the_errors_that_were_measured_on_the_hardware() {
+    for (depth, percent) in
+        [(512, 0.258), (1024, 0.553), (2048, 1.213), (4096, 2.724), (8192, 6.164)]
+    {
+        let (folder, deviation) = (product(depth, |_, x| x), (depth as f64).powf(-0.5));
+        for chip in ["m1", "m4"] {
+            let run = format!(
+                "run k.mil --random --std {deviation} --compare --json --device sim:{chip}"
+            );
+            let result = object(&folder.mil(&run, 0));
+            let found = 100.0 * result["outputs"][0]["relative_error"].as_f64().unwrap();
+            assert!((found / percent - 1.0).abs() < 0.05, "{found}% at {depth} on {chip}");
+            assert!(result["overflow"].is_null());
+        }
+    }
+}
+
+#[test]
+fn run_names_an_overflow_even_if_it_vanishes_before_the_output() {
+    let folder = product(64, |builder, x| builder.sigmoid(x));
+    let printed = folder.mil("run k.mil --random --std 100 --device sim:m1 --json", 0);
+    let name = object(&printed)["overflow"].as_str().unwrap().to_owned();
+    let text = fs::read_to_string(folder.path().join("k.mil")).unwrap();
+    assert!(text.contains(&format!(" {name} = matmul(")), "{name}");
+    assert!(printed.contains(&format!("`{name}` overflowed")), "{printed}");
+    folder.mil("run k.mil --random --std nan", 2);
+    folder.mil("run k.mil", 2);
+}
+
+#[test]
+fn check_goes_through_every_file_and_fails_if_one_does() {
+    let folder = Folder::new(TEXT);
+    fs::write(folder.path().join("bad.mil"), "program").unwrap();
+    let printed = folder.mil("check absent.mil bad.mil k.mil", 1);
+    for part in ["cannot read absent.mil", "bad.mil fails", "k.mil passes"] {
+        assert!(printed.contains(part), "{printed}");
+    }
+    assert_eq!(folder.mil("check k.mil k.mil --json", 0).lines().count(), 2);
 }

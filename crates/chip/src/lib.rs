@@ -14,13 +14,14 @@ pub enum Chip {
     M3,
     M4,
     M5,
+    M6,
 }
 
 impl Chip {
     /// Every family, oldest first.
-    pub const ALL: [Chip; 5] = [Chip::M1, Chip::M2, Chip::M3, Chip::M4, Chip::M5];
+    pub const ALL: [Chip; 6] = [Chip::M1, Chip::M2, Chip::M3, Chip::M4, Chip::M5, Chip::M6];
     /// The newest family with a public record.
-    pub const NEWEST: Chip = Chip::M5;
+    pub const NEWEST: Chip = Chip::M6;
 }
 
 impl fmt::Display for Chip {
@@ -35,6 +36,6 @@ impl FromStr for Chip {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let known = Chip::ALL.into_iter().find(|chip| chip.to_string().eq_ignore_ascii_case(name));
-        known.ok_or_else(|| format!("unknown chip {name:?}; use m1, m2, m3, m4 or m5"))
+        known.ok_or_else(|| format!("unknown chip {name:?}; use m1, m2, m3, m4, m5 or m6"))
     }
 }

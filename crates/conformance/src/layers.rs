@@ -5,13 +5,15 @@ use std::cell::RefCell;
 use anetrain_ir::{Builder, Call, Expr, Function, Param, ParamId, Program, Rotation, Type};
 
 /// A function, and the parameters that each of its calls needs.
-pub(crate) struct Layer {
+pub struct Layer {
+    /// What the layer computes.
     pub function: Function,
+    /// In the order of the function's inputs, after the first.
     pub params: Vec<Param>,
 }
 
 /// Declares the parameters of a layer under construction.
-pub(crate) struct Params<'b> {
+pub struct Params<'b> {
     builder: &'b Builder,
     declared: RefCell<Vec<Param>>,
 }
@@ -23,30 +25,32 @@ impl<'b> Params<'b> {
         tensor
     }
 
-    pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Expr<'b> {
+    pub(crate) fn matrix(&self, name: &str, rows: usize, columns: usize) -> Expr<'b> {
         self.declare(Param::new(name, Type::Matrix(rows, columns), true))
     }
 
+    /// A trained vector.
     pub fn vector(&self, name: &str, length: usize) -> Expr<'b> {
         self.declare(Param::new(name, Type::Vector(length), true))
     }
 
     /// The scale of a `FakeQuant`, which never trains.
-    pub fn scale(&self, name: &str) -> Expr<'b> {
+    pub(crate) fn scale(&self, name: &str) -> Expr<'b> {
         self.declare(Param::new(name, Type::Vector(1), false))
     }
 
     /// An activation from an earlier layer. It must be declared after every parameter.
-    pub fn skipped(&self, width: usize) -> Expr<'b> {
+    pub(crate) fn skipped(&self, width: usize) -> Expr<'b> {
         self.builder.input(Type::Activation(width))
     }
 
-    pub fn linear(&self, name: &str, x: Expr<'b>, outputs: usize) -> Expr<'b> {
+    pub(crate) fn linear(&self, name: &str, x: Expr<'b>, outputs: usize) -> Expr<'b> {
         x.linear(self.matrix(name, outputs, x.ty().width()))
     }
 }
 
 impl Layer {
+    /// The layer that `body` makes of a hidden state of this width.
     pub fn new(
         name: &str,
         width: usize,
@@ -55,7 +59,7 @@ impl Layer {
         Self::with_outputs(name, width, |x, params| vec![body(x, params)])
     }
 
-    pub fn with_outputs(
+    pub(crate) fn with_outputs(
         name: &str,
         width: usize,
         body: impl for<'b> FnOnce(Expr<'b>, &Params<'b>) -> Vec<Expr<'b>>,
@@ -69,7 +73,7 @@ impl Layer {
 }
 
 /// A program that makes `calls`, each a name and an index into `layers`, with fresh parameters.
-pub(crate) fn assemble(
+pub fn assemble(
     vocabulary: usize,
     tied: bool,
     layers: Vec<Layer>,

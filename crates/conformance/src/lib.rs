@@ -21,6 +21,7 @@ mod suite;
 
 pub use cases::{Case, cases, with_token_rows};
 pub use compare::{read_slot, relative_error};
+pub use layers::{Layer, Params, assemble};
 pub use llama::Llama;
 pub use random::{packed_batch, random_tokens, random_weights, whole_batch};
 pub use suite::Suite;

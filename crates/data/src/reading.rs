@@ -48,19 +48,25 @@ impl<'a> Reader<'a> {
 
     /// Reads the files of one split, which `path` named.
     pub fn split(&mut self, path: &Path, files: &[DataFile]) -> Result<TokenFile> {
-        let mut stored = files.iter().map(|file| self.tokens(file)).collect::<Result<Vec<_>>>()?;
         // A single token file is read in place, with no copy.
-        if let [only] = &mut stored[..]
-            && let Some(tokens) = only.take()
+        if let [only] = files
+            && let Some(tokens) = self.tokens(only)?
         {
             return Ok(tokens);
         }
-        let stream = !files.iter().any(|file| matches!(file.kind, Kind::Rows(_)))
-            && stored.iter().flatten().all(|file| file.train.is_stream());
+        // One file is open at a time, as a Mac allows a process only 256.
+        let mut stream = true;
+        for file in files {
+            stream &= match file.kind {
+                Kind::TokenFile => token_file::read(&file.path)?.train.is_stream(),
+                Kind::Rows(_) => false,
+                Kind::BareTokens | Kind::Text | Kind::Sample => true,
+            };
+        }
         let mut builder = Builder::new(self.options.id_bound(), stream);
         let mut tally = Tally::default();
-        for (index, (file, stored)) in files.iter().zip(stored).enumerate() {
-            match (stored, file.kind) {
+        for (index, file) in files.iter().enumerate() {
+            match (self.tokens(file)?, file.kind) {
                 (Some(TokenFile { valid: Some(_), .. }), _) => {
                     let cause = "this token file has splits of its own, so give it alone";
                     return Err(Error::file(&file.path, cause));

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use crate::{Error, Output, Result};
+use crate::{Error, Output, Result, sync_file};
 
 /// Lets `create` make a file or folder at the path that it is given, then moves that to `target`.
 /// One of the same kind at `target` is deleted, so the caller must know that it may be.
@@ -110,7 +110,7 @@ impl Drop for Staging {
 
 fn sync(path: &Path) -> io::Result<()> {
     if !path.is_dir() {
-        return File::open(path)?.sync_all();
+        return sync_file(&File::open(path)?);
     }
     fs::read_dir(path)?.try_for_each(|entry| sync(&entry?.path()))?;
     sync_names(path);
@@ -119,7 +119,7 @@ fn sync(path: &Path) -> io::Result<()> {
 
 /// Some file systems cannot sync a folder. A rename is atomic there all the same.
 fn sync_names(folder: &Path) {
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    let _ = File::open(folder).and_then(|folder| sync_file(&folder));
 }
 
 fn swap(new: &Path, target: &Path) -> io::Result<()> {

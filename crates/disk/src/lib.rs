@@ -7,6 +7,7 @@
 mod atomic;
 mod error;
 mod read;
+mod sync;
 mod write;
 
 pub use atomic::{replace, replace_file, replace_file_or_link, replace_folder};
@@ -15,4 +16,5 @@ pub use read::{
     BYTE_ORDER_MARK, into_text, is_plain_name, open_regular, parse_json, read, read_file_or_pipe,
     read_json, read_text,
 };
+pub use sync::sync_file;
 pub use write::{Output, write, write_json};

@@ -160,12 +160,19 @@ pub struct Step {
     /// The factor on fp16 gradients, on a device that needs one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loss_scale: Option<f64>,
+    /// In a process's first step on a Neural Engine, the worst relative error of the calls that were
+    /// repeated on the CPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub self_check_error: Option<f64>,
     /// Milliseconds by phase, such as `forward` or `optimizer`. They do not overlap.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub phase_ms: BTreeMap<String, f64>,
     /// The most memory that the process has had resident, in bytes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory_bytes: Option<u64>,
+    /// On a Mac, the most bytes that the Neural Engine has held for the process.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub neural_memory_bytes: Option<u64>,
     /// The machine's power, where it has counters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub power: Option<Power>,

@@ -206,6 +206,12 @@ pub trait Executable: Send {
         None
     }
 
+    /// The worst relative error in a device's check of its first batch against the CPU. It is
+    /// returned once.
+    fn take_checked_error(&mut self) -> Option<f64> {
+        None
+    }
+
     /// Where each part of the work runs at present.
     fn placement(&self) -> Vec<Placement>;
 

@@ -24,6 +24,9 @@ pub enum Error {
     /// The device or its driver failed.
     #[error("{0}")]
     Device(String),
+    /// The device has stopped answering. Its trained weights and optimizer state can still be read.
+    #[error("{0}")]
+    Stalled(String),
 }
 
 /// The result of anything that can fail with an [`Error`].

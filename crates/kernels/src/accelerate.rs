@@ -1,6 +1,7 @@
 //! Apple's BLAS, the only public way to the matrix unit of its processors.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::LazyLock;
 
 use crate::panels::Strided;
 
@@ -36,6 +37,25 @@ fn describe(matrix: Strided, rows: usize, columns: usize) -> Option<(c_int, c_in
         _ => return None,
     };
     Some((flag, leading.try_into().ok()?))
+}
+
+/// Lets BLAS use other threads for the calls that this thread makes, or keeps it to this one.
+/// Systems before macOS 15 have no such setting.
+pub fn set_threaded(is_threaded: bool) {
+    type SetThreading = unsafe extern "C" fn(c_uint) -> c_int;
+    const MULTI_THREADED: c_uint = 0;
+    const SINGLE_THREADED: c_uint = 1;
+    static SET_THREADING: LazyLock<Option<SetThreading>> = LazyLock::new(|| {
+        // SAFETY: the name ends in a zero. The result is null, or a function of this signature.
+        unsafe {
+            let address = libc::dlsym(libc::RTLD_DEFAULT, c"BLASSetThreading".as_ptr());
+            std::mem::transmute::<*mut c_void, Option<SetThreading>>(address)
+        }
+    });
+    if let Some(set_threading) = *SET_THREADING {
+        // SAFETY: it takes either constant, and only sets a thread-local variable.
+        unsafe { set_threading(if is_threaded { MULTI_THREADED } else { SINGLE_THREADED }) };
+    }
 }
 
 /// Writes or adds `a · b` to the row-major `out`. Returns false, having done nothing, if BLAS

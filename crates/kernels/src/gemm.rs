@@ -55,6 +55,28 @@ impl<'a> Matrix<'a> {
         Self::strided(self.data, self.columns, self.rows, self.column_stride, self.row_stride)
     }
 
+    /// Rows and columns.
+    pub fn shape(self) -> [usize; 2] {
+        [self.rows, self.columns]
+    }
+
+    /// Writes `count` rows from `first` on, a column after another. Rows past the end are skipped.
+    #[inline(always)]
+    pub(crate) fn interleave_rows(self, first: usize, count: usize, into: &mut [f32]) {
+        let from = &self.data[first * self.row_stride..];
+        if self.row_stride == 1 && self.column_stride >= count && first + count <= self.rows {
+            for (into, column) in into.chunks_exact_mut(count).zip(from.chunks(self.column_stride))
+            {
+                into.copy_from_slice(&column[..count]);
+            }
+            return;
+        }
+        for row in 0..count.min(self.rows - first) {
+            let elements = from[row * self.row_stride..].iter().step_by(self.column_stride);
+            into.chunks_exact_mut(count).zip(elements).for_each(|(into, &x)| into[row] = x);
+        }
+    }
+
     fn raw(self) -> Strided {
         let Self { row_stride, column_stride, .. } = self;
         Strided { data: self.data.as_ptr().cast_mut(), row_stride, column_stride }
@@ -68,6 +90,8 @@ impl<'a> Matrix<'a> {
 /// If the shapes do not fit.
 pub fn gemm(a: Matrix<'_>, b: Matrix<'_>, out: &mut [f32], out_stride: usize) {
     let Some(gemm) = Gemm::new(a, b, out, out_stride) else { return };
+    #[cfg(target_os = "macos")]
+    crate::accelerate::set_threaded(true);
     #[cfg(target_os = "macos")]
     // SAFETY: `new` checked the shapes.
     if unsafe { sgemm([a.rows, b.columns, a.columns], a.raw(), b.raw(), gemm.out, false) } {

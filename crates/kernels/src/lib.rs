@@ -2,7 +2,7 @@
 //!
 //! [`simd`] has one vector type for each instruction set, so that a kernel is written once.
 //! [`product`] multiplies matrices in the layout of [`Panels`] on a [`pool`] of threads, and
-//! [`gemm()`] does the same for plain slices.
+//! [`gemm()`] does the same for plain slices. [`fixed_point_gemm`] sums as the Neural Engine does.
 //!
 //! Unless it says otherwise, every `unsafe fn` has one contract. Each [`Panels`] that it is given is
 //! laid out for its vector type, has the shape that the function's comment gives, and lies in memory
@@ -17,6 +17,8 @@
 mod accelerate;
 #[cfg(any(test, target_os = "macos"))]
 mod blas;
+mod cores;
+mod fixed_point;
 mod gemm;
 pub mod memory;
 pub mod optimizer;
@@ -27,6 +29,8 @@ pub mod product;
 pub mod simd;
 pub mod tile;
 
+pub use cores::default_threads;
+pub use fixed_point::fixed_point_gemm;
 pub use gemm::{Matrix, gemm};
 pub use optimizer::sum_of_squares;
 pub use panels::Panels;

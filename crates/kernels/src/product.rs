@@ -61,6 +61,8 @@ fn cuts(product: &Product, units: [usize; 2], threads: usize) -> [usize; 2] {
 pub unsafe fn serial<S: Simd>(product: &Product) -> f64 {
     #[cfg(target_os = "macos")]
     if product.out.rows.min(product.out.columns).min(product.depth()) >= crate::blas::SMALLEST {
+        // Every thread of the pool has a part of its own.
+        crate::accelerate::set_threaded(false);
         return crate::blas::multiply::<S>(product, crate::accelerate::sgemm);
     }
     crate::tile::multiply::<S>(product)

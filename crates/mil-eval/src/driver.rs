@@ -71,7 +71,11 @@ struct Bound {
 
 impl Request for Bound {
     fn evaluate(&mut self) -> Result<()> {
-        self.plan.run(&self.inputs, &self.outputs)
+        self.plan.run(&self.inputs, &self.outputs, false).map(drop)
+    }
+
+    fn evaluate_watching(&mut self) -> Result<Option<String>> {
+        self.plan.run(&self.inputs, &self.outputs, true)
     }
 }
 

@@ -40,26 +40,22 @@ pub enum Ties {
     Up,
 }
 
-/// The range of a product's sums.
-#[derive(Clone, Copy, Debug)]
-pub struct Products {
-    /// A result of this magnitude becomes infinity, and so does a partial sum of a small product
-    /// (R35).
-    pub overflow: f32,
-    /// Whether subnormal operands and results become zero (R36).
-    pub flush: bool,
-    /// A term below this magnitude vanishes from a small product. A large one flushes its
-    /// subnormals instead, which loses the same terms where the other factor is under 1/4 (R36).
-    pub smallest_term: f32,
-    /// The most terms in a product that counts as small. Following terms is ten times as slow.
-    pub small: usize,
+/// How a product sums its terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Products {
+    /// In f32.
+    Exact,
+    /// On the engine's fixed-point grid, which ends at 32,768 (R35, R52).
+    FixedPoint,
+    /// The same, and subnormal operands and results become zero (R36).
+    FlushedFixedPoint,
 }
 
 impl Numerics {
     /// Plain f32, with no rounding between ops and no traps.
     pub const EXACT: Self = Self {
         ties: None,
-        products: Products { overflow: f32::INFINITY, flush: false, smallest_term: 0.0, small: 0 },
+        products: Products::Exact,
         without_nan: false,
         lossy_slices: false,
         ignores_constant_masks: false,

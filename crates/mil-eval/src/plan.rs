@@ -77,10 +77,16 @@ impl Plan {
         Ok(())
     }
 
-    pub fn run(&self, inputs: &Surfaces, outputs: &Surfaces) -> Result<()> {
+    /// If it is to `watch`, returns the first variable that is not finite though its operands are.
+    pub fn run(
+        &self,
+        inputs: &Surfaces,
+        outputs: &Surfaces,
+        watch: bool,
+    ) -> Result<Option<String>> {
         let mut ports = self.inputs.iter().zip(inputs).chain(self.outputs.iter().zip(outputs));
         ports.try_for_each(|(port, surface)| fits(port, &**surface))?;
-        let mut values = self.constants.clone();
+        let (mut values, mut overflow) = (self.constants.clone(), None);
         for &step in &self.steps {
             match step {
                 Step::Read(index, value) => {
@@ -92,6 +98,18 @@ impl Plan {
                 Step::Compute(value) => {
                     values[value.index()] =
                         Some(self.kernels.compute(&self.graph, value, &values)?);
+                    let is_finite = |value: Value| {
+                        values[value.index()]
+                            .as_ref()
+                            .is_some_and(|all| all.iter().all(|x| x.is_finite()))
+                    };
+                    if watch
+                        && overflow.is_none()
+                        && !is_finite(value)
+                        && step.uses(&self.graph).into_iter().all(is_finite)
+                    {
+                        overflow = Some(self.graph[value].name.text.clone());
+                    }
                 }
                 Step::Write(index, value) => {
                     let floats = values[value.index()].as_ref().expect("a value before its use");
@@ -100,7 +118,7 @@ impl Plan {
                 Step::Drop(value) => values[value.index()] = None,
             }
         }
-        Ok(())
+        Ok(overflow)
     }
 }
 
@@ -110,6 +128,11 @@ fn scratch(graph: &Graph, value: Value) -> usize {
     match graph.node(value).map(|node| &node.op) {
         Some(&Op::Conv { weight, .. }) => {
             let taps = graph[weight].ty.elements() / result.shape[1];
+            taps.saturating_mul(result.shape[2] * result.shape[3])
+        }
+        // It has no temporary, but this bounds its work in the same way.
+        Some(&Op::MaxPool { x, kernel, .. }) => {
+            let taps = kernel[0].min(graph.shape(x)[2]) * kernel[1].min(graph.shape(x)[3]);
             taps.saturating_mul(result.shape[2] * result.shape[3])
         }
         Some(&Op::Attention { key, .. }) => {

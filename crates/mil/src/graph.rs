@@ -136,6 +136,12 @@ pub enum Op {
         beta: Option<Value>,
         epsilon: f32,
     },
+    /// `x / sqrt(Σ x² + epsilon)`, summing over the last three axes.
+    L2Norm { x: Value, epsilon: f32 },
+    /// The largest element under each position of a kernel, on `[N, C, H, W]`.
+    MaxPool { x: Value, kernel: [usize; 2], window: Window },
+    /// `[.., C, H, K]` with `[.., K, H, W]` gives `[.., C, H, W]`, the one equation that MIL has.
+    Einsum { x: Value, y: Value },
     /// A product over the last two axes. The others broadcast.
     Matmul { x: Value, y: Value, transpose_x: bool, transpose_y: bool },
     /// `x · weightᵀ + bias`.
@@ -172,6 +178,7 @@ pub enum Op {
 #[expect(missing_docs, reason = "the names are MIL's")]
 pub enum Unary {
     Abs,
+    Atan,
     Ceil,
     Clip { low: f32, high: f32 },
     Cos,
@@ -183,14 +190,18 @@ pub enum Unary {
     GeluSigmoid,
     GeluTanh,
     Inverse { epsilon: f32 },
+    LeakyRelu { alpha: f32 },
     Log { epsilon: f32 },
     Relu,
+    Relu6,
     Round,
     Rsqrt { epsilon: f32 },
     Sigmoid,
     Sign,
     Silu,
     Sin,
+    Softplus,
+    Softsign,
     Sqrt,
     Square,
     Tanh,
@@ -226,6 +237,7 @@ pub enum Reduction {
     Max,
     Min,
     SumSquare,
+    L1Norm,
     L2Norm,
     LogSumExp,
 }

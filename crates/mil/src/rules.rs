@@ -23,14 +23,14 @@ pub struct Rule {
     pub source: &'static str,
     /// What to do instead.
     pub remedy: &'static str,
-    /// For M1 to M5.
+    /// For M1 to M5. M6 has M5's (R58).
     severities: [Option<Severity>; 5],
 }
 
 impl Rule {
     /// How the rule counts on a chip, if it applies there.
     pub(crate) fn severity(&self, chip: Chip) -> Option<Severity> {
-        self.severities[chip as usize]
+        self.severities[chip.min(Chip::M5) as usize]
     }
 
     /// Whether the compiler takes a program that breaks the rule, and its numbers are wrong.

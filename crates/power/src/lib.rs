@@ -1,14 +1,18 @@
-//! Watts and joules per token on a Mac, without sudo.
+//! Watts and joules per token on a Mac, without sudo, and keeping the Mac awake.
 //!
 //! The counters cover the whole machine, other programs included. One that is missing, or has
 //! never left zero, is reported as unavailable rather than as 0 W.
 //!
 //! Internal to anetrain: nothing here is a stable interface.
 
+mod awake;
+
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anetrain_events::Power;
+
+pub use awake::KeepAwake;
 
 /// The watts of the Neural Engine, the CPU and the GPU over one interval.
 type Sample = [f64; 3];

@@ -37,6 +37,9 @@ pub struct Observation {
     /// The first wrong number, the driver's error, or why it was skipped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    /// How far the worst output is from exact arithmetic, if the probe ran and that is finite.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relative_error: Option<f64>,
     #[serde(skip)]
     outputs: Outputs,
 }
@@ -67,20 +70,25 @@ impl Finding {
 
 impl Observation {
     fn without_outputs(verdict: Verdict, detail: impl Into<String>) -> Self {
-        Self { verdict, detail: Some(detail.into()), outputs: Vec::new() }
+        Self { verdict, detail: Some(detail.into()), relative_error: None, outputs: Vec::new() }
     }
 
     fn of(trial: &Trial, outputs: Outputs) -> Self {
         let error = trial.error(&outputs);
+        let relative_error = error.is_finite().then_some(error);
         if error <= trial.tolerance {
-            return Self { verdict: Verdict::Right, detail: None, outputs };
+            return Self { verdict: Verdict::Right, detail: None, relative_error, outputs };
         }
         let expected = trial.expected.iter().flat_map(|tensor| &tensor.data);
         let gap =
             |(a, e): &(&f32, &f32)| if a.total_cmp(e).is_eq() { 0.0 } else { (*a - *e).abs() };
         let worst = outputs.iter().flatten().zip(expected).max_by(|a, b| gap(a).total_cmp(&gap(b)));
-        let detail = worst.map(|(actual, expected)| format!("gave {actual}, not {expected}"));
-        Self { verdict: Verdict::Wrong, detail, outputs }
+        let overall = relative_error
+            .map(|error| format!("; {:.2}% off in all", 100.0 * error))
+            .unwrap_or_default();
+        let detail =
+            worst.map(|(actual, expected)| format!("gave {actual}, not {expected}{overall}"));
+        Self { verdict: Verdict::Wrong, detail, relative_error, outputs }
     }
 }
 
@@ -110,7 +118,10 @@ impl<'a> Subject<'a> {
             Ok(outputs) => return Observation::of(trial, outputs),
             Err(error) => error,
         };
-        self.crashed = matches!(error.kind, ErrorKind::CompilerCrashed | ErrorKind::OutOfResources);
+        self.crashed = matches!(
+            error.kind,
+            ErrorKind::CompilerCrashed | ErrorKind::OutOfResources | ErrorKind::Stalled
+        );
         if error.kind != ErrorKind::Refused {
             return Observation::without_outputs(Verdict::Failed, error.message);
         }

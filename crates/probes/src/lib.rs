@@ -15,3 +15,4 @@ mod trial;
 
 pub use bench::peak_gflops;
 pub use examine::{Finding, Observation, Verdict, examine};
+pub use tensor::relative_error;

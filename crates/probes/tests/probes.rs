@@ -39,9 +39,9 @@ fn every_probe_is_right_in_exact_arithmetic() {
 #[test]
 fn each_simulated_chip_gives_what_we_rely_on_and_shows_its_own_traps() {
     for (chip, traps) in [
-        (Chip::M1, &["R35", "R36", "R37", "R39", "R40", "R19"][..]),
-        (Chip::M2, &["R35", "R36", "R37", "R38", "R40", "R19"]),
-        (Chip::M4, &["R35", "R38", "R40", "R19"]),
+        (Chip::M1, &["R35", "R36", "R52", "R37", "R39", "R40", "R19"][..]),
+        (Chip::M2, &["R35", "R52", "R37", "R38", "R40", "R19"]),
+        (Chip::M4, &["R35", "R52", "R38", "R40", "R19"]),
     ] {
         let findings: Vec<_> = examine(&Simulator::new(chip)).collect();
         let bad = those(&findings, |it| {

@@ -65,6 +65,10 @@ impl Progress {
     }
 
     fn advance(&mut self, step: &Step) {
+        if let Some(error) = step.self_check_error {
+            let percent = 100.0 * error;
+            self.print(&format!("self-check: sampled layers are within {percent:.2}% of the CPU"));
+        }
         if self.recent.len() == RECENT_STEPS {
             self.recent.remove(0);
         }
@@ -84,7 +88,10 @@ impl Progress {
     fn end(&mut self) {
         self.bar = None;
         let (Some(pace), Some(step)) = (Pace::of(&self.recent), self.recent.last()) else { return };
-        let memory = step.memory_bytes.map_or("unavailable".into(), size);
+        let mut memory = step.memory_bytes.map_or("unavailable".into(), size);
+        memory.extend(
+            step.neural_memory_bytes.map(|bytes| format!(" ({} on the engine)", size(bytes))),
+        );
         let power = wording::power(step.power);
         self.print(&format!("{}  peak memory {memory}  power {power}", self.speed(pace)));
     }

@@ -44,6 +44,12 @@ pub struct Options {
     pub recompile: bool,
     /// How long the compiler service is left alone after it has crashed (R46).
     pub pause_after_crash: Duration,
+    /// How long to wait when a load is cancelled, as it is just after another process exits (R55).
+    pub pause_after_cancel: Duration,
+    /// A load or a call that takes this long counts as a stall. A stalled one takes 100 s (R53).
+    pub longest_call: Duration,
+    /// The file in the user's temporary folder whose lock keeps other processes off the engine.
+    pub lock_name: String,
 }
 
 impl Default for Options {
@@ -54,6 +60,9 @@ impl Default for Options {
                     .into(),
             recompile: std::env::var_os("ANETRAIN_RECOMPILE").is_some_and(|value| value == "1"),
             pause_after_crash: Duration::from_secs(15),
+            pause_after_cancel: Duration::from_secs(10),
+            longest_call: Duration::from_secs(60),
+            lock_name: "anetrain-engine.lock".into(),
         }
     }
 }
@@ -61,6 +70,9 @@ impl Default for Options {
 impl Options {
     /// Opens the engine, or says why there is none.
     pub fn open(&self) -> Result<Arc<dyn Driver>, DriverError> {
+        if std::env::var_os("ANETRAIN_ENGINE").is_some_and(|value| value == "off") {
+            return Err(DriverError::new(crate::ErrorKind::Unavailable, "ANETRAIN_ENGINE is off"));
+        }
         native::open(self)
     }
 

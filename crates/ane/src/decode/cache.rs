@@ -5,7 +5,6 @@
 
 use anetrain_ir::{Error, Heads, KvCache, Result};
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 
 use crate::buffer::{Buffer, ScaledBuffer, amax_of};
 use crate::engine::Engine;
@@ -19,7 +18,7 @@ pub struct Caches {
 pub struct Cache {
     heads: Heads,
     /// Keys, then values.
-    halves: [ScaledBuffer; 2],
+    pub halves: [ScaledBuffer; 2],
 }
 
 impl Caches {
@@ -91,34 +90,43 @@ fn lock_all(
 }
 
 impl Cache {
-    /// Writes the first `tokens` columns of new keys and values at `position`, and nothing else.
-    /// What is out of range is refused before it is written.
-    pub fn append(
-        &mut self,
-        new: [&ScaledBuffer; 2],
-        position: usize,
-        tokens: usize,
-        layer: &str,
-    ) -> Result<[ScaledBuffer; 2]> {
-        let Heads { key_value, size, .. } = self.heads;
-        for (half, new) in self.halves.iter_mut().zip(new) {
-            let factor = new.scale.factor().recip();
-            let values: Vec<f32> = new.buffer.read(|data| {
-                let rows = data.chunks(new.buffer.stride()).take(key_value * size);
-                rows.flat_map(|row| &row[..tokens]).map(|x| x.to_f32() * factor).collect()
-            })?;
-            let amax = amax_of(&values);
-            in_range(amax, layer)?;
-            half.scale.amax = half.scale.amax.max(f16::from_f32(amax).to_f32());
-            half.buffer.write(|cache| {
-                for (channel, row) in values.chunks(tokens).enumerate() {
-                    let place = channel / size * padded(size) + channel % size;
-                    let start = place * half.buffer.stride() + position;
-                    cache[start..][..tokens].convert_from_f32_slice(row);
+    /// Where a surface holds a channel at position 0.
+    fn start_of(&self, channel: usize) -> usize {
+        let size = self.heads.size;
+        (channel / size * padded(size) + channel % size) * self.halves[0].buffer.stride()
+    }
+
+    /// Writes keys and values, which have a row for each token, from `position` on. What is out of
+    /// range is refused before it is written.
+    pub fn write(&mut self, new: [&[f32]; 2], position: usize, source: &str) -> Result<()> {
+        let width = self.heads.key_value * self.heads.size;
+        for (index, rows) in new.into_iter().enumerate() {
+            let amax = amax_of(rows);
+            in_range(amax, source)?;
+            let scale = &mut self.halves[index].scale;
+            scale.amax = scale.amax.max(f16::from_f32(amax).to_f32());
+            self.halves[index].buffer.write(|cache| {
+                for channel in 0..width {
+                    let into = cache[self.start_of(channel) + position..].iter_mut();
+                    into.zip(rows.chunks(width))
+                        .for_each(|(to, row)| *to = f16::from_f32(row[channel]));
                 }
             })?;
         }
-        Ok(self.halves.clone())
+        Ok(())
+    }
+
+    /// The keys and values of the first `tokens` positions, with a row for each.
+    pub fn read(&self, tokens: usize) -> Result<[Vec<f32>; 2]> {
+        let starts: Vec<usize> = (0..self.heads.key_value * self.heads.size)
+            .map(|channel| self.start_of(channel))
+            .collect();
+        let rows = |cache: &[f16]| {
+            let places =
+                (0..tokens).flat_map(|token| starts.iter().map(move |start| start + token));
+            places.map(|place| cache[place].to_f32()).collect()
+        };
+        Ok([self.halves[0].buffer.read(rows)?, self.halves[1].buffer.read(rows)?])
     }
 }
 

@@ -4,6 +4,7 @@
 //! convolutions while the limit on loaded programs allows. Attention itself has none, so all
 //! layers share one program for each length of cache. Nothing compiles after start-up.
 
+mod attention;
 mod cache;
 mod loader;
 mod pieces;
@@ -15,12 +16,13 @@ use anetrain_ir::{
     Decoder, Error, KvCache, Program, Result, Type, Weights, check_capacity, check_feed,
 };
 
-use crate::buffer::{Buffer, ScaledBuffer};
+use crate::buffer::{Buffer, HIGHEST_ACTIVATION_EXPONENT, ScaledBuffer};
 use crate::engine::Engine;
 use crate::kernel::{CallSite, Kernel};
 use crate::lower::port_shape;
 use crate::parameters::Parameter;
 use crate::tables::Tables;
+use attention::{Attention, Chunk};
 use cache::Caches;
 use loader::{Bucket, CHUNK, Call, Loader, SHORTEST_CACHE, buckets};
 use pieces::{CutModel, Piece};
@@ -42,6 +44,8 @@ pub struct Generator {
     steps: Vec<Call>,
     logits: Call,
     buckets: Vec<Bucket>,
+    /// One for each attention op, as `caches` has.
+    attentions: Vec<Attention>,
     caches: Caches,
 }
 
@@ -70,12 +74,23 @@ impl Generator {
         let logits = loader.logits(&embedding)?;
         let Loader { tables, kernels, .. } = loader;
         engine.free_scratch();
-        let heads = cut.pieces.iter().filter_map(|piece| match piece {
-            Piece::Attention { shape, .. } => Some(cut.head_shapes[*shape]),
-            Piece::Weighted { .. } => None,
-        });
+        let (mut all_heads, mut attentions) = (Vec::new(), Vec::new());
+        for piece in &cut.pieces {
+            if let Piece::Attention { shape, biases, .. } = piece {
+                let heads = cut.head_shapes[*shape];
+                all_heads.push(heads);
+                attentions.push(Attention::load(
+                    &engine,
+                    heads,
+                    biases.as_ref(),
+                    program,
+                    weights,
+                )?);
+            }
+        }
         Ok(Self {
-            caches: Caches::new(&engine, heads, SHORTEST_CACHE)?,
+            attentions,
+            caches: Caches::new(&engine, all_heads.into_iter(), SHORTEST_CACHE)?,
             embedded: engine.buffer(port_shape(Type::Activation(program.width()), CHUNK))?,
             vocabulary: program.vocabulary(),
             position: 0,
@@ -114,9 +129,15 @@ impl Generator {
         bucket.tables.set_positions(&positions)?;
 
         let padded: Vec<u32> = (0..CHUNK.seq).map(|column| tokens[real(column)]).collect();
-        let embedded = self.embedding.embed(&padded, &self.embedded)?;
+        let rows = self.embedding.embed(&padded)?;
+        let embedded = self.embedded.store_tokens(
+            &rows,
+            rows.len() / CHUNK.seq,
+            HIGHEST_ACTIVATION_EXPONENT,
+        )?;
+        let chunk = Chunk { positions: &positions, tokens: tokens.len() };
         let mut values = HashMap::from([(self.cut.input, embedded)]);
-        let mut caches = self.caches.layers.iter_mut();
+        let mut layers = self.attentions.iter_mut().zip(&mut self.caches.layers);
         for (index, (piece, step)) in self.cut.pieces.iter().zip(&self.steps).enumerate() {
             match piece {
                 Piece::Weighted { name, inputs, outputs, .. } => {
@@ -127,15 +148,15 @@ impl Generator {
                     let results = kernel.run(CallSite { index, name }, &operands, &step.results)?;
                     values.extend(outputs.iter().copied().zip(results));
                 }
-                Piece::Attention { name, operands: [q, k, v], output, .. } => {
-                    let cache = caches.next().expect("a cache for each attention op");
-                    let new = [&values[k], &values[v]];
-                    let [all_k, all_v] = cache.append(new, self.position, tokens.len(), name)?;
-                    let operands = [values[q].clone(), all_k, all_v];
-                    let kernel = &mut bucket.kernels[step.kernel];
-                    let mut results =
-                        kernel.run(CallSite { index, name }, &operands, &step.results)?;
-                    values.insert(*output, results.remove(0));
+                Piece::Attention { name, operands, output, .. } => {
+                    let (attention, cache) = layers.next().expect("one for each attention op");
+                    let queries =
+                        attention.append(cache, operands.map(|it| &values[&it]), &chunk, name)?;
+                    let call = (&mut bucket.kernels[step.kernel], CallSite { index, name });
+                    values.insert(
+                        *output,
+                        attention.attend(call, cache, queries, &chunk, &step.results[0])?,
+                    );
                 }
             }
         }
@@ -183,6 +204,8 @@ impl Decoder for Generator {
         self.position = 0;
         self.make_room(tokens)?;
         self.caches.adopt(fill)?;
+        let mut layers = self.attentions.iter_mut().zip(&mut self.caches.layers);
+        layers.try_for_each(|(attention, cache)| attention.adopt(cache, tokens))?;
         self.position = tokens;
         Ok(())
     }

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use anetrain_ir::{Callee, Function, Heads, Op, ParamId, Program, Schedule, Value, ValueId};
+use anetrain_ir::{
+    Callee, Function, Heads, Op, ParamId, Program, Rotation, Schedule, Value, ValueId,
+};
 
 use crate::lower::decompose;
 
@@ -24,8 +26,41 @@ pub enum Piece {
         params: Vec<ParamId>,
         outputs: Vec<Value>,
     },
-    /// `shape` is an index into [`CutModel::head_shapes`].
-    Attention { name: String, shape: usize, operands: [Value; 3], output: Value },
+    /// `shape` is an index into [`CutModel::head_shapes`]. With `biases`, the queries and keys among
+    /// the `operands` have had neither their bias nor RoPE.
+    Attention {
+        name: String,
+        shape: usize,
+        operands: [Value; 3],
+        biases: Option<[BiasAndRope; 2]>,
+        output: Value,
+    },
+}
+
+/// What the host does to queries or keys, since fp16 would lose them beside a large bias.
+pub struct BiasAndRope {
+    pub bias: ParamId,
+    pub rotation: Rotation,
+}
+
+/// If an attention op's queries and keys each get a bias and then RoPE, returns its operands from before
+/// those steps, and the steps themselves. `operands` are the values of the schedule that `model` takes.
+fn before_biases(
+    model: &Function,
+    operands: &[ValueId],
+    attention: &Op,
+) -> Option<([Value; 3], [BiasAndRope; 2])> {
+    let &Op::Attention { q, k, v, .. } = attention else { return None };
+    let undo = |value| {
+        let Op::Rope { x, rotation, inverse: false } = model.maker(value)? else { return None };
+        let &Op::AddBias { x, bias } = model.maker(*x)? else { return None };
+        Some((
+            x,
+            BiasAndRope { bias: ParamId(*operands.get(bias.index())?), rotation: rotation.clone() },
+        ))
+    };
+    let ((q, of_queries), (k, of_keys)) = (undo(q)?, undo(k)?);
+    Some(([q, k, v], [of_queries, of_keys]))
 }
 
 impl CutModel {
@@ -46,8 +81,9 @@ impl CutModel {
             if let Op::Attention { q, k, v, heads } = node.op {
                 cut.pieces.extend(part(start..index));
                 let (name, shape) = (layer_of_node[index].clone(), cut.shape(heads));
-                let (operands, output) = ([q, k, v], node.results[0]);
-                cut.pieces.push(Piece::Attention { name, shape, operands, output });
+                let (unbiased, biases) = before_biases(model, operands, &node.op).unzip();
+                let (operands, output) = (unbiased.unwrap_or([q, k, v]), node.results[0]);
+                cut.pieces.push(Piece::Attention { name, shape, operands, biases, output });
                 start = index + 1;
             }
         }
@@ -71,8 +107,10 @@ fn part(
     layer_of_node: &[String],
     nodes: Range<usize>,
 ) -> Option<Piece> {
+    let reads =
+        |op: &Op| before_biases(model, operands, op).map_or(op.operands(), |it| it.0.into());
     let mut read_later: Vec<Value> =
-        model.nodes()[nodes.end..].iter().flat_map(|node| node.op.operands()).collect();
+        model.nodes()[nodes.end..].iter().flat_map(|node| reads(&node.op)).collect();
     read_later.extend(model.outputs());
     let defined = model.nodes()[nodes.clone()].iter().map(|node| node.results[0]);
     let defined = defined.filter(|&value| model.ty(value).is_activation());

@@ -2,12 +2,11 @@
 
 mod packed;
 mod plain;
+mod subgraph;
 
-use std::collections::BTreeSet;
+use crate::graph::Graph;
 
-use crate::graph::{Graph, Id, Kind};
-
-pub use packed::Packing;
+pub use subgraph::{Endpoint, Subgraph};
 
 /// How a lowered function is presented to the Neural Engine. Each form asks less of it than the
 /// one before, and costs more on the host.
@@ -20,7 +19,8 @@ pub enum Form {
     /// Smaller programs, of ops that have trained on every chip, for one sequence a call. The
     /// host finds the largest magnitudes and the sigmoids.
     Plain,
-    /// Those programs, with all of their inputs packed along the width of one.
+    /// Those programs, with all of their inputs packed along the width of one, and their outputs
+    /// joined along the channels of one.
     Packed,
 }
 
@@ -35,64 +35,9 @@ impl Form {
         match self {
             Form::Fused => vec![Subgraph::whole(graph, false)],
             Form::Plain => plain::subgraphs(graph),
-            Form::Packed => plain::subgraphs(graph).into_iter().map(packed::pack).collect(),
-        }
-    }
-}
-
-/// One program of a form.
-pub struct Subgraph {
-    /// Its inputs are numbered in order.
-    pub graph: Graph,
-    pub on_host: bool,
-    pub inputs: Vec<Endpoint>,
-    pub outputs: Vec<Endpoint>,
-    /// If present, the graph has one input, into which the host copies all of `inputs`.
-    pub packing: Option<Packing>,
-}
-
-/// What a subgraph's port is joined to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Endpoint {
-    /// An input of the whole graph.
-    Input(usize),
-    /// An output of the whole graph.
-    Output(usize),
-    /// A node that one subgraph computes for others.
-    Inner(Id),
-}
-
-impl Subgraph {
-    pub fn unit(&self) -> &'static str {
-        if self.on_host { "cpu" } else { "ane" }
-    }
-
-    pub fn whole(graph: &Graph, on_host: bool) -> Self {
-        Self { on_host, ..Self::cut(graph, &graph.outputs, |_| false, &mut BTreeSet::new()) }
-    }
-
-    /// The subgraph that computes `outputs` from the nodes for which `is_cut` holds. Those that it
-    /// reads are added to `wanted`.
-    fn cut(
-        whole: &Graph,
-        outputs: &[Id],
-        is_cut: impl Fn(Id) -> bool,
-        wanted: &mut BTreeSet<Id>,
-    ) -> Self {
-        let endpoint = |id: Id| {
-            if let Kind::Input(index) = whole.node(id).kind {
-                return Endpoint::Input(index);
+            Form::Packed => {
+                plain::subgraphs(graph).into_iter().flat_map(packed::subgraphs).collect()
             }
-            let output = whole.outputs.iter().position(|&output| output == id);
-            output.map_or(Endpoint::Inner(id), Endpoint::Output)
-        };
-        let mut inputs = Vec::new();
-        let graph = whole.copy(outputs, is_cut, |graph, id| {
-            wanted.insert(id);
-            inputs.push(endpoint(id));
-            graph.push(Kind::Input(inputs.len() - 1), &[], whole.shape(id))
-        });
-        let outputs = outputs.iter().map(|&id| endpoint(id)).collect();
-        Self { graph, on_host: false, inputs, outputs, packing: None }
+        }
     }
 }

@@ -1,21 +1,63 @@
-//! Packs all inputs of a program side by side in one, and slices them apart inside.
+//! Gives a program one input and one output, as the trainers with the longest record have (R57).
 
-use super::Subgraph;
+use std::collections::BTreeSet;
+
+use super::subgraph::{Endpoint, Packing, Subgraph};
 use crate::buffer::rows_of;
-use crate::graph::{Graph, Kind, MOST_ROWS, Shape, padded};
+use crate::graph::{Graph, Id, Kind, MOST_ROWS, padded};
 
-/// Where each input lies in the one that holds them all.
-#[derive(Clone, Debug)]
-pub struct Packing {
-    pub shape: Shape,
-    /// Row and column. Columns are multiples of 32, where a slice is safest (R37).
-    pub corners: Vec<[usize; 2]>,
+/// The most channels of a tensor on any chip (R11).
+const MOST_CHANNELS: usize = 65536;
+
+/// Only outputs of one width can be joined, so each width gets a program of its own.
+pub fn subgraphs(plain: Subgraph) -> Vec<Subgraph> {
+    if plain.on_host {
+        return vec![plain];
+    }
+    let shape = |id: Id| plain.graph.shape(id);
+    let mut groups: Vec<Vec<Id>> = Vec::new();
+    for &output in &plain.graph.outputs {
+        let has_room = |group: &&mut Vec<Id>| {
+            let rows: usize = group.iter().chain([&output]).map(|&id| rows_of(shape(id))).sum();
+            shape(group[0])[3] == shape(output)[3] && rows <= MOST_CHANNELS
+        };
+        match groups.iter_mut().find(has_room) {
+            Some(group) => group.push(output),
+            None => groups.push(vec![output]),
+        }
+    }
+    groups.iter().map(|outputs| stack_outputs(pack_inputs(part(&plain, outputs)))).collect()
 }
 
-pub fn pack(subgraph: Subgraph) -> Subgraph {
-    if subgraph.on_host {
-        return subgraph;
+/// The subgraph that computes only these of the outputs of `whole`.
+fn part(whole: &Subgraph, outputs: &[Id]) -> Subgraph {
+    let mut part = Subgraph::cut(&whole.graph, outputs, |_| false, &mut BTreeSet::new());
+    for endpoint in part.inputs.iter_mut().chain(&mut part.outputs) {
+        *endpoint = match *endpoint {
+            Endpoint::Input(index) => whole.inputs[index],
+            Endpoint::Output(index) => whole.outputs[index],
+            Endpoint::Inner(_) => unreachable!("the part is cut nowhere"),
+        };
     }
+    part
+}
+
+fn stack_outputs(mut subgraph: Subgraph) -> Subgraph {
+    let graph = &mut subgraph.graph;
+    if let [first, _, ..] = graph.output_shapes()[..] {
+        let (mut parts, mut rows) = (Vec::new(), 0);
+        for output in graph.outputs.clone() {
+            let height = rows_of(graph.shape(output));
+            parts.push(graph.reshape(output, [1, height, 1, first[3]]));
+            rows += height;
+        }
+        graph.outputs = vec![graph.push(Kind::Concat, &parts, [1, rows, 1, first[3]])];
+    }
+    subgraph
+}
+
+/// Puts all inputs side by side in one, and slices them apart inside.
+fn pack_inputs(subgraph: Subgraph) -> Subgraph {
     let (mut shape, mut corners, mut next) = ([1, 0, 1, 0], Vec::new(), [0, 0]);
     for input in subgraph.graph.input_shapes() {
         if next[1] + padded(input[3]) > MOST_ROWS {

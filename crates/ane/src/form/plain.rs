@@ -4,8 +4,8 @@
 
 use std::collections::BTreeSet;
 
-use super::Subgraph;
-use crate::graph::{Binary, Graph, Id, Kind, Node};
+use super::subgraph::Subgraph;
+use crate::graph::{Binary, Constant, Graph, Id, Kind, Node};
 
 /// A program ends at the first rescaling after this many products.
 const PRODUCTS: usize = 4;
@@ -36,7 +36,7 @@ fn levels(graph: &Graph) -> Vec<usize> {
         let earliest = node.args.iter().map(|arg| levels[arg.0]).max().unwrap_or(0);
         levels.push(if is_free(node) {
             earliest
-        } else if needs_host(node) {
+        } else if needs_host(graph, node) {
             earliest | 1
         } else {
             // The operand of a rescaling is known to be in range, so it can cross to the next program (R37).
@@ -62,8 +62,21 @@ fn is_free(node: &Node) -> bool {
     matches!(node.kind, Input(_) | Constant(_) | Reshape | Transpose(_) | Slice(_))
 }
 
-/// Whether the op, or one that it is built from, has been seen to work on some chips only.
-fn needs_host(node: &Node) -> bool {
-    use Kind::{Abs, Max, Requantize, Sigmoid};
-    matches!(node.kind, Abs | Sigmoid | Max(_) | Kind::Binary(Binary::Maximum) | Requantize(_))
+/// Whether the op, or one that it is built from, has been seen to work on some chips only (R57).
+fn needs_host(graph: &Graph, node: &Node) -> bool {
+    match &node.kind {
+        Kind::Abs | Kind::Sigmoid | Kind::Max(_) | Kind::Requantize(_) => true,
+        Kind::Binary(Binary::Maximum) => true,
+        Kind::Binary(Binary::Pow) => {
+            graph.node(node.args[1]).kind != Kind::Constant(Constant::Scalar(-0.5))
+        }
+        Kind::Sum(axes) => !matches!(axes[..], [1] | [3]),
+        Kind::Binary(Binary::Add | Binary::Sub | Binary::Mul) | Kind::Softmax(_) => false,
+        Kind::MatMul(_) | Kind::Conv | Kind::Concat => false,
+        Kind::Input(_)
+        | Kind::Constant(_)
+        | Kind::Reshape
+        | Kind::Transpose(_)
+        | Kind::Slice(_) => false,
+    }
 }

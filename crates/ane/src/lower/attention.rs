@@ -10,7 +10,7 @@ use anetrain_ir::{Heads, Rotation, Type};
 use super::ports::{Geometry, Lowered, Span, Table};
 use super::scaled::{Lowering, ScaledNode};
 use crate::graph::{Binary, Id, Kind, padded};
-use crate::scaling::{Exponent, TARGET};
+use crate::scaling::{Exponent, PRODUCT_TARGET, TARGET};
 
 /// Attention's weights are multiplied by 2 to this power before their product with the values. A
 /// pretrained model often gives nearly all of the weight to a first token whose value is about zero.
@@ -101,20 +101,53 @@ impl Lowering {
         rotation: &Rotation,
         inverse: bool,
     ) -> ScaledNode {
+        self.turn(x, width, rotation, Table::Cosines(rotation.clone()), inverse)
+    }
+
+    /// `rope(biased) - bias`, where `biased` is `unbiased + bias`.
+    ///
+    /// Softmax ignores what is common to a query's scores, so any one vector can be taken from all
+    /// keys. Large biases sit in slow pairs, which hardly turn, so this leaves small keys and small
+    /// scores. The vector depends on no token, so nothing crosses examples or comes from the future.
+    /// It is computed as `unbiased + (rope - 1)(biased)`, in which nothing large has to cancel.
+    pub fn centred_keys(
+        &mut self,
+        unbiased: &ScaledNode,
+        biased: &ScaledNode,
+        width: usize,
+        rotation: &Rotation,
+    ) -> ScaledNode {
+        self.scaling.has_biased_scores = true;
+        let change =
+            self.turn(biased, width, rotation, Table::CosinesLessOne(rotation.clone()), false);
+        self.add(unbiased, &change)
+    }
+
+    /// `x · cosines`, plus or minus its quarter turn times the sines.
+    fn turn(
+        &mut self,
+        x: &ScaledNode,
+        width: usize,
+        rotation: &Rotation,
+        cosines: Table,
+        inverse: bool,
+    ) -> ScaledNode {
+        // The largest that the two tables' magnitudes add up to.
+        let growth = if let Table::CosinesLessOne(_) = cosines { 1.0 + SQRT_2 } else { SQRT_2 };
         let is_adjustable = self.scaling.is_adjustable(&x.exponent);
-        let x = if is_adjustable { self.bounded(x) } else { self.rescale(x, 1.0, TARGET) };
+        let x = if is_adjustable { self.bounded(x) } else { self.rescale(x, 1.0, PRODUCT_TARGET) };
         let (size, count) = (rotation.head_size(), width / rotation.head_size());
         let heads = self.split_heads(x.node, count, size);
-        let cosines = self.table(Table::Cosines(rotation.clone()));
+        let cosines = self.table(cosines);
         let sines = self.table(Table::Sines(rotation.clone()));
-        let quarter_turn = self.table(Table::QuarterTurn(size));
+        let quarter_turn = self.table(Table::QuarterTurn { count, size });
         let graph = &mut self.graph;
         let turned = graph.matmul(quarter_turn, heads, [false, false]);
         let (along, across) = (graph.mul(heads, cosines), graph.mul(turned, sines));
         let y = if inverse { graph.sub(along, across) } else { graph.add(along, across) };
         let y =
-            x.viewed(self.join_heads(y, count, size)).within(x.bound.map(|it| it.times(SQRT_2)));
-        self.limit(&y, TARGET)
+            x.viewed(self.join_heads(y, count, size)).within(x.bound.map(|it| it.times(growth)));
+        self.limit(&y, PRODUCT_TARGET)
     }
 
     /// The softmax of the scores, `[B, key/value heads, group · S, keys]`.
@@ -123,14 +156,16 @@ impl Lowering {
         let queries = self.split_queries(q.node, heads);
         let scores = self.graph.matmul(queries, keys, [false, false]);
         let grouped = self.graph.shape(scores);
-        let measured = ScaledNode::new(scores, Exponent::default(), Span::Rows);
-        // This keeps scores far under the mask's penalty. fp16 could not tell larger ones apart anyway.
-        let measured = self.limit(&measured, TARGET);
-        self.scaling.scores.extend(measured.bound);
         let scores =
             self.graph.reshape(scores, [grouped[0], heads.query, self.geometry.seq, grouped[3]]);
         let mask = self.table(mask);
         let scores = self.masked(scores, mask);
+        // Only the scores near a query's largest have any weight, so only those must be precise. The
+        // limit also keeps them far from the mask's penalty.
+        let largest =
+            ScaledNode::new(self.graph.max(scores, &[3]), Exponent::default(), Span::Rows);
+        let largest = self.limit(&largest, TARGET);
+        self.scaling.scores.extend(largest.bound);
         let weights = self.graph.map(Kind::Softmax(3), scores);
         self.graph.reshape(weights, grouped)
     }
@@ -177,24 +212,24 @@ impl Lowering {
     ) -> [ScaledNode; 3] {
         let weights = self.causal_weights(q, k, heads);
         let dv = {
-            let dy = self.rescale(dy, 1.0, TARGET);
+            let dy = self.rescale(dy, 1.0, PRODUCT_TARGET);
             let (rows, weights) = (self.split_queries(dy.node, heads), self.raised(weights));
             let dv = self.graph.matmul(rows, weights, [true, false]);
             let exponent = &dy.exponent + &Exponent::constant(WEIGHTS_EXPONENT);
             dy.derived(self.join_sequences(dv, heads.key_value, heads.size), exponent)
         };
-        let dv = self.limit(&dv, TARGET);
+        let dv = self.limit(&dv, PRODUCT_TARGET);
 
         // q, k and v are stored small, which leaves the range to the gradients. Those spread far wider.
         let root = (heads.size as f32).sqrt().recip();
         let (q, k, v) =
             (self.rescale(q, root, 0), self.rescale(k, root, 0), self.rescale(v, 1.0, 2));
-        let dy = self.rescale(dy, 1.0, TARGET);
+        let dy = self.rescale(dy, 1.0, PRODUCT_TARGET);
         let (queries, keys) = (self.split_queries(q.node, heads), self.split_keys(&k, heads));
         let (rows, values) = (self.split_queries(dy.node, heads), self.split_keys(&v, heads));
         let node = self.graph.matmul(rows, values, [false, false]);
         let d_weights = ScaledNode::new(node, &dy.exponent + &v.exponent, Span::Rows);
-        self.limit(&d_weights, TARGET + 1);
+        self.limit(&d_weights, PRODUCT_TARGET);
 
         let graph = &mut self.graph;
         let mean = graph.mul(weights, d_weights.node);
@@ -206,6 +241,6 @@ impl Lowering {
         let dq = dy.derived(self.join_queries(dq, heads), &d_scores.exponent + &k.exponent);
         let dk = self.join_sequences(dk, heads.key_value, heads.size);
         let dk = dy.derived(dk, &d_scores.exponent + &q.exponent);
-        [self.limit(&dq, TARGET), self.limit(&dk, TARGET), dv]
+        [self.limit(&dq, PRODUCT_TARGET), self.limit(&dk, PRODUCT_TARGET), dv]
     }
 }

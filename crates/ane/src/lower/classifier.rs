@@ -7,14 +7,18 @@ use anetrain_ir::Type;
 
 use super::ports::{Geometry, Lowered, Span};
 use super::scaled::{Lowering, ScaledNode};
-use crate::graph::{Id, Kind};
-use crate::scaling::{Bound, Exponent, Scale, TARGET};
+use crate::graph::{Binary, Id, Kind};
+use crate::scaling::{Bound, Exponent, Mantissa, PRODUCT_TARGET, Scale, TARGET};
 
-/// How the gradient of the logits is stored. No element of it exceeds 1.
+/// How the host stores each token's share of the probability.
+pub const SHARE_SCALE: Scale = Scale { exponent: 11, amax: 1.0 };
+
+/// The target for the gradient of the logits, no element of which exceeds 1. Its product with the
+/// weights cannot overflow: a token's gradients add up to at most 2, and weights stay under 1/2.
 ///
-/// At this exponent even the smallest fp16 probability is a normal number. The unlikely tokens
-/// all push one way, so flushing them (R36) would bias the gradient by several percent.
-pub const GRADIENT_SCALE: Scale = Scale { exponent: 11, amax: 1.0 };
+/// It is as high as that allows, because the unlikely tokens all push one way. Dropping their terms
+/// (R52) biases the gradient: at an eighth of this, it doubles SmolLM2's median error.
+const GRADIENT_TARGET: i32 = PRODUCT_TARGET + 2;
 
 /// Operands: the hidden state, `rows` rows of the classifier, a one for each of those rows that
 /// is padding, and a one at each token's target.
@@ -58,7 +62,7 @@ pub fn classifier_forward(
 }
 
 /// Operands: the forward program's probabilities, each token's share for this shard times
-/// [`GRADIENT_SCALE`], the targets, the classifier's rows, and the earlier shards' gradient.
+/// [`SHARE_SCALE`], the targets, the classifier's rows, and the earlier shards' gradient.
 ///
 /// Results: the gradient of the hidden state so far; then, if `trained`, that of the logits.
 pub fn classifier_backward(
@@ -69,7 +73,7 @@ pub fn classifier_backward(
 ) -> Lowered {
     let mut lowering = Lowering::new(geometry, 5);
     let probabilities = lowering.per_token(0, rows, 2.0 / rows as f32);
-    let shares = lowering.per_token(1, 1, GRADIENT_SCALE.factor());
+    let shares = lowering.per_token(1, 1, SHARE_SCALE.factor());
     let targets = lowering.per_token(2, rows, 1.0 / rows as f32);
     let weight = lowering.operand(3, Type::Matrix(rows, width));
     let earlier = lowering.operand(4, Type::Activation(width));
@@ -77,13 +81,15 @@ pub fn classifier_backward(
     let size = ((rows * width) as f32).sqrt().recip();
     lowering.inputs[4].probe = -size..size;
 
+    let given = Exponent::constant(SHARE_SCALE.exponent);
+    let exponent = lowering.scaling.free_exponent(vec![given.clone()]);
+    let raise = lowering.factor(Mantissa::Constant(1.0), &exponent - &given, Span::Columns);
     let graph = &mut lowering.graph;
-    let full = graph.scalar(GRADIENT_SCALE.factor());
-    let (predicted, wanted) = (graph.mul(probabilities, shares), graph.mul(targets, full));
-    let exponent = Exponent::constant(GRADIENT_SCALE.exponent);
-    let d_logits = ScaledNode::new(graph.sub(predicted, wanted), exponent, Span::Columns)
-        .within(Bound::constant(GRADIENT_SCALE.amax));
-    // This cannot overflow: a token's gradients add up to at most 2, and weights stay under 1/2.
+    let (shares, one) =
+        (graph.mul(shares, raise), graph.with_scalar(Binary::Mul, raise, SHARE_SCALE.factor()));
+    let (predicted, wanted) = (graph.mul(probabilities, shares), graph.mul(targets, one));
+    let d_logits = ScaledNode::new(graph.sub(predicted, wanted), exponent, Span::Columns);
+    let d_logits = lowering.limit(&d_logits.within(Bound::constant(1.0)), GRADIENT_TARGET);
     let d_hidden = lowering.apply(weight.node, d_logits.node, true);
     let d_hidden = d_logits.derived(d_hidden, &d_logits.exponent + &weight.exponent);
     let d_hidden = lowering.add(&d_hidden, &earlier);

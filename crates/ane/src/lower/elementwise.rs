@@ -7,17 +7,51 @@ use super::scaled::{Lowering, ScaledNode, matrix_probe};
 use crate::graph::{Binary, Constant, Id, Kind};
 use crate::scaling::{Bound, Exponent, Mantissa, TARGET, TRUE_SIZE_TARGET, WEIGHT_TARGET};
 
+/// The largest remainder of a sum, as a share of the sum: one step of fp16.
+const REMAINDER_SHARE: f32 = 1.0 / 1024.0;
+
 impl Lowering {
     pub fn add(&mut self, a: &ScaledNode, b: &ScaledNode) -> ScaledNode {
+        let ([left, right], exponent) = self.align(a, b);
+        a.derived(self.graph.add(left, right), exponent)
+    }
+
+    /// The operand for what an earlier sum's rounding lost.
+    pub fn remainder_operand(&mut self, index: usize, ty: Type) -> ScaledNode {
+        let operand = self.operand(index, ty);
+        self.inputs[index].probe = -REMAINDER_SHARE..REMAINDER_SHARE;
+        operand
+    }
+
+    /// `x + y + remainder`, by Kahan's summation. `remainder`, which is stored at the exponent of
+    /// `x`, becomes what the sum's rounding lost, at the exponent of the sum.
+    pub fn add_with_remainder(
+        &mut self,
+        x: &ScaledNode,
+        y: &ScaledNode,
+        remainder: &mut ScaledNode,
+    ) -> ScaledNode {
+        let ([left, right], exponent) = self.align(x, y);
+        let earlier = self.stored_at(&x.viewed(remainder.node), 1.0, &exponent);
+        let addend = self.graph.add(right, earlier.node);
+        let sum = x.derived(self.graph.add(left, addend), exponent);
+        let added = self.graph.sub(sum.node, left);
+        let bound = self.bound(&sum).times(REMAINDER_SHARE);
+        *remainder = sum.viewed(self.graph.sub(addend, added)).within(bound);
+        sum
+    }
+
+    /// Brings two addends to one exponent.
+    fn align(&mut self, a: &ScaledNode, b: &ScaledNode) -> ([Id; 2], Exponent) {
         let addends = [a, b].map(|x| self.bounded(x));
         let exponent =
             self.scaling.free_exponent(addends.iter().map(|x| x.exponent.clone()).collect());
         // Each addend is checked, as opposite overflows can give a finite sum on an M1 (R39).
-        let [left, right] = addends.map(|x| {
+        let aligned = addends.map(|x| {
             let stored_at = self.stored_at(&x, 1.0, &exponent);
             self.limit(&stored_at, TARGET - 1).node
         });
-        a.derived(self.graph.add(left, right), exponent)
+        (aligned, exponent)
     }
 
     pub fn mul(&mut self, a: &ScaledNode, b: &ScaledNode) -> ScaledNode {

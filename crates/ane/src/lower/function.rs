@@ -1,6 +1,6 @@
 //! The stages that take an IR function to a scaled graph.
 
-use anetrain_ir::{Function, Fused, Op, Value, passes};
+use anetrain_ir::{Function, Fused, Node, Op, Value, passes};
 
 use super::ports::{Geometry, Lowered};
 use super::scaled::{Lowering, ScaledNode};
@@ -34,12 +34,39 @@ pub fn insert_scales(
     constants: &[ConstantWeight],
     geometry: Geometry,
 ) -> Lowered {
+    lower(function, constants, geometry, false)
+}
+
+/// Whether a function's first result is its first input plus something.
+pub fn is_residual(function: &Function) -> bool {
+    let (input, result) = (function.inputs()[0], function.outputs()[0]);
+    matches!(function.maker(result), Some(&Op::Add(a, b)) if a == input || b == input)
+}
+
+/// [`insert_scales`] for a function that [`is_residual`]. Its sum carries a remainder.
+///
+/// In a pretrained model, one layer adds thousands to a few channels of a few tokens, and a later
+/// one takes them away again. Without the remainder, each layer between would leave a rounding
+/// error of that size in what is left.
+pub fn residual_block(function: &Function, geometry: Geometry) -> Lowered {
+    lower(function, &[], geometry, true)
+}
+
+fn lower(
+    function: &Function,
+    constants: &[ConstantWeight],
+    geometry: Geometry,
+    has_remainder: bool,
+) -> Lowered {
     let operand_count = function.inputs().len() - constants.len();
-    let mut lowering = Lowering::new(geometry, operand_count);
+    let mut lowering = Lowering::new(geometry, operand_count + usize::from(has_remainder));
     let mut tensors: Vec<Option<ScaledNode>> = vec![None; function.value_count()];
     for &input in &function.inputs()[..operand_count] {
         tensors[input.index()] = Some(lowering.operand(input.index(), function.ty(input)));
     }
+    let hidden_type = function.ty(function.inputs()[0]);
+    let mut remainder =
+        has_remainder.then(|| lowering.remainder_operand(operand_count, hidden_type));
     for node in function.nodes() {
         let mut operands = Vec::new();
         for value in node.op.operands() {
@@ -47,10 +74,29 @@ pub fn insert_scales(
                 || lowering.constant(&constants[value.index() - operand_count], function.ty(value));
             operands.push(tensors[value.index()].get_or_insert_with(constant).clone());
         }
-        let is_final = |value: &Value| {
-            function.nodes().iter().all(|other| !other.op.operands().contains(value))
+        let results = match (&node.op, key_bias_input(function, node)) {
+            (&Op::Rope { x, ref rotation, .. }, Some(unbiased)) => {
+                let unbiased = tensors[unbiased.index()].as_ref().expect("a value before its use");
+                vec![lowering.centred_keys(
+                    unbiased,
+                    &operands[0],
+                    function.ty(x).width(),
+                    rotation,
+                )]
+            }
+            (&Op::Add(first, _), _)
+                if node.results[0] == function.outputs()[0] && has_remainder =>
+            {
+                let hidden = usize::from(first != function.inputs()[0]);
+                let remainder = remainder.as_mut().expect("the function has one");
+                vec![lowering.add_with_remainder(
+                    &operands[hidden],
+                    &operands[1 - hidden],
+                    remainder,
+                )]
+            }
+            (op, _) => lowering.op(op, &operands, function),
         };
-        let results = lowering.op(&node.op, &operands, function, node.results.iter().all(is_final));
         for (value, result) in node.results.iter().zip(results) {
             tensors[value.index()] = Some(result);
         }
@@ -58,18 +104,24 @@ pub fn insert_scales(
     for output in function.outputs() {
         lowering.result(tensors[output.index()].as_ref().expect("an output depends on an operand"));
     }
+    remainder.iter().for_each(|remainder| lowering.result(remainder));
     lowering.finish()
 }
 
+/// If `node` turns biased keys that only attention reads, returns the keys before their bias.
+/// Beside a function's first output, which is its result, the others are saved for its gradient.
+fn key_bias_input(function: &Function, node: &Node) -> Option<Value> {
+    let Op::Rope { x, inverse: false, .. } = node.op else { return None };
+    let &Op::AddBias { x: unbiased, .. } = function.maker(x)? else { return None };
+    let keys = node.results[0];
+    let reads_as_keys = |reader: &&Node| matches!(reader.op, Op::Attention { k, .. } | Op::AttentionGrad { k, .. } if k == keys);
+    let as_keys = function.nodes().iter().filter(reads_as_keys).count();
+    let saved = function.outputs()[1..].iter().filter(|&&output| output == keys).count();
+    (as_keys > 0 && as_keys + saved == function.use_count(keys)).then_some(unbiased)
+}
+
 impl Lowering {
-    /// `is_final` says that no other op reads the results.
-    fn op(
-        &mut self,
-        op: &Op,
-        operands: &[ScaledNode],
-        function: &Function,
-        is_final: bool,
-    ) -> Vec<ScaledNode> {
+    fn op(&mut self, op: &Op, operands: &[ScaledNode], function: &Function) -> Vec<ScaledNode> {
         let width = |value: Value| function.ty(value).width();
         let first = &operands[0];
         let result = match *op {
@@ -91,7 +143,7 @@ impl Lowering {
                     self.linear(first, &operands[1], !transpose_b)
                 } else {
                     let transposed = [transpose_a != a_flips, transpose_b != b_flips];
-                    self.weight_product(first, &operands[1], transposed, is_final)
+                    self.weight_product(first, &operands[1], transposed)
                 }
             }
             Op::RmsNorm { x, gain, epsilon } => {

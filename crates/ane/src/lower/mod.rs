@@ -13,6 +13,6 @@ mod product;
 mod scaled;
 
 pub use attention::cached_attention;
-pub use classifier::{GRADIENT_SCALE, classifier_backward, classifier_forward};
-pub use function::{decompose, insert_scales, rewrite};
+pub use classifier::{SHARE_SCALE, classifier_backward, classifier_forward};
+pub use function::{decompose, insert_scales, is_residual, residual_block, rewrite};
 pub use ports::{Feed, Geometry, Input, Lowered, Span, Table, port_shape};

@@ -39,10 +39,13 @@ pub enum Span {
 pub enum Table {
     /// `[1, 1, head, T]`.
     Cosines(Rotation),
+    /// `[1, 1, head, T]`: each cosine less one, which fp16 holds precisely for a small angle.
+    CosinesLessOne(Rotation),
     /// `[1, 1, head, T]`.
     Sines(Rotation),
-    /// `[1, 1, head, head]`: turns each pair of a head of this size by a quarter (R21).
-    QuarterTurn(usize),
+    /// `[1, count, head, head]`: turns each pair of a head by a quarter (R21). Each head has a
+    /// copy, as a product that broadcasts its left operand has no record (R57).
+    QuarterTurn { count: usize, size: usize },
     /// `[1, 1, count · head, C]`: gives each of `count` heads an aligned place of its own.
     Spread { count: usize, size: usize },
     /// `[B, 1, S, S]`: one where a query must not see a key, else zero.
@@ -117,10 +120,14 @@ impl Table {
     pub fn shape_and_span(&self, geometry: Geometry) -> (Shape, Span) {
         let Geometry { sequences, seq } = geometry;
         match *self {
-            Table::Cosines(ref rotation) | Table::Sines(ref rotation) => {
+            Table::Cosines(ref rotation)
+            | Table::CosinesLessOne(ref rotation)
+            | Table::Sines(ref rotation) => {
                 ([1, 1, padded(rotation.head_size()), geometry.tokens()], Span::Columns)
             }
-            Table::QuarterTurn(size) => ([1, 1, padded(size), padded(size)], Span::Whole),
+            Table::QuarterTurn { count, size } => {
+                ([1, count, padded(size), padded(size)], Span::Whole)
+            }
             Table::Spread { count, size } => {
                 ([1, 1, count * padded(size), padded(count * size)], Span::Whole)
             }

@@ -8,10 +8,7 @@ use super::scaled::{Lowering, ScaledNode};
 use crate::buffer::amax_of;
 use crate::constants::ConstantWeight;
 use crate::graph::{Constant, Id, Kind, padded};
-use crate::scaling::{Bound, Exponent, Scale, TARGET, TRUE_SIZE_TARGET, WEIGHT_TARGET};
-
-/// The target for a weight gradient that no later op reads, and so needs no margin for one.
-const FINAL_TARGET: i32 = 11;
+use crate::scaling::{Bound, Exponent, PRODUCT_TARGET, Scale, TRUE_SIZE_TARGET, WEIGHT_TARGET};
 
 impl Lowering {
     pub fn constant(&mut self, weight: &ConstantWeight, ty: Type) -> ScaledNode {
@@ -43,9 +40,9 @@ impl Lowering {
     pub fn linear(&mut self, x: &ScaledNode, w: &ScaledNode, transposed: bool) -> ScaledNode {
         let is_int8 = matches!(self.graph.node(w.node).kind, Kind::Constant(Constant::Int8 { .. }))
             && matches!(self.graph.node(x.node).kind, Kind::Requantize(_));
-        let x = if is_int8 { x.clone() } else { self.shared_rescale(x, TARGET) };
+        let x = if is_int8 { x.clone() } else { self.shared_rescale(x, PRODUCT_TARGET) };
         let y = x.derived(self.apply(w.node, x.node, transposed), &x.exponent + &w.exponent);
-        self.limit(&y, if is_int8 { TRUE_SIZE_TARGET } else { TARGET })
+        self.limit(&y, if is_int8 { TRUE_SIZE_TARGET } else { PRODUCT_TARGET })
     }
 
     /// The bare product of a matrix and `[1, C, 1, T]`. A run-time weight needs `matmul` (R22).
@@ -65,17 +62,15 @@ impl Lowering {
         a: &ScaledNode,
         b: &ScaledNode,
         transposed: [bool; 2],
-        is_final: bool,
     ) -> ScaledNode {
-        let b = self.shared_rescale(b, TARGET);
-        let a = self.rescale(a, 1.0, TARGET);
+        let b = self.shared_rescale(b, PRODUCT_TARGET);
+        let a = self.rescale(a, 1.0, PRODUCT_TARGET);
         let [left, right] = [&a, &b].map(|x| self.as_matrix(x.node));
         let node = self.graph.matmul(left, right, transposed);
         let product = ScaledNode::new(node, &a.exponent + &b.exponent, Span::Whole);
-        let target = if is_final { FINAL_TARGET } else { TARGET };
-        let product = self.limit(&product, target);
+        let product = self.limit(&product, PRODUCT_TARGET);
         let bounds = [&b, &a, &product].map(|x| self.bound(x));
-        self.scaling.balance(b.exponent, bounds, target);
+        self.scaling.balance(b.exponent, bounds, PRODUCT_TARGET);
         product
     }
 

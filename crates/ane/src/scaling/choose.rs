@@ -2,11 +2,14 @@
 
 use anetrain_ir::int8::round_half_away;
 
-use super::{Aim, Amax, Balance, Bound, Exponent, Factor, Limit, Mantissa, Scale, Scaling, room};
+use super::{
+    Aim, Amax, Balance, Bound, Exponent, Factor, Limit, Mantissa, PRODUCT_TARGET, Range, Scale,
+    Scaling, TARGET, room,
+};
 use crate::graph::LARGEST_SLICED;
 
-/// How far a tensor may outgrow its target. At [`super::TARGET`] this stays under
-/// [`LARGEST_SLICED`], and leaves a factor of 8 for partial sums (R35).
+/// How far a tensor may outgrow its target. At [`TARGET`] this stays under [`LARGEST_SLICED`], and
+/// at [`PRODUCT_TARGET`] under 32,768. A partial sum past that shows as infinity (R35).
 const HEADROOM: f64 = 7.8;
 /// The range of one free exponent's factor, as powers of two.
 const FACTOR_RANGE: (i32, i32) = (-20, 11);
@@ -96,18 +99,27 @@ impl Scaling {
         let amax = |bound| amax(bound, inputs, amaxes);
         let mut limits = self.limits.iter().filter(|limit| is_own(&limit.exponent));
         let by_limit = |limit: &Limit| {
-            Some(room(amax(limit.bound)?, limit.target)? - limit.exponent.value(earlier))
+            Some(
+                room(amax(limit.bound)?, self.target(limit.target))?
+                    - limit.exponent.value(earlier),
+            )
         };
         let by_balance = |balance: &Balance| {
             let [own, other, result] = balance.bounds.map(|bound| room(amax(bound)?, 0));
             // The operands share the range evenly, but the gradient gets a bit more for its spread.
-            Some((balance.target + result? + own? - other?).div_euclid(2) - 1)
+            Some((self.target(balance.target) + result? + own? - other?).div_euclid(2) - 1)
         };
         let highest = limits.clone().filter_map(by_limit).min()?;
         let balances = self.balances.iter().filter(|balance| is_own(&balance.free_exponent));
         let highest = balances.filter_map(by_balance).fold(highest, i32::min);
         let unmeasured = limits.any(|limit| amax(limit.bound).is_none());
         Some(if unmeasured { highest - CAUTION } else { highest })
+    }
+
+    /// The target that a free exponent aims for, in the present range.
+    fn target(&self, wanted: i32) -> i32 {
+        let is_lowered = self.range == Range::Narrow && wanted >= PRODUCT_TARGET;
+        if is_lowered { wanted - (PRODUCT_TARGET - TARGET) } else { wanted }
     }
 
     fn factors(&self, inputs: &[Scale], variables: &[i32]) -> Vec<f32> {
@@ -138,7 +150,9 @@ impl Scaling {
 
     fn holds(&self, inputs: &[Scale], amaxes: &Amaxes, variables: &[i32]) -> bool {
         self.limits.iter().all(|limit| {
-            let ceiling = HEADROOM * 2f64.powi(limit.target - limit.exponent.value(variables));
+            let is_adjustable = self.is_adjustable(&limit.exponent);
+            let target = if is_adjustable { self.target(limit.target) } else { limit.target };
+            let ceiling = HEADROOM * 2f64.powi(target - limit.exponent.value(variables));
             amax(limit.bound, inputs, amaxes).is_some_and(|amax| f64::from(amax) <= ceiling)
         })
     }
@@ -158,7 +172,6 @@ mod tests {
     use std::convert::Infallible;
 
     use super::*;
-    use crate::scaling::TARGET;
 
     /// Runs `y = gain · x` on an engine that gives infinity from 32,768, and counts the calls.
     fn scale_product(

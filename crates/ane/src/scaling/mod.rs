@@ -20,6 +20,11 @@ pub use exponent::Exponent;
 /// The usual target for a tensor's largest stored magnitude, as a power of two.
 pub const TARGET: i32 = 9;
 
+/// The target for a product's operands and result. Its terms are rounded to steps of 2⁻¹⁶ (R52), and
+/// one outlying token can be 2¹⁴ times the size of the others, so it needs all of the range. With
+/// the headroom over it, that reaches just under 32,768 (R35).
+pub const PRODUCT_TARGET: i32 = 12;
+
 /// Weights are stored with their largest magnitude under 1/2. The smaller they are, the larger
 /// the activations beside them can be, and those span far more orders of magnitude.
 pub const WEIGHT_TARGET: i32 = -1;
@@ -128,6 +133,16 @@ pub enum Aim {
     FewFactors,
 }
 
+/// How much of fp16's range products may use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Range {
+    /// Up to [`TARGET`], where every tensor survives a slice (R37) and has a margin over it.
+    #[default]
+    Narrow,
+    /// Up to [`PRODUCT_TARGET`].
+    Wide,
+}
+
 /// The free exponents, amax outputs and limits of one program.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scaling {
@@ -141,9 +156,12 @@ pub struct Scaling {
     balances: Vec<Balance>,
     factors: Vec<Factor>,
     results: Vec<(Exponent, Bound)>,
-    /// The bounds of attention's scores, whose precision no scale can improve.
+    /// The bounds of each query's largest score, whose precision no scale can improve.
     pub scores: Vec<Bound>,
+    /// Whether those scores come from queries and keys with biases.
+    pub has_biased_scores: bool,
     pub aim: Aim,
+    pub range: Range,
 }
 
 impl Scaling {

@@ -12,11 +12,12 @@ use anetrain_ir::{Action, Activity, Batch, Error, Lend, ParamId, Result, Step};
 use half::f16;
 
 use super::buffers::Buffers;
-use super::forward::MainLane;
+use super::forward::{MainLane, Pass};
+use super::group::RowGroup;
 use super::token_rows;
 use crate::buffer::{Buffer, ScaledBuffer};
 use crate::kernel::{CallSite, Kernel};
-use crate::lower::GRADIENT_SCALE;
+use crate::lower::SHARE_SCALE;
 use crate::parameters::Parameters;
 use crate::scaling::Scale;
 
@@ -30,8 +31,18 @@ pub struct TokenWeights {
 }
 
 impl TokenWeights {
-    pub fn new(weights: &[f32], targets: &[u32]) -> Self {
-        let trained = weights.iter().zip(targets);
+    /// `weights` has one for each token of the batch.
+    pub fn new(weights: &[f32], group: &RowGroup) -> Self {
+        Self::of_padded(&group.pad(weights), group)
+    }
+
+    /// Weighs all targets alike on the engine, and adds nothing to the gradients.
+    pub fn rehearsal(group: &RowGroup) -> Self {
+        Self { largest: 0.0, ..Self::of_padded(&vec![1.0; group.targets.len()], group) }
+    }
+
+    fn of_padded(weights: &[f32], group: &RowGroup) -> Self {
+        let trained = weights.iter().zip(&group.targets);
         let trained =
             trained.map(|(&weight, &target)| if target == Batch::UNTRAINED { 0.0 } else { weight });
         let largest = trained.clone().map(f32::abs).fold(0.0, f32::max);
@@ -122,7 +133,7 @@ impl<'a> Backward<'a, '_, '_> {
                     operands: self.lane.operands(step),
                     sums: callee.trained.iter().map(|&id| (id, 0)).collect(),
                 }))?,
-                Action::Call(ref callee) => self.lane.call(step, callee)?,
+                Action::Call(ref callee) => self.lane.call(step, callee, Pass::Backward)?,
                 Action::EmbedGrad(id) => {
                     // The side lane may be adding to a tied table, and the order decides the bits.
                     self.send(None)?;
@@ -151,9 +162,9 @@ impl<'a> Backward<'a, '_, '_> {
         for (index, weight) in shards.iter().enumerate() {
             let site = CallSite { index, name: "the classifier" };
             let share = |token: usize| self.lane.tape.shares[index][token] * relative[token];
-            buffers.shares.fill(|_, token| share(token) * GRADIENT_SCALE.factor())?;
+            buffers.shares.fill(|_, token| share(token) * SHARE_SCALE.factor())?;
             let probabilities = buffers.classified[index][3].unscaled(1.0);
-            let shares = buffers.shares.unscaled(GRADIENT_SCALE.factor());
+            let shares = buffers.shares.unscaled(SHARE_SCALE.factor());
             // The two buffers take turns, so that the last shard writes to the step's own.
             let sum =
                 [&buffers.partial_sum, buffers.of(step.results[0])][(shards.len() - index) % 2];

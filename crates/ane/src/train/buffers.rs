@@ -24,6 +24,8 @@ pub struct Buffers<B> {
     /// goes back and forth between `partial_sum` and its own buffer.
     pub zeros: B,
     pub partial_sum: B,
+    /// What rounding has taken from the hidden state. A residual block reads one and writes the other.
+    pub remainders: [B; 2],
     /// The gradient of one shard's logits, if the classifier trains. There are two, so that the
     /// main lane can write one while the side lane reads the other.
     pub d_logits: Vec<B>,
@@ -51,6 +53,7 @@ impl<B: Clone> Buffers<B> {
             classified: (0..shards).map(|_| all(&classified)).collect::<Result<_>>()?,
             padding: all(&vec![[1, vocabulary.shard_rows, 1, 1]; shards])?,
             d_logits: all(&[logits; 2][..if classifier.weight_grads.is_some() { 2 } else { 0 }])?,
+            remainders: [make(hidden)?, make(hidden)?],
             zeros: make(hidden)?,
             partial_sum: make(hidden)?,
             targets: make(logits)?,

@@ -1,13 +1,15 @@
 //! The forward pass, up to each target's log-probability.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use anetrain_ir::{Action, Batch, Callee, ParamId, Result, Step, ValueId};
+use anetrain_ir::{Action, Batch, Callee, Error, ParamId, Result, Step, ValueId};
 
 use super::buffers::Buffers;
 use super::group::RowGroup;
 use super::schedule::EngineSchedule;
-use crate::buffer::{Buffer, ScaledBuffer};
+use crate::buffer::{Buffer, HIGHEST_ACTIVATION_EXPONENT, ScaledBuffer, amax_of};
+use crate::engine::Engine;
+use crate::host;
 use crate::kernel::{CallSite, Kernel};
 use crate::parameters::Parameters;
 
@@ -16,17 +18,30 @@ use crate::parameters::Parameters;
 pub struct Tape {
     /// Each activation's buffer, with the scale that it was written at.
     pub activations: HashMap<ValueId, ScaledBuffer>,
+    /// The last value that a residual block gave, and the index of its remainder's buffer.
+    remainder: Option<(ValueId, usize)>,
+    /// The activations that the host computed, in f32 and token by token.
+    unrounded: HashMap<ValueId, Vec<f32>>,
     /// By shard and token: the shard's share of the probability, or zero for an untrained token.
     pub shares: Vec<Vec<f32>>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pass {
+    Forward,
+    Backward,
+}
+
 /// Runs steps on the calling thread, one after another.
 pub struct MainLane<'a, 'k> {
+    pub engine: &'a Engine,
     pub schedule: &'a EngineSchedule,
     pub buffers: &'a Buffers<Buffer>,
     pub parameters: &'a Parameters,
     pub group: &'a RowGroup,
     pub kernels: &'k mut [Kernel],
+    /// The calls of the program whose attention runs on the host.
+    pub host_calls: &'k mut BTreeSet<usize>,
     pub tape: &'k mut Tape,
 }
 
@@ -41,14 +56,87 @@ impl MainLane<'_, '_> {
         step.operands.iter().filter_map(fetch).collect()
     }
 
-    pub fn call(&mut self, step: &Step, callee: &Callee) -> Result<()> {
-        let operands = self.operands(step);
-        let buffers: Vec<Buffer> =
+    /// Makes a step's call, on the host if its layer's scores are too large for the engine. The
+    /// forward pass finds that out, and the layer then stays there.
+    pub fn call(&mut self, step: &Step, callee: &Callee, pass: Pass) -> Result<()> {
+        if !self.host_calls.contains(&callee.call) {
+            if self.call_on_engine(step, callee, pass)? {
+                return Ok(());
+            }
+            if self.schedule.has_constants {
+                return Err(Error::Numeric(format!(
+                    "the values of {} are too large for the Neural Engine's fp16; score this int8 \
+                     model with --device cpu",
+                    callee.name
+                )));
+            }
+            self.engine.allow_attention_on_host(&callee.name)?;
+            self.host_calls.insert(callee.call);
+        }
+        self.call_on_host(step, callee, pass)
+    }
+
+    /// Returns false, with no results, if the scores are too large.
+    fn call_on_engine(&mut self, step: &Step, callee: &Callee, pass: Pass) -> Result<bool> {
+        let mut operands = self.operands(step);
+        let mut buffers: Vec<Buffer> =
             step.results.iter().map(|&value| self.buffers.of(value).clone()).collect();
-        let kernel = self.schedule.kernel_of[&callee.function];
+        let kernel = &mut self.kernels[self.schedule.kernel_of[&callee.function]];
+        let mut remainder = self.tape.remainder;
+        if kernel.spec.has_remainder() {
+            let Buffers { remainders, zeros, .. } = self.buffers;
+            let earlier = remainder.filter(|&(of, _)| of == step.operands[0]).map(|(_, at)| at);
+            let buffer = earlier.map_or(zeros, |at| &remainders[at]).clone();
+            operands.push(ScaledBuffer { buffer, scale: operands[0].scale });
+            let next = usize::from(earlier == Some(0));
+            buffers.push(remainders[next].clone());
+            remainder = Some((step.results[0], next));
+        }
         let site = CallSite { index: callee.call, name: &callee.name };
-        let results = self.kernels[kernel].run(site, &operands, &buffers)?;
+        let results = match pass {
+            Pass::Forward => kernel.run_if_precise(site, &operands, &buffers)?,
+            Pass::Backward => Some(kernel.run(site, &operands, &buffers)?),
+        };
+        let Some(results) = results else { return Ok(false) };
+        self.tape.remainder = remainder;
         self.tape.activations.extend(step.results.iter().copied().zip(results));
+        Ok(true)
+    }
+
+    fn call_on_host(&mut self, step: &Step, callee: &Callee, pass: Pass) -> Result<()> {
+        let Self { schedule, parameters, .. } = *self;
+        let read = |value: &ValueId| match (
+            self.tape.unrounded.get(value),
+            self.tape.activations.get(value),
+        ) {
+            (Some(unrounded), _) => Ok(unrounded.clone()),
+            (None, Some(stored)) => stored.load_tokens(schedule.ir.types[*value].width()),
+            (None, None) => parameters[&ParamId(*value)].values(),
+        };
+        let inputs = step.operands.iter().map(read).collect::<Result<_>>()?;
+        let results =
+            host::run(&schedule.ir.functions[callee.function], inputs, &self.group.positions);
+        if results.iter().any(|values| !amax_of(values).is_finite()) {
+            let name = &callee.name;
+            return Err(Error::Numeric(format!("the values of {name} are not finite; lower --lr")));
+        }
+        step.results
+            .iter()
+            .zip(results)
+            .try_for_each(|(&value, rows)| self.store(value, rows, pass))
+    }
+
+    /// Puts an activation that the host computed in its buffer. The backward pass's are not read on
+    /// the host again.
+    fn store(&mut self, value: ValueId, rows: Vec<f32>, pass: Pass) -> Result<()> {
+        let highest = if pass == Pass::Forward { HIGHEST_ACTIVATION_EXPONENT } else { i32::MAX };
+        let width = self.schedule.ir.types[value].width();
+        self.tape
+            .activations
+            .insert(value, self.buffers.of(value).store_tokens(&rows, width, highest)?);
+        if pass == Pass::Forward {
+            self.tape.unrounded.insert(value, rows);
+        }
         Ok(())
     }
 
@@ -57,11 +145,10 @@ impl MainLane<'_, '_> {
         for step @ Step { action, operands, results } in &self.schedule.ir.steps {
             match action {
                 Action::Embed => {
-                    let table = &self.parameters[&ParamId(operands[0])];
-                    let embedded = table.embed(&self.group.tokens, self.buffers.of(results[0]))?;
-                    self.tape.activations.insert(results[0], embedded);
+                    let rows = self.parameters[&ParamId(operands[0])].embed(&self.group.tokens)?;
+                    self.store(results[0], rows, Pass::Forward)?;
                 }
-                Action::Call(callee) => self.call(step, callee)?,
+                Action::Call(callee) => self.call(step, callee, Pass::Forward)?,
                 Action::Score => return Ok(self.tape.activations[&operands[0]].clone()),
                 Action::ScoreGrad | Action::EmbedGrad(_) | Action::Finish(_) => break,
             }

@@ -2,8 +2,10 @@
 
 mod backward;
 mod buffers;
+mod first_batch;
 mod forward;
 mod group;
+mod kernels;
 mod plan;
 mod schedule;
 mod state;

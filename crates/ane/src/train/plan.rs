@@ -80,6 +80,7 @@ fn kernel_buffers(lowered: &Lowered, partition: &Partition, tables: &mut Vec<Tab
     let mut shapes = lowered.amax_shapes();
     shapes.extend(partition.own_buffers().into_values());
     shapes.extend(partition.subgraphs.iter().filter_map(|it| Some(it.packing.as_ref()?.shape)));
+    shapes.extend(partition.subgraphs.iter().filter_map(|it| it.stacked_shape()));
     for input in &lowered.inputs {
         match &input.feed {
             Feed::Table(table) if !tables.contains(table) => {

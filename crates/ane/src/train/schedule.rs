@@ -11,7 +11,7 @@ use anetrain_ir::{
 
 use crate::graph::{MOST_ROWS, padded};
 use crate::kernel_spec::{KernelSpec, Work};
-use crate::lower::Geometry;
+use crate::lower::{Geometry, is_residual};
 use crate::sharding::{Sharding, is_table};
 
 /// A micro-batch is split so that no tensor of scores or logits has more elements (R16).
@@ -117,7 +117,12 @@ impl EngineSchedule {
         let (function, calls) = (self.ir.functions[index].clone(), self.ir.calls_of(index).count());
         let flops = calls as u64 * function.flops(self.workload.tokens(), self.workload.seq);
         let name = function.name().to_owned();
-        let kernel = self.add(&name, Work::Function(function, Vec::new()), calls, flops, lane);
+        let is_forward = self.ir.halves().0.contains(call);
+        let work = match is_forward && !self.has_constants && is_residual(&function) {
+            true => Work::ResidualBlock(function),
+            false => Work::Function(function, Vec::new()),
+        };
+        let kernel = self.add(&name, work, calls, flops, lane);
         self.kernel_of.insert(index, kernel);
     }
 

@@ -1,37 +1,58 @@
-//! What a bit-exact resume needs beside the weights: each kernel's last amaxes, and where weight
-//! gradients run.
+//! What a bit-exact resume needs beside the weights: each kernel's last amaxes, and what runs on
+//! the CPU.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::{History, Kernel};
 
-#[derive(Serialize, Deserialize)]
-struct State {
-    ane_state_version: u32,
-    weight_grads_on_cpu: bool,
-    /// By kernel name.
-    histories: BTreeMap<String, History>,
-}
-
 const VERSION: u32 = 1;
 
-pub fn save(main: &[Kernel], side: &[Kernel]) -> Vec<u8> {
-    let history = |kernel: &Kernel| (kernel.spec.name.clone(), kernel.history.clone());
-    let weight_grads_on_cpu = side.iter().all(Kernel::is_on_cpu);
-    let histories = main.iter().chain(side).map(history).collect();
-    let state = State { ane_state_version: VERSION, weight_grads_on_cpu, histories };
-    serde_json::to_vec(&state).expect("maps of numbers serialize")
+#[derive(Clone, Serialize, Deserialize)]
+pub struct State {
+    ane_state_version: u32,
+    pub weight_grads_on_cpu: bool,
+    /// By kernel name.
+    histories: BTreeMap<String, History>,
+    /// The calls of the program whose attention runs on the host.
+    #[serde(default)]
+    pub host_calls: BTreeSet<usize>,
+    /// The kernels that were wrong on real values.
+    #[serde(default)]
+    rejected: BTreeSet<String>,
 }
 
-/// Returns whether weight gradients ran on the CPU. A history only saves work, so state from another
-/// device or release is passed over.
-pub fn restore<'a>(bytes: &[u8], kernels: impl Iterator<Item = &'a mut Kernel>) -> Option<bool> {
-    let state = serde_json::from_slice::<State>(bytes).ok();
-    let mut state = state.filter(|state| state.ane_state_version == VERSION)?;
-    for kernel in kernels {
-        kernel.restore(state.histories.remove(&kernel.spec.name).unwrap_or_default());
+impl State {
+    pub fn new(main: &[Kernel], side: &[Kernel], host_calls: &BTreeSet<usize>) -> Self {
+        let (kernels, name) = (|| main.iter().chain(side), |it: &Kernel| it.spec.name.clone());
+        Self {
+            ane_state_version: VERSION,
+            weight_grads_on_cpu: side.iter().all(Kernel::is_on_cpu),
+            histories: kernels().map(|it| (name(it), it.history.clone())).collect(),
+            host_calls: host_calls.clone(),
+            rejected: kernels().filter(|it| it.is_rejected).map(name).collect(),
+        }
     }
-    Some(state.weight_grads_on_cpu)
+
+    /// State only saves work, so that of another device or release is passed over.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        serde_json::from_slice::<Self>(bytes).ok().filter(|it| it.ane_state_version == VERSION)
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("maps of numbers serialize")
+    }
+
+    /// Whether no kernel has run.
+    pub fn is_fresh(&self) -> bool {
+        self.histories.values().all(History::is_empty)
+    }
+
+    pub fn restore(&self, kernel: &mut Kernel) {
+        kernel.restore(self.histories.get(&kernel.spec.name).cloned().unwrap_or_default());
+        if self.rejected.contains(&kernel.spec.name) {
+            kernel.reject();
+        }
+    }
 }

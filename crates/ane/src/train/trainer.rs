@@ -1,7 +1,8 @@
 //! A loaded workload: its kernels, its parameters and its buffers.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anetrain_ir::{
     Activity, BackwardPass, Batch, Error, Executable, GradientSum, Placement, Program, Result,
@@ -13,16 +14,14 @@ use super::buffers::Buffers;
 use super::forward::{MainLane, Tape};
 use super::group::RowGroup;
 use super::schedule::EngineSchedule;
-use super::state;
+use super::state::State;
 use super::token_rows::RowsInTable;
+use super::{first_batch, kernels};
 use crate::WeightGrads;
 use crate::buffer::Buffer;
-use crate::constants::constant_params;
 use crate::engine::Engine;
 use crate::kernel::Kernel;
-use crate::kernel_spec::{KernelSpec, Work};
 use crate::parameters::{Parameter, Parameters};
-use crate::self_check::checked_kernel;
 use crate::tables::Tables;
 
 /// Spans beyond this many are dropped until the caller takes them.
@@ -37,6 +36,11 @@ pub struct Trainer {
     buffers: Buffers<Buffer>,
     main: Vec<Kernel>,
     side: Vec<Kernel>,
+    /// The calls of the program whose attention runs on the host.
+    host_calls: BTreeSet<usize>,
+    /// Whether a batch has been checked against the CPU, and its worst error until that is taken.
+    is_checked: bool,
+    checked_error: Option<f64>,
     /// Threads for the side lane, if the caller is one of rayon's own. It blocks while it waits
     /// for them, so on a shared pool several such callers could leave no thread to do the work.
     side_pool: Option<rayon::ThreadPool>,
@@ -47,41 +51,6 @@ pub struct Trainer {
     kept: Option<(Vec<RowGroup>, Tape)>,
     loss_scale: Option<f64>,
     activity: Vec<Activity>,
-}
-
-fn main_kernels(
-    engine: &Arc<Engine>,
-    schedule: &EngineSchedule,
-    weights: &dyn Weights,
-    tables: &mut Tables,
-) -> Result<Vec<Kernel>> {
-    let (program, mut kernels) = (&schedule.program, Vec::new());
-    for (index, mut spec) in schedule.main.iter().cloned().enumerate() {
-        if schedule.has_constants
-            && let Work::Function(_, constants) = &mut spec.work
-        {
-            let call =
-                schedule.ir.calls_of(index).next().expect("a joined function is called once");
-            *constants = constant_params(program, &call.operands, weights)?;
-        }
-        let mut kernel = checked_kernel(engine, spec, tables)?;
-        kernel.free_unused();
-        kernels.push(kernel);
-    }
-    Ok(kernels)
-}
-
-/// These keep their spare runners, so that a resumed run can move them to where they ran before.
-fn side_kernels(
-    engine: &Arc<Engine>,
-    schedule: &EngineSchedule,
-    tables: &mut Tables,
-) -> Result<Vec<Kernel>> {
-    let kernel = |spec: &KernelSpec| match engine.options.weight_grads {
-        WeightGrads::Cpu => Kernel::on_cpu(engine, spec.clone(), &spec.lower(), tables),
-        WeightGrads::Auto | WeightGrads::Ane => checked_kernel(engine, spec.clone(), tables),
-    };
-    schedule.side.iter().map(kernel).collect()
 }
 
 fn side_pool() -> Result<Option<rayon::ThreadPool>> {
@@ -101,8 +70,8 @@ impl Trainer {
         let schedule = EngineSchedule::new(program, workload, engine.info.chip)?;
         let program = &schedule.program;
         let mut tables = Tables::new(schedule.geometry);
-        let main = main_kernels(&engine, &schedule, weights, &mut tables)?;
-        let side = side_kernels(&engine, &schedule, &mut tables)?;
+        let main = kernels::main_lane(&engine, &schedule, weights, &mut tables)?;
+        let side = kernels::side_lane(&engine, &schedule, &mut tables)?;
         engine.free_scratch();
         let mut parameters = Parameters::new();
         for (id, _) in program.each_param().filter(|&(id, _)| !schedule.is_compiled_in(id)) {
@@ -125,13 +94,19 @@ impl Trainer {
             buffers,
             main,
             side,
+            host_calls: BTreeSet::new(),
+            is_checked: false,
+            checked_error: None,
             side_pool: side_pool()?,
             log_probabilities: vec![0.0; workload.tokens()],
             kept: None,
             loss_scale: None,
             activity: Vec::new(),
         };
-        trainer.place_weight_grads(trainer.cpu_is_faster());
+        let Self { engine, main, side, .. } = &trainer;
+        trainer.place_weight_grads(
+            !engine.info.simulated && kernels::side_lane_is_faster_on_cpu(main, side),
+        );
         trainer.place_token_rows()?;
         Ok(trainer)
     }
@@ -139,17 +114,6 @@ impl Trainer {
     fn place_token_rows(&mut self) -> Result<()> {
         let Self { schedule, parameters, token_rows, .. } = self;
         token_rows.iter_mut().try_for_each(|rows| rows.refresh(&schedule.program, parameters))
-    }
-
-    /// By the self-check's times. On the engine, weight gradients add to the main lane's time; on the
-    /// CPU, they only matter if they take longer than its backward half.
-    fn cpu_is_faster(&self) -> bool {
-        let total = |kernels: &[Kernel], time: fn(&Kernel) -> Duration| -> Duration {
-            kernels.iter().map(|kernel| time(kernel) * kernel.spec.calls as u32).sum()
-        };
-        let backward = total(&self.main, |kernel| kernel.engine_time) / 2;
-        let on_engine = backward + total(&self.side, |kernel| kernel.engine_time);
-        !self.engine.info.simulated && total(&self.side, |kernel| kernel.cpu_time) < on_engine
     }
 
     fn place_weight_grads(&mut self, on_cpu: bool) {
@@ -178,8 +142,8 @@ impl Trainer {
     }
 
     fn main_lane<'a>(&'a mut self, group: &'a RowGroup, tape: &'a mut Tape) -> MainLane<'a, 'a> {
-        let Self { schedule, buffers, parameters, main: kernels, .. } = self;
-        MainLane { schedule, buffers, parameters, group, kernels, tape }
+        let Self { engine, schedule, buffers, parameters, main: kernels, host_calls, .. } = self;
+        MainLane { engine, schedule, buffers, parameters, group, kernels, host_calls, tape }
     }
 
     /// Runs the forward pass, and fills in the group's part of the log-probabilities.
@@ -199,12 +163,22 @@ impl Trainer {
         &mut self,
         group: &RowGroup,
         tape: &mut Tape,
-        weights: &[f32],
+        weights: TokenWeights,
         sum: Option<&mut dyn GradientSum>,
     ) -> Result<()> {
-        let weights = TokenWeights::new(&group.pad(weights), &group.targets);
-        let Self { schedule, buffers, parameters, main: kernels, side, side_pool, .. } = self;
-        let lane = MainLane { schedule, buffers, parameters, group, kernels, tape };
+        let Self {
+            engine,
+            schedule,
+            buffers,
+            parameters,
+            main: kernels,
+            host_calls,
+            side,
+            side_pool,
+            ..
+        } = self;
+        let lane =
+            MainLane { engine, schedule, buffers, parameters, group, kernels, host_calls, tape };
         let (mut exponent, mut spans) = (0, Vec::new());
         let both_lanes: BackwardPass<'_, '_> = Box::new(|lend| {
             let start = Instant::now();
@@ -233,9 +207,49 @@ impl Trainer {
         for (index, group) in groups.iter().enumerate() {
             let mut tape = self.forward_group(group)?;
             let sum = sum.take_if(|_| index + 1 == groups.len());
-            self.backward_group(group, &mut tape, weights, sum)?;
+            self.backward_group(group, &mut tape, TokenWeights::new(weights, group), sum)?;
         }
         Ok(())
+    }
+
+    /// The self-check on real values, unless it has been made or the batch has no target.
+    fn check_first_batch(&mut self, groups: &[RowGroup]) -> Result<()> {
+        let has_a_target =
+            |group: &&RowGroup| group.targets.iter().any(|&id| id != Batch::UNTRAINED);
+        let Some(group) = groups.iter().find(has_a_target).filter(|_| !self.is_checked) else {
+            return Ok(());
+        };
+        let before = self.state();
+        loop {
+            first_batch::choose_samples(&self.schedule, &mut self.main, &mut self.side);
+            let rehearsed = self.forward_group(group).and_then(|mut tape| {
+                self.backward_group(group, &mut tape, TokenWeights::rehearsal(group), None)
+            });
+            if let Err(stalled @ Error::Stalled(_)) = rehearsed {
+                return Err(stalled);
+            }
+            let verdict =
+                first_batch::judge(&self.engine, &self.schedule, &mut self.main, &mut self.side)?;
+            // A resumed run must go on as if there had been no check. A new one keeps the scales.
+            if verdict.moved_a_kernel || !before.is_fresh() {
+                self.return_to(&before);
+            }
+            // What followed a wrong kernel says nothing, so that takes another rehearsal.
+            if !verdict.moved_a_kernel {
+                self.engine.free_scratch();
+                (self.is_checked, self.checked_error) = (rehearsed.is_ok(), verdict.worst_error);
+                return rehearsed;
+            }
+        }
+    }
+
+    fn state(&self) -> State {
+        State::new(&self.main, &self.side, &self.host_calls)
+    }
+
+    fn return_to(&mut self, state: &State) {
+        self.main.iter_mut().chain(&mut self.side).for_each(|kernel| state.restore(kernel));
+        self.host_calls.clone_from(&state.host_calls);
     }
 
     fn check(&self, slot: Slot, length: usize) -> Result<()> {
@@ -273,12 +287,12 @@ impl Executable for Trainer {
     }
 
     fn score(&mut self, batch: &Batch) -> Result<&[f64]> {
-        let histories: Vec<_> = self.main.iter().map(|kernel| kernel.history.clone()).collect();
+        let before = self.state();
         let scored =
             self.groups(batch)?.iter().try_for_each(|group| self.forward_group(group).map(drop));
         // Training must take the same course with or without evaluations in between.
         if self.schedule.workload.optimizer.is_some() {
-            self.main.iter_mut().zip(histories).for_each(|(it, history)| it.history = history);
+            self.return_to(&before);
         }
         scored.map(|()| &self.log_probabilities[..])
     }
@@ -286,6 +300,7 @@ impl Executable for Trainer {
     fn forward(&mut self, batch: &Batch) -> Result<&[f64]> {
         self.schedule.workload.trains()?;
         let groups = self.groups(batch)?;
+        self.check_first_batch(&groups)?;
         let tape = groups.iter().try_fold(Tape::default(), |_, group| self.forward_group(group))?;
         self.kept = Some((groups, tape));
         Ok(&self.log_probabilities)
@@ -294,7 +309,9 @@ impl Executable for Trainer {
     fn backward(&mut self, weights: &[f32], sum: Option<&mut dyn GradientSum>) -> Result<()> {
         let (groups, mut tape) = take_forward(&mut self.kept, weights, &self.schedule.workload)?;
         match &groups[..] {
-            [group] => self.backward_group(group, &mut tape, weights, sum),
+            [group] => {
+                self.backward_group(group, &mut tape, TokenWeights::new(weights, group), sum)
+            }
             // The buffers hold one group's activations, so each repeats its forward pass.
             _ => self.train_groups(&groups, weights, sum),
         }
@@ -308,6 +325,7 @@ impl Executable for Trainer {
     ) -> Result<f64> {
         self.schedule.workload.trains()?;
         let groups = self.groups(batch)?;
+        self.check_first_batch(&groups)?;
         self.train_groups(&groups, &vec![weight; batch.tokens.len()], sum)?;
         Ok(cross_entropy(&self.log_probabilities))
     }
@@ -333,12 +351,13 @@ impl Executable for Trainer {
     }
 
     fn save_state(&self) -> Vec<u8> {
-        state::save(&self.main, &self.side)
+        self.state().to_bytes()
     }
 
     fn restore_state(&mut self, state: &[u8]) -> Result<()> {
-        if let Some(on_cpu) = state::restore(state, self.main.iter_mut().chain(&mut self.side)) {
-            self.place_weight_grads(on_cpu);
+        if let Some(state) = State::parse(state) {
+            self.return_to(&state);
+            self.place_weight_grads(state.weight_grads_on_cpu);
         }
         Ok(())
     }
@@ -348,8 +367,14 @@ impl Executable for Trainer {
     }
 
     fn placement(&self) -> Vec<Placement> {
-        let kernels = self.main.iter().chain(&self.side).flat_map(Kernel::placement);
-        kernels.chain(self.schedule.host_placement()).collect()
+        let mut parts = kernels::main_placement(&self.schedule, &self.main, &self.host_calls);
+        parts.extend(self.side.iter().flat_map(Kernel::placement));
+        parts.extend(self.schedule.host_placement());
+        parts
+    }
+
+    fn take_checked_error(&mut self) -> Option<f64> {
+        self.checked_error.take()
     }
 
     fn take_activity(&mut self, into: &mut Vec<Activity>) {

@@ -22,13 +22,13 @@ fn watched() -> (Ane, Simulator, Arc<Mutex<Vec<String>>>) {
     )
 }
 
-fn logits(decoder: &mut dyn Decoder, case: &Case, tokens: &[u32]) -> Vec<f32> {
+pub fn logits(decoder: &mut dyn Decoder, case: &Case, tokens: &[u32]) -> Vec<f32> {
     let mut logits = vec![0.0; case.program.vocabulary()];
     decoder.feed(tokens, &mut logits).unwrap();
     logits
 }
 
-fn expected_logits(case: &Case, tokens: &[u32]) -> Vec<f32> {
+pub fn expected_logits(case: &Case, tokens: &[u32]) -> Vec<f32> {
     logits(
         &mut *Reference.load_decoder(&case.program, tokens.len(), &case.weights).unwrap(),
         case,
@@ -153,7 +153,7 @@ fn weights_that_are_compiled_in_get_no_surface_and_cannot_be_read() {
 }
 
 /// Exports a case for `seq` tokens, and runs it on other tokens than its sample.
-fn assert_core_ml_gives_the_right_logits(case: &Case, seq: usize) {
+pub fn assert_core_ml_gives_the_right_logits(case: &Case, seq: usize) {
     let vocabulary = case.program.vocabulary();
     let (sample, tokens) = (random_tokens(seq, vocabulary, 3), random_tokens(seq, vocabulary, 4));
     let module = core_ml_module(&case.program, &case.weights, &sample).unwrap();

@@ -6,7 +6,7 @@ use anetrain_ane::{Ane, AneOptions};
 use anetrain_ane_sim::{Fault, Faulty, Simulator};
 use anetrain_ane_sys::Chip;
 use anetrain_conformance::{Case, Llama};
-use anetrain_ir::{Executable, Result};
+use anetrain_ir::{Error, Executable, Result};
 
 use crate::{accumulated, assert_right_gradients};
 
@@ -143,4 +143,41 @@ fn a_null_surface_or_a_missing_class_stops_with_its_cause() {
     }
     let message = stop(&faulty(Fault::MissingClass), false);
     assert!(message.contains("class"), "{message}");
+}
+
+#[test]
+fn a_program_that_is_right_on_probes_but_wrong_on_the_first_batch_moves_to_the_cpu() {
+    // Each fault spares the calls of the probes: one for each program that it applies to.
+    let is_mlp = |text: &str| text.contains("real_div(");
+    let simulator = Simulator::new(Chip::M2);
+    let driver = Faulty::new(Arc::new(simulator.clone()), Fault::HalvesFrom(4)).only(is_mlp);
+    let (mut executable, notices) = survive(&driver);
+    assert_eq!((notices.len(), simulator.counters().purges), (3, 3), "{notices:?}");
+    assert!(notices[0].contains("first batch, program mlp_forward differs from the CPU by 50%"));
+    assert!(executable.take_checked_error().is_some_and(|error| error > 0.0 && error < 0.01));
+    let on_engine = executable.placement().into_iter().filter(|part| part.unit == "ane");
+    assert!(on_engine.map(|part| part.name).all(|name| !name.starts_with("mlp")));
+
+    let mut resumed = run(&faulty(Fault::FailOnce(0)), &case(), false).0.unwrap();
+    resumed.restore_state(&executable.save_state()).unwrap();
+    assert_eq!(resumed.placement(), executable.placement());
+    let message = stop(&faulty(Fault::HalvesFrom(4)).only(is_mlp), true);
+    assert!(message.contains("first batch") && message.contains("--strict"), "{message}");
+}
+
+#[test]
+fn a_wrong_program_is_purged_from_the_systems_cache() {
+    let simulator = Simulator::new(Chip::M2);
+    survive(&Faulty::new(Arc::new(simulator.clone()), Fault::Zeros).only(is_attention));
+    assert!(simulator.counters().purges >= 6);
+}
+
+#[test]
+fn a_stalled_engine_is_never_tried_again() {
+    // In the probes, and then in both passes and both lanes.
+    for call in (3..60).step_by(4) {
+        let driver = faulty(Fault::StallFrom(call));
+        assert!(matches!(run(&driver, &case(), false).0, Err(Error::Stalled(_))), "call {call}");
+        assert!(driver.injected() <= 2, "each lane may have a call under way");
+    }
 }

@@ -5,6 +5,7 @@ mod deployment;
 mod faults;
 mod planning;
 mod range;
+mod scores;
 mod snapshots;
 mod strides;
 mod token_rows;

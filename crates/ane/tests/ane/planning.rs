@@ -7,6 +7,8 @@ use anetrain_ane_sim::Simulator;
 use anetrain_ane_sys::Chip;
 use anetrain_conformance::{ADAMW, Case, Llama};
 use anetrain_ir::{Device, Heads, Placement, Plan, Update, Workload};
+use anetrain_mil::Data;
+use anetrain_mil::graph::{Binary, Op, Reduction};
 
 use crate::{accumulated, assert_right_gradients, strict};
 
@@ -158,4 +160,36 @@ fn runs_on_every_thread_of_the_global_pool_all_finish() {
         accumulated(&strict(Chip::M4, Form::Fused), &case).unwrap().gradient_norm().unwrap()
     });
     assert!(norms.iter().all(|&norm| norm > 0.0 && norm == norms[0]));
+}
+
+#[test]
+fn the_last_form_has_one_input_one_output_and_only_ops_on_record() {
+    let llama = Llama { head_norms: true, biases: true, ..STORIES_110M };
+    for (name, text) in plan(Chip::M1, Form::Packed, llama, 2).sources {
+        let graph = anetrain_mil::resolve(&anetrain_mil::parse(&text).unwrap()).unwrap();
+        assert_eq!([graph.inputs.len(), graph.outputs.len()], [1, 1], "{name}");
+        for (_, node) in graph.nodes() {
+            let is_on_record = match &node.op {
+                Op::Matmul { x, y, .. } => graph.shape(*x)[..2] == graph.shape(*y)[..2],
+                Op::Binary { function: Binary::Pow, y, .. } => {
+                    graph.data(*y) == Some(&Data::Floats(vec![-0.5]))
+                }
+                Op::Reduce { function, reduced, .. } => {
+                    *function == Reduction::Sum && !reduced[0] && !reduced[2]
+                }
+                Op::Binary { function, .. } => {
+                    matches!(function, Binary::Add | Binary::Sub | Binary::Mul)
+                }
+                Op::Concat { axis, .. } => *axis == 1,
+                op => matches!(
+                    op,
+                    Op::Softmax { .. }
+                        | Op::Reshape { .. }
+                        | Op::Transpose { .. }
+                        | Op::Slice { .. }
+                ),
+            };
+            assert!(is_on_record, "{name} has {:?}", node.op);
+        }
+    }
 }

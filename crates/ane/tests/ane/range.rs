@@ -2,8 +2,7 @@
 
 use anetrain_ane::Form;
 use anetrain_ane_sys::Chip;
-use anetrain_conformance::{Case, Llama};
-use anetrain_ir::Error;
+use anetrain_conformance::{Case, Layer, Llama, assemble};
 
 use crate::{accumulated, assert_right_gradients, strict};
 
@@ -38,20 +37,6 @@ fn a_residual_channel_far_beyond_fp16_keeps_its_gradients() {
 fn gradients_far_under_fp16_survive_flushed_subnormals() {
     let case = altered("classifier", |table| table.iter_mut().for_each(|x| *x *= 1e-4));
     assert_right_gradients(&*accumulated(&strict(Chip::M1, Form::Fused), &case).unwrap(), &case);
-}
-
-#[test]
-fn scores_that_no_scale_can_hold_stop_the_run_and_name_the_layer() {
-    let case = altered("layers.1.attention.q", |matrix| matrix.iter_mut().for_each(|x| *x *= 1e6));
-    // On M1 an overflow can turn into zero, so a check for infinity would not see it.
-    for chip in [Chip::M1, Chip::M4] {
-        let error =
-            accumulated(&strict(chip, Form::Fused), &case).err().expect("the run should stop");
-        assert!(
-            matches!(&error, Error::Numeric(message) if message.contains("layers.1.attention")),
-            "{error}"
-        );
-    }
 }
 
 #[test]
@@ -90,12 +75,24 @@ fn gates_far_below_zero_shut_their_channels_in_every_form() {
 }
 
 #[test]
-fn scores_too_large_to_be_precise_are_reported_once() {
-    let case =
-        altered("layers.1.attention.q", |matrix| matrix.iter_mut().for_each(|x| *x *= 200.0));
-    let notices = accumulated(&strict(Chip::M4, Form::Fused), &case).unwrap().take_notices();
-    assert!(
-        matches!(&notices[..], [notice] if notice.contains("scores in layers.1.attention")),
-        "{notices:?}"
-    );
+fn small_additions_to_a_huge_channel_survive_until_a_later_layer_takes_it_away() {
+    // Each addition is under half a step of fp16 at 20,000, and together they decide the logits.
+    const WIDTH: usize = 32;
+    let shift = Layer::new("shift", WIDTH, |x, params| {
+        x + x.scale(0.0).add_bias(params.vector("bias", WIDTH))
+    });
+    let calls = (0..12).map(|index| (format!("shift{index}"), 0));
+    let mut case = Case::new("outlier", assemble(64, false, vec![shift], calls));
+    let biases = case.program.each_param().filter(|(_, param)| param.name.contains("bias"));
+    for (index, (id, _)) in biases.enumerate() {
+        case.weights[id.0].fill(0.0);
+        case.weights[id.0][3] = match index {
+            0 => 20_000.0,
+            11 => -20_000.0,
+            1..=8 => 4.0,
+            _ => 0.0,
+        };
+    }
+    case.weights[case.program.embedding.0].chunks_mut(WIDTH).for_each(|row| row[3] = 0.0);
+    assert_right_gradients(&*accumulated(&strict(Chip::M4, Form::Fused), &case).unwrap(), &case);
 }

@@ -63,7 +63,12 @@ enum Command {
 
 impl Command {
     fn run(self, common: &Common) -> Outcome {
-        common.start_threads()?;
+        // A resumed run may ask for the threads that it had, so `train` starts its own.
+        if !matches!(self, Command::Train(_)) {
+            common.start_threads()?;
+        }
+        let is_long = matches!(self, Command::Eval(_) | Command::Bench(_) | Command::Doctor(_));
+        let _awake = is_long.then(anetrain_power::KeepAwake::start);
         // `watch` has a terminal to restore, so it answers signals itself.
         if !matches!(self, Command::Watch(_)) {
             interrupt::listen()?;

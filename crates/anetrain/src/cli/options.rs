@@ -18,7 +18,7 @@ pub struct Common {
     /// Print only JSON on stdout, one object a line
     #[arg(long, global = true)]
     pub json: bool,
-    /// CPU threads [default: all cores]
+    /// CPU threads [default: all cores, but for a Mac's efficiency cores]
     #[arg(long, global = true, value_name = "N", value_parser = thread_count)]
     pub threads: Option<usize>,
     /// Seeds random weights, the order of the data, and sampling [default: 0]
@@ -29,7 +29,10 @@ pub struct Common {
 impl Common {
     /// Sizes rayon's global pool, which every device follows.
     pub fn start_threads(&self) -> Outcome {
-        let Some(threads) = self.threads else { return Ok(()) };
+        if self.threads.is_none() && std::env::var_os("RAYON_NUM_THREADS").is_some() {
+            return Ok(());
+        }
+        let threads = self.threads.unwrap_or_else(anetrain::default_threads);
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().map_err(|error| {
             Failure::new(format!("cannot start {threads} threads: {error}; lower --threads"))
         })
@@ -103,7 +106,7 @@ pub const TOKENIZER_HELP: &str =
 /// `--device`, and how the Neural Engine is used.
 #[derive(Debug, clap::Args)]
 pub struct DeviceArgs {
-    /// auto, ane, cpu, gpu, sim, or sim:m1 to sim:m5 [default: auto, the Neural Engine where it
+    /// auto, ane, cpu, gpu, sim, or sim:m1 to sim:m6 [default: auto, the Neural Engine where it
     /// works and else the CPU]
     #[arg(long, value_name = "D")]
     pub device: Option<DeviceKind>,

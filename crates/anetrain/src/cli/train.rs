@@ -80,10 +80,10 @@ fn train(args: &Args, common: &Common, ranks: &mut Ranks) -> Outcome {
     }
     let resumed = args.out.as_ref().filter(|_| args.resume);
     let saved = resumed.map(|out| SavedRun::open(out, ranks)).transpose()?;
+    let threads = common.threads.or_else(|| saved.as_ref()?.threads());
+    Common { threads, ..*common }.start_threads()?;
     let (model, data, out) = match (&saved, &args.model, &args.data, &args.out) {
         (Some(saved), name, data, Some(out)) => {
-            let threads = saved.threads().filter(|_| common.threads.is_none());
-            Common { threads, ..*common }.start_threads()?;
             let model = saved.model(name.as_deref(), args.tokenizer.as_deref())?;
             (model, data.as_deref().unwrap_or(saved.data()), out)
         }

@@ -52,7 +52,7 @@ impl Remote<'_> {
                 return Err(Failure::Transfer(self.path.into(), failure.into()));
             }
         }
-        file.sync_all()?;
+        anetrain_disk::sync_file(&file)?;
         Ok(fs::rename(&partial, blob)?)
     }
 

@@ -7,7 +7,7 @@ use anetrain_formats::StoredModel;
 use anetrain_ir::{Device, Param, Program, Workload};
 
 use machine::available;
-pub use machine::peak_resident;
+pub use machine::peak_use;
 
 use crate::options::Settings;
 use crate::{Error, Optimizer, Result};
@@ -67,9 +67,9 @@ pub(crate) fn check_training(
     let limit = limit.unwrap_or_else(available);
     let bytes_for = |settings: &Settings| -> Result<u64> {
         let program = settings.trainee(model)?.program()?;
-        // A generous margin for summing across ranks, which takes one bucket and MPI's own memory.
+        // Summing across ranks passes one parameter at a time through the host.
         let summed = program.params.iter().filter(|param| param.trainable && ranks > 1);
-        let summed: u64 = summed.map(f32_bytes).sum();
+        let summed = summed.map(f32_bytes).max().unwrap_or(0);
         Ok(needed(device, &program, &settings.workload())?.saturating_add(summed))
     };
     let bytes = bytes_for(settings)?;

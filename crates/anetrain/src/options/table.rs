@@ -198,7 +198,7 @@ training_options! {
         pub valid: Option<PathBuf>,
         /// The bytes of memory that the run may plan for, in place of what the machine has.
         #[arg(long, value_name = "GIB", value_parser = gib_as_bytes, help_heading = "Memory and speed",
-            help = "The memory that the run may plan for [default: the machine's, or its cgroup's]")]
+            help = "The memory that the run may plan for [default: the machine's less a quarter, or less 4 GiB; or its cgroup's]")]
         pub memory_limit: Option<u64>,
         /// Write a Chrome trace of the first steps to this file.
         #[arg(long, value_name = "FILE", help_heading = "Memory and speed")]

@@ -21,8 +21,6 @@ pub(crate) struct Job<'a> {
 impl Job<'_> {
     /// How a resume finds the inputs again.
     pub fn origin(&self) -> Origin {
-        let takes_all =
-            std::thread::available_parallelism().is_ok_and(|cores| cores.get() == self.threads);
         let (asked, device_options) = &self.device.request;
         Origin {
             model: self.model.source.0.clone(),
@@ -33,7 +31,7 @@ impl Job<'_> {
             ane_form: device_options.ane_form.to_string(),
             strict: device_options.strict,
             weight_grads: device_options.weight_grads.to_string(),
-            threads: (!takes_all).then_some(self.threads),
+            threads: (self.threads != crate::default_threads()).then_some(self.threads),
         }
     }
 }

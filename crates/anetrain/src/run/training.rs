@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anetrain_data::Split;
 use anetrain_events::{self as events, End, Event, Notice, Outcome, Start, Writer};
-use anetrain_power::Meter;
+use anetrain_power::{KeepAwake, Meter};
 
 use super::folder::Folder;
 use super::job::Job;
@@ -17,7 +17,7 @@ use crate::options::Settings;
 use crate::session::check_finite;
 use crate::store::layout::BEST;
 use crate::store::record::Record;
-use crate::{Error, Ranks, Result, Session, evaluate};
+use crate::{Error, ErrorKind, Ranks, Result, Session, evaluate};
 
 /// The time between saves when no number of steps is given.
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
@@ -73,7 +73,13 @@ impl Run<'_> {
     /// Takes the remaining steps. The last event is the result, whatever it is.
     pub fn train(&mut self) -> Result<End> {
         let started = Instant::now();
+        let _awake = KeepAwake::start();
         let mut result = self.steps();
+        if let Err(error) = &result
+            && error.kind() == ErrorKind::Stalled
+        {
+            self.save_after_stall();
+        }
         if let Some(step) = self.saved {
             let kept = format!(". The checkpoint of step {step} is kept for --resume");
             result = result.map_err(|error| error.reworded(|cause| cause + &kept));
@@ -126,6 +132,16 @@ impl Run<'_> {
             }
         }
         Ok(Outcome::Finished)
+    }
+
+    /// The trained weights and the optimizer's state are on the host, so no finished step is lost.
+    fn save_after_stall(&mut self) {
+        self.notices.push("The Neural Engine has stalled, so the run saves and stops.".into());
+        if self.progress.step > 0
+            && let Err(error) = self.tell_notices().and_then(|()| self.save())
+        {
+            self.notices.push(format!("The save failed: {error}"));
+        }
     }
 
     /// Whether any rank has been asked to stop. The others' notices reach rank 0 here too.

@@ -258,7 +258,9 @@ impl Session {
         step.tokens = tokens as u64;
         step.input_tokens = Some(input_tokens as u64);
         step.loss_scale = self.executable.loss_scale();
-        step.memory_bytes = memory::peak_resident();
+        step.self_check_error = self.executable.take_checked_error();
+        let peak = memory::peak_use();
+        (step.memory_bytes, step.neural_memory_bytes) = (peak.process, peak.neural_engine);
         self.executable.take_activity(&mut self.activity);
         step.phase_ms = phases(&self.activity);
         if let Some(trace) = &mut self.trace {

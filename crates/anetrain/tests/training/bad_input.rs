@@ -18,14 +18,12 @@ fn a_mistyped_model_is_never_a_random_start() {
 fn a_random_start_and_the_cpu_are_announced() {
     let project = Project::new();
     let stderr = project.says(&format!("{TRAIN} --steps 1 --out run"), 0, &["random weights"]);
-    if !cfg!(target_os = "macos") {
-        assert_eq!(stderr.matches("Using the CPU").count(), 1);
-        project.says(
-            &format!("{TRAIN} --device ane --out other"),
-            1,
-            &["--device cpu", "--device sim"],
-        );
-    }
+    assert_eq!(stderr.matches("Using the CPU").count(), 1);
+    project.says(
+        &format!("{TRAIN} --device ane --out other"),
+        1,
+        &["--device cpu", "--device sim"],
+    );
     let stderr = project.says(
         "train --model run --data text.txt --seq 16 --steps 1 --device cpu --out next",
         0,

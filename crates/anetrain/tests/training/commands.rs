@@ -140,3 +140,14 @@ fn common_options_are_accepted_where_they_have_no_effect() {
         project.json(&format!("{command} {common}"));
     }
 }
+
+#[test]
+fn a_folder_may_have_more_token_files_than_a_process_can_open() {
+    let project = Project::new();
+    for part in 0..300 {
+        project.write(&format!("parts/{part:03}.bin"), [7, 0, 8, 0]);
+    }
+    let limited = ["/bin/sh", "-c", "ulimit -n 256 && exec \"$@\"", "sh"];
+    let train = "train --model config.json --data parts --seq 16 --batch 2 --steps 1 --out run";
+    crate::project::finish(&mut project.command_under(&limited, train), 0);
+}

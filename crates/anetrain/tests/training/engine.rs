@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::project::{Project, finish};
+use crate::project::{Project, TRAIN, finish};
 
 #[test]
 fn doctor_runs_its_probes_on_a_simulated_chip_and_names_no_folder() {
@@ -46,4 +46,47 @@ fn each_benchmark_checks_its_outputs_and_says_whose_times_it_gives() {
     let (table, _) = finish(&mut project.command("bench dispatch --device sim:m2"), 0);
     assert!(table.contains("not the hardware's"), "{table}");
     project.says("bench peak --device gpu", 1, &["--device sim"]);
+}
+
+#[test]
+fn doctor_writes_one_report_with_the_measured_rule_and_the_benchmarks() {
+    let project = Project::new();
+    project.says("doctor --device sim:m6 --out text.txt", 1, &["not an earlier report"]);
+    project.says("doctor --device sim:m6 --out absent/report.json", 1, &["does not exist"]);
+    project.write("report.json", r#"{"anetrain": "0.1.0", "probes": []}"#);
+    project.says("doctor --device sim:m6 --out report.json", 0, &["Wrote report.json"]);
+    let report: Value = serde_json::from_slice(&project.read("report.json")).unwrap();
+    assert_eq!(report["anetrain"], env!("CARGO_PKG_VERSION"));
+    let benchmarks = report["benchmarks"].as_array().unwrap();
+    assert!(benchmarks.len() == 4 && benchmarks.iter().all(|it| it["passed"] == true));
+    for weights in ["constant", "run-time"] {
+        let name = format!("4,096 small terms, with {weights} weights");
+        let probe = report["probes"].as_array().unwrap().iter().find(|it| it["name"] == name);
+        let error = probe.unwrap()["device"]["relative_error"].as_f64().unwrap();
+        assert!((0.01..0.04).contains(&error), "{error}");
+    }
+}
+
+#[test]
+fn the_first_step_on_an_engine_reports_its_check_against_the_cpu() {
+    let project = Project::new();
+    project.says(&format!("{TRAIN} --steps 2 --device sim --out run"), 0, &["self-check: "]);
+    let steps = project.events("run").into_iter().filter(|event| event["event"] == "step");
+    let errors: Vec<_> = steps.map(|step| step["self_check_error"].as_f64()).collect();
+    assert!(matches!(errors[..], [Some(1e-5..0.03), None]), "{errors:?}");
+}
+
+/// `cargo test --release -p anetrain --test training the_real_engine -- --ignored`
+#[cfg(target_os = "macos")]
+#[test]
+#[ignore = "needs the Neural Engine to itself"]
+fn the_real_engine_trains_as_the_cpu_does() {
+    let project = Project::new();
+    let [on_engine, on_cpu] = ["ane", "cpu"].map(|device| {
+        let words = format!("{TRAIN} --steps 20 --device {device} --strict --out {device}");
+        finish(project.command(&words).env_remove("ANETRAIN_ENGINE"), 0);
+        crate::project::field(&project.events(device), "step", "loss")
+    });
+    assert_eq!(on_engine.len(), 20);
+    assert!(on_engine.iter().zip(&on_cpu).all(|(a, b)| (a / b - 1.0).abs() < 0.01));
 }

@@ -4,7 +4,7 @@ use std::io::Cursor;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use anetrain::diagnostics::{Checkpoint, over_driver};
+use anetrain::diagnostics::{Checkpoint, automatic, over_driver};
 use anetrain::events::{Event, Outcome};
 use anetrain::{
     Device, DeviceKind, DeviceOptions, ErrorKind, Init, LoadOptions, Model, Ranks, SavedRun,
@@ -185,6 +185,32 @@ fn a_device_that_fails_for_good_stops_the_run_and_keeps_the_checkpoint() {
     assert_eq!(project.events("run").last().unwrap()["error"], error);
     let checkpoint = Checkpoint::open(Cursor::new(project.read("run/checkpoint"))).unwrap();
     assert_eq!(checkpoint.header.progress.step, 2);
+}
+
+#[test]
+fn a_stall_stops_the_run_with_a_notice_and_loses_no_finished_step() {
+    let (project, simulator) = (Project::new(), Simulator::new(Chip::M4));
+    train_on(simulator.clone(), &project, "three", 3).unwrap();
+    let fault = Fault::StallFrom(simulator.counters().evaluations + 2);
+    let driver = Faulty::new(Arc::new(Simulator::new(Chip::M4)), fault);
+    let error = train_on(driver.clone(), &project, "run", 9).unwrap_err();
+    assert_eq!((error.kind(), driver.injected()), (ErrorKind::Stalled, 1));
+    assert!(error.to_string().contains("step 3 is kept"), "{error}");
+    let is_told = |event: &serde_json::Value| event["message"].to_string().contains("stalled");
+    assert!(project.events("run").iter().any(is_told));
+    assert_eq!(project.result("train --out run --resume")["step"], 9);
+}
+
+#[test]
+fn auto_uses_the_cpu_and_names_the_process_that_has_the_engine() {
+    let open = |fault| {
+        let driver = Faulty::new(Arc::new(Simulator::new(Chip::M4)), fault);
+        automatic(Ok(Arc::new(driver)), &DeviceOptions::default())
+    };
+    let device = open(Fault::InUse);
+    assert_eq!(device.kind(), DeviceKind::CPU);
+    assert!(device.notice().unwrap().contains("Using the CPU, as process 7 is using"));
+    assert_eq!(open(Fault::Refuse).kind(), DeviceKind::ANE);
 }
 
 #[test]

@@ -70,6 +70,8 @@ impl Project {
         let mut command = Command::new(line.next().unwrap());
         command.args(line).current_dir(self.0.path()).env_clear();
         command.env("HF_HOME", self.path("cache")).env("HF_HUB_OFFLINE", "1");
+        // On a Mac, tests would otherwise share the engine, and expect the CPU's bits of it.
+        command.env("ANETRAIN_ENGINE", "off");
         command
     }
 

@@ -158,6 +158,12 @@ pub trait Simd:
     /// Shifts each lane's lowest bits into the place of the exponent.
     fn shift_to_exponent(self) -> Self;
 
+    /// The bits of the nearest `i32`, with ties to even. Past that range the result is unspecified.
+    fn to_integers(self) -> Self;
+
+    /// Adds lanes that hold the bits of integers, wrapping around.
+    fn add_integers(self, other: Self) -> Self;
+
     /// Has the compiler finish this value before any later load. Left to itself, it starts loads
     /// early, runs out of registers in a product's tile, and halves the speed.
     #[inline(always)]

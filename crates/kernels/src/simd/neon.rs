@@ -42,6 +42,16 @@ unsafe fn shift_to_exponent(a: float32x4_t) -> float32x4_t {
     vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)))
 }
 
+#[inline(always)]
+unsafe fn to_integers(a: float32x4_t) -> float32x4_t {
+    vreinterpretq_f32_s32(vcvtnq_s32_f32(a))
+}
+
+#[inline(always)]
+unsafe fn add_integers(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+    vreinterpretq_f32_s32(vaddq_s32(vreinterpretq_s32_f32(a), vreinterpretq_s32_f32(b)))
+}
+
 impl Simd for Neon {
     const LANES: usize = 8;
     const TILE_COLUMNS: usize = 4;
@@ -95,5 +105,7 @@ impl Simd for Neon {
         fn or(other) = or;
         fn if_less(other, then, otherwise) = if_less;
         fn shift_to_exponent() = shift_to_exponent;
+        fn to_integers() = to_integers;
+        fn add_integers(other) = add_integers;
     }
 }

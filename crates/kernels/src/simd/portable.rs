@@ -67,5 +67,7 @@ impl<const LANES: usize> Simd for Portable<LANES> {
         fn or(other) = |a: f32, b: f32| f32::from_bits(a.to_bits() | b.to_bits());
         fn if_less(other, then, otherwise) = |a: f32, b: f32, then, otherwise| if a < b { then } else { otherwise };
         fn shift_to_exponent() = |a: f32| f32::from_bits(a.to_bits() << 23);
+        fn to_integers() = |a: f32| f32::from_bits(a.round_ties_even() as i32 as u32);
+        fn add_integers(other) = |a: f32, b: f32| f32::from_bits(a.to_bits().wrapping_add(b.to_bits()));
     }
 }

@@ -101,6 +101,17 @@ impl Simd for Avx2 {
     fn shift_to_exponent(self) -> Self {
         Self(unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))) })
     }
+
+    #[inline(always)]
+    fn to_integers(self) -> Self {
+        Self(unsafe { _mm256_castsi256_ps(_mm256_cvtps_epi32(self.0)) })
+    }
+
+    #[inline(always)]
+    fn add_integers(self, other: Self) -> Self {
+        let (a, b) = unsafe { (_mm256_castps_si256(self.0), _mm256_castps_si256(other.0)) };
+        Self(unsafe { _mm256_castsi256_ps(_mm256_add_epi32(a, b)) })
+    }
 }
 
 impl Avx512 {
@@ -183,5 +194,15 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn shift_to_exponent(self) -> Self {
         Self(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(self.integers())) })
+    }
+
+    #[inline(always)]
+    fn to_integers(self) -> Self {
+        Self(unsafe { _mm512_castsi512_ps(_mm512_cvtps_epi32(self.0)) })
+    }
+
+    #[inline(always)]
+    fn add_integers(self, other: Self) -> Self {
+        Self(unsafe { _mm512_castsi512_ps(_mm512_add_epi32(self.integers(), other.integers())) })
     }
 }

@@ -47,6 +47,7 @@ fn sigmoid(x: f32) -> f32 {
 pub(super) fn apply(function: Unary, values: &mut [f32]) {
     match function {
         Unary::Abs => map(values, f32::abs),
+        Unary::Atan => map(values, f32::atan),
         Unary::Ceil => map(values, f32::ceil),
         Unary::Clip { low, high } => map(values, move |x| smaller(larger(x, low), high)),
         Unary::Cos => map(values, f32::cos),
@@ -60,14 +61,18 @@ pub(super) fn apply(function: Unary, values: &mut [f32]) {
             map(values, |x| x * sigmoid((8.0 / PI).sqrt() * (x + 0.044715 * x * x * x)))
         }
         Unary::Inverse { epsilon } => map(values, move |x| 1.0 / (x + epsilon)),
+        Unary::LeakyRelu { alpha } => map(values, move |x| if x < 0.0 { alpha * x } else { x }),
         Unary::Log { epsilon } => map(values, move |x| (x + epsilon).ln()),
         Unary::Relu => map(values, |x| larger(x, 0.0)),
+        Unary::Relu6 => map(values, |x| smaller(larger(x, 0.0), 6.0)),
         Unary::Round => map(values, f32::round),
         Unary::Rsqrt { epsilon } => map(values, move |x| 1.0 / (x + epsilon).sqrt()),
         Unary::Sigmoid => map(values, sigmoid),
         Unary::Sign => map(values, |x| if x == 0.0 { 0.0 } else { x.signum() }),
         Unary::Silu => map(values, |x| x * sigmoid(x)),
         Unary::Sin => map(values, f32::sin),
+        Unary::Softplus => map(values, |x| larger(x, 0.0) + (-x.abs()).exp().ln_1p()),
+        Unary::Softsign => map(values, |x| x / (1.0 + x.abs())),
         Unary::Sqrt => map(values, f32::sqrt),
         Unary::Square => map(values, |x| x * x),
         Unary::Tanh => map(values, f32::tanh),

@@ -1,6 +1,6 @@
 //! Reductions, and the norms that are made of them.
 
-use anetrain_mil::graph::{Binary, Reduction, Unary};
+use anetrain_mil::graph::{Binary, Reduction, Unary, Window};
 use rayon::prelude::*;
 
 use super::elementwise::{apply, larger, smaller};
@@ -139,6 +139,10 @@ impl Kernels {
         let mut out = match function {
             Reduction::Sum | Reduction::Mean => self.fold(Fold::Sum, x, reduced),
             Reduction::SumSquare | Reduction::L2Norm => self.fold(Fold::SumOfSquares, x, reduced),
+            Reduction::L1Norm => {
+                let sizes = self.exact().unary(Unary::Abs, x.data);
+                self.fold(Fold::Sum, View { data: &sizes, ..x }, reduced)
+            }
             Reduction::Max => self.fold(Fold::Max, x, reduced),
             Reduction::Min => self.fold(Fold::Min, x, reduced),
             Reduction::LogSumExp => {
@@ -175,6 +179,40 @@ impl Kernels {
                 map(row, move |x| x / sum);
             }
             self.numerics.round(rows);
+        })
+    }
+
+    pub(super) fn l2_norm(&self, x: View, epsilon: f32) -> Buffer {
+        let reduced: Vec<_> = (0..x.shape.len()).map(|axis| axis + 3 >= x.shape.len()).collect();
+        let mut lengths = self.fold(Fold::SumOfSquares, x, &reduced);
+        map(&mut lengths, move |squares| (squares + epsilon).sqrt());
+        let lengths = View { data: &lengths, shape: &flattened(x.shape, &reduced, true) };
+        self.binary(Binary::RealDiv, x, lengths, x.shape)
+    }
+
+    pub(super) fn max_pool(
+        &self,
+        x: View,
+        kernel: [usize; 2],
+        window: Window,
+        shape: &[usize],
+    ) -> Buffer {
+        let (sizes, positions) = (&x.shape[2..], shape[2] * shape[3]);
+        // The padding is cut off first, so that a huge kernel costs no more than the image.
+        let under = |axis: usize, position: usize| {
+            let start = position * window.strides[axis];
+            let [start, end] =
+                [start, start + kernel[axis]].map(|at| at.saturating_sub(window.pad[axis]));
+            start.min(sizes[axis])..end.min(sizes[axis])
+        };
+        self.fill(shape.iter().product(), positions, |at, plane| {
+            let image = &x.data[at / positions * sizes[0] * sizes[1]..];
+            for (position, out) in plane.iter_mut().enumerate() {
+                let columns = under(1, position % shape[3]);
+                let rows = under(0, position / shape[3])
+                    .map(|row| &image[row * sizes[1]..][columns.clone()]);
+                *out = rows.flatten().copied().fold(f32::NEG_INFINITY, larger);
+            }
         })
     }
 

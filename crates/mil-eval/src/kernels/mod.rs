@@ -76,6 +76,11 @@ impl Kernels {
                 let learned = [gamma, beta].map(|learned| learned.map(|value| view(value).data));
                 self.layer_norm(view(x), reduced, learned, epsilon)
             }
+            Op::L2Norm { x, epsilon } => self.l2_norm(view(x), epsilon),
+            Op::MaxPool { x, kernel, window } => self.max_pool(view(x), kernel, window, shape),
+            Op::Einsum { x, y } => {
+                return Ok(self.einsum([x, y].map(|one| (tensor(one), graph.shape(one))), shape));
+            }
             Op::Matmul { x, y, transpose_x, transpose_y } => {
                 self.matmul([view(x), view(y)], [transpose_x, transpose_y], shape)
             }

@@ -1,15 +1,14 @@
-//! Matrix products, convolutions and attention. Sums are kept in f32 and rounded once (R34).
+//! Matrix products, convolutions and attention. Each sum is rounded to fp16 once, at its end (R34).
 
-use anetrain_kernels::{Matrix, gemm};
+use anetrain_kernels::{Matrix, fixed_point_gemm, gemm};
 use anetrain_mil::DType;
 use anetrain_mil::graph::{Binary, Window};
 
-use super::fold::Fold;
 use super::walk::Walk;
 use super::{Kernels, View};
-use crate::loops::{CHUNK, chunks, map, spread, vectorized};
+use crate::loops::{CHUNK, chunks, map, spread};
 use crate::numerics::{FP16_NORMAL, Products};
-use crate::pool::Buffer;
+use crate::pool::{Array, Buffer};
 
 /// The terms that are worth handing to another thread.
 const TASK_TERMS: usize = 1 << 20;
@@ -41,111 +40,77 @@ impl<'a> Matrices<'a> {
         Self { data: &self.data[index * length..][..length], ..self }
     }
 
-    fn at(self, row: usize, column: usize) -> f32 {
-        let (major, minor) = if self.transposed { (column, row) } else { (row, column) };
-        self.data[major * self.size[1] + minor]
-    }
-
     fn matrix(self) -> Matrix<'a> {
         let stored = Matrix::new(self.data, self.size[0], self.size[1]);
         if self.transposed { stored.transposed() } else { stored }
     }
 }
 
+/// A product's result is infinite from this magnitude (R35).
+const OVERFLOW: f32 = 32768.0;
+
 #[inline(always)]
 fn zero_below(x: f32, least: f32) -> f32 {
     if x.abs() < least { 0.0 } else { x }
 }
 
-#[inline(always)]
-fn infinite_from(x: f32, limit: f32) -> f32 {
-    if x.abs() >= limit { f32::INFINITY.copysign(x) } else { x }
-}
-
-/// `a · b`, one term after another, with each term and each partial sum held to its range.
-fn follow_terms(a: Matrices, b: Matrices, out: &mut [f32], range: Products) {
-    let width = b.columns();
-    let rows: Vec<_> = (0..b.data.len()).map(|at| b.at(at / width, at % width)).collect();
-    out.fill(0.0);
-    vectorized(
-        #[inline(always)]
-        move || {
-            for (row, sums) in out.chunks_mut(width).enumerate() {
-                for (depth, factors) in rows.chunks(width).enumerate() {
-                    let x = a.at(row, depth);
-                    for (sum, y) in sums.iter_mut().zip(factors) {
-                        let term = zero_below(x * y, range.smallest_term);
-                        *sum = infinite_from(*sum + term, range.overflow);
-                    }
-                }
-            }
-        },
-    );
-}
-
 impl Kernels {
-    /// Whether some partial sum could overflow, by the Cauchy-Schwarz inequality.
-    fn may_overflow(&self, a: Matrices, b: Matrices) -> bool {
-        let longest = |x: Matrices, down: bool| {
-            let [length, inner] = if down { x.size } else { [x.size[1], 1] };
-            Fold::Max.all(&self.fold_axis(Fold::SumOfSquares, x.data, length, inner)).sqrt()
-        };
-        longest(a, a.transposed) * longest(b, !b.transposed) >= self.numerics.products.overflow
-    }
-
-    /// Whether a product of this many terms loses its subnormal operands and results.
-    fn flushes(&self, terms: usize) -> bool {
-        let range = self.numerics.products;
-        range.flush || (range.smallest_term > 0.0 && terms > range.small)
-    }
-
-    /// Fills `out` with sums that are not yet rounded. `pick` gives the indices of the operands
-    /// of each matrix of the result, and `terms` counts those of the whole op.
+    /// Fills `out` with sums that are not yet rounded to fp16. `pick` gives the indices of the
+    /// operands of each matrix of the result.
     fn multiply(
         &self,
         [a, b]: [Matrices; 2],
-        terms: usize,
         out: &mut [f32],
         pick: &(dyn Fn(usize) -> [usize; 2] + Sync),
     ) {
-        let range = self.numerics.products;
+        let products = self.numerics.products;
         let flush = |x: &[f32]| self.mapped(x, |chunk| map(chunk, |x| zero_below(x, FP16_NORMAL)));
-        let flushed = [a, b].map(|x| self.flushes(terms).then(|| flush(x.data)));
+        let flushed =
+            [a, b].map(|x| (products == Products::FlushedFixedPoint).then(|| flush(x.data)));
         let a = Matrices { data: flushed[0].as_deref().unwrap_or(a.data), ..a };
         let b = Matrices { data: flushed[1].as_deref().unwrap_or(b.data), ..b };
-        let follow = terms <= range.small && (range.smallest_term > 0.0 || self.may_overflow(a, b));
-        let size = a.rows() * b.columns();
+        let (size, terms) = (a.rows() * b.columns(), out.len() * a.columns());
         spread(out, size, terms > TASK_TERMS, &|at, out| {
             let [left, right] = pick(at / size);
-            let (a, b) = (a.nth(left), b.nth(right));
-            if follow {
-                follow_terms(a, b, out, range);
-            } else {
-                gemm(a.matrix(), b.matrix(), out, b.columns());
+            let (left, right) = (a.nth(left).matrix(), b.nth(right).matrix());
+            match products {
+                Products::Exact => gemm(left, right, out, b.columns()),
+                Products::FixedPoint | Products::FlushedFixedPoint => {
+                    fixed_point_gemm(left, right, out)
+                }
             }
         });
     }
 
     /// Adds any bias, which broadcasts over `shape`, and rounds the sums as the engine does.
-    fn conclude(
-        &self,
-        mut sums: Buffer,
-        bias: Option<View>,
-        shape: &[usize],
-        terms: usize,
-    ) -> Buffer {
+    fn conclude(&self, mut sums: Buffer, bias: Option<View>, shape: &[usize]) -> Buffer {
         if let Some(bias) = bias {
             sums = self.exact().binary(Binary::Add, View { data: &sums, shape }, bias, shape);
         }
-        if self.numerics.ties.is_some() {
-            let least = if self.flushes(terms) { FP16_NORMAL } else { 0.0 };
-            let overflow = self.numerics.products.overflow;
-            chunks(&mut sums, CHUNK, |_, chunk| {
-                self.numerics.round(chunk);
-                map(chunk, move |x| infinite_from(zero_below(x, least), overflow));
-            });
-        }
+        let least = match self.numerics.products {
+            Products::Exact => return sums,
+            Products::FixedPoint => 0.0,
+            Products::FlushedFixedPoint => FP16_NORMAL,
+        };
+        chunks(&mut sums, CHUNK, |_, chunk| {
+            self.numerics.round(chunk);
+            map(
+                chunk,
+                move |x| if x.abs() >= OVERFLOW { x * f32::INFINITY } else { zero_below(x, least) },
+            );
+        });
         sums
+    }
+
+    /// `[.., C, H, K]` with `[.., K, H, W]` gives `[.., C, H, W]`: a product for each `H`.
+    pub(super) fn einsum(&self, operands: [(&Array, &[usize]); 2], shape: &[usize]) -> Array {
+        let mut swap: Vec<usize> = (0..shape.len()).collect();
+        swap.swap(shape.len() - 3, shape.len() - 2);
+        let swapped = |shape: &[usize]| swap.iter().map(|&axis| shape[axis]).collect::<Vec<_>>();
+        let turned = operands.map(|(x, shape)| (self.transpose(x, shape, &swap), swapped(shape)));
+        let views = turned.each_ref().map(|(data, shape)| View { data, shape });
+        let product = self.matmul(views, [false; 2], &swapped(shape));
+        self.transpose(&product.into(), &swapped(shape), &swap)
     }
 
     pub(super) fn matmul(
@@ -159,10 +124,9 @@ impl Kernels {
             Walk::broadcast(&shape[..batch(shape)], operands.map(|x| &x.shape[..batch(x.shape)]));
         let matrices = [0, 1].map(|side| Matrices::of(operands[side], transposed[side]));
         let mut sums = self.pool.take(shape.iter().product());
-        let terms = sums.len() * matrices[0].columns();
         let pick = |index| walk.offsets(index).map(|at| at as usize);
-        self.multiply(matrices, terms, &mut sums, &pick);
-        self.conclude(sums, None, shape, terms)
+        self.multiply(matrices, &mut sums, &pick);
+        self.conclude(sums, None, shape)
     }
 
     pub(super) fn linear(&self, x: View, weight: View, bias: Option<View>) -> Buffer {
@@ -170,9 +134,8 @@ impl Kernels {
         let rows = x.data.len() / weight.rows();
         let x = Matrices { data: x.data, size: [rows, weight.rows()], transposed: false };
         let mut sums = self.pool.take(rows * weight.columns());
-        let terms = sums.len() * weight.rows();
-        self.multiply([x, weight], terms, &mut sums, &|_| [0, 0]);
-        self.conclude(sums, bias, &[rows, weight.columns()], terms)
+        self.multiply([x, weight], &mut sums, &|_| [0, 0]);
+        self.conclude(sums, bias, &[rows, weight.columns()])
     }
 
     pub(super) fn conv(
@@ -189,7 +152,6 @@ impl Kernels {
         let pointwise =
             weight.shape[2..] == [1, 1] && window.strides == [1, 1] && shape[2..] == x.shape[2..];
         let mut sums = self.pool.take(shape.iter().product());
-        let terms = sums.len() * taps;
         let images = x.data.chunks(x.data.len() / (shape[0] * groups));
         for (index, (image, out)) in images.zip(sums.chunks_mut(outputs * positions)).enumerate() {
             let image = View { data: image, shape: &x.shape[2..] };
@@ -197,10 +159,10 @@ impl Kernels {
                 (!pointwise).then(|| self.patches(image, weight.shape, window, &shape[2..]));
             let data = patches.as_deref().unwrap_or(image.data);
             let columns = Matrices { data, size: [taps, positions], transposed: false };
-            self.multiply([filters.nth(index % groups), columns], terms, out, &|_| [0, 0]);
+            self.multiply([filters.nth(index % groups), columns], out, &|_| [0, 0]);
         }
         let per_channel = [shape[1], 1, 1];
-        self.conclude(sums, bias.map(|bias| View { shape: &per_channel, ..bias }), shape, terms)
+        self.conclude(sums, bias.map(|bias| View { shape: &per_channel, ..bias }), shape)
     }
 
     /// For each tap of the kernel, the pixel under it at each position of the result.

@@ -9,7 +9,14 @@ use crate::{DType, Data, Span};
 
 /// Whether the op runs on the engine's multiply-accumulate units.
 fn is_product(op: &Op) -> bool {
-    matches!(op, Op::Matmul { .. } | Op::Linear { .. } | Op::Conv { .. } | Op::Attention { .. })
+    matches!(
+        op,
+        Op::Matmul { .. }
+            | Op::Linear { .. }
+            | Op::Conv { .. }
+            | Op::Einsum { .. }
+            | Op::Attention { .. }
+    )
 }
 
 impl Checker<'_> {

@@ -16,6 +16,17 @@ impl Call<'_> {
         self.unary(function(epsilon))
     }
 
+    pub(super) fn leaky_relu(&mut self) -> Result<Typed> {
+        let alpha = self.float("alpha")?;
+        self.unary(Unary::LeakyRelu { alpha })
+    }
+
+    pub(super) fn l2_norm(&mut self) -> Result<Typed> {
+        let (x, ty) = self.floats("x")?;
+        self.require(ty.rank() >= 3, "x", || format!("needs a rank of at least 3, but is {ty}"))?;
+        Ok((Op::L2Norm { x, epsilon: self.float("epsilon")? }, ty.clone()))
+    }
+
     pub(super) fn clip(&mut self) -> Result<Typed> {
         let (low, high) = (self.float("alpha")?, self.float("beta")?);
         self.require(low <= high, "alpha", || format!("is {low}, above `beta`, {high}"))?;
@@ -54,9 +65,9 @@ impl Call<'_> {
     }
 
     pub(super) fn cast(&mut self) -> Result<Typed> {
+        use DType::{Bool, Fp16, Fp32, Int8, Int16, Int32, Uint8};
         let (x, ty) = self.tensor("x")?;
-        let targets =
-            [DType::Fp16, DType::Fp32, DType::Bool, DType::Int8, DType::Uint8, DType::Int32];
+        let targets = [Fp16, Fp32, Bool, Int8, Uint8, Int16, Int32];
         let dtype = self.choice("dtype", &targets.map(|dtype| (dtype, dtype.into())))?;
         Ok((Op::Cast { x }, Type::new(dtype, ty.shape.clone())))
     }

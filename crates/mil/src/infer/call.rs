@@ -176,12 +176,16 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// What a string argument stands for, among `choices`.
-    pub(super) fn choice<T: Copy>(&mut self, key: &str, choices: &[(T, &str)]) -> Result<T> {
-        let text = self.written(key, (0, "string"), |data, _| match data {
+    pub(super) fn string(&mut self, key: &str) -> Result<&'a String> {
+        self.written(key, (0, "string"), |data, _| match data {
             Data::Strings(all) => all.first(),
             _ => None,
-        })?;
+        })
+    }
+
+    /// What a string argument stands for, among `choices`.
+    pub(super) fn choice<T: Copy>(&mut self, key: &str, choices: &[(T, &str)]) -> Result<T> {
+        let text = self.string(key)?;
         let chosen = choices.iter().find(|(_, name)| name == text).map(|(meaning, _)| *meaning);
         chosen.ok_or_else(|| {
             let names: Vec<_> = choices.iter().map(|(_, name)| name).collect();

@@ -1,4 +1,4 @@
-//! Matrix products, convolutions and attention.
+//! Matrix products, attention, and the ops that slide a kernel over an image.
 
 use super::{Call, Result, Typed};
 use crate::graph::{Op, Window};
@@ -12,6 +12,13 @@ enum Padding {
     Same {
         odd_before: bool,
     },
+}
+
+/// An equation with each letter replaced by the place where it first appears. `None` if it is long.
+fn pattern(equation: &str) -> Option<Vec<Option<usize>>> {
+    let place = |mark: char| if mark.is_alphabetic() { equation.find(mark) } else { None };
+    let has_its_marks = equation.len() < 32 && equation.contains(',') && equation.contains("->");
+    has_its_marks.then(|| equation.chars().map(place).collect())
 }
 
 impl Call<'_> {
@@ -71,14 +78,35 @@ impl Call<'_> {
         let divides = groups > 0 && channels % groups == 0 && outputs % groups == 0;
         self.require(divides, "groups", || format!("must divide {channels} and {outputs}"))?;
         self.contracts("weight", kernel.shape[1], channels / groups)?;
-        let (window, [height, width]) = self.window(ty, kernel, groups)?;
+        let dilations = self.sizes("dilations", 2, 1)?;
+        let reach = |axis: usize| {
+            (kernel.shape[2 + axis] - 1).saturating_mul(dilations[axis]).min(1 << 48) + 1
+        };
+        let (window, [height, width]) = self.window(ty, ("weight", [reach(0), reach(1)]), false)?;
+        let window = Window { dilations: [dilations[0], dilations[1]], groups, ..window };
         let bias = self.optional_exactly("bias", &Type::new(ty.dtype, [outputs]))?;
         let shape = [ty.shape[0], outputs, height, width];
         Ok((Op::Conv { x, weight, bias, window }, Type::new(ty.dtype, shape)))
     }
 
-    /// How the kernel moves, and the height and width of the result.
-    fn window(&mut self, x: &Type, kernel: &Type, groups: usize) -> Result<(Window, [usize; 2])> {
+    pub(super) fn max_pool(&mut self) -> Result<Typed> {
+        let (x, ty) = self.floats("x")?;
+        self.require(ty.rank() == 4, "x", || format!("must have rank 4, but is {ty}"))?;
+        let kernel = self.sizes("kernel_sizes", 2, 1)?;
+        let (kernel, ceil_mode) = ([kernel[0], kernel[1]], self.flag("ceil_mode")?);
+        let (window, [height, width]) = self.window(ty, ("kernel_sizes", kernel), ceil_mode)?;
+        let shape = [ty.shape[0], ty.shape[1], height, width];
+        Ok((Op::MaxPool { x, kernel, window }, Type::new(ty.dtype, shape)))
+    }
+
+    /// How a kernel moves, and the height and width of the result. The argument `key` gives the
+    /// kernel, which `reaches` this far along each axis. In `ceil_mode` it may hang over the end.
+    fn window(
+        &mut self,
+        x: &Type,
+        (key, reaches): (&str, [usize; 2]),
+        ceil_mode: bool,
+    ) -> Result<(Window, [usize; 2])> {
         let paddings = [
             (Padding::Valid, "valid"),
             (Padding::Custom, "custom"),
@@ -86,13 +114,11 @@ impl Call<'_> {
             (Padding::Same { odd_before: true }, "same_lower"),
         ];
         let padding = self.choice("pad_type", &paddings)?;
-        let (strides, dilations) = (self.sizes("strides", 2, 1)?, self.sizes("dilations", 2, 1)?);
+        let strides = self.sizes("strides", 2, 1)?;
         let custom = self.sizes("pad", 4, 0)?;
         let (mut pad, mut sizes) = ([0; 2], [0; 2]);
         for axis in 0..2 {
-            let (size, stride) = (x.shape[2 + axis], strides[axis]);
-            let reach =
-                (kernel.shape[2 + axis] - 1).saturating_mul(dilations[axis]).min(1 << 48) + 1;
+            let (size, stride, reach) = (x.shape[2 + axis], strides[axis], reaches[axis]);
             let (before, total) = match padding {
                 Padding::Valid => (0, 0),
                 Padding::Custom => (custom[2 * axis], custom[2 * axis] + custom[2 * axis + 1]),
@@ -101,11 +127,36 @@ impl Call<'_> {
                     ((total + usize::from(odd_before)) / 2, total)
                 }
             };
-            self.require(reach <= size + total, "weight", || format!("reaches past {x}"))?;
-            (pad[axis], sizes[axis]) = (before, (size + total - reach) / stride + 1);
+            self.require(reach <= size + total, key, || format!("reaches past {x}"))?;
+            let travel = size + total - reach;
+            // A last position that starts in the padding does not count.
+            let overhangs =
+                ceil_mode && travel % stride > 0 && travel.next_multiple_of(stride) < before + size;
+            (pad[axis], sizes[axis]) = (before, travel / stride + 1 + usize::from(overhangs));
         }
-        let (strides, dilations) = ([strides[0], strides[1]], [dilations[0], dilations[1]]);
-        Ok((Window { strides, dilations, pad, groups }, sizes))
+        Ok((Window { strides: [strides[0], strides[1]], dilations: [1; 2], pad, groups: 1 }, sizes))
+    }
+
+    pub(super) fn einsum(&mut self) -> Result<Typed> {
+        let [x, y] = self.tensors("values")?[..] else {
+            return Err(self.fault("values", "must be two tensors"));
+        };
+        let (left, right) = (&self.graph[x].ty, &self.graph[y].ty);
+        let fits =
+            left.dtype.is_float() && left.dtype == right.dtype && left.rank() == right.rank();
+        let ranks =
+            || format!("must be floats of one type and of rank 3 or 4, but are {left} and {right}");
+        self.require(fits && (3..=4).contains(&left.rank()), "values", ranks)?;
+        let (batch, equation) = (left.rank() - 3, self.string("equation")?);
+        let wanted = ["chw,whu->chu", "nchw,nwhu->nchu"][batch];
+        self.require(pattern(equation) == pattern(wanted), "equation", || {
+            format!("is {equation:?}, but must have the form {wanted:?}")
+        })?;
+        self.contracts("values", right.shape[batch], left.shape[batch + 2])?;
+        let others = |ty: &Type| [&ty.shape[..batch], &[1, ty.shape[batch + 1], 1]].concat();
+        let mut shape = self.broadcast("values", &others(right), &others(left))?;
+        (shape[batch], shape[batch + 2]) = (left.shape[batch], right.shape[batch + 2]);
+        Ok((Op::Einsum { x, y }, Type::new(left.dtype, shape)))
     }
 
     pub(super) fn attention(&mut self) -> Result<Typed> {

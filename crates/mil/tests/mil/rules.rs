@@ -173,7 +173,7 @@ fn each_rule_strikes_on_its_chips_with_its_severity() {
     let mut unseen = RULES.to_vec();
     let cases = [language(), packaging_and_sizes(), ops(), numerics()].into_iter().flatten();
     for Case(id, expected, text) in cases {
-        let said = Chip::ALL.map(|chip| {
+        let [said @ .., on_m6] = Chip::ALL.map(|chip| {
             let found = parse(&text).map_or_else(|error| vec![error], |tree| check(&tree, chip));
             let ill_formed = |id: &str| ["syntax", "name", "type", "argument"].contains(&id);
             assert!(
@@ -188,6 +188,7 @@ fn each_rule_strikes_on_its_chips_with_its_severity() {
                 None => '-',
             }
         });
+        assert_eq!(on_m6, said[4], "{id}");
         assert_eq!(String::from_iter(said), expected, "{id} on\n{text}");
     }
     assert!(unseen.is_empty(), "{unseen:?}");

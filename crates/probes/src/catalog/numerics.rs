@@ -46,7 +46,14 @@ pub const TRAPS: &[Probe] = &[
         expect_product(d, x, y);
     }),
     probe("R36", "a subnormal operand of matmul", |d| uniform_product(d, 32, 3e-5, 1024.0)),
-    probe("R36", "512 terms of 1e-6 in matmul", |d| uniform_product(d, 512, 1e-3, 1e-3)),
+    // A step is 2⁻¹⁶. The rule gives these sums 0, 0, 1, 2 and 2 steps for each term.
+    probe("R52", "512 terms of 1e-6", |d| uniform_product(d, 512, 1e-3, 1e-3)),
+    probe("R52", "terms of 1.53 steps, with exponents of -17 in all", |d| steps(d, 0.875, 1.75)),
+    probe("R52", "terms of 1.25 steps", |d| steps(d, 1.25, 1.0)),
+    probe("R52", "terms of 1.56 steps", |d| steps(d, 1.25, 1.25)),
+    probe("R52", "terms of 2.5 steps, a tie", |d| steps(d, 1.25, 2.0)),
+    probe("R52", "4,096 small terms, with constant weights", |d| small_terms(d, true)),
+    probe("R52", "4,096 small terms, with run-time weights", |d| small_terms(d, false)),
     probe("R37", "a last-axis slice from 1, of large values", |d| last_axis_slice(d, 1, LARGE)),
     probe("R37", "a last-axis slice from 32, of large values", |d| last_axis_slice(d, 32, LARGE)),
     probe("R37", "a last-axis slice from 1, of small values", |d| {
@@ -77,6 +84,25 @@ pub const TRAPS: &[Probe] = &[
 ];
 
 const LARGE: [f32; 2] = [5000.0, 20_000.0];
+
+/// 512 terms of `a · b` steps of 2⁻¹⁶.
+fn steps(d: &mut Draft, a: f32, b: f32) {
+    uniform_product(d, 512, a / 256.0, b / 256.0);
+}
+
+/// A random product whose operands have a variance of one over its depth, as in the reports.
+fn small_terms(d: &mut Draft, is_constant: bool) {
+    const DEPTH: usize = 4096;
+    let size = (3.0 / DEPTH as f32).sqrt();
+    let noise = ProbeValues::noise([1, 1, 32, DEPTH], 7);
+    let weights = ProbeValues::from_fn(noise.shape, |at| round(size * noise.at(at)));
+    let left = match is_constant {
+        true => (d.mil.constant(&weights.shape, &weights.halves()), weights),
+        false => d.given(weights),
+    };
+    let right = d.between([1, 1, DEPTH, 32], -size, size);
+    expect_product(d, left, right);
+}
 
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())

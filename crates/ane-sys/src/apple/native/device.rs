@@ -94,6 +94,7 @@ mod tests {
         assert_eq!(chip("Apple M1", None), Chip::M1);
         assert_eq!(chip("Apple M2 Max", Some("h14")), Chip::M2);
         assert_eq!(chip("Apple M5", Some("h16")), Chip::M5);
+        assert_eq!(chip("Apple M6 Pro", None), Chip::M6);
         assert_eq!(chip("Apple A17 Pro", Some("h16g")), Chip::M4);
         assert_eq!(chip("Apple M10 Ultra", Some("h13")), Chip::NEWEST);
         assert_eq!(chip("", Some("unheard of")), Chip::NEWEST);

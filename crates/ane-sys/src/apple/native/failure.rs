@@ -5,7 +5,7 @@ use std::time::Duration;
 use objc2::runtime::AnyObject;
 
 use super::foundation::error_parts;
-use crate::{DriverError, ErrorKind};
+use crate::{DriverError, ErrorKind, stalled};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -36,6 +36,10 @@ pub fn attempt(
         Some((domain, code, text)) => (code, format!("{text} ({domain}, code {code})")),
         None => (0, "the system gave no reason".into()),
     };
+    // A load may be cancelled for a passing reason (R55), so the loader decides.
+    if stage != Stage::Load && is_cancelled(&cause) {
+        return Err(stalled(&cause));
+    }
     let message = format!("the Neural Engine could not {verb} the program: {cause}");
     Err(DriverError::new(classify(stage, code, &cause), message))
 }
@@ -53,10 +57,18 @@ fn classify(stage: Stage, code: isize, text: &str) -> ErrorKind {
         _ if says("no ANE resources") || says(RECOMPILE) || says(TRANSIENT) => {
             ErrorKind::OutOfResources
         }
-        Stage::Compile if code == 22 => ErrorKind::OutOfResources,
+        // Otherwise this code is for a graph that the compiler refuses (R54).
+        Stage::Compile if code == 22 && says("allocate") => ErrorKind::OutOfResources,
         Stage::Load if code == 54 => ErrorKind::OutOfResources,
         Stage::Compile | Stage::Load => ErrorKind::Refused,
     }
+}
+
+/// Whether an error is that of a stalled engine (R53), or of a load that came too soon after
+/// another process's exit (R55).
+pub fn is_cancelled(text: &str) -> bool {
+    let mut words = text.split(|c: char| !c.is_alphanumeric() && c != '=');
+    text.contains("Request cancelled") || words.any(|word| word == "status=0xf")
 }
 
 /// What a load may say when too many programs are loaded (R10).
@@ -65,16 +77,16 @@ pub const RECOMPILE: &str = "must re-compile";
 /// What macOS 27 says when the engine is not ready, was preempted, or is short of memory.
 pub const TRANSIENT: &str = "transient; retry";
 
-/// Repeats a call once, after a moment, if `may_pass` holds for its error. It never loops (R46).
+/// The pause before a call is repeated, if no rule asks for a longer one.
+pub const MOMENT: Duration = Duration::from_millis(100);
+
+/// Repeats a call once, if `pause` gives a time to wait after its error. It never loops (R46).
 pub fn retry_once(
-    may_pass: impl Fn(&DriverError) -> bool,
+    pause: impl Fn(&DriverError) -> Option<Duration>,
     call: impl Fn() -> Result<(), DriverError>,
 ) -> Result<(), DriverError> {
-    match call() {
-        Err(error) if may_pass(&error) => {
-            std::thread::sleep(Duration::from_millis(100));
-            call()
-        }
-        result => result,
-    }
+    let Err(error) = call() else { return Ok(()) };
+    let pause = pause(&error).filter(|_| error.kind != ErrorKind::Stalled).ok_or(error)?;
+    std::thread::sleep(pause);
+    call()
 }

@@ -1,44 +1,60 @@
 //! Takes MIL text to a loaded program: from the system's cache if it can, else by compiling.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use objc2::msg_send;
 use objc2::rc::autoreleasepool;
 use objc2::runtime::AnyObject;
 
-use super::failure::{RECOMPILE, Stage, attempt, retry_once};
+use super::failure::{MOMENT, RECOMPILE, Stage, attempt, is_cancelled, retry_once};
 use super::foundation::{NIL, Object, data, dictionary, number, text};
 use super::framework::Classes;
 use super::staging::Staging;
+use super::watchdog::Watchdog;
 use super::{QOS, failed};
 use crate::apple::Options;
-use crate::{DriverError, ErrorKind, Result, refused};
+use crate::{DriverError, ErrorKind, Result, refused, stalled};
 
-/// An `_ANEInMemoryModel` that holds one of the engine's program slots until it is dropped.
-pub struct Program(Object);
+/// An object of the framework that the watchdog's thread may use.
+#[derive(Clone)]
+pub struct Shared(pub Object);
 
-// SAFETY: a loaded model is only read, and public reports run one from several threads at once.
-unsafe impl Send for Program {}
+// SAFETY: models and requests belong to no thread. A loaded model is only read, and public reports
+// run one from several threads at once. Whoever owns a request submits it once at a time.
+unsafe impl Send for Shared {}
 // SAFETY: as above.
-unsafe impl Sync for Program {}
+unsafe impl Sync for Shared {}
 
-impl Program {
+impl Shared {
     pub fn object(&self) -> &AnyObject {
         &self.0
     }
 }
 
+/// An `_ANEInMemoryModel` that holds one of the engine's program slots until it is dropped.
+pub struct Program {
+    pub model: Shared,
+    pub watchdog: Arc<Watchdog>,
+}
+
 impl Drop for Program {
     /// Releasing a model does not unload it, and slots are few (R10).
     fn drop(&mut self) {
+        // An unload is a request too, which a stalled engine must not get (R53).
+        if self.watchdog.check().is_err() {
+            return;
+        }
         autoreleasepool(|_| {
             // An unload deletes the staging folder, which another compile may be reading. Freeing
             // the slot matters more than the lock, and nobody is left to act on a failure.
             let _staging = Staging::lock();
-            // SAFETY: `Classes` has checked the method's types.
-            let _ = attempt(Stage::Unload, |error| unsafe {
-                msg_send![&self.0, unloadWithQoS: QOS, error: error]
+            let model = self.model.clone();
+            let _ = self.watchdog.run(move || {
+                // SAFETY: `Classes` has checked the method's types.
+                attempt(Stage::Unload, |error| unsafe {
+                    msg_send![model.object(), unloadWithQoS: QOS, error: error]
+                })
             });
         });
     }
@@ -46,31 +62,31 @@ impl Drop for Program {
 
 pub struct Loader {
     pub classes: Classes,
-    recompile: bool,
-    pause_after_crash: Duration,
+    pub watchdog: Arc<Watchdog>,
+    options: Options,
     last_crash: Mutex<Option<Instant>>,
 }
 
 impl Loader {
     pub fn new(classes: Classes, options: &Options) -> Self {
-        let (recompile, pause_after_crash) = (options.recompile, options.pause_after_crash);
-        Self { classes, recompile, pause_after_crash, last_crash: Mutex::new(None) }
+        let watchdog = Arc::new(Watchdog::new(options.longest_call));
+        Self { classes, watchdog, options: options.clone(), last_crash: Mutex::new(None) }
     }
 
     pub fn load(&self, source: &str, blob: Option<&[u8]>) -> Result<Program> {
+        self.watchdog.check()?;
         let descriptor = self.descriptor(source, blob)?;
         let mut model = self.model(&descriptor)?;
         let mut staging = Staging::lock()?;
         if self.is_cached(&model) {
-            if self.recompile {
-                self.purge(&model);
-            } else {
-                match load(&model) {
-                    Ok(()) => return Ok(Program(model)),
-                    Err(error) if !compile_may_mend(&error) => return Err(error),
-                    Err(_) => model = self.model(&descriptor)?,
+            if !self.options.recompile {
+                match self.load_compiled(&model) {
+                    Err(error) if compile_may_mend(&error) => model = self.model(&descriptor)?,
+                    result => return result,
                 }
             }
+            // A compile would find the bad build in the cache, and keep it (R51).
+            purge(self.classes, &model);
         }
         // SAFETY: `Classes` has checked the method's types.
         let name: Option<Object> = unsafe { msg_send![&model, hexStringIdentifier] };
@@ -78,8 +94,7 @@ impl Loader {
         let name = name.ok_or_else(|| failed("the program has no identifier"))?;
         staging.write(&name, source, blob)?;
         self.compile(&model)?;
-        load(&model)?;
-        Ok(Program(model))
+        self.load_compiled(&model)
     }
 
     fn descriptor(&self, source: &str, blob: Option<&[u8]>) -> Result<Object> {
@@ -111,25 +126,52 @@ impl Loader {
         self.classes.has_cache && unsafe { msg_send![model, compiledModelExists] }
     }
 
-    fn purge(&self, model: &AnyObject) {
-        if self.classes.can_purge {
-            // SAFETY: `can_purge` says that the method exists with these types.
-            let () = unsafe { msg_send![model, purgeCompiledModel] };
+    /// Loads can fail for a moment for no reason of ours, and for seconds after another process's
+    /// exit (R55). One that is still cancelled after that has met a stalled engine.
+    fn load_compiled(&self, model: &Object) -> Result<Program> {
+        let model = Shared(model.clone());
+        let load = || {
+            let model = model.clone();
+            self.watchdog.run(move || {
+                // SAFETY: `Classes` has checked the method's types; the options must not be nil.
+                attempt(Stage::Load, |error| unsafe {
+                    msg_send![model.object(), loadWithQoS: QOS, options: &*dictionary([]), error: error]
+                })
+            })
+        };
+        let pause = |error: &DriverError| {
+            Some(if is_cancelled(&error.message) {
+                self.options.pause_after_cancel
+            } else {
+                MOMENT
+            })
+        };
+        match retry_once(pause, load) {
+            Ok(()) => Ok(Program { model, watchdog: self.watchdog.clone() }),
+            Err(error) if error.kind != ErrorKind::Stalled && is_cancelled(&error.message) => {
+                Err(self.watchdog.note(stalled(&error.message)))
+            }
+            Err(error) => Err(error),
         }
     }
 
-    fn compile(&self, model: &AnyObject) -> Result<()> {
+    fn compile(&self, model: &Object) -> Result<()> {
         let mut last_crash = self.last_crash.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(crash) = last_crash.take() {
-            std::thread::sleep(self.pause_after_crash.saturating_sub(crash.elapsed()));
+            std::thread::sleep(self.options.pause_after_crash.saturating_sub(crash.elapsed()));
         }
         let compile = || {
-            // SAFETY: `Classes` has checked the method's types; the options must not be nil.
-            attempt(Stage::Compile, |error| unsafe {
-                msg_send![model, compileWithQoS: QOS, options: &*dictionary([]), error: error]
+            let model = Shared(model.clone());
+            self.watchdog.run_compile(move || {
+                // SAFETY: `Classes` has checked the method's types; the options must not be nil.
+                attempt(Stage::Compile, |error| unsafe {
+                    msg_send![model.object(), compileWithQoS: QOS, options: &*dictionary([]), error: error]
+                })
             })
         };
-        retry_once(|error| error.kind == ErrorKind::OutOfResources, compile).inspect_err(|error| {
+        let pause =
+            |error: &DriverError| (error.kind == ErrorKind::OutOfResources).then_some(MOMENT);
+        retry_once(pause, compile).inspect_err(|error| {
             if error.kind == ErrorKind::CompilerCrashed {
                 *last_crash = Some(Instant::now());
             }
@@ -139,16 +181,17 @@ impl Loader {
 
 /// A full engine is still full after a compile, unless a compile is what the system asks for.
 fn compile_may_mend(error: &DriverError) -> bool {
-    error.kind != ErrorKind::OutOfResources || error.message.contains(RECOMPILE)
+    match error.kind {
+        ErrorKind::Stalled => false,
+        ErrorKind::OutOfResources => error.message.contains(RECOMPILE),
+        _ => true,
+    }
 }
 
-/// Loads can fail for a moment for no reason of ours, such as another process's exit (R48).
-fn load(model: &AnyObject) -> Result<()> {
-    let load = || {
-        // SAFETY: `Classes` has checked the method's types; the options must not be nil.
-        attempt(Stage::Load, |error| unsafe {
-            msg_send![model, loadWithQoS: QOS, options: &*dictionary([]), error: error]
-        })
-    };
-    retry_once(|_| true, load)
+/// Removes a model's compiled program from the system's cache.
+pub fn purge(classes: Classes, model: &AnyObject) {
+    if classes.can_purge {
+        // SAFETY: `can_purge` says that the method exists with these types.
+        let () = unsafe { msg_send![model, purgeCompiledModel] };
+    }
 }

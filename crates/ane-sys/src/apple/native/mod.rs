@@ -3,6 +3,7 @@
 //!
 //! Rust threads have no autorelease pool, so each entry from outside opens one.
 
+mod claim;
 mod device;
 mod failure;
 mod foundation;
@@ -12,6 +13,7 @@ mod model;
 mod ports;
 mod staging;
 mod surface;
+mod watchdog;
 
 use std::sync::Arc;
 
@@ -31,6 +33,7 @@ const QOS: u32 = 21;
 struct AppleDriver {
     info: DriverInfo,
     loader: Loader,
+    lock_name: String,
 }
 
 pub fn open(options: &Options) -> Result<Arc<dyn Driver>> {
@@ -42,7 +45,8 @@ pub fn open(options: &Options) -> Result<Arc<dyn Driver>> {
         let classes = framework.classes()?;
         let info = DeviceFacts::read(&framework).engine()?;
         let loader = Loader::new(classes, options);
-        Ok(Arc::new(AppleDriver { info, loader }) as Arc<dyn Driver>)
+        Ok(Arc::new(AppleDriver { info, loader, lock_name: options.lock_name.clone() })
+            as Arc<dyn Driver>)
     })
 }
 
@@ -64,6 +68,7 @@ impl Driver for AppleDriver {
     }
 
     fn load(&self, text: &str, blob: Option<&[u8]>) -> Result<Box<dyn CompiledProgram>> {
+        self.claim()?;
         autoreleasepool(|_| {
             let model = LoadedModel::new(self.loader.classes, self.loader.load(text, blob)?)?;
             Ok(Box::new(model) as Box<dyn CompiledProgram>)
@@ -71,6 +76,10 @@ impl Driver for AppleDriver {
     }
 
     fn surface(&self, bytes: usize) -> Result<Arc<dyn Surface>> {
-        Ok(Arc::new(autoreleasepool(|_| IoSurface::new(bytes))?))
+        Ok(Arc::new(autoreleasepool(|_| IoSurface::new(bytes, self.loader.watchdog.clone()))?))
+    }
+
+    fn claim(&self) -> Result<()> {
+        autoreleasepool(|_| claim::claim(&self.lock_name))
     }
 }

@@ -6,13 +6,13 @@ use std::sync::{Arc, PoisonError};
 use objc2::msg_send;
 use objc2::rc::autoreleasepool;
 
-use super::failure::{Stage, TRANSIENT, attempt, retry_once};
+use super::failure::{MOMENT, Stage, TRANSIENT, attempt, retry_once};
 use super::foundation::{NIL, Object, array, dictionary, number};
 use super::framework::Classes;
-use super::loader::Program;
+use super::loader::{Program, Shared, purge};
 use super::surface::IoSurface;
 use super::{QOS, failed, ports};
-use crate::{CompiledProgram, Port, Request, Result, Surface, Surfaces};
+use crate::{CompiledProgram, DriverError, Port, Request, Result, Surface, Surfaces};
 
 pub struct LoadedModel {
     classes: Classes,
@@ -24,7 +24,8 @@ pub struct LoadedModel {
 impl LoadedModel {
     pub fn new(classes: Classes, program: Program) -> Result<Self> {
         // SAFETY: `Classes` has checked the method's types.
-        let attributes: Option<Object> = unsafe { msg_send![program.object(), modelAttributes] };
+        let attributes: Option<Object> =
+            unsafe { msg_send![program.model.object(), modelAttributes] };
         let (inputs, outputs) = ports::read(attributes.as_deref())?;
         Ok(Self { classes, program: Arc::new(program), inputs, outputs })
     }
@@ -98,7 +99,14 @@ impl CompiledProgram for LoadedModel {
         }
         uses.dedup_by(|a, b| same(a, b));
         let request = autoreleasepool(|_| self.request(&inputs, &outputs))?;
-        Ok(Box::new(BoundRequest { request, program: self.program.clone(), uses }))
+        let bound = Bound { request: Shared(request), program: self.program.clone(), uses };
+        Ok(Box::new(BoundRequest(Arc::new(bound))))
+    }
+
+    fn purge(&self) {
+        if self.program.watchdog.check().is_ok() {
+            autoreleasepool(|_| purge(self.classes, self.program.model.object()));
+        }
     }
 }
 
@@ -108,34 +116,44 @@ struct Use {
 }
 
 /// The fields drop in this order, so the request goes before what it refers to.
-struct BoundRequest {
-    request: Object,
+struct Bound {
+    request: Shared,
     program: Arc<Program>,
     /// Each surface once, by address: requests that lock in one order cannot deadlock.
     uses: Vec<Use>,
 }
 
-// SAFETY: a request belongs to no thread, and `&mut self` allows one submission at a time.
-unsafe impl Send for BoundRequest {}
+impl Bound {
+    fn submit(&self) -> Result<()> {
+        let (model, request) = (self.program.model.object(), self.request.object());
+        // SAFETY: `Classes` has checked the method's types. Each surface is alive and large enough.
+        // `evaluate` guards it against the host, and if it gives up, the surface refuses writers.
+        attempt(Stage::Evaluate, |error| unsafe {
+            msg_send![model, evaluateWithQoS: QOS, options: &*dictionary([]), request: request, error: error]
+        })
+    }
+}
+
+/// A call that is abandoned shares it, and so keeps its surfaces alive.
+struct BoundRequest(Arc<Bound>);
 
 impl Request for BoundRequest {
     fn evaluate(&mut self) -> Result<()> {
         let (mut reads, mut writes) = (Vec::new(), Vec::new());
-        for Use { surface, written } in &self.uses {
+        for Use { surface, written } in &self.0.uses {
             if *written {
                 writes.push(surface.access.write().unwrap_or_else(PoisonError::into_inner));
             } else {
                 reads.push(surface.access.read().unwrap_or_else(PoisonError::into_inner));
             }
         }
-        let (model, request) = (self.program.object(), &*self.request);
-        let evaluate = || {
-            // SAFETY: `Classes` has checked the method's types. Each surface is alive, large
-            // enough, and guarded against the host until the call returns.
-            attempt(Stage::Evaluate, |error| unsafe {
-                msg_send![model, evaluateWithQoS: QOS, options: &*dictionary([]), request: request, error: error]
-            })
+        let submit = || {
+            let bound = self.0.clone();
+            self.0.program.watchdog.run(move || bound.submit())
         };
-        autoreleasepool(|_| retry_once(|error| error.message.contains(TRANSIENT), evaluate))
+        retry_once(
+            |error: &DriverError| error.message.contains(TRANSIENT).then_some(MOMENT),
+            submit,
+        )
     }
 }

@@ -2,13 +2,14 @@
 
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
-use std::sync::{PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock};
 
 use objc2::encode::{Encoding, RefEncode};
 use objc2::runtime::AnyObject;
 
 use super::failed;
 use super::foundation::{dictionary, number};
+use super::watchdog::Watchdog;
 use crate::{DriverError, ErrorKind, Surface};
 
 /// What an `IOSurfaceRef` points to.
@@ -45,6 +46,7 @@ pub struct IoSurface {
     /// The system's lock only keeps caches coherent. This one keeps a writer, be it the host or
     /// the engine, apart from everybody else.
     pub access: RwLock<()>,
+    watchdog: Arc<Watchdog>,
 }
 
 // SAFETY: IOSurface's functions may be called from any thread, and `access` guards the memory.
@@ -53,7 +55,7 @@ unsafe impl Send for IoSurface {}
 unsafe impl Sync for IoSurface {}
 
 impl IoSurface {
-    pub fn new(wanted: usize) -> Result<Self, DriverError> {
+    pub fn new(wanted: usize, watchdog: Arc<Watchdog>) -> Result<Self, DriverError> {
         let refused = || {
             let message = format!("the system gave no surface of {wanted} bytes");
             DriverError::new(ErrorKind::OutOfResources, message)
@@ -69,7 +71,7 @@ impl IoSurface {
         ]);
         // SAFETY: an `NSDictionary` is a `CFDictionary`. We own the result, and release it on drop.
         let handle = unsafe { IOSurfaceCreate(&properties) }.ok_or_else(refused)?;
-        let surface = Self { handle, bytes, access: RwLock::new(()) };
+        let surface = Self { handle, bytes, access: RwLock::new(()), watchdog };
         // SAFETY: the surface is alive.
         if unsafe { IOSurfaceGetAllocSize(handle) } < bytes {
             return Err(refused());
@@ -114,6 +116,8 @@ impl Surface for IoSurface {
     }
 
     fn write(&self, fill: &mut dyn FnMut(&mut [u8])) -> Result<(), DriverError> {
+        // An abandoned call may still be using the surface.
+        self.watchdog.check()?;
         let _alone = self.access.write().unwrap_or_else(PoisonError::into_inner);
         self.locked(READ_WRITE, |start| {
             // SAFETY: the bytes are initialised, and `access` keeps everybody else out.

@@ -13,14 +13,14 @@ use crate::cli::{Common, Failure, Outcome, output};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// auto, ane, cpu, sim, or sim:m1 to sim:m5. Only the Neural Engine gets the full sizes
+    /// auto, ane, cpu, sim, or sim:m1 to sim:m6. Only the Neural Engine gets the full sizes
     /// [default: auto]
     #[arg(long, value_name = "D")]
     device: Option<DeviceKind>,
 }
 
 #[derive(Serialize)]
-struct Report {
+pub struct Report {
     bench: String,
     device: String,
     chip: Option<String>,
@@ -31,6 +31,9 @@ struct Report {
     /// Whether something ran, and all that ran gave the right output.
     passed: bool,
     results: Vec<Row>,
+    /// Whether another request would harm a service that the whole machine shares (R46, R53).
+    #[serde(skip)]
+    pub must_stop: bool,
 }
 
 #[derive(Serialize)]
@@ -58,6 +61,22 @@ pub fn run(suite: Suite, args: Args, common: &Common) -> Outcome {
         DeviceKind::CPU => Arc::new(HostDriver::new()),
         _ => anetrain::diagnostics::driver(kind)?,
     };
+    let report = measure(suite, &*driver, kind, !common.json);
+    if common.json {
+        output::json(&report);
+    } else if let (Suite::Int8, [Row { timing: Some(fp16), .. }, Row { timing: Some(w8a8), .. }]) =
+        (suite, &report.results[..])
+    {
+        let ratio = fp16.ms / w8a8.ms;
+        output::line(format_args!("W8A8 runs at {ratio:.2} times the speed of fp16."));
+    }
+    let message = "the device did not give the right output; run `anetrain doctor` to learn why";
+    if report.passed { Ok(()) } else { Err(Failure::new(message)) }
+}
+
+/// Times each program of `suite` on the driver of the device `kind`. A table is printed as it
+/// goes, if asked for.
+pub fn measure(suite: Suite, driver: &dyn Driver, kind: DeviceKind, prints_table: bool) -> Report {
     let (info, real) = (driver.info(), kind == DeviceKind::ANE);
     let simulated = !real && kind != DeviceKind::CPU;
     let mut report = Report {
@@ -69,38 +88,28 @@ pub fn run(suite: Suite, args: Args, common: &Common) -> Outcome {
         note: (!real).then_some(if simulated { SIMULATED } else { ON_THE_CPU }),
         passed: false,
         results: Vec::new(),
+        must_stop: false,
     };
-    if !common.json {
+    if prints_table {
         print_heading(&report);
     }
     let mut wrong = false;
     for case in suite.cases(real) {
-        let result = case.measure(&*driver);
+        let result = case.measure(driver);
         wrong |= matches!(result, Err(Miss::Wrong(_)));
-        let crashed =
-            matches!(&result, Err(Miss::Driver(it)) if it.kind == ErrorKind::CompilerCrashed);
+        report.must_stop = matches!(&result, Err(Miss::Driver(it)) if matches!(it.kind, ErrorKind::CompilerCrashed | ErrorKind::Stalled));
         let error = result.as_ref().err().map(ToString::to_string);
         let row = Row { case, checked: result.is_ok(), timing: result.ok(), error };
-        if !common.json {
+        if prints_table {
             print_row(&row);
         }
         report.results.push(row);
-        // Another compile would stall a service that every program on the machine shares (R46).
-        if crashed || output::is_closed() {
+        if report.must_stop || output::is_closed() {
             break;
         }
     }
     report.passed = !wrong && report.results.iter().any(|row| row.checked);
-    if common.json {
-        output::json(&report);
-    } else if let (Suite::Int8, [Row { timing: Some(fp16), .. }, Row { timing: Some(w8a8), .. }]) =
-        (suite, &report.results[..])
-    {
-        let ratio = fp16.ms / w8a8.ms;
-        output::line(format_args!("W8A8 runs at {ratio:.2} times the speed of fp16."));
-    }
-    let message = "the device did not give the right output; run `anetrain doctor` to learn why";
-    if report.passed { Ok(()) } else { Err(Failure::new(message)) }
+    report
 }
 
 fn print_heading(report: &Report) {

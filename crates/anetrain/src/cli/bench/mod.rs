@@ -1,6 +1,6 @@
 //! `anetrain bench`: one module a benchmark.
 
-mod engine;
+pub mod engine;
 mod generate;
 mod train;
 

@@ -4,13 +4,17 @@ mod privacy;
 mod report;
 mod table;
 
+use std::path::{Path, PathBuf};
+
 use anetrain::diagnostics::inner_device;
 use anetrain::{Device, DeviceKind, DeviceOptions};
-use anetrain_ane_sys::apple;
-use anetrain_probes::Finding;
+use anetrain_ane_sys::{Driver, apple};
+use anetrain_probes::bench::Suite;
 use anetrain_probes::training::Specimen;
+use anetrain_probes::{Finding, Verdict};
 
 use self::report::{Attempt, Engine, Gradients, Machine, Report, Speed};
+use super::bench::engine;
 use super::{Common, Failure, Outcome, output};
 
 /// Test this machine, and print a report to paste into a bug report
@@ -19,12 +23,17 @@ use super::{Common, Failure, Outcome, output};
 /// simulator, checks a small model's gradients, and times a few steps. The report holds no name,
 /// path or serial number.
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Example:\n  anetrain doctor\n  anetrain doctor --device sim:m1 --json")]
+#[command(
+    after_help = "Example:\n  anetrain doctor --out report.json\n  anetrain doctor --device sim:m1 --json"
+)]
 pub struct Args {
-    /// auto, ane, cpu, gpu, sim, or sim:m1 to sim:m5 [default: auto, the Neural Engine if there
+    /// auto, ane, cpu, gpu, sim, or sim:m1 to sim:m6 [default: auto, the Neural Engine if there
     /// is one and else the CPU]
     #[arg(long, value_name = "D")]
     device: Option<DeviceKind>,
+    /// Also run the benchmarks of the engine, and write the whole report to this JSON file
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
 }
 
 /// The tolerances of the conformance suite.
@@ -35,19 +44,31 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     // The cache could hide a compiler that no longer works.
     let options = apple::Options { recompile: true, ..Default::default() };
     let real = options.open();
+    if let Some(path) = &args.out {
+        check_writable(path)?;
+    }
     let kind = match args.device.unwrap_or_default() {
         DeviceKind::AUTO if real.is_ok() => DeviceKind::ANE,
         DeviceKind::AUTO => DeviceKind::CPU,
         kind => kind,
     };
+    if let (DeviceKind::ANE, Ok(driver)) = (kind, &real) {
+        driver
+            .claim()
+            .map_err(|holder| Failure::new(format!("{holder}; wait for it or stop it")))?;
+    }
     // A fallback would pass the checks, and time the CPU under the engine's name.
     let mut strict = DeviceOptions::default();
     strict.strict = true;
-    let device = Device::with_options(kind, &strict)?;
     let driver = match kind {
         DeviceKind::ANE => real.clone().ok(),
         DeviceKind::CPU | DeviceKind::GPU => None,
         _ => Some(anetrain::diagnostics::driver(kind)?),
+    };
+    // With one driver for all, nothing more is asked of an engine that has stalled (R53).
+    let device = match &driver {
+        Some(driver) => anetrain::diagnostics::over_driver(driver.clone(), kind, &strict),
+        None => Device::with_options(kind, &strict)?,
     };
     let cpu = Device::new(DeviceKind::CPU)?;
 
@@ -58,10 +79,14 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         output::note("Timing a few steps...");
         time_steps(&device, &cpu).into()
     });
-    let probes: Vec<Finding> = driver.map_or_else(Vec::new, |driver| {
+    let probes: Vec<Finding> = driver.as_deref().map_or_else(Vec::new, |driver| {
         output::note("Running the probes...");
-        anetrain_probes::examine(&*driver).collect()
+        anetrain_probes::examine(driver).collect()
     });
+    // A probe that failed may have crashed the compiler, which is then left alone (R46).
+    let has_failed = |finding: &Finding| finding.device.verdict == Verdict::Failed;
+    let is_measured = args.out.is_some() && gradients.passed() && !probes.iter().any(has_failed);
+    let benchmarks = driver.filter(|_| is_measured).map(|driver| run_benchmarks(&*driver, kind));
 
     let report = Report {
         anetrain: env!("CARGO_PKG_VERSION"),
@@ -76,12 +101,47 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         probes,
         gradients,
         speed,
+        benchmarks,
     };
     let (home, mut json) = (std::env::home_dir(), serde_json::to_value(&report)?);
     privacy::hide_paths(&mut json, home.as_deref());
     let text = privacy::without_paths(&table::render(&report), home.as_deref());
     common.show(&json, || output::line(text));
+    if let Some(path) = &args.out {
+        let text = serde_json::to_string_pretty(&json)? + "\n";
+        anetrain_disk::replace_file(path, |file| file.put(text.as_bytes()))?;
+        output::note(format_args!("Wrote {}, which you can attach to an issue.", path.display()));
+    }
     if report.passed { Ok(()) } else { Err(Failure::Reported) }
+}
+
+/// Fails before the tests have taken their minutes, and rather than replace another kind of file.
+fn check_writable(path: &Path) -> Outcome {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+    let problem = if folder.is_some_and(|folder| !folder.is_dir()) {
+        "is in a folder that does not exist"
+    } else if path.metadata().is_ok_and(|it| !it.is_file() || it.len() > 0) && !is_a_report(path) {
+        "exists, and is not an earlier report"
+    } else {
+        return Ok(());
+    };
+    Err(Failure::new(format!("{} {problem}; give another --out", path.display())))
+}
+
+fn is_a_report(path: &Path) -> bool {
+    let json = anetrain_disk::read_json::<serde_json::Value>(path);
+    json.is_ok_and(|json| json["anetrain"].is_string() && json["probes"].is_array())
+}
+
+fn run_benchmarks(driver: &dyn Driver, kind: DeviceKind) -> Vec<engine::Report> {
+    output::note("Running the benchmarks...");
+    let mut reports: Vec<engine::Report> = Vec::new();
+    for suite in [Suite::Dispatch, Suite::Peak, Suite::Sram, Suite::Int8] {
+        if reports.iter().all(|report| !report.must_stop) {
+            reports.push(engine::measure(suite, driver, kind, false));
+        }
+    }
+    reports
 }
 
 /// The CPU answers to the f64 interpreter, and every other device to the CPU.

@@ -24,6 +24,9 @@ pub struct Report {
     pub gradients: Gradients,
     /// `None` after a failed gradient check.
     pub speed: Option<Attempt<Speed>>,
+    /// Only in a report for a file, and unless the gradient check or a probe failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub benchmarks: Option<Vec<crate::cli::bench::engine::Report>>,
 }
 
 #[derive(Serialize)]

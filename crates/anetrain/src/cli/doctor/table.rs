@@ -115,7 +115,9 @@ fn conclusion(report: &Report) -> Vec<String> {
     let mut lines = vec![if report.passed {
         format!("No problem found on {device}.")
     } else {
-        format!("Problems found on {device}. Please paste this report into a bug report.")
+        format!(
+            "Problems found on {device}. Please send us the report of `anetrain doctor --out FILE`."
+        )
     }];
     let skipped = |it: &&Finding| it.relied_on && it.device.verdict == Verdict::Skipped;
     if let count @ 1.. = report.probes.iter().filter(skipped).count() {

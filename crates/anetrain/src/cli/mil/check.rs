@@ -1,6 +1,6 @@
 //! `mil check`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anetrain::DeviceKind;
 use anetrain::mil::{self, Diagnostic};
@@ -9,25 +9,38 @@ use serde_json::json;
 use super::findings::draw;
 use crate::cli::{Common, Failure, Outcome, output};
 
-/// Parse a program, check its types and apply a chip's rules
+/// Parse programs, check their types and apply a chip's rules
 ///
 /// It needs no weight file. The exit status is 1 on an error, and 0 on warnings alone.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  anetrain mil check kernel.mil --chip m1")]
 pub struct Args {
-    /// The MIL text
-    file: PathBuf,
-    /// m1 to m5 [default: this Mac's chip, and else m4]
+    /// One or more files of MIL text
+    #[arg(required = true)]
+    files: Vec<PathBuf>,
+    /// m1 to m6 [default: this Mac's chip, and else m4]
     #[arg(long, value_parser = chip)]
     chip: Option<String>,
 }
 
 pub fn run(args: &Args, common: &Common) -> Outcome {
-    let text = super::read_text(&args.file)?;
     let chip = args.chip.clone().or_else(|| DeviceKind::ANE.chip()).unwrap_or("m4".into());
-    let found = mil::check(&text, &chip)?;
+    let mut outcome = Ok(());
+    for path in &args.files {
+        // One file that fails, or cannot be read, does not stop the others.
+        if let Err(failure) = check(path, &chip, common) {
+            let _status = failure.report();
+            outcome = Err(Failure::Reported);
+        }
+    }
+    outcome
+}
+
+fn check(path: &Path, chip: &str, common: &Common) -> Outcome {
+    let text = super::read_text(path)?;
+    let found = mil::check(&text, chip)?;
     let errors = found.iter().filter(|one| one.is_error).count();
-    let (file, warnings) = (args.file.display().to_string(), found.len() - errors);
+    let (file, warnings) = (path.display().to_string(), found.len() - errors);
     if common.json {
         let diagnostics: Vec<_> = found.iter().map(to_json).collect();
         output::json(&json!({
@@ -35,7 +48,7 @@ pub fn run(args: &Args, common: &Common) -> Outcome {
             "diagnostics": diagnostics,
         }));
     } else {
-        draw(&args.file, &text, &found).into_iter().for_each(output::line);
+        draw(path, &text, &found).into_iter().for_each(output::line);
         let verdict = if errors == 0 { "passes" } else { "fails" };
         let count = |n: usize, what: &str| format!("{n} {what}{}", if n == 1 { "" } else { "s" });
         let counts = [(errors, "error"), (warnings, "warning")].into_iter().filter(|(n, _)| *n > 0);

@@ -1,4 +1,4 @@
-//! The safetensors files of `mil run`.
+//! The inputs and outputs of `mil run`.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,10 +6,27 @@ use std::path::Path;
 
 use anetrain::mil::Port;
 use half::{bf16, f16};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
 use crate::cli::{Failure, Outcome, output};
+
+/// Normally distributed numbers for each of `ports`. An integer is an index, so it is zero.
+pub fn random_inputs(ports: &[Port], deviation: f32, seed: u64) -> Vec<Vec<f32>> {
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
+    // The Box-Muller transform.
+    let mut normal = || {
+        let radius = (-2.0 * (1.0 - random.random::<f32>()).ln()).sqrt();
+        deviation * radius * (std::f32::consts::TAU * random.random::<f32>()).cos()
+    };
+    let fill = |port: &Port| {
+        let elements = 0..port.shape.iter().product();
+        elements.map(|_: usize| if port.dtype == "int32" { 0.0 } else { normal() }).collect()
+    };
+    ports.iter().map(fill).collect()
+}
 
 /// The numbers for each of `ports`, in their order.
 pub fn read_inputs(path: &Path, ports: &[Port]) -> Outcome<Vec<Vec<f32>>> {
