@@ -1,8 +1,8 @@
 """Measures how closely the simulated Neural Engine follows fp32 on SmolLM2.
 
 It compares every trained parameter's gradient with PyTorch's, in three kinds of step on two chips,
-trains for 100 steps on the CPU and on a simulated M1, and draws docs/fp16.png. It takes about 25
-minutes on two cores, and 5 with --no-training.
+trains for 40 steps on the CPU and on a simulated M1, and draws docs/fp16.png. It takes about 20
+minutes on two cores, and 8 with --no-training.
 """
 
 import argparse
@@ -131,7 +131,7 @@ def main() -> None:
     runs = {}
     for device in ("cpu", "sim:m1"):
         with tempfile.TemporaryDirectory() as out:
-            steps = "--batch 1 --steps 100 --eval-every 50 --eval-batches 16"
+            steps = "--batch 1 --steps 40 --eval-every 20 --eval-batches 16"
             runs[device] = train(args.anetrain, SMALL, args.data, out, f"{steps} --device {device}")
         print(f"{device}: held-out loss {losses(runs[device], 'eval')[1]}", flush=True)
     plot(errors, runs, args.plot)

@@ -18,8 +18,8 @@ use rayon::prelude::*;
 use crate::buffer::{ScaledBuffer, add_widened, amax_of, narrow};
 use crate::engine::Engine;
 use crate::graph::padded;
-use crate::scaling::{Scale, WEIGHT_TARGET};
-use crate::sharding::Sharding;
+use crate::scaling::{MATRIX_TARGET, Scale, WEIGHT_TARGET};
+use crate::sharding::{Sharding, is_table};
 
 /// Elements in a block: its weights, gradients and moments together fill 128 kB.
 const BLOCK: usize = 8192;
@@ -45,6 +45,8 @@ pub type Parameters = BTreeMap<ParamId, Parameter>;
 pub struct Parameter {
     param: Param,
     sharding: Sharding,
+    /// The power of two under which its largest magnitude is stored.
+    target: i32,
     pub shards: Vec<ScaledBuffer>,
     /// Empty for a frozen matrix, which lives only in fp16. Attention on the host needs a large bias
     /// in full.
@@ -76,7 +78,7 @@ impl Parameter {
         let shards = (0..sharding.count()).map(shard).collect::<Result<_>>()?;
         let is_kept = training.is_some() || matches!(param.ty, Type::Vector(_));
         let master = vec![0.0; if is_kept { param.elements() } else { 0 }];
-        Ok(Self { param: param.clone(), sharding, shards, master, training })
+        Ok(Self { param: param.clone(), sharding, target: WEIGHT_TARGET, shards, master, training })
     }
 
     /// A parameter with its first value.
@@ -89,6 +91,9 @@ impl Parameter {
     ) -> Result<Self> {
         let mut parameter =
             Self::new(engine, program.param(id), Sharding::of(program, id), optimizer)?;
+        if matches!(parameter.param.ty, Type::Matrix(..)) && !is_table(program, id) {
+            parameter.target = MATRIX_TARGET;
+        }
         parameter.write(Slot::Weight(id), &weights.values(id, program.param(id))?)?;
         Ok(parameter)
     }
@@ -103,7 +108,7 @@ impl Parameter {
             Slot::Weight(_) => {
                 for (index, shard) in self.shards.iter_mut().enumerate() {
                     let values = &data[self.sharding.elements_of(index)];
-                    shard.scale = weight_scale(&self.param, amax_of(values))?;
+                    shard.scale = weight_scale(&self.param, self.target, amax_of(values))?;
                     rewrite(self.sharding, values, shard)?;
                 }
                 let kept = self.master.len();
@@ -250,7 +255,7 @@ impl Parameter {
                 blocks.enumerate().map(step).max()
             })?;
             // The scale depends only on the weights, so that a resumed run finds the same one.
-            let scale = weight_scale(&self.param, f32::from_bits(amax.unwrap_or(0)))?;
+            let scale = weight_scale(&self.param, self.target, f32::from_bits(amax.unwrap_or(0)))?;
             if std::mem::replace(&mut shard.scale, scale).exponent != scale.exponent {
                 rewrite(sharding, weights, shard)?;
             }
@@ -292,11 +297,11 @@ impl Loan for LentGradient<'_> {
     }
 }
 
-pub fn weight_scale(param: &Param, amax: f32) -> Result<Scale> {
+pub fn weight_scale(param: &Param, target: i32, amax: f32) -> Result<Scale> {
     if !amax.is_finite() {
         return Err(Error::Numeric(format!("{} is no longer finite; lower --lr", param.name)));
     }
-    Ok(Scale::fitting(amax, WEIGHT_TARGET))
+    Ok(Scale::fitting(amax, target))
 }
 
 fn rewrite(sharding: Sharding, values: &[f32], shard: &ScaledBuffer) -> Result<()> {

@@ -25,9 +25,12 @@ pub const TARGET: i32 = 9;
 /// the headroom over it, that reaches just under 32,768 (R35).
 pub const PRODUCT_TARGET: i32 = 12;
 
-/// Weights are stored with their largest magnitude under 1/2. The smaller they are, the larger
-/// the activations beside them can be, and those span far more orders of magnitude.
+/// Gains, biases and the classifier are stored with their largest magnitude under 1/2, which bounds
+/// their products with no need to measure them.
 pub const WEIGHT_TARGET: i32 = -1;
+/// A layer's matrix is stored under 4. Any lower, and an M1 flushes too many of its weights as
+/// subnormal beside an outlier (R36). Any higher, and the activations must be lower in its place.
+pub const MATRIX_TARGET: i32 = 2;
 /// The target for a tensor that must keep its true size. With the headroom over it, that allows
 /// just under 32,768 (R35).
 pub const TRUE_SIZE_TARGET: i32 = 12;

@@ -9,6 +9,7 @@ use super::schedule::EngineSchedule;
 use crate::buffer::{ScaledBuffer, add_widened, amax_of, narrow};
 use crate::parameters::{Parameters, weight_scale};
 use crate::scaling::Scale;
+use crate::scaling::WEIGHT_TARGET;
 use crate::sharding::Sharding;
 
 /// Keeps a copy of a table's token rows in the table's fp16 surfaces.
@@ -45,7 +46,8 @@ impl RowsInTable {
             let (first, ids) = ids_in_shard(program, sharding, index);
             let rows = &rows[first * sharding.columns..][..ids.len() * sharding.columns];
             // An amax that is not finite must reach `weight_scale`, and `max` would drop a NaN.
-            let scale = weight_scale(param, amax_of(&[frozen.scale.amax, amax_of(rows)]))?;
+            let scale =
+                weight_scale(param, WEIGHT_TARGET, amax_of(&[frozen.scale.amax, amax_of(rows)]))?;
             frozen.rescale(shard, scale)?;
             let stride = shard.buffer.stride();
             shard.buffer.write(|data| {
