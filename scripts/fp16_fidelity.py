@@ -10,6 +10,7 @@ import statistics
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from commands import Objects, column, objects_of, parser
@@ -53,7 +54,7 @@ def pytorch_parameters(data: Path, case: Case, adapter: Path) -> Tensors:
     """
     ids = torch.tensor(AutoTokenizer.from_pretrained(case.model)(data.read_text()[:9000]).input_ids)
     windows = ids.unfold(0, SEQ + 1, SEQ)[: case.rows]
-    model = AutoModelForCausalLM.from_pretrained(case.model, dtype=torch.float32)
+    model: Any = AutoModelForCausalLM.from_pretrained(case.model, dtype=torch.float32)
     if case.lora:
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))

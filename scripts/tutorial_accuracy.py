@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from http.client import HTTPConnection
 from pathlib import Path
+from typing import Any
 
 from commands import objects_in, objects_of, parser
 
@@ -40,7 +41,7 @@ def in_transformers(folder: Path, chats: list[Chat]) -> Iterator[str]:
     # The weights are bf16. The arithmetic is f32, since bf16 is slow on most CPUs.
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for chat in chats:
-        prompt = tokenizer.apply_chat_template(
+        prompt: Any = tokenizer.apply_chat_template(
             chat, add_generation_prompt=True, return_tensors="pt"
         )
         ids = model.generate(**prompt, max_new_tokens=MAX_TOKENS, do_sample=False)[0]

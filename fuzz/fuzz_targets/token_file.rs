@@ -22,7 +22,8 @@ libfuzzer_sys::fuzz_target!(|input: (bool, u8, &[u8])| {
         text_field: None,
         train_on_prompts: false,
     };
-    let rows = Dataset::open(file.path(), None, &options).and_then(|data| data.all_rows(seq.into()));
+    let rows =
+        Dataset::open(file.path(), None, &options).and_then(|data| data.all_rows(seq.into()));
     let Ok((rows, _)) = rows else { return };
     for step in 0..rows.steps_per_epoch(1) {
         let batch = rows.micro_batch(step, 1, 0, 1).unwrap();

@@ -413,7 +413,7 @@ fn a_cancelled_call_is_a_stall_and_is_not_tried_again() {
         let (driver, before) = (known_api().open().unwrap(), count(c"evaluations"));
         let text = failing("cancelled", "evaluate", json!([failure(8, words)]));
         assert_fails(run(&*driver, &text, None), ErrorKind::Stalled, words);
-        assert_fails(run(&*driver, &text, None), ErrorKind::Stalled, words);
+        assert_fails(driver.load(&text, None), ErrorKind::Stalled, words);
         assert_eq!(count(c"evaluations"), before + 1);
     }
 }

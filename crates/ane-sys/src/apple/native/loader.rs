@@ -1,7 +1,7 @@
 //! Takes MIL text to a loaded program: from the system's cache if it can, else by compiling.
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use objc2::msg_send;
 use objc2::rc::autoreleasepool;
