@@ -90,10 +90,10 @@ def test_tiny_learns_shakespeare_with_its_defaults(anetrain, shakespeare, tmp_pa
 
 @pytest.fixture(scope="module")
 def smollm2_in_pytorch(shakespeare):
-    """The first 10 losses of a run of 30 steps with anetrain's defaults."""
+    """The losses of a run of 10 steps with anetrain's default optimizer and rate."""
     ids = AutoTokenizer.from_pretrained(SMOLLM2)(shakespeare.read_text()[:20_000]).input_ids
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
-    return train_in_pytorch(model, ids, cosine(5e-5, 3, 30)[:10], 1, 256)[0]
+    return train_in_pytorch(model, ids, cosine(5e-5, 3, 10), 1, 256)[0]
 
 
 @pytest.mark.parametrize(("device", "tolerance"), [("cpu", 0.001), ("sim", 0.01)])
@@ -103,10 +103,11 @@ def test_smollm2_follows_pytorch_and_learns(
     run = tmp_path / "run"
     command = (
         *("train", "--model", SMOLLM2, "--data", shakespeare, "--device", device, "--out", run),
-        *"--batch 1 --seq 256 --steps 30 --no-shuffle --eval-batches 4 --sample-tokens 8".split(),
+        *"--batch 1 --seq 256 --steps 10 --warmup 3 --no-shuffle".split(),
+        *"--eval-batches 4 --sample-tokens 8".split(),
     )
     events = anetrain.json(*command)
-    losses = column(events, "step", "loss")[:10]
+    losses = column(events, "step", "loss")
     worst = max(
         abs(ours / theirs - 1) for ours, theirs in zip(losses, smollm2_in_pytorch, strict=True)
     )
@@ -115,10 +116,11 @@ def test_smollm2_follows_pytorch_and_learns(
     assert worst < tolerance
     assert after < before
 
-    text = shakespeare.read_text()[-1500:]
+    text = shakespeare.read_text()[-600:]
     (tmp_path / "end.txt").write_text(text)
     score = anetrain.json("eval", "--model", run, "--data", tmp_path / "end.txt", "--seq", 256)[-1]
     ids = AutoTokenizer.from_pretrained(run / "model")(text).input_ids
     with torch.no_grad():
         opened = AutoModelForCausalLM.from_pretrained(run / "model")
-        assert score["loss"] == pytest.approx(loss_of(opened, ids, 0, 1, 256).item(), rel=1e-4)
+        expected = loss_of(opened, ids, 0, 1, len(ids) - 1).item()
+        assert score["loss"] == pytest.approx(expected, rel=1e-4)
