@@ -13,11 +13,10 @@ from transformers.models.qwen2 import modeling_qwen2
 RATE = 1024
 
 
-# The script also takes the larger batch.
-@pytest.mark.parametrize("case", ["135M, 1x256", "360M LoRA, 1x256"])
-def test_every_gradient_of_smollm2_holds(anetrain, shared, case):
-    text = shared / "data/tinyshakespeare.txt"
-    for device, errors in gradient_errors(anetrain.binary, text, CASES[case]).items():
+def test_every_gradient_of_smollm2_holds(anetrain, shared):
+    """The script has the longer cases."""
+    text, case = shared / "data/tinyshakespeare.txt", CASES["135M, 1x256"]
+    for device, errors in gradient_errors(anetrain.binary, text, case).items():
         assert max(errors.values()) <= 0.1, device
         assert statistics.median(errors.values()) <= 0.01, device
 
