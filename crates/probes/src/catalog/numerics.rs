@@ -23,18 +23,7 @@ pub const RELIED_ON: &[Probe] = &[
         let y = d.mil.mul(x, factor);
         d.expect(y, |at| xs.at(at) * factors.at(at));
     }),
-    probe("R40", "SiLU from exp", |d| {
-        let through_exp = |mil: &mut Builder, x| {
-            let [minus_one, one, limit] = [-1.0, 1.0, 11.0].map(|value| mil.scalar(value));
-            let negated = mil.mul(x, minus_one);
-            let exponent = mil.minimum(negated, limit);
-            let power = mil.exp(exponent);
-            let denominator = mil.add(power, one);
-            mil.real_div(x, denominator)
-        };
-        unary(d, [-14.0, 2.0], through_exp, |x| x * sigmoid(x));
-        d.tolerance = TABLE_TOLERANCE;
-    }),
+    probe("R40", "SiLU from an exp that overflows", silu_from_exp),
     probe("R41", "an RMS norm of values whose squares overflow", rescaled_norm),
 ];
 
@@ -106,6 +95,23 @@ fn small_terms(d: &mut Draft, is_constant: bool) {
 
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
+}
+
+/// `x / (1 + exp(-x))`. Below -11.09 the `exp` is infinite on purpose, and the quotient zero.
+fn silu_from_exp(d: &mut Draft) {
+    let silu = |mil: &mut Builder, x| {
+        let [minus_one, one] = [-1.0, 1.0].map(|value| mil.scalar(value));
+        let negated = mil.mul(x, minus_one);
+        let power = mil.exp(negated);
+        let denominator = mil.add(power, one);
+        mil.real_div(x, denominator)
+    };
+    // Large results would hide the errors of small ones, so the bend has an output of its own.
+    // So has the far tail, where even fp32 overflows and nothing but zero is right.
+    for range in [[-1000.0, 1000.0], [-14.0, 2.0], [-1000.0, -100.0]] {
+        unary(d, range, silu, |x| x * sigmoid(x));
+    }
+    d.tolerance = TABLE_TOLERANCE;
 }
 
 /// Divides each token by its largest magnitude before squaring.
