@@ -13,6 +13,6 @@ mod tensor;
 pub mod training;
 mod trial;
 
-pub use bench::peak_gflops;
+pub use bench::{measure_cost_model, peak_gflops};
 pub use examine::{Finding, Observation, Verdict, examine};
 pub use tensor::relative_error;

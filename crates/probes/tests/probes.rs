@@ -9,7 +9,7 @@ use anetrain_ir::Reference;
 use anetrain_mil_eval::HostDriver;
 use anetrain_probes::bench::{Failure, Suite};
 use anetrain_probes::training::Specimen;
-use anetrain_probes::{Finding, Verdict, examine, peak_gflops};
+use anetrain_probes::{Finding, Verdict, examine, measure_cost_model, peak_gflops};
 
 const SUITES: [Suite; 4] = [Suite::Peak, Suite::Dispatch, Suite::Sram, Suite::Int8];
 
@@ -126,6 +126,20 @@ fn a_wrong_output_gets_no_time() {
         Err(Failure::Driver(_))
     ));
     assert!(peak_gflops(&faulty(Fault::Zeros)).is_err());
+}
+
+#[test]
+fn the_cost_model_is_measured_on_the_oldest_and_the_newest_chip() {
+    for simulator in [Chip::M1, Chip::NEWEST].map(Simulator::new) {
+        measure_cost_model(&simulator).unwrap();
+    }
+}
+
+#[test]
+fn an_output_that_is_or_becomes_wrong_gives_no_cost_model() {
+    for fault in [Fault::Zeros, Fault::HalvesFrom(2)] {
+        assert!(matches!(measure_cost_model(&faulty(fault)), Err(Failure::Wrong(_))), "{fault:?}");
+    }
 }
 
 #[test]

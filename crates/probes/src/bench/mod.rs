@@ -1,15 +1,18 @@
 //! Benchmarks of a driver. Each checks its whole output, so no time is that of wrong numbers.
 
 mod chain;
+mod cost_model;
+mod passes;
 
 use std::time::{Duration, Instant};
 
-use anetrain_ane_sys::{Driver, DriverError, Result, failed};
+use anetrain_ane_sys::{CompiledProgram, Driver, DriverError, Request, Result, failed};
 use anetrain_events::Power;
 use anetrain_power::Meter;
 use serde::Serialize;
 
 use self::chain::{Chain, Layer};
+pub use self::cost_model::measure_cost_model;
 use crate::buffers::{self, PortBuffers};
 use crate::trial::Trial;
 
@@ -130,21 +133,13 @@ impl Case {
     /// Compiles the program, checks it, times it, and checks it again.
     pub fn measure(&self, driver: &dyn Driver) -> Result<Timing, Failure> {
         let (trial, info) = (self.chain.trial(), driver.info());
-        if let Some(error) = trial.refusal(info.chip) {
-            return Err(anetrain_mil_eval::refusal(&error).into());
-        }
+        expect_accepted(driver, &trial)?;
         let start = Instant::now();
         let model = buffers::load(driver, &trial.module)?;
         let load_ms = milliseconds(start.elapsed());
         let mut lanes = Vec::new();
         for _ in 0..self.in_flight {
-            let buffers = PortBuffers::new(driver, &*model, &trial.inputs)?;
-            let mut request = buffers.bind(&*model)?;
-            // This call is also the warm-up (R49).
-            request.evaluate()?;
-            checked_error(&trial, &buffers)?;
-            buffers.outputs[0].clear()?;
-            lanes.push((buffers, request));
+            lanes.push(checked_request(driver, &*model, &trial)?);
         }
         let meter = Meter::start(if info.simulated { "cpu" } else { "ane" });
         let start = Instant::now();
@@ -166,6 +161,29 @@ impl Case {
         let gflops = self.chain.flops() / ms / 1e6;
         Ok(Timing { load_ms, ms, best_ms, gflops, relative_error, power })
     }
+}
+
+/// Spares the compiler a program that its chip is known to refuse (R46).
+fn expect_accepted(driver: &dyn Driver, trial: &Trial) -> Result<()> {
+    match trial.refusal(driver.info().chip) {
+        Some(error) => Err(anetrain_mil_eval::refusal(&error)),
+        None => Ok(()),
+    }
+}
+
+/// A request that has given the right output once, which is cleared for the next check.
+fn checked_request(
+    driver: &dyn Driver,
+    model: &dyn CompiledProgram,
+    trial: &Trial,
+) -> Result<(PortBuffers, Box<dyn Request>), Failure> {
+    let buffers = PortBuffers::new(driver, model, &trial.inputs)?;
+    let mut request = buffers.bind(model)?;
+    // This call is also the warm-up (R49).
+    request.evaluate()?;
+    checked_error(trial, &buffers)?;
+    buffers.outputs[0].clear()?;
+    Ok((buffers, request))
 }
 
 fn checked_error(trial: &Trial, buffers: &PortBuffers) -> Result<f64, Failure> {
