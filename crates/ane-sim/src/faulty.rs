@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use anetrain_ane_sys::{
     CompiledProgram, Driver, DriverError, DriverInfo, ErrorKind, Port, Result, Surface, Surfaces,
@@ -32,6 +33,8 @@ pub enum Fault {
     StallFrom(usize),
     /// From this call of `evaluate` on, the first output is half of what it should be.
     HalvesFrom(usize),
+    /// Each call of `evaluate` takes this much longer.
+    Slow(Duration),
     /// Another process has the engine.
     InUse,
     /// This call of `surface` fails, and so do all after it.
@@ -99,7 +102,6 @@ impl Driver for Faulty {
             Fault::CompilerCrash => {
                 (ErrorKind::CompilerCrashed, "the connection to com.apple.ANECompilerService broke")
             }
-            Fault::InUse => return self.claim().and(self.inner.load(text, blob)),
             Fault::MissingClass => (ErrorKind::Unavailable, "there is no class _ANEInMemoryModel"),
             _ => {
                 let model = self.inner.load(text, blob)?;
@@ -174,6 +176,11 @@ impl Hooks for Spoiler {
             Fault::HalvesFrom(first) if self.state.next_call() >= first => {
                 self.state.inject();
                 return run().and_then(|()| halve(&self.ports[1][0], &*outputs[0]));
+            }
+            Fault::Slow(delay) => {
+                self.state.inject();
+                std::thread::sleep(delay);
+                (false, false)
             }
             Fault::ZerosAtSize(size) => (false, has_axis(size)),
             fault => (false, fault == Fault::Zeros),

@@ -15,6 +15,9 @@ use crate::scaling::{Scale, TARGET};
 /// A norm's epsilon is scaled with its input, and must stay in range however small that is.
 pub const HIGHEST_ACTIVATION_EXPONENT: i32 = 14;
 
+/// A transposing copy takes this many rows at a time, which are one cache line of each column.
+const TURNED_ROWS: usize = 16;
+
 /// A surface that holds one tensor, each row padded to 64 bytes (R4). A clone shares the surface.
 #[derive(Clone)]
 pub struct Buffer {
@@ -58,6 +61,16 @@ impl Buffer {
             ))
         })?;
         Ok(Self { surface, rows: rows_of(shape), width: shape[3] })
+    }
+
+    /// The start of the same surface, as a tensor of another shape.
+    pub fn viewed(&self, shape: Shape) -> Self {
+        Self { surface: self.surface.clone(), rows: rows_of(shape), width: shape[3] }
+    }
+
+    /// Likewise, with as many rows of a smaller `width`.
+    pub fn narrowed(&self, width: usize) -> Self {
+        Self { width, ..self.clone() }
     }
 
     /// Elements from one row to the next.
@@ -151,12 +164,44 @@ impl Buffer {
     pub fn store_tokens(&self, values: &[f32], width: usize, highest: i32) -> Result<ScaledBuffer> {
         let mut scale = Scale::fitting(amax_of(values), TARGET);
         scale.exponent = scale.exponent.min(highest);
-        let factor = scale.factor();
-        self.fill(|channel, token| match channel < width {
-            true => values[token * width + channel] * factor,
-            false => 0.0,
-        })?;
+        self.store_columns(values, width, &vec![scale.factor(); self.width])?;
         Ok(ScaledBuffer { buffer: self.clone(), scale })
+    }
+
+    /// Stores each run of `height` values as a column, times that column's factor.
+    pub fn store_columns(&self, values: &[f32], height: usize, factors: &[f32]) -> Result<()> {
+        let (stride, width) = (self.stride(), self.width);
+        let store_rows = |(index, rows): (usize, &mut [f16])| {
+            let mut turned = vec![0.0; rows.len()];
+            let first = height.min(index * TURNED_ROWS);
+            for (column, (values, factor)) in values.chunks(height).zip(factors).enumerate() {
+                let into = turned[column..].iter_mut().step_by(stride);
+                into.zip(&values[first..]).for_each(|(into, x)| *into = x * factor);
+            }
+            rows.convert_from_f32_slice(&turned);
+        };
+        debug_assert_eq!(values.len(), height * width);
+        self.write(|data| {
+            data.par_chunks_mut(TURNED_ROWS * stride).enumerate().for_each(store_rows)
+        })
+    }
+
+    /// Sets the first column of each pair to the second column of `source`, and all others to zero.
+    pub fn take_columns(
+        &self,
+        source: &Buffer,
+        pairs: impl Iterator<Item = [usize; 2]>,
+    ) -> Result<()> {
+        let pairs: Vec<[usize; 2]> = pairs.collect();
+        let take = |(into, row): (&mut [f16], &[f16])| {
+            into.fill(f16::ZERO);
+            pairs.iter().for_each(|&[to, from]| into[to] = row[from]);
+        };
+        source.read(|data| {
+            self.write(|into| {
+                into.chunks_mut(self.stride()).zip(data.chunks(source.stride())).for_each(take)
+            })
+        })?
     }
 
     pub fn unscaled(&self, amax: f32) -> ScaledBuffer {

@@ -7,7 +7,7 @@ use anetrain_ir::{
 };
 use rayon::prelude::*;
 
-use crate::graph::padded;
+use crate::graph::{MOST_ROWS, padded};
 use crate::sharding::Sharding;
 
 /// The value of a weight that is compiled in, row-major.
@@ -85,7 +85,7 @@ pub fn constant_classifier(
     program: &Program,
     weights: &dyn Weights,
 ) -> Result<Vec<Option<ConstantWeight>>> {
-    let Sharding { shard_rows, columns, .. } = Sharding::of(program, program.classifier);
+    let Sharding { shard_rows, columns, .. } = Sharding::of(program, program.classifier, MOST_ROWS);
     let table = weights.values(program.classifier, program.param(program.classifier))?;
     let shards =
         table.chunks(shard_rows * columns).map(|rows| Some(ConstantWeight::new(rows.to_vec())));

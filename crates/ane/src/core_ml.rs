@@ -16,7 +16,7 @@ use crate::buffer::{ScaledBuffer, amax_of, rows_of};
 use crate::constants::{constant_classifier, constant_params, logits_function};
 use crate::emit::emit;
 use crate::engine::Engine;
-use crate::graph::{Binary, Constant, Graph, Id, Kind, padded};
+use crate::graph::{Binary, Constant, Graph, Id, Kind, MOST_ROWS, padded};
 use crate::kernel::{CallSite, Kernel, LARGEST_PRECISE_SCORE};
 use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::{Feed, Geometry, Lowered};
@@ -37,7 +37,7 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
     anetrain_ir::Batch::check_ids(sample, program.vocabulary())?;
     let geometry = Geometry { sequences: 1, seq: sample.len() };
     let engine = Engine::new(Arc::new(HostDriver::new()), AneOptions::default());
-    let sharding = Sharding::of(program, program.classifier);
+    let sharding = Sharding::of(program, program.classifier, MOST_ROWS);
     let mut builder = Builder::new();
     let schedule = Schedule::forward(program);
     let embedded = add_embedding(&mut builder, &engine, program, weights, sample)?;
@@ -52,11 +52,11 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
             |work, name| add_calibrated(&mut builder, &engine, work, geometry, &inputs, name);
         if let Some(callee) = step.callee() {
             let constants = constant_params(program, &step.operands, weights)?;
-            let work = Work::Function(schedule.functions[callee.function].clone(), constants);
+            let work = Work::function(schedule.functions[callee.function].clone(), constants);
             activations.extend(step.results.iter().copied().zip(add(work, &callee.name)?));
         } else {
             let work =
-                Work::Function(logits_function(sharding), constant_classifier(program, weights)?);
+                Work::function(logits_function(sharding), constant_classifier(program, weights)?);
             shards = add(work, "the classifier")?;
         }
     }
@@ -135,7 +135,7 @@ fn add_calibrated(
     inputs: &[(Value, ScaledBuffer)],
     name: &str,
 ) -> Result<Vec<(Value, ScaledBuffer)>> {
-    let spec = KernelSpec { name: "core_ml".into(), work, geometry, calls: 1, flops: 0 };
+    let spec = KernelSpec::alone("core_ml", work, geometry);
     let mut lowered = spec.lower();
     lowered.scaling.aim = Aim::FewFactors;
     let positions: Vec<u32> = (0..geometry.seq as u32).collect();

@@ -34,17 +34,23 @@ pub fn emit(
             Kind::Binary(Binary::Add) => builder.add(args[0], args[1]),
             Kind::Binary(Binary::Sub) => builder.sub(args[0], args[1]),
             Kind::Binary(Binary::Mul) => builder.mul(args[0], args[1]),
+            Kind::Binary(Binary::Div) => builder.real_div(args[0], args[1]),
             Kind::Binary(Binary::Pow) => builder.pow(args[0], args[1]),
             Kind::Binary(Binary::Maximum) => builder.maximum(args[0], args[1]),
             Kind::Abs => builder.abs(args[0]),
-            Kind::Sigmoid => sigmoid(builder, args[0]),
+            Kind::OnePlusExp { negated } => one_plus_exp(builder, args[0], *negated),
+            Kind::ExpOfDifference => {
+                let difference = builder.sub(args[0], args[1]);
+                builder.exp(difference)
+            }
+            Kind::Outside => outside(builder, [args[0], args[1], args[2]]),
             Kind::Softmax(axis) => builder.softmax(args[0], *axis),
             Kind::Sum(axes) => builder.reduce_sum(args[0], axes),
             Kind::Max(axes) => builder.reduce_max(args[0], axes),
             Kind::MatMul([left, right]) => builder.matmul(args[0], args[1], *left, *right),
             Kind::Conv => builder.conv(args[0], args[1]),
             Kind::Requantize(scale) => builder.through_int8(args[0], &[*scale]),
-            Kind::Concat => builder.concat(&args, 1),
+            Kind::Concat(axis) => builder.concat(&args, *axis),
             Kind::Reshape => builder.reshape(args[0], shape),
             Kind::Transpose(order) => builder.transpose(args[0], order),
             Kind::Slice(begin) => builder.slice_by_size(args[0], begin, shape),
@@ -53,12 +59,15 @@ pub fn emit(
     graph.outputs.iter().map(|output| values[output.0]).collect()
 }
 
-/// `exp(min(x, 0)) / (exp(min(x, 0)) + exp(min(-x, 0)))`, in which no `exp` can overflow (R41).
-fn sigmoid(builder: &mut Builder, x: Value) -> Value {
-    let zero = builder.scalar(0.0);
-    let below = builder.minimum(x, zero);
-    let above = builder.sub(below, x);
-    let (on, off) = (builder.exp(below), builder.exp(above));
-    let total = builder.add(on, off);
-    builder.real_div(on, total)
+fn one_plus_exp(builder: &mut Builder, x: Value, negated: bool) -> Value {
+    let (power, one) = (builder.exp(x), builder.scalar(if negated { -1.0 } else { 1.0 }));
+    if negated { builder.sub(one, power) } else { builder.add(power, one) }
+}
+
+fn outside(builder: &mut Builder, [x, centre, radius]: [Value; 3]) -> Value {
+    let offset = builder.sub(x, centre);
+    let distance = builder.abs(offset);
+    let excess = builder.sub(distance, radius);
+    let bounds = [("alpha", 0.0), ("beta", 1.0)].map(|(key, x)| (key, builder.scalar(x).into()));
+    builder.op("clip", [("x", excess.into())].into_iter().chain(bounds))
 }

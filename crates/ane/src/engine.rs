@@ -15,7 +15,7 @@ use crate::emit;
 use crate::form::{Form, Subgraph};
 use crate::graph::Shape;
 use crate::options::AneOptions;
-use crate::partition::Partition;
+use crate::partition::{Partition, file_name};
 use crate::scaling::Range;
 
 /// After this many crashes of the shared compiler service, it is left alone (R46).
@@ -152,8 +152,8 @@ impl Engine {
             unset => unset.insert(tempfile::TempDir::with_prefix("anetrain-mil-")?.keep()),
         };
         std::fs::create_dir_all(&folder)?;
-        for (file, module) in partitions.flat_map(|partition| partition.modules(name)) {
-            std::fs::write(folder.join(file), module.program.to_string())?;
+        for (name, module) in partitions.flat_map(|partition| partition.modules(name)) {
+            std::fs::write(folder.join(file_name(&name, "mil")), module.program.to_string())?;
         }
         Ok(folder.clone())
     }

@@ -1,14 +1,15 @@
-//! Times the host's two passes over a model's weights, beside a plain copy of them.
+//! Times the host's passes over memory, beside a plain copy of as many elements.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anetrain_ir::{Optimizer, Param, ParamId, Result, Slot, Type, Update};
+use anetrain_ir::{Error, Optimizer, Param, ParamId, Result, Slot, Type, Update};
 use anetrain_mil_eval::HostDriver;
 use rayon::prelude::*;
 
 use crate::AneOptions;
 use crate::engine::Engine;
+use crate::graph::padded;
 use crate::parameters::Parameter;
 use crate::sharding::Sharding;
 
@@ -17,13 +18,17 @@ use crate::sharding::Sharding;
 pub struct HostPasses {
     /// Copying the fp32 weights once, on the same threads.
     pub copy: Duration,
+    /// Looking rows up in a table, and storing them as fp16 columns.
+    pub lookup: Duration,
+    /// Adding such columns to the rows of the table's gradient.
+    pub scatter: Duration,
     /// Widening, unscaling and summing fp16 gradients, and taking their norm.
     pub sum: Duration,
     /// AdamW, with the rewrite of the fp16 weights.
     pub update: Duration,
 }
 
-/// Times the passes on `count` matrices of this shape.
+/// Times the passes on `count` matrices of this shape. `rows` is a multiple of 32.
 pub fn time_host_passes(rows: usize, columns: usize, count: usize) -> Result<HostPasses> {
     let engine = Engine::new(Arc::new(HostDriver::new()), AneOptions::default());
     let param = Param::new("matrix", Type::Matrix(rows, columns), true);
@@ -37,26 +42,32 @@ pub fn time_host_passes(rows: usize, columns: usize, count: usize) -> Result<Hos
         parameter.write(Slot::Weight(ParamId(0)), weights)?;
         parameters.push(parameter);
     }
-    let mut best = HostPasses { copy: Duration::MAX, sum: Duration::MAX, update: Duration::MAX };
+    // 7,919 is prime, so this visits the rows out of order.
+    let tokens: Vec<u32> = (0..rows).map(|row| (row * 7919 % rows) as u32).collect();
+    let token_rows: Vec<_> = tokens.iter().map(|&token| Some(token as usize)).collect();
+    let hidden = engine.buffer([1, padded(columns), 1, rows])?;
+    let mut best = [Duration::MAX; 5];
     for step in 1..=6 {
-        let start = Instant::now();
-        copy.par_chunks_mut(rows * columns)
-            .zip(source.par_chunks(rows * columns))
-            .for_each(|(to, from)| to.copy_from_slice(from));
-        std::hint::black_box(&copy);
-        let copied = Instant::now();
-        // Any fp16 matrix of the right shape does as a gradient.
-        parameters
-            .iter()
-            .try_for_each(|parameter| parameter.accumulate(0, &parameter.shards[0], 1.0))?;
-        let summed = Instant::now();
-        let update = Update { step, learning_rate: 1e-5, weight_decay: 0.1, gradient_scale: 1.0 };
-        parameters.iter_mut().try_for_each(|parameter| parameter.update(&update))?;
-        best = HostPasses {
-            copy: best.copy.min(copied - start),
-            sum: best.sum.min(summed - copied),
-            update: best.update.min(summed.elapsed()),
+        let mut time = |pass: usize, work: &mut dyn FnMut(&mut Parameter) -> Result<()>| {
+            let start = Instant::now();
+            parameters.iter_mut().try_for_each(work)?;
+            best[pass] = best[pass].min(start.elapsed());
+            Ok::<_, Error>(())
         };
+        let mut matrices = copy.chunks_mut(rows * columns).zip(source.chunks(rows * columns));
+        time(0, &mut |_| {
+            let (to, from) = matrices.next().expect("one for each parameter");
+            let blocks = to.par_chunks_mut(1 << 16).zip(from.par_chunks(1 << 16));
+            blocks.for_each(|(to, from)| std::hint::black_box(to).copy_from_slice(from));
+            Ok(())
+        })?;
+        time(1, &mut |table| hidden.store_tokens(&table.embed(&tokens)?, columns, 0).map(drop))?;
+        // Any fp16 matrix of the right shape does as a gradient.
+        time(2, &mut |it| it.accumulate(0, &it.shards()?[0], 1.0))?;
+        time(3, &mut |table| table.accumulate_rows(&token_rows, &hidden.unscaled(1.0), 1.0))?;
+        let update = Update { step, learning_rate: 1e-5, weight_decay: 0.1, gradient_scale: 1.0 };
+        time(4, &mut |it| it.begin_update(update).and_then(|()| it.finish_update()))?;
     }
-    Ok(best)
+    let [copy, lookup, sum, scatter, update] = best;
+    Ok(HostPasses { copy, lookup, scatter, sum, update })
 }

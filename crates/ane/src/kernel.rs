@@ -10,6 +10,7 @@ use half::f16;
 use crate::buffer::{Buffer, ScaledBuffer};
 use crate::compare::{relative_error, typical_token_error};
 use crate::engine::Engine;
+use crate::graph::Shape;
 use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::{Feed, Lowered};
 use crate::partition::Partition;
@@ -66,6 +67,9 @@ pub struct Kernel {
 
 /// The buffers that a kernel adds to its caller's.
 pub struct Ports {
+    /// The shapes that the kernel sees its caller's buffers as, which may be larger.
+    operand_shapes: Vec<Shape>,
+    result_shapes: Vec<Shape>,
     /// The inputs after the operands.
     extras: Vec<Buffer>,
     pub factors: Option<Buffer>,
@@ -73,14 +77,29 @@ pub struct Ports {
 }
 
 impl Ports {
+    pub fn new(engine: &Engine, lowered: &Lowered, tables: &mut Tables) -> Result<Self> {
+        let (mut operand_shapes, mut extras, mut factors) = (Vec::new(), Vec::new(), None);
+        for input in &lowered.inputs {
+            match &input.feed {
+                Feed::Operand(_) => operand_shapes.push(input.shape),
+                Feed::Factors => extras.push(factors.insert(engine.buffer(input.shape)?).clone()),
+                Feed::Table(table) => extras.push(tables.get(&*engine.driver, table)?),
+            }
+        }
+        let (result_shapes, amax_outputs) =
+            (lowered.result_shapes(), engine.buffers(&lowered.amax_shapes())?);
+        Ok(Self { operand_shapes, result_shapes, extras, factors, amax_outputs })
+    }
+
     pub fn call(
         &self,
         runner: &mut Runner,
         operands: &[ScaledBuffer],
         results: &[Buffer],
     ) -> Result<(), Failure> {
-        let inputs: Vec<&Buffer> =
-            operands.iter().map(|operand| &operand.buffer).chain(&self.extras).collect();
+        let view = |(operand, &shape): (&ScaledBuffer, &Shape)| operand.buffer.viewed(shape);
+        let operands: Vec<Buffer> = operands.iter().zip(&self.operand_shapes).map(view).collect();
+        let inputs: Vec<&Buffer> = operands.iter().chain(&self.extras).collect();
         runner.run(&inputs, &results.iter().chain(&self.amax_outputs).collect::<Vec<_>>())
     }
 
@@ -88,7 +107,7 @@ impl Ports {
         self.amax_outputs.iter().map(Buffer::amax).collect()
     }
 
-    fn set_factors(&self, factors: &[f32]) -> Result<()> {
+    pub fn set_factors(&self, factors: &[f32]) -> Result<()> {
         let Some(buffer) = &self.factors else { return Ok(()) };
         buffer.write(|data| {
             let rows = data.chunks_mut(buffer.stride()).zip(factors);
@@ -105,15 +124,7 @@ impl Kernel {
         lowered: &Lowered,
         tables: &mut Tables,
     ) -> Result<Self> {
-        let (mut extras, mut factors) = (Vec::new(), None);
-        for input in &lowered.inputs {
-            match &input.feed {
-                Feed::Operand(_) => {}
-                Feed::Factors => extras.push(factors.insert(engine.buffer(input.shape)?).clone()),
-                Feed::Table(table) => extras.push(tables.get(&*engine.driver, table)?),
-            }
-        }
-        let amax_outputs = engine.buffers(&lowered.amax_shapes())?;
+        let ports = Ports::new(engine, lowered, tables)?;
         let mut runner = Runner::new(Partition::new(&spec, lowered, None));
         runner.load(engine).map_err(|failure| match failure {
             Failure::Program(error) => {
@@ -131,7 +142,7 @@ impl Kernel {
             sites_to_sample: Vec::new(),
             samples: Vec::new(),
             is_rejected: false,
-            ports: Ports { extras, factors, amax_outputs },
+            ports,
             scaling: lowered.scaling.clone(),
             engine: engine.clone(),
         })
@@ -215,6 +226,9 @@ impl Kernel {
     ) -> Result<Vec<ScaledBuffer>> {
         self.scaling.range = range;
         let Self { spec, history, runner, ports, scaling, engine, .. } = self;
+        let view = |(buffer, &shape): (&Buffer, &Shape)| buffer.viewed(shape);
+        let results: &[Buffer] =
+            &results.iter().zip(&ports.result_shapes).map(view).collect::<Vec<_>>();
         let nearest = history.iter().min_by_key(|(index, _)| index.abs_diff(site.index));
         let mut amaxes = nearest.map(|(_, amaxes)| amaxes.clone()).unwrap_or_default();
         let scales: Vec<Scale> = operands.iter().map(|operand| operand.scale).collect();
@@ -240,8 +254,8 @@ impl Kernel {
     /// Frees the spare runner, and the f32 values of weights that are now compiled in.
     pub fn free_unused(&mut self) {
         self.spare = None;
-        if let Work::Function(_, constants) = &mut self.spec.work {
-            constants.clear();
+        if let Work::Function(work) = &mut self.spec.work {
+            work.constants.clear();
         }
     }
 

@@ -4,8 +4,9 @@ use anetrain_ir::{Function, Heads, Result};
 
 use crate::buffer::Buffer;
 use crate::constants::ConstantWeight;
+use crate::form::Form;
 use crate::graph::Shape;
-use crate::lower::{self, Geometry, Lowered};
+use crate::lower::{self, FunctionWork, Geometry, Lowered, Rewrites, Shard};
 
 #[derive(Clone)]
 pub struct KernelSpec {
@@ -13,54 +14,59 @@ pub struct KernelSpec {
     pub name: String,
     pub work: Work,
     pub geometry: Geometry,
-    /// How often it runs in a micro-batch.
+    pub rewrites: Rewrites,
+    /// How often it runs in a micro-batch whose tokens all have a target.
     pub calls: usize,
     /// Useful multiplies and adds over all of those calls.
     pub flops: u64,
 }
 
-/// A function comes with the values of those of its inputs that are compiled in.
 #[derive(Clone)]
 pub enum Work {
-    Function(Function, Vec<Option<ConstantWeight>>),
-    /// The forward pass of a residual block, with one more operand and one more result, the last:
-    /// what rounding to fp16 has taken from the hidden state. See [`lower::residual_block`].
-    ResidualBlock(Function),
-    ClassifierForward {
-        rows: usize,
-        width: usize,
-        training: bool,
-    },
-    ClassifierBackward {
-        rows: usize,
-        width: usize,
-        trained: bool,
-    },
-    CachedAttention {
-        heads: Heads,
-        length: usize,
-    },
+    Function(FunctionWork),
+    ClassifierForward { shard: Shard, words: usize, training: bool },
+    ClassifierBackward { shard: Shard, trained: bool },
+    CachedAttention { heads: Heads, length: usize },
+}
+
+impl Work {
+    /// A function, with the values of those of its inputs that are compiled in.
+    pub fn function(function: Function, constants: Vec<Option<ConstantWeight>>) -> Self {
+        Self::Function(FunctionWork::new(function, constants))
+    }
 }
 
 impl KernelSpec {
+    /// A kernel that is not part of a micro-batch.
+    pub fn alone(name: impl Into<String>, work: Work, geometry: Geometry) -> Self {
+        Self {
+            name: name.into(),
+            work,
+            geometry,
+            rewrites: Rewrites::default(),
+            calls: 1,
+            flops: 0,
+        }
+    }
+
+    /// The same work, with only those rewrites that a form takes.
+    pub fn in_form(&self, form: Form) -> Self {
+        let rewrites = if form == Form::Fused { self.rewrites } else { self.rewrites.on_record() };
+        Self { rewrites, ..self.clone() }
+    }
+
     pub fn lower(&self) -> Lowered {
         self.lower_for(self.geometry)
     }
 
     pub fn lower_for(&self, geometry: Geometry) -> Lowered {
         match self.work {
-            Work::Function(ref function, ref constants) => {
-                let (rewritten, constants) = lower::rewrite(&lower::decompose(function), constants);
-                lower::insert_scales(&rewritten, &constants, geometry)
+            Work::Function(ref work) => work.lower(geometry, self.rewrites),
+            Work::ClassifierForward { shard, words, training } => {
+                lower::classifier_forward(shard, words, training, geometry)
             }
-            Work::ResidualBlock(ref function) => {
-                lower::residual_block(&lower::rewrite(&lower::decompose(function), &[]).0, geometry)
-            }
-            Work::ClassifierForward { rows, width, training } => {
-                lower::classifier_forward(rows, width, training, geometry)
-            }
-            Work::ClassifierBackward { rows, width, trained } => {
-                lower::classifier_backward(rows, width, trained, geometry)
+            Work::ClassifierBackward { shard, trained } => {
+                lower::classifier_backward(shard, trained, geometry)
             }
             Work::CachedAttention { heads, length } => {
                 lower::cached_attention(heads, length, geometry)
@@ -68,20 +74,25 @@ impl KernelSpec {
         }
     }
 
+    pub fn function_work(&self) -> Option<&FunctionWork> {
+        if let Work::Function(work) = &self.work { Some(work) } else { None }
+    }
+
     /// The text of each stage before the scales. Work that is no IR function starts with its scales.
     pub fn unscaled_stages(&self) -> Vec<(&'static str, String)> {
-        let (function, constants) = match &self.work {
-            Work::Function(function, constants) => (function, &constants[..]),
-            Work::ResidualBlock(function) => (function, &[][..]),
-            _ => return Vec::new(),
-        };
-        let decomposed = lower::decompose(function);
-        let (rewritten, _) = lower::rewrite(&decomposed, constants);
-        vec![("1-decomposed", decomposed.to_string()), ("2-rewritten", rewritten.to_string())]
+        let Some(work) = self.function_work() else { return Vec::new() };
+        let mut rewritten = format!("{}\nrewrites:{}\n", work.folded().0, self.rewrites);
+        for (verb, list) in [("is given", &work.given), ("saves", &work.saves)] {
+            for saved in list {
+                rewritten += &format!("{verb} {:?} of ports {:?}\n", saved.kind, saved.of);
+            }
+        }
+        let decomposed = lower::decompose(&work.function).to_string();
+        vec![("1-decomposed", decomposed), ("2-rewritten", rewritten)]
     }
 
     pub fn has_remainder(&self) -> bool {
-        matches!(self.work, Work::ResidualBlock(_))
+        self.function_work().is_some_and(|work| work.has_remainder)
     }
 
     /// The stored values of a call's results, to compare with another unit's. Each unit rounds in
@@ -95,20 +106,19 @@ impl KernelSpec {
             values[0].iter_mut().zip(remainder).for_each(|(sum, x)| *sum += x);
         }
         if let Work::ClassifierForward { .. } = self.work {
-            // A logit's error counts by itself, not beside the logit. A row of ones sees to that.
+            // A logit's error counts by itself, not beside the logit. As many ones see to that.
             for logits in [0, 2] {
-                values[logits].extend(vec![1.0; self.geometry.tokens()]);
+                let length = values[logits].len();
+                values[logits].resize(2 * length, 1.0);
             }
         }
         Ok(values)
     }
 
-    /// A function is not lowered for this, as its compiled-in weights may be gone.
     pub fn result_shapes(&self) -> Vec<Shape> {
-        if let Work::Function(function, _) = &self.work {
-            let types = function.types_of(function.outputs()).into_iter();
-            return types.map(|ty| lower::port_shape(ty, self.geometry)).collect();
+        match self.function_work() {
+            Some(work) => work.result_shapes(self.geometry),
+            None => self.lower().result_shapes(),
         }
-        self.lower().result_shapes()
     }
 }

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use anetrain_cost::CostModel;
+
 use crate::form::Form;
 
 /// Where the gradients of the weights are computed. Either way they run beside the rest of the
@@ -28,4 +30,6 @@ pub struct AneOptions {
     pub weight_grads: WeightGrads,
     /// Where the MIL of rejected programs is saved. By default, a new temporary folder.
     pub report_dir: Option<PathBuf>,
+    /// The constants of a plan's estimate. By default, the central ones for an M4.
+    pub cost_model: Option<CostModel>,
 }

@@ -46,15 +46,16 @@ impl Partition {
     /// Each subgraph of a kernel with this name, and its own name.
     fn named(&self, name: &str) -> impl Iterator<Item = (&Subgraph, String)> {
         self.subgraphs.iter().zip((1..).map(move |number| match self.form {
-            None | Some(Form::Fused) => name.to_owned(),
+            None => name.to_owned(),
+            Some(Form::Fused) if self.subgraphs.len() == 1 => name.to_owned(),
             Some(form) => format!("{name}_{form}_{number}"),
         }))
     }
 
-    /// The file name and program of each subgraph that runs on the engine.
+    /// The name and program of each subgraph that runs on the engine.
     pub fn modules(&self, name: &str) -> Vec<(String, Module)> {
         let on_engine = self.named(name).filter(|(subgraph, _)| !subgraph.on_host);
-        on_engine.map(|(it, name)| (file_name(&name, "mil"), emit::module(&it.graph))).collect()
+        on_engine.map(|(it, name)| (name, emit::module(&it.graph))).collect()
     }
 
     /// The file name and text of what each stage of the lowering gave, before the MIL.
@@ -136,6 +137,6 @@ impl Partition {
 }
 
 /// A researcher's layer can have any name, and a file cannot.
-fn file_name(name: &str, ending: &str) -> String {
+pub fn file_name(name: &str, ending: &str) -> String {
     format!("{}.{ending}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
 }

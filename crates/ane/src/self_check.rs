@@ -13,7 +13,7 @@ use crate::buffer::{Buffer, ScaledBuffer, amax_of};
 use crate::compare::relative_error;
 use crate::engine::Engine;
 use crate::form::Form;
-use crate::kernel::{CallSite, Kernel};
+use crate::kernel::{CallSite, Kernel, Ports};
 use crate::kernel_spec::KernelSpec;
 use crate::lower::{Feed, Input, Lowered};
 use crate::partition::Partition;
@@ -24,6 +24,8 @@ use crate::tables::Tables;
 /// The relative error allowed in a result. Rounding to fp16 gives about 0.1%, int8 codes that
 /// round the other way about 1%, and a fault about 100%.
 const TOLERANCE: f64 = 0.03;
+/// How often a kernel is called in a trial of its speed.
+const TIMED_CALLS: usize = 5;
 
 /// Builds a kernel in the first form that gives the right numbers. It keeps the CPU's as its spare.
 pub fn checked_kernel(
@@ -31,11 +33,19 @@ pub fn checked_kernel(
     spec: KernelSpec,
     tables: &mut Tables,
 ) -> Result<Kernel> {
-    let lowered = spec.lower();
-    let mut kernel = Kernel::on_cpu(engine, spec, &lowered, tables)?;
-    let probe = Probe::new(engine, &mut kernel, &lowered)?;
+    let mut on_cpu = |spec: KernelSpec| -> Result<(Kernel, Lowered, Probe)> {
+        let lowered = spec.lower();
+        let mut kernel = Kernel::on_cpu(engine, spec, &lowered, tables)?;
+        let probe = Probe::new(engine, &mut kernel, &lowered)?;
+        Ok((kernel, lowered, probe))
+    };
+    let (mut kernel, mut lowered, mut probe) = on_cpu(spec.in_form(engine.options.form))?;
     let mut rejections: Vec<(Partition, String)> = Vec::new();
     for form in engine.options.form.ladder() {
+        let in_form = spec.in_form(form);
+        if in_form.rewrites != kernel.spec.rewrites {
+            (kernel, lowered, probe) = on_cpu(in_form)?;
+        }
         let mut runner = Runner::new(Partition::new(&kernel.spec, &lowered, Some(form)));
         let verdict = runner.load(engine).and_then(|()| probe.compare(&kernel, &mut runner));
         let error = match verdict {
@@ -57,6 +67,40 @@ pub fn checked_kernel(
     }
     report(engine, &kernel.spec.name, &rejections, kernel.runner.partition.form)?;
     Ok(kernel)
+}
+
+/// What one call of the fused form takes on random inputs, unless the engine will not run it. Its
+/// numbers are not checked, so the kernel must still pass the self-check.
+pub fn time_of_call(
+    engine: &Engine,
+    spec: &KernelSpec,
+    tables: &mut Tables,
+) -> Result<Option<Duration>> {
+    let lowered = spec.lower();
+    let (ports, operands) =
+        (Ports::new(engine, &lowered, tables)?, random_operands(engine, &lowered)?);
+    let results = engine.buffers(&lowered.result_shapes())?;
+    ports.set_factors(&vec![1.0; lowered.scaling.factor_count()])?;
+    let mut runner = Runner::new(Partition::new(spec, &lowered, Some(Form::Fused)));
+    let time = runner
+        .load(engine)
+        .and_then(|()| fastest_call(TIMED_CALLS, || ports.call(&mut runner, &operands, &results)));
+    match time {
+        Ok(time) => Ok(Some(time)),
+        Err(Failure::Program(_)) => Ok(None),
+        Err(Failure::Fatal(error)) => Err(error),
+    }
+}
+
+/// The hardware's first call is slow (R49), and other work can only lengthen the others.
+fn fastest_call(
+    calls: usize,
+    mut call: impl FnMut() -> Result<(), Failure>,
+) -> Result<Duration, Failure> {
+    (0..calls).try_fold(Duration::MAX, |fastest, _| {
+        let start = Instant::now();
+        call().map(|()| fastest.min(start.elapsed()))
+    })
 }
 
 /// Tells of the forms that failed, or fails under `--strict` if none is `accepted`.
@@ -101,9 +145,7 @@ struct Probe {
 impl Probe {
     /// Leaves the kernel's factors at values that suit the probe, in every form.
     fn new(engine: &Engine, kernel: &mut Kernel, lowered: &Lowered) -> Result<Self> {
-        let operands = lowered.inputs.iter().filter(|input| matches!(input.feed, Feed::Operand(_)));
-        let operands = operands.zip(1..).map(|(input, seed)| random(engine, input, seed));
-        let operands = operands.collect::<Result<Vec<_>>>()?;
+        let operands = random_operands(engine, lowered)?;
         let results = engine.buffers(&lowered.result_shapes())?;
         let site = CallSite { index: 0, name: "the self-check's probe" };
         kernel.run_in_range(Range::Narrow, site, &operands, &results)?;
@@ -123,13 +165,8 @@ impl Probe {
         let Kernel { engine, ports, spec, .. } = kernel;
         // Otherwise a program that wrote nothing would pass.
         self.results.iter().chain(&ports.amax_outputs).try_for_each(Buffer::clear)?;
-        let mut time = Duration::ZERO;
-        // The hardware's first call is slow (R49).
-        for _ in 0..if engine.info.simulated { 1 } else { 2 } {
-            let start = Instant::now();
-            ports.call(runner, &self.operands, &self.results)?;
-            time = start.elapsed();
-        }
+        let calls = if engine.info.simulated { 1 } else { 2 };
+        let time = fastest_call(calls, || ports.call(runner, &self.operands, &self.results))?;
         runner.forget_requests();
         let mismatch =
             |what: String| Err(Failure::Program(DriverError::new(ErrorKind::Failed, what)));
@@ -152,6 +189,11 @@ impl Probe {
         }
         Ok(time)
     }
+}
+
+fn random_operands(engine: &Engine, lowered: &Lowered) -> Result<Vec<ScaledBuffer>> {
+    let operands = lowered.inputs.iter().filter(|input| matches!(input.feed, Feed::Operand(_)));
+    operands.zip(1..).map(|(input, seed)| random(engine, input, seed)).collect()
 }
 
 fn random(engine: &Engine, input: &Input, seed: u64) -> Result<ScaledBuffer> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anetrain_ir::{ParamId, Program, Type};
 
-use crate::graph::{MOST_ROWS, Shape, padded};
+use crate::graph::{Shape, padded};
 
 /// Whether this is the embedding or the classifier.
 pub fn is_table(program: &Program, id: ParamId) -> bool {
@@ -28,8 +28,9 @@ impl Sharding {
         Self { rows, columns, shard_rows: padded(rows.div_ceil(rows.div_ceil(most_rows))) }
     }
 
-    pub fn of(program: &Program, id: ParamId) -> Self {
-        Self::new(program.param(id).ty, if is_table(program, id) { MOST_ROWS } else { usize::MAX })
+    /// A table has shards of at most `most_rows`, and any other parameter has one.
+    pub fn of(program: &Program, id: ParamId, most_rows: usize) -> Self {
+        Self::new(program.param(id).ty, if is_table(program, id) { most_rows } else { usize::MAX })
     }
 
     pub fn count(self) -> usize {

@@ -1,23 +1,35 @@
 //! The inputs that the host computes from sizes and token positions: RoPE tables and masks.
 
 use anetrain_ane_sys::Driver;
-use anetrain_ir::{Result, Rotation};
+use anetrain_ir::Result;
 
 use crate::buffer::Buffer;
 use crate::graph::padded;
-use crate::lower::{Geometry, Span, Table};
+use crate::lower::{Geometry, Span, Table, Turn};
 
 /// One element of a table, for tokens at these positions.
 pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column: usize) -> f32 {
     let flag = |holds: bool| f32::from(u8::from(holds));
-    let sin_cos = |rotation: &Rotation| match row < rotation.head_size() {
-        true => rotation.sin_cos(positions[column], row % rotation.frequencies.len()),
-        false => (0.0, 0.0),
+    let sin_cos = |turn: &Turn, channel: usize| {
+        let pairs = turn.rotation.frequencies.len();
+        let (sin, cos) = turn.rotation.sin_cos(positions[column], channel % pairs);
+        (
+            if turn.inverse { -sin } else { sin } as f32,
+            (cos - f64::from(flag(turn.less_one))) as f32,
+        )
+    };
+    // Places are counted from the middle of a block, which keeps them and their halves exact in fp16.
+    let window = |block: usize, repeats: usize| {
+        let (last, position) = (row / repeats % seq % block + 1, positions[row / repeats] as usize);
+        [last.saturating_sub(position), last].map(|place| place as f32 - (block / 2) as f32)
     };
     match *table {
-        Table::Cosines(ref rotation) => sin_cos(rotation).1 as f32,
-        Table::CosinesLessOne(ref rotation) => (sin_cos(rotation).1 - 1.0) as f32,
-        Table::Sines(ref rotation) => sin_cos(rotation).0 as f32,
+        Table::Cosines(ref turn) => sin_cos(turn, row).1,
+        Table::Sines(ref turn) => sin_cos(turn, row).0,
+        Table::Turns(ref turn) => {
+            let (pairs, (sin, cos)) = (turn.rotation.frequencies.len(), sin_cos(turn, row));
+            [cos, -sin, sin, cos][row / pairs]
+        }
         Table::QuarterTurn { size, .. } => {
             let row = row % padded(size);
             flag(row < size && column + size / 2 == row)
@@ -27,8 +39,20 @@ pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column:
             let (head, channel) = (row / padded(size), row % padded(size));
             flag(channel < size && column == head * size + channel)
         }
-        Table::Mask => flag(column > row % seq || column + (positions[row] as usize) < row % seq),
-        Table::CacheMask(_) => flag(column > positions[row] as usize),
+        Table::KeyPlaces { block } => {
+            let (sequence, start) = (row / seq.div_ceil(block), row % seq.div_ceil(block) * block);
+            let place = match column.checked_sub(start) {
+                Some(within) => (within.min(block) + 1) as f32,
+                None => -flag(column + (positions[sequence * seq + start] as usize) < start),
+            };
+            place - (block / 2) as f32
+        }
+        Table::WindowCentres { block, repeats } => window(block, repeats).iter().sum::<f32>() / 2.0,
+        Table::WindowRadii { block, repeats } => {
+            let [first, last] = window(block, repeats);
+            (last - first) / 2.0
+        }
+        Table::CacheMask { repeats, .. } => flag(column > positions[row / repeats] as usize),
     }
 }
 

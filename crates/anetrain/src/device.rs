@@ -123,6 +123,8 @@ pub struct DeviceOptions {
     pub weight_grads: WeightGrads,
     /// Where to save the text of programs that the Neural Engine refuses or gets wrong.
     pub report_dir: Option<PathBuf>,
+    /// The constants of a plan's estimate, if they have been measured.
+    pub(crate) cost_model: Option<anetrain_cost::CostModel>,
 }
 
 /// Hardware to train, evaluate and generate on. It uses as many threads as rayon's current pool.
@@ -219,7 +221,10 @@ fn ane(driver: Arc<dyn Driver>, options: &DeviceOptions) -> Box<dyn anetrain_ir:
         WeightGrads::Cpu => anetrain_ane::WeightGrads::Cpu,
     };
     let (strict, report_dir) = (options.strict, options.report_dir.clone());
-    Box::new(Ane::new(driver, AneOptions { form, strict, weight_grads, report_dir }))
+    Box::new(Ane::new(
+        driver,
+        AneOptions { form, strict, weight_grads, report_dir, cost_model: options.cost_model },
+    ))
 }
 
 fn cpu() -> Box<dyn anetrain_ir::Device> {

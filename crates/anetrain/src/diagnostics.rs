@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use anetrain_cost::CostModel;
 use anetrain_events::Step;
 use anetrain_ir::Batch;
 use rand::{Rng, SeedableRng};
@@ -12,11 +13,16 @@ pub use crate::device::{automatic, driver, over_driver};
 pub use crate::generate::Rates;
 use crate::run::step;
 use crate::session::Trace;
-use crate::{Device, Model, Ranks, Result, Session, TrainOptions};
+use crate::{Device, DeviceOptions, Model, Ranks, Result, Session, TrainOptions};
 
 /// The device as the internal crates know it.
 pub fn inner_device(device: &Device) -> &dyn anetrain_ir::Device {
     &*device.inner
+}
+
+/// Options whose plans estimate with these constants.
+pub fn with_cost_model(model: CostModel) -> DeviceOptions {
+    DeviceOptions { cost_model: Some(model), ..DeviceOptions::default() }
 }
 
 /// A session that takes the same steps as a run does, on random tokens.

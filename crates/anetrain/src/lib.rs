@@ -50,7 +50,7 @@ mod store;
 mod tokenize;
 
 pub use anetrain_data::{DataOptions, HoldOut};
-pub use anetrain_ir::Batch;
+pub use anetrain_ir::{Batch, Estimate};
 pub use anetrain_kernels::default_threads;
 pub use answers::{Answer, AnswerOptions, Answering, Matches};
 pub use device::{AneForm, Device, DeviceKind, DeviceOptions, WeightGrads};

@@ -7,7 +7,7 @@ use anetrain_events::Placement;
 use crate::options::Settings;
 use crate::run::Prepared;
 use crate::session::placement_event;
-use crate::{Device, Model, Result, TrainOptions, memory};
+use crate::{Device, Estimate, Model, Result, TrainOptions, memory};
 
 /// The cost of one micro-batch of a run, from [`Model::plan`].
 #[derive(Clone, Debug)]
@@ -27,6 +27,8 @@ pub struct Plan {
     pub sources: Vec<(String, String)>,
     /// Likewise for what each stage of the lowering made of them. These texts are for people to read.
     pub stages: Vec<(String, String)>,
+    /// The time that a cost model expects on an M4, if the device is a Neural Engine or its simulator.
+    pub estimate: Option<Estimate>,
     /// Why the run would be refused, such as for lack of memory, and what to change.
     pub warning: Option<String>,
 }
@@ -58,6 +60,7 @@ impl Model {
             host_activation_bytes: plan.host_activation_bytes,
             sources: plan.sources,
             stages: plan.stages,
+            estimate: plan.estimate,
             warning: fits.err().map(|error| error.to_string()),
         })
     }

@@ -39,7 +39,7 @@ pub use error::{Error, Result};
 pub use function::{Function, Node, Type, Value};
 pub use fused::Fused;
 pub use op::{Heads, Op, Rotation};
-pub use plan::{Placement, Plan};
+pub use plan::{Estimate, Placement, Plan};
 pub use program::{Call, Param, ParamId, Program, Skip};
 pub use reference::Reference;
 pub use schedule::{Action, Buffers, Callee, Schedule, Step, ValueId};

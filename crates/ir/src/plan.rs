@@ -33,6 +33,23 @@ pub struct Plan {
     pub sources: Vec<(String, String)>,
     /// Likewise for what each stage of the compiler made of them on the way.
     pub stages: Vec<(String, String)>,
+    /// The time of a micro-batch, on a device that has a cost model.
+    pub estimate: Option<Estimate>,
+}
+
+/// What a cost model expects a micro-batch to take on a Neural Engine. None of it is measured.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Estimate {
+    /// The milliseconds of all calls on the engine.
+    pub engine_ms: f64,
+    /// The same time, by program.
+    pub ms_by_program: Vec<(String, f64)>,
+    /// The same time, by kind of op, such as `products` or `softmax`.
+    pub ms_by_kind: Vec<(&'static str, f64)>,
+    /// The host's passes over memory, most of which run beside the engine's work.
+    pub host_ms_by_pass: Vec<(&'static str, f64)>,
+    /// A step of this one micro-batch: the engine's time, and the host's where it cannot overlap.
+    pub step_ms: f64,
 }
 
 impl Plan {

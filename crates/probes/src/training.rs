@@ -105,6 +105,11 @@ impl Specimen {
         })
     }
 
+    /// The milliseconds that the device's cost model expects a step to take, if it has one.
+    pub fn estimate_step(&self, device: &dyn Device) -> Result<Option<f64>> {
+        Ok(device.plan(&self.program, &self.workload)?.estimate.map(|estimate| estimate.step_ms))
+    }
+
     /// The median milliseconds of three whole steps, after one to warm up.
     pub fn time_steps(&self, device: &dyn Device) -> Result<f64> {
         let mut executable = self.load(device)?;

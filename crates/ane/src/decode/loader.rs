@@ -9,7 +9,7 @@ use crate::buffer::{Buffer, ScaledBuffer};
 use crate::constants::{ConstantWeight, constant_classifier, logits_function};
 use crate::engine::Engine;
 use crate::form::Form;
-use crate::graph::ALIGN;
+use crate::graph::{ALIGN, MOST_ROWS};
 use crate::kernel::Kernel;
 use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::{Geometry, port_shape};
@@ -57,7 +57,7 @@ pub fn buckets(engine: &Arc<Engine>, shapes: &[Heads], capacity: usize) -> Resul
 }
 
 fn build(engine: &Arc<Engine>, name: String, work: Work, tables: &mut Tables) -> Result<Kernel> {
-    let spec = KernelSpec { name, work, geometry: CHUNK, calls: 1, flops: 0 };
+    let spec = KernelSpec::alone(name, work, CHUNK);
     let mut kernel = checked_kernel(engine, spec, tables)?;
     kernel.free_unused();
     Ok(kernel)
@@ -87,8 +87,13 @@ impl<'a> Loader<'a> {
         Self { engine, program, weights, compiles_in, tables, kernels: Vec::new() }
     }
 
+    pub fn parameter(&self, id: ParamId) -> Result<Parameter> {
+        let sharding = Sharding::of(self.program, id, MOST_ROWS);
+        Parameter::load(self.engine, self.program, id, sharding, self.weights, None)
+    }
+
     fn surfaces(&self, id: ParamId) -> Result<Vec<ScaledBuffer>> {
-        Ok(Parameter::load(self.engine, self.program, id, self.weights, None)?.shards)
+        self.parameter(id)?.shards()
     }
 
     pub fn step(&mut self, piece: &Piece, cut: &CutModel) -> Result<Call> {
@@ -116,11 +121,11 @@ impl<'a> Loader<'a> {
 
     pub fn logits(&mut self, embedding: &Parameter) -> Result<Call> {
         let id = self.program.classifier;
-        let sharding = Sharding::of(self.program, id);
+        let sharding = Sharding::of(self.program, id, MOST_ROWS);
         let (constants, weights) = if self.compiles_in {
             (constant_classifier(self.program, self.weights)?, Vec::new())
         } else if id == self.program.embedding {
-            (Vec::new(), embedding.shards.clone())
+            (Vec::new(), embedding.shards()?)
         } else {
             (Vec::new(), self.surfaces(id)?)
         };
@@ -134,11 +139,13 @@ impl<'a> Loader<'a> {
         constants: Vec<Option<ConstantWeight>>,
         weights: Vec<ScaledBuffer>,
     ) -> Result<Call> {
-        let is_equal = |kernel: &Kernel| matches!(&kernel.spec.work, Work::Function(other, _) if other == function);
+        let is_equal = |kernel: &Kernel| {
+            kernel.spec.function_work().is_some_and(|it| it.function == *function)
+        };
         let kernel = match self.kernels.iter().position(is_equal).filter(|_| !self.compiles_in) {
             Some(equal) => equal,
             None => {
-                let work = Work::Function(function.clone(), constants);
+                let work = Work::function(function.clone(), constants);
                 self.kernels.push(build(self.engine, name, work, &mut self.tables)?);
                 self.kernels.len() - 1
             }

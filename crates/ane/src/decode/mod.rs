@@ -70,7 +70,7 @@ impl Generator {
         let mut loader = Loader::new(&engine, program, weights, programs);
         let steps =
             cut.pieces.iter().map(|piece| loader.step(piece, &cut)).collect::<Result<_>>()?;
-        let embedding = Parameter::load(&engine, program, program.embedding, weights, None)?;
+        let embedding = loader.parameter(program.embedding)?;
         let logits = loader.logits(&embedding)?;
         let Loader { tables, kernels, .. } = loader;
         engine.free_scratch();

@@ -1,5 +1,6 @@
 //! The forms that a lowered graph can run in. Each is a pass that cuts it into subgraphs.
 
+mod levels;
 mod packed;
 mod plain;
 mod subgraph;
@@ -13,11 +14,11 @@ pub use subgraph::{Endpoint, Subgraph};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Form {
-    /// One program for the whole micro-batch.
+    /// One program for all rows of a call, or a few if a row is very long.
     #[default]
     Fused,
     /// Smaller programs, of ops that have trained on every chip, for one sequence a call. The
-    /// host finds the largest magnitudes and the sigmoids.
+    /// host finds the largest magnitudes, the exponentials and the masks.
     Plain,
     /// Those programs, with all of their inputs packed along the width of one, and their outputs
     /// joined along the channels of one.
@@ -33,10 +34,10 @@ impl Form {
     /// `graph` must have been lowered for one sequence, unless the form is `Fused`.
     pub(crate) fn subgraphs(self, graph: &Graph) -> Vec<Subgraph> {
         match self {
-            Form::Fused => vec![Subgraph::whole(graph, false)],
-            Form::Plain => plain::subgraphs(graph),
+            Form::Fused => levels::subgraphs(graph, &levels::fused(graph)),
+            Form::Plain => levels::subgraphs(graph, &plain::levels(graph)),
             Form::Packed => {
-                plain::subgraphs(graph).into_iter().flat_map(packed::subgraphs).collect()
+                Form::Plain.subgraphs(graph).into_iter().flat_map(packed::subgraphs).collect()
             }
         }
     }

@@ -45,13 +45,12 @@ fn part(whole: &Subgraph, outputs: &[Id]) -> Subgraph {
 fn stack_outputs(mut subgraph: Subgraph) -> Subgraph {
     let graph = &mut subgraph.graph;
     if let [first, _, ..] = graph.output_shapes()[..] {
-        let (mut parts, mut rows) = (Vec::new(), 0);
+        let mut parts = Vec::new();
         for output in graph.outputs.clone() {
             let height = rows_of(graph.shape(output));
             parts.push(graph.reshape(output, [1, height, 1, first[3]]));
-            rows += height;
         }
-        graph.outputs = vec![graph.push(Kind::Concat, &parts, [1, rows, 1, first[3]])];
+        graph.outputs = vec![graph.concat(&parts, 1)];
     }
     subgraph
 }

@@ -19,7 +19,7 @@ fn columns(rows: &[f32], head: usize, count: usize, size: usize) -> Matrix<'_> {
     Matrix::strided(&rows[head * size..], rows.len() / (count * size), size, count * size, 1)
 }
 
-fn product(a: Matrix<'_>, b: Matrix<'_>) -> Vec<f32> {
+pub fn product(a: Matrix<'_>, b: Matrix<'_>) -> Vec<f32> {
     let (rows, columns) = (a.shape()[0], b.shape()[1]);
     let mut out = vec![0.0; rows * columns];
     gemm(a, b, &mut out, columns);

@@ -3,7 +3,9 @@
 mod attention;
 
 use anetrain_ir::{Function, Node, Op, Value, interpret};
-use anetrain_kernels::{Matrix, gemm};
+use anetrain_kernels::{Matrix, sum_of_squares};
+
+use crate::lower::SavedKind;
 
 pub use attention::attend;
 
@@ -15,6 +17,23 @@ pub fn run(function: &Function, inputs: Vec<Vec<f32>>, positions: &[u32]) -> Vec
         values.extend(results);
     }
     function.outputs().iter().map(|output| values[output.index()].clone()).collect()
+}
+
+/// The value of a saved tensor that [`SavedKind::is_activation`], from the values that it follows from.
+pub fn saved(kind: SavedKind, of: &[&[f32]]) -> Option<Vec<f32>> {
+    match kind {
+        SavedKind::Unit { size, epsilon } => {
+            let unit = |run: &[f32]| {
+                let length = (sum_of_squares(run) + size as f64 * f64::from(epsilon)).sqrt();
+                run.iter().map(|&x| (f64::from(x) / length) as f32).collect::<Vec<_>>()
+            };
+            Some(of[0].chunks(size).flat_map(unit).collect())
+        }
+        SavedKind::Gated => Some(
+            of[0].iter().zip(of[1]).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect(),
+        ),
+        _ => None,
+    }
 }
 
 /// Only products need to be fast. The interpreter takes the other ops.
@@ -32,10 +51,7 @@ fn evaluate(
                 let stored = Matrix::new(of(value), rows, columns);
                 if is_transposed { stored.transposed() } else { stored }
             };
-            let (rows, columns) = function.ty(node.results[0]).dims(positions.len());
-            let mut product = vec![0.0; rows * columns];
-            gemm(matrix(a, transpose_a), matrix(b, transpose_b), &mut product, columns);
-            vec![product]
+            vec![attention::product(matrix(a, transpose_a), matrix(b, transpose_b))]
         }
         Op::Attention { q, k, v, heads } => {
             by_example([q, k, v].map(of), positions, |qkv| vec![attend(qkv, heads)])

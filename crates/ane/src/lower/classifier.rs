@@ -1,101 +1,95 @@
-//! The classifier and its loss, for one shard of the vocabulary (R11, R12).
+//! The classifier and its loss, for one shard of the vocabulary (R11, R56).
 //!
-//! Each shard takes a softmax of its own. From a few numbers a token the host finds each shard's
-//! share of the whole, which the backward program multiplies in.
+//! Each shard takes `exp(logit - largest)` with a largest logit of its own. From two numbers a token
+//! the host finds what turns those into probabilities, which the backward program multiplies in.
+//! Targets concern one logit a token, so the host deals with them, and no program sees them.
 
 use anetrain_ir::Type;
 
 use super::ports::{Geometry, Lowered, Span};
+use super::rewrites::Rewrites;
 use super::scaled::{Lowering, ScaledNode};
-use crate::graph::{Binary, Id, Kind};
-use crate::scaling::{Bound, Exponent, Mantissa, PRODUCT_TARGET, Scale, TARGET};
+use crate::graph::{Id, Kind, padded};
+use crate::scaling::{Bound, Exponent, PRODUCT_TARGET, Scale, TABLE_TARGET, TARGET};
 
-/// How the host stores each token's share of the probability.
-pub const SHARE_SCALE: Scale = Scale { exponent: 11, amax: 1.0 };
-
-/// The target for the gradient of the logits, no element of which exceeds 1. Its product with the
-/// weights cannot overflow: a token's gradients add up to at most 2, and weights stay under 1/2.
+/// How the gradient of the logits is stored, no element of which exceeds 1. Its product with the
+/// weights cannot overflow, as a token's probabilities add up to at most 1.
 ///
 /// It is as high as that allows, because the unlikely tokens all push one way. Dropping their terms
 /// (R52) biases the gradient: at an eighth of this, it doubles SmolLM2's median error.
-const GRADIENT_TARGET: i32 = PRODUCT_TARGET + 2;
+pub const LOGIT_GRADIENT_SCALE: Scale = Scale { exponent: 14 - TABLE_TARGET, amax: 1.0 };
 
-/// Operands: the hidden state, `rows` rows of the classifier, a one for each of those rows that
-/// is padding, and a one at each token's target.
+/// One shard of the classifier.
+#[derive(Clone, Copy)]
+pub struct Shard {
+    /// With any padding.
+    pub rows: usize,
+    pub width: usize,
+}
+
+/// Operands: the hidden state, and a shard whose first `words` rows are not padding.
 ///
-/// Results: for each token the largest logit, its probability within the shard and the target's
-/// logit; then, if `training`, all of those probabilities.
+/// Results: for each token the largest logit, and the sum of `exp(logit - largest)`; then the
+/// logits; then, if `training`, those exponentials.
 pub fn classifier_forward(
-    rows: usize,
-    width: usize,
+    shard: Shard,
+    words: usize,
     training: bool,
     geometry: Geometry,
 ) -> Lowered {
-    let mut lowering = Lowering::new(geometry, 4);
-    let hidden = lowering.operand(0, Type::Activation(width));
-    let weight = lowering.operand(1, Type::Matrix(rows, width));
-    let padding = lowering.true_size_operand(2, [1, rows, 1, 1], Span::Whole, 0.0..1e-4);
-    let targets = lowering.per_token(3, rows, (rows as f32).sqrt().recip());
+    let mut lowering = Lowering::new(geometry, Rewrites::default(), 2);
+    let hidden = lowering.operand(0, Type::Activation(shard.width));
+    let weight = lowering.operand(1, Type::Matrix(shard.rows, shard.width));
 
     // Unscaling the hidden state instead of the logits saves a pass over the largest tensor.
     let hidden = lowering.stored_at(&hidden, 1.0, &-&weight.exponent);
-    let hidden = lowering.limit(&hidden, TARGET + 3);
-    let logits = lowering.apply(weight.node, hidden.node, false);
-    let scores = lowering.masked(logits, padding.node);
+    let hidden = lowering.limit(&hidden, PRODUCT_TARGET);
+    let logits = lowering.apply(weight.node, hidden.node, false).node;
     let graph = &mut lowering.graph;
-    let probabilities = graph.map(Kind::Softmax(1), scores);
-    let picked = graph.mul(logits, targets);
-    let (largest, likeliest, picked) =
-        (graph.max(scores, &[1]), graph.max(probabilities, &[1]), graph.sum(picked, &[1]));
+    let of_words = graph.slice(logits, [0; 4], [1, words, 1, geometry.tokens()]);
+    let largest = graph.max(of_words, &[1]);
+    let exponentials =
+        graph.push(Kind::ExpOfDifference, &[of_words, largest], graph.shape(of_words));
+    let sums = graph.sum(exponentials, &[1]);
 
-    let unscaled =
-        |node, bound| ScaledNode::new(node, Exponent::default(), Span::Columns).within(bound);
-    let at_most_one = Some(Bound::constant(1.0));
-    for (node, bound) in [(largest, None), (likeliest, at_most_one), (picked, None)] {
-        let result = lowering.limit(&unscaled(node, bound), TARGET);
-        lowering.result(&result);
-    }
+    let unscaled = |node| ScaledNode::new(node, Exponent::default(), Span::Columns);
+    let largest = lowering.limit(&unscaled(largest), TARGET);
+    lowering.result(&largest);
+    lowering.result(&unscaled(sums).within(Bound::constant(words as f32)));
+    // Only the host reads the logits. It checks those that it takes.
+    lowering.result(&unscaled(logits).within(Bound::constant(f32::MAX)));
     if training {
-        lowering.result(&unscaled(probabilities, at_most_one));
+        lowering.result(&unscaled(exponentials).within(Bound::constant(1.0)));
     }
     lowering.finish()
 }
 
-/// Operands: the forward program's probabilities, each token's share for this shard times
-/// [`SHARE_SCALE`], the targets, the classifier's rows, and the earlier shards' gradient.
+/// Operands: the forward program's exponentials; for each token, what turns those into the gradient
+/// of the logits; the shard; and the gradient of the hidden state so far, whose amax must bound the
+/// sum over all shards.
 ///
-/// Results: the gradient of the hidden state so far; then, if `trained`, that of the logits.
-pub fn classifier_backward(
-    rows: usize,
-    width: usize,
-    trained: bool,
-    geometry: Geometry,
-) -> Lowered {
-    let mut lowering = Lowering::new(geometry, 5);
-    let probabilities = lowering.per_token(0, rows, 2.0 / rows as f32);
-    let shares = lowering.per_token(1, 1, SHARE_SCALE.factor());
-    let targets = lowering.per_token(2, rows, 1.0 / rows as f32);
-    let weight = lowering.operand(3, Type::Matrix(rows, width));
-    let earlier = lowering.operand(4, Type::Activation(width));
+/// Results: that gradient with this shard's part added; then, if `trained`, that of the logits.
+pub fn classifier_backward(shard: Shard, trained: bool, geometry: Geometry) -> Lowered {
+    let Shard { rows, width } = shard;
+    let mut lowering = Lowering::new(geometry, Rewrites::default(), 4);
+    let exponentials = lowering.per_token(0, padded(rows), 1.0);
+    let shares = lowering.per_token(1, 1, LOGIT_GRADIENT_SCALE.factor() / rows as f32);
+    let weight = lowering.operand(2, Type::Matrix(rows, width));
+    let earlier = lowering.operand(3, Type::Activation(width));
     // In the self-check, a larger earlier gradient would hide an error in the product added to it.
     let size = ((rows * width) as f32).sqrt().recip();
-    lowering.inputs[4].probe = -size..size;
+    lowering.inputs[3].probe = -size..size;
 
-    let given = Exponent::constant(SHARE_SCALE.exponent);
-    let exponent = lowering.scaling.free_exponent(vec![given.clone()]);
-    let raise = lowering.factor(Mantissa::Constant(1.0), &exponent - &given, Span::Columns);
-    let graph = &mut lowering.graph;
-    let (shares, one) =
-        (graph.mul(shares, raise), graph.with_scalar(Binary::Mul, raise, SHARE_SCALE.factor()));
-    let (predicted, wanted) = (graph.mul(probabilities, shares), graph.mul(targets, one));
-    let d_logits = ScaledNode::new(graph.sub(predicted, wanted), exponent, Span::Columns);
-    let d_logits = lowering.limit(&d_logits.within(Bound::constant(1.0)), GRADIENT_TARGET);
-    let d_hidden = lowering.apply(weight.node, d_logits.node, true);
-    let d_hidden = d_logits.derived(d_hidden, &d_logits.exponent + &weight.exponent);
-    let d_hidden = lowering.add(&d_hidden, &earlier);
-    lowering.result(&d_hidden);
+    let exponent = Exponent::constant(LOGIT_GRADIENT_SCALE.exponent);
+    let d_logits =
+        ScaledNode::new(lowering.graph.mul(exponentials, shares), exponent, Span::Columns);
+    let part = lowering.apply(weight.node, d_logits.node, true).node;
+    let part = d_logits.derived(part, &d_logits.exponent + &weight.exponent).within(weight.bound);
+    let part = lowering.stored_at(&part, 1.0, &earlier.exponent);
+    let sum = earlier.viewed(lowering.graph.add(part.node, earlier.node));
+    lowering.result(&sum);
     if trained {
-        lowering.result(&d_logits);
+        lowering.result(&d_logits.within(Bound::constant(LOGIT_GRADIENT_SCALE.amax)));
     }
     lowering.finish()
 }

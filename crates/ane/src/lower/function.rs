@@ -1,40 +1,43 @@
 //! The stages that take an IR function to a scaled graph.
 
-use anetrain_ir::{Function, Fused, Node, Op, Value, passes};
+use anetrain_ir::{Function, Fused, Op, Type, Value, passes};
 
-use super::ports::{Geometry, Lowered};
-use super::scaled::{Lowering, ScaledNode};
+use super::ports::{Geometry, Lowered, port_shape};
+use super::rewrites::Rewrites;
+use super::saved::Saved;
+use super::scaled::Lowering;
+use super::walk::Walk;
 use crate::constants::ConstantWeight;
+use crate::graph::Shape;
 
-/// Stage 1 leaves only the ops that [`insert_scales`] has a form for.
+/// A function, with the ports that its kernel has.
+///
+/// The operands are the inputs that are not constants, then `given`. The results are the `outputs`,
+/// then `saves`. Each list ends with the remainder, if there is one.
+#[derive(Clone)]
+pub struct FunctionWork {
+    pub function: Function,
+    /// The value of each input, by index, that is to be compiled in.
+    pub constants: Vec<Option<ConstantWeight>>,
+    /// The indices of the function's outputs that anything reads.
+    pub outputs: Vec<usize>,
+    /// These name a value by its index among the function's inputs and then its outputs.
+    pub given: Vec<Saved<usize>>,
+    pub saves: Vec<Saved<usize>>,
+    /// Whether the function [`is_residual`], and carries what rounding to fp16 takes from its sum.
+    ///
+    /// In a pretrained model, one layer adds thousands to a few channels of a few tokens, and a later
+    /// one takes them away again. Without the remainder, each layer between would leave a rounding
+    /// error of that size in what is left.
+    pub has_remainder: bool,
+}
+
+/// Stage 1 leaves only the ops that have a form in fp16.
 pub fn decompose(function: &Function) -> Function {
     passes::decompose(function, &|op| match op {
         Op::Fused { kind, .. } | Op::FusedGrad { kind, .. } => *kind == Fused::SwiGlu,
         _ => true,
     })
-}
-
-/// Stage 2 rewrites the function while it has no scales. `constants` has the value of each input,
-/// by index, that is to be compiled in, and all that depends on those alone is worked out here.
-/// The result takes the other inputs, and then the constants that are returned with it.
-pub fn rewrite(
-    function: &Function,
-    constants: &[Option<ConstantWeight>],
-) -> (Function, Vec<ConstantWeight>) {
-    let is_constant = |input: Value| constants.get(input.index()).is_some_and(Option::is_some);
-    let (folded, read) = passes::fold(function, is_constant);
-    let work_out = |value| ConstantWeight::of_value(function, value, constants);
-    (folded, read.into_iter().map(work_out).collect())
-}
-
-/// Stage 3 writes each op in fp16 ops, with the scales that keep every tensor in range. The last
-/// inputs of `function` are the `constants`, and the others are the program's operands.
-pub fn insert_scales(
-    function: &Function,
-    constants: &[ConstantWeight],
-    geometry: Geometry,
-) -> Lowered {
-    lower(function, constants, geometry, false)
 }
 
 /// Whether a function's first result is its first input plus something.
@@ -43,128 +46,64 @@ pub fn is_residual(function: &Function) -> bool {
     matches!(function.maker(result), Some(&Op::Add(a, b)) if a == input || b == input)
 }
 
-/// [`insert_scales`] for a function that [`is_residual`]. Its sum carries a remainder.
-///
-/// In a pretrained model, one layer adds thousands to a few channels of a few tokens, and a later
-/// one takes them away again. Without the remainder, each layer between would leave a rounding
-/// error of that size in what is left.
-pub fn residual_block(function: &Function, geometry: Geometry) -> Lowered {
-    lower(function, &[], geometry, true)
+/// The value that a [`Saved`] names by this index.
+pub fn port_value(function: &Function, index: usize) -> Value {
+    let inputs = function.inputs();
+    inputs.get(index).copied().unwrap_or_else(|| function.outputs()[index - inputs.len()])
 }
 
-fn lower(
-    function: &Function,
-    constants: &[ConstantWeight],
-    geometry: Geometry,
-    has_remainder: bool,
-) -> Lowered {
-    let operand_count = function.inputs().len() - constants.len();
-    let mut lowering = Lowering::new(geometry, operand_count + usize::from(has_remainder));
-    let mut tensors: Vec<Option<ScaledNode>> = vec![None; function.value_count()];
-    for &input in &function.inputs()[..operand_count] {
-        tensors[input.index()] = Some(lowering.operand(input.index(), function.ty(input)));
+impl FunctionWork {
+    /// A kernel with the function's own ports.
+    pub fn new(function: Function, constants: Vec<Option<ConstantWeight>>) -> Self {
+        let (outputs, given, saves) = ((0..function.outputs().len()).collect(), vec![], vec![]);
+        Self { function, constants, outputs, given, saves, has_remainder: false }
     }
-    let hidden_type = function.ty(function.inputs()[0]);
-    let mut remainder =
-        has_remainder.then(|| lowering.remainder_operand(operand_count, hidden_type));
-    for node in function.nodes() {
-        let mut operands = Vec::new();
-        for value in node.op.operands() {
-            let constant =
-                || lowering.constant(&constants[value.index() - operand_count], function.ty(value));
-            operands.push(tensors[value.index()].get_or_insert_with(constant).clone());
-        }
-        let results = match (&node.op, key_bias_input(function, node)) {
-            (&Op::Rope { x, ref rotation, .. }, Some(unbiased)) => {
-                let unbiased = tensors[unbiased.index()].as_ref().expect("a value before its use");
-                vec![lowering.centred_keys(
-                    unbiased,
-                    &operands[0],
-                    function.ty(x).width(),
-                    rotation,
-                )]
-            }
-            (&Op::Add(first, _), _)
-                if node.results[0] == function.outputs()[0] && has_remainder =>
-            {
-                let hidden = usize::from(first != function.inputs()[0]);
-                let remainder = remainder.as_mut().expect("the function has one");
-                vec![lowering.add_with_remainder(
-                    &operands[hidden],
-                    &operands[1 - hidden],
-                    remainder,
-                )]
-            }
-            (op, _) => lowering.op(op, &operands, function),
+
+    /// Stages 1 and 2. All that depends on the constants alone is worked out here. The result takes
+    /// the other inputs, and then the constants that are returned with it.
+    pub fn folded(&self) -> (Function, Vec<ConstantWeight>) {
+        let (function, constants) = (decompose(&self.function), &self.constants);
+        let is_constant = |input: Value| constants.get(input.index()).is_some_and(Option::is_some);
+        let (folded, read) = passes::fold(&function, is_constant);
+        let work_out = |value| ConstantWeight::of_value(&function, value, constants);
+        (folded, read.into_iter().map(work_out).collect())
+    }
+
+    /// Stage 3 writes each op in fp16 ops, with the scales that keep every tensor in range.
+    pub fn lower(&self, geometry: Geometry, rewrites: Rewrites) -> Lowered {
+        let (function, constants) = self.folded();
+        let in_values = |saved: &Saved<usize>| {
+            saved.try_map(|index| Some(port_value(&function, index))).expect("each index maps")
         };
-        for (value, result) in node.results.iter().zip(results) {
-            tensors[value.index()] = Some(result);
+        let inputs = function.inputs().len() - constants.len();
+        let operands = inputs + self.given.len() + usize::from(self.has_remainder);
+        let mut walk =
+            Walk::new(Lowering::new(geometry, rewrites, operands), &function, &constants);
+        for (index, saved) in self.given.iter().enumerate() {
+            walk.take_saved(inputs + index, in_values(saved));
         }
+        let remainder = self.has_remainder.then(|| walk.residual_sum(operands - 1));
+        let outputs = self.outputs.iter().map(|&index| walk.value(function.outputs()[index]));
+        let mut results: Vec<_> = outputs.collect();
+        results.extend(self.saves.iter().map(|saved| walk.saved(in_values(saved))));
+        results.iter().chain(&remainder).for_each(|result| walk.lowering.result(result));
+        walk.lowering.finish()
     }
-    for output in function.outputs() {
-        lowering.result(tensors[output.index()].as_ref().expect("an output depends on an operand"));
+
+    /// The width of the first value that `saved` follows from.
+    pub fn width_of(&self, saved: &Saved<usize>) -> usize {
+        self.function.ty(port_value(&self.function, saved.of[0])).width()
     }
-    remainder.iter().for_each(|remainder| lowering.result(remainder));
-    lowering.finish()
-}
 
-/// If `node` turns biased keys that only attention reads, returns the keys before their bias.
-/// Beside a function's first output, which is its result, the others are saved for its gradient.
-fn key_bias_input(function: &Function, node: &Node) -> Option<Value> {
-    let Op::Rope { x, inverse: false, .. } = node.op else { return None };
-    let &Op::AddBias { x: unbiased, .. } = function.maker(x)? else { return None };
-    let keys = node.results[0];
-    let reads_as_keys = |reader: &&Node| matches!(reader.op, Op::Attention { k, .. } | Op::AttentionGrad { k, .. } if k == keys);
-    let as_keys = function.nodes().iter().filter(reads_as_keys).count();
-    let saved = function.outputs()[1..].iter().filter(|&&output| output == keys).count();
-    (as_keys > 0 && as_keys + saved == function.use_count(keys)).then_some(unbiased)
-}
-
-impl Lowering {
-    fn op(&mut self, op: &Op, operands: &[ScaledNode], function: &Function) -> Vec<ScaledNode> {
-        let width = |value: Value| function.ty(value).width();
-        let first = &operands[0];
-        let result = match *op {
-            Op::Add(..) | Op::AddBias { .. } => self.add(first, &operands[1]),
-            Op::Mul(..) => self.mul(first, &operands[1]),
-            Op::Scale { factor, .. } => self.scale(first, factor),
-            Op::Glu { .. } => self.glu(first, &operands[1]),
-            Op::Fused { kind: Fused::SwiGlu, .. } => self.swiglu(first, &operands[1]),
-            Op::FusedGrad { kind: Fused::SwiGlu, .. } => {
-                return self.swiglu_grad(first, &operands[1], &operands[2]).into();
-            }
-            Op::Fused { .. } | Op::FusedGrad { .. } => unreachable!("{} was decomposed", op.name()),
-            Op::FakeQuant { x, .. } => self.fake_quant(first, &operands[1], function.ty(x)),
-            Op::SumTokens(..) => self.sum_tokens(first),
-            Op::MatMul { a, b, transpose_a, transpose_b } => {
-                // Activations lie channel first here, which is the transpose of the IR's order.
-                let [a_flips, b_flips] = [a, b].map(|value| function.ty(value).is_activation());
-                if a_flips && !b_flips {
-                    self.linear(first, &operands[1], !transpose_b)
-                } else {
-                    let transposed = [transpose_a != a_flips, transpose_b != b_flips];
-                    self.weight_product(first, &operands[1], transposed)
-                }
-            }
-            Op::RmsNorm { x, gain, epsilon } => {
-                let norm = self.normalize(first, width(x), width(gain), epsilon);
-                self.rms_norm(&norm, &operands[1])
-            }
-            Op::RmsNormInputGrad { x, gain, epsilon, .. } => {
-                let norm = self.normalize(&operands[1], width(x), width(gain), epsilon);
-                self.rms_norm_input_grad(&norm, first, &operands[2])
-            }
-            Op::RmsNormGainGrad { x, size, epsilon, .. } => {
-                let norm = self.normalize(&operands[1], width(x), size, epsilon);
-                self.rms_norm_gain_grad(&norm, first)
-            }
-            Op::Rope { x, ref rotation, inverse } => self.rope(first, width(x), rotation, inverse),
-            Op::Attention { heads, .. } => self.attention(first, &operands[1], &operands[2], heads),
-            Op::AttentionGrad { heads, .. } => {
-                let qkv = [&operands[1], &operands[2], &operands[3]];
-                return self.attention_grad(first, qkv, heads).into();
-            }
-        };
-        vec![result]
+    /// Nothing is lowered for this, as the compiled-in weights may be gone.
+    pub fn result_shapes(&self, geometry: Geometry) -> Vec<Shape> {
+        let types: Vec<Type> = self.function.types_of(self.function.outputs());
+        let outputs = self.outputs.iter().map(|&index| port_shape(types[index], geometry));
+        let saves =
+            self.saves.iter().map(|it| it.kind.shape_and_span(self.width_of(it), geometry).0);
+        outputs
+            .chain(saves)
+            .chain(self.has_remainder.then(|| port_shape(types[0], geometry)))
+            .collect()
     }
 }

@@ -1,4 +1,5 @@
-//! Lowers IR functions to fp16 graphs. `function` has the stages, and each other file some ops.
+//! Lowers IR functions to fp16 graphs. `function` has the stages, `walk` goes through a function's
+//! ops, and most other files have the fp16 form of some ops.
 //!
 //! Activations are `[1, C, 1, T]`, matrices `[1, 1, O, I]` and vectors `[1, C, 1, 1]`. Channels
 //! and each sequence are padded to [`crate::graph::ALIGN`], and padding channels always hold zero.
@@ -7,12 +8,25 @@ mod attention;
 mod classifier;
 mod elementwise;
 mod function;
+mod gate;
+mod heads;
 mod norm;
 mod ports;
 mod product;
+mod rewrites;
+mod rope;
+mod saved;
 mod scaled;
+mod sum_of_products;
+mod walk;
 
 pub use attention::cached_attention;
-pub use classifier::{SHARE_SCALE, classifier_backward, classifier_forward};
-pub use function::{decompose, insert_scales, is_residual, residual_block, rewrite};
-pub use ports::{Feed, Geometry, Input, Lowered, Span, Table, port_shape};
+pub use classifier::{LOGIT_GRADIENT_SCALE, Shard, classifier_backward, classifier_forward};
+pub use function::{FunctionWork, decompose, is_residual};
+pub use ports::{Feed, Geometry, Input, Lowered, Span, Table, Turn, port_shape};
+pub use rewrites::Rewrites;
+pub use saved::{Saved, SavedKind};
+
+pub fn knob(name: &str, default: i32) -> i32 {
+    std::env::var(format!("K_{name}")).map_or(default, |it| it.parse().unwrap())
+}

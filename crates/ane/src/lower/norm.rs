@@ -1,126 +1,159 @@
 //! RMS norm, written so that no square can overflow (R41).
 //!
-//! With `unit = x / sqrt(‖x‖² + size · epsilon)`, the norm is `unit · gain · sqrt(size)`.
+//! With `unit = x / sqrt(‖x‖² + size · epsilon)`, the norm is `unit · gain · sqrt(size)`. Factors
+//! multiply the gain or a number for each token, so a change of scale costs no pass.
 
 use super::ports::Span;
-use super::scaled::{Lowering, ScaledNode};
+use super::scaled::{Lowering, ScaledNode, split_factor};
 use crate::graph::{Binary, Id, padded};
-use crate::scaling::{Bound, Exponent, Mantissa, TARGET};
+use crate::scaling::{Bound, Exponent, Mantissa, PRODUCT_TARGET, TARGET};
 
 /// Keeps a gradient's length, over at most 16,384 channels, inside fp16.
-const GRADIENT_TARGET: i32 = 7;
+const GRADIENT_TARGET: i32 = 6;
+
+/// How a norm divides its `width` channels into runs of `size`.
+#[derive(Clone, Copy)]
+pub struct Runs {
+    pub width: usize,
+    pub size: usize,
+}
+
+impl Runs {
+    /// The axis along which a run lies.
+    fn axis(self) -> usize {
+        if self.size == self.width { 1 } else { 2 }
+    }
+
+    fn root(self) -> f32 {
+        (self.size as f32).sqrt()
+    }
+}
 
 /// What the norm and both of its gradients share.
 pub struct Normalized {
-    width: usize,
-    size: usize,
-    /// The axis along which a run of channels lies.
-    axis: usize,
-    unit: Id,
+    pub unit: ScaledNode,
     /// The reciprocal length of the stored `x` is the product of these two.
     inverse_amax: Id,
     inverse_length: Id,
-    exponent: Exponent,
 }
 
 impl Lowering {
-    pub fn normalize(
-        &mut self,
-        x: &ScaledNode,
-        width: usize,
-        size: usize,
-        epsilon: f32,
-    ) -> Normalized {
+    pub fn normalize(&mut self, x: &ScaledNode, runs: Runs, epsilon: f32) -> Normalized {
         if self.scaling.is_adjustable(&x.exponent) {
             // Epsilon is stored at the exponent of `x`, and would overflow if a tiny `x` raised that far.
             self.scaling.limit(Bound::constant(epsilon.sqrt()), x.exponent.clone(), TARGET);
         }
-        let axis = if size == width { 1 } else { 2 };
-        let runs = self.split_runs(x.node, width, size);
+        let split = self.split_runs(x.node, runs);
         let floor =
             self.factor(Mantissa::Constant(epsilon.sqrt()), x.exponent.clone(), Span::Columns);
         let graph = &mut self.graph;
-        let amax = graph.amax(runs, &[axis]);
+        let amax = graph.amax(split, &[runs.axis()]);
         let amax = graph.binary(Binary::Maximum, amax, floor);
         // This keeps the reciprocal under 4,094, past which a slice overflows on M1 and M2 (R37).
         let amax = graph.with_scalar(Binary::Maximum, amax, 2f32.powi(-11));
         let inverse_amax = graph.with_scalar(Binary::Pow, amax, -1.0);
 
-        let shrunk = graph.mul(runs, inverse_amax);
+        let shrunk = graph.mul(split, inverse_amax);
         let squares = graph.mul(shrunk, shrunk);
-        let squares = graph.sum(squares, &[axis]);
+        let squares = graph.sum(squares, &[runs.axis()]);
         let guard = graph.mul(floor, inverse_amax);
-        let guard = graph.with_scalar(Binary::Mul, guard, (size as f32).sqrt());
+        let guard = graph.with_scalar(Binary::Mul, guard, runs.root());
         let guard = graph.mul(guard, guard);
         let squares = graph.add(squares, guard);
         let inverse_length = graph.with_scalar(Binary::Pow, squares, -0.5);
         let unit = graph.mul(shrunk, inverse_length);
-        let exponent = x.exponent.clone();
-        Normalized { width, size, axis, unit, inverse_amax, inverse_length, exponent }
+        let unit = ScaledNode::new(self.join_runs(unit, runs), Exponent::default(), Span::Columns);
+        Normalized { unit: unit.within(Bound::constant(1.0)), inverse_amax, inverse_length }
     }
 
-    pub fn rms_norm(&mut self, norm: &Normalized, gain: &ScaledNode) -> ScaledNode {
-        let along = self.along_runs(norm, gain.node);
-        let along = self.graph.with_scalar(Binary::Mul, along, (norm.size as f32).sqrt());
-        let y = self.graph.mul(norm.unit, along);
-        ScaledNode::new(self.join_runs(norm, y), gain.exponent.clone(), Span::Columns)
+    /// `sqrt(size) / ‖x‖` for each run.
+    pub fn inverse_rms(&mut self, x: &ScaledNode, runs: Runs, epsilon: f32) -> ScaledNode {
+        let Normalized { inverse_amax, inverse_length, .. } = self.normalize(x, runs, epsilon);
+        let (mantissa, power) = split_factor(runs.root());
+        let natural = &-&x.exponent - &Exponent::constant(power);
+        let exponent = self.scaling.free_exponent(vec![natural.clone()]);
+        let factor = self.factor(Mantissa::Constant(mantissa), &exponent - &natural, Span::Columns);
+        let raised = self.graph.mul(inverse_amax, factor);
+        let inverse =
+            ScaledNode::new(self.graph.mul(raised, inverse_length), exponent, Span::Columns);
+        self.limit(&inverse, TARGET)
     }
 
+    pub fn rms_norm(&mut self, unit: &ScaledNode, gain: &ScaledNode, runs: Runs) -> ScaledNode {
+        let bound = self.bound(gain).times(runs.root());
+        let gain = gain.viewed(self.graph.with_scalar(Binary::Mul, gain.node, runs.root()));
+        let gain = self.rescale(&gain.within(bound), 1.0, PRODUCT_TARGET);
+        let (split, along) = (self.split_runs(unit.node, runs), self.along_runs(gain.node, runs));
+        let y = self.graph.mul(split, along);
+        ScaledNode::new(self.join_runs(y, runs), gain.exponent, Span::Columns).within(bound)
+    }
+
+    /// The gradient of the norm's input, plus any `addend`.
     pub fn rms_norm_input_grad(
         &mut self,
-        norm: &Normalized,
         dy: &ScaledNode,
+        [unit, inverse_rms]: [&ScaledNode; 2],
         gain: &ScaledNode,
+        runs: Runs,
+        addend: Option<&ScaledNode>,
     ) -> ScaledNode {
-        let dy = self.shared_rescale(dy, GRADIENT_TARGET);
-        let (runs, along) =
-            (self.split_runs(dy.node, norm.width, norm.size), self.along_runs(norm, gain.node));
+        let bounds = [dy, gain].map(|x| self.bound(x));
+        let gain = self.rescale(gain, 1.0, TARGET);
+        let (weighted_exponent, bound) =
+            (&dy.exponent + &gain.exponent, self.scaling.product_of(bounds));
+        self.scaling.limit(bound, weighted_exponent.clone(), GRADIENT_TARGET);
+        let [split, unit] = [dy, unit].map(|x| self.split_runs(x.node, runs));
+        let along = self.along_runs(gain.node, runs);
         let graph = &mut self.graph;
-        let weighted = graph.mul(runs, along);
-        let overlap = graph.mul(weighted, norm.unit);
-        let overlap = graph.sum(overlap, &[norm.axis]);
-        let parallel = graph.mul(norm.unit, overlap);
+        let weighted = graph.mul(split, along);
+        let overlap = graph.mul(weighted, unit);
+        let overlap = graph.sum(overlap, &[runs.axis()]);
+        let parallel = graph.mul(unit, overlap);
         let across = graph.sub(weighted, parallel);
 
-        // What remains is a factor for each run, `sqrt(size) / ‖x‖`, with a free exponent of its own.
-        let root = (norm.size as f32).sqrt();
-        let power = root.log2().ceil() as i32;
-        let natural = &-&norm.exponent - &Exponent::constant(power);
-        let exponent = self.scaling.free_exponent(vec![natural.clone()]);
-        let mantissa = Mantissa::Constant(root / 2f32.powi(power));
-        let factor = self.factor(mantissa, &exponent - &natural, Span::Columns);
-        let slope = self.graph.mul(norm.inverse_amax, factor);
-        let slope = dy.derived(self.graph.mul(slope, norm.inverse_length), exponent);
+        let natural = &weighted_exponent + &inverse_rms.exponent;
+        let sources = [natural].into_iter().chain(addend.map(|x| x.exponent.clone()));
+        let exponent = self.scaling.free_exponent(sources.collect());
+        let slope = self.stored_at(inverse_rms, 1.0, &(&exponent - &weighted_exponent));
         let slope = self.limit(&slope, TARGET);
         let dx = self.graph.mul(across, slope.node);
-        let dx = dy
-            .derived(self.join_runs(norm, dx), &(&dy.exponent + &gain.exponent) + &slope.exponent);
-        self.limit(&dx, TARGET)
+        let mut dx = self.join_runs(dx, runs);
+        if let Some(addend) = addend {
+            // The addend is known to be finite, so an overflow in the other term shows in the sum.
+            let addend = self.bounded(addend);
+            let addend = self.stored_at(&addend, 1.0, &exponent);
+            let addend = self.limit(&addend, TARGET);
+            dx = self.graph.add(dx, addend.node);
+        }
+        self.limit(&dy.derived(dx, exponent), TARGET)
     }
 
-    pub fn rms_norm_gain_grad(&mut self, norm: &Normalized, dy: &ScaledNode) -> ScaledNode {
-        let root = (norm.size as f32).sqrt();
-        let dy = self.scale(dy, root);
-        let runs = self.split_runs(dy.node, norm.width, norm.size);
-        let terms = self.graph.mul(runs, norm.unit);
+    pub fn rms_norm_gain_grad(
+        &mut self,
+        dy: &ScaledNode,
+        unit: &ScaledNode,
+        runs: Runs,
+    ) -> ScaledNode {
+        let dy = self.scale(dy, runs.root());
+        let [split, unit] = [&dy, unit].map(|x| self.split_runs(x.node, runs));
+        let terms = self.graph.mul(split, unit);
         let sum = self.graph.sum(terms, &[3]);
-        let sum = self.graph.sum(sum, &[3 - norm.axis]);
-        let node = self.graph.reshape(sum, [1, padded(norm.size), 1, 1]);
+        let sum = self.graph.sum(sum, &[3 - runs.axis()]);
+        let node = self.graph.reshape(sum, [1, padded(runs.size), 1, 1]);
         self.limit(&ScaledNode::new(node, dy.exponent, Span::Whole), TARGET)
     }
 
-    fn split_runs(&mut self, x: Id, width: usize, size: usize) -> Id {
+    fn split_runs(&mut self, x: Id, Runs { width, size }: Runs) -> Id {
         if size == width { x } else { self.split_heads(x, width / size, size) }
     }
 
-    fn join_runs(&mut self, norm: &Normalized, x: Id) -> Id {
-        let Normalized { width, size, .. } = *norm;
+    fn join_runs(&mut self, x: Id, Runs { width, size }: Runs) -> Id {
         if size == width { x } else { self.join_heads(x, width / size, size) }
     }
 
-    fn along_runs(&mut self, norm: &Normalized, gain: Id) -> Id {
+    fn along_runs(&mut self, gain: Id, runs: Runs) -> Id {
         let mut shape = [1; 4];
-        shape[norm.axis] = self.graph.shape(gain)[1];
+        shape[runs.axis()] = self.graph.shape(gain)[1];
         self.graph.reshape(gain, shape)
     }
 }

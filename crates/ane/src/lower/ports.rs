@@ -6,7 +6,7 @@ use std::ops::Range;
 use anetrain_ir::{Rotation, Type};
 
 use crate::buffer::rows_of;
-use crate::graph::{Graph, Shape, padded};
+use crate::graph::{Graph, Shape, matrix_shape, padded};
 use crate::scaling::Scaling;
 
 /// The tokens of one call.
@@ -34,24 +34,60 @@ pub enum Span {
     Whole,
 }
 
+/// How RoPE turns its operand.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Turn {
+    pub rotation: Rotation,
+    pub inverse: bool,
+    /// Takes one from each cosine. fp16 holds that precisely for a small angle.
+    pub less_one: bool,
+}
+
+impl Turn {
+    pub fn new(rotation: &Rotation, inverse: bool) -> Self {
+        Self { rotation: rotation.clone(), inverse, less_one: false }
+    }
+}
+
 /// An input that the host computes from sizes and positions. Programs share them.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Table {
     /// `[1, 1, head, T]`.
-    Cosines(Rotation),
-    /// `[1, 1, head, T]`: each cosine less one, which fp16 holds precisely for a small angle.
-    CosinesLessOne(Rotation),
+    Cosines(Turn),
     /// `[1, 1, head, T]`.
-    Sines(Rotation),
+    Sines(Turn),
+    /// `[1, 2, head, T]`: what each channel gives to the first and to the second of its pair.
+    Turns(Turn),
     /// `[1, count, head, head]`: turns each pair of a head by a quarter (R21). Each head has a
     /// copy, as a product that broadcasts its left operand has no record (R57).
-    QuarterTurn { count: usize, size: usize },
+    QuarterTurn {
+        count: usize,
+        size: usize,
+    },
     /// `[1, 1, count · head, C]`: gives each of `count` heads an aligned place of its own.
-    Spread { count: usize, size: usize },
-    /// `[B, 1, S, S]`: one where a query must not see a key, else zero.
-    Mask,
-    /// `[1, 1, S, length]`: likewise, for keys that lie at their positions in a cache.
-    CacheMask(usize),
+    Spread {
+        count: usize,
+        size: usize,
+    },
+    /// `[B, blocks, 1, S]`: each key's place, as the queries of one block see it. The block's own keys
+    /// count from 1. An earlier key has 0 if its example goes on into the block, and else -1.
+    KeyPlaces {
+        block: usize,
+    },
+    /// `[B, S, repeats, 1]`: the middle of the places that each query sees, and how far they reach.
+    WindowCentres {
+        block: usize,
+        repeats: usize,
+    },
+    WindowRadii {
+        block: usize,
+        repeats: usize,
+    },
+    /// `[1, 1, S · repeats, length]`: one where a query must not see a key of a cache, else zero.
+    CacheMask {
+        length: usize,
+        repeats: usize,
+    },
 }
 
 /// Where an input's data comes from.
@@ -111,7 +147,7 @@ impl Lowered {
 pub fn port_shape(ty: Type, geometry: Geometry) -> Shape {
     match ty {
         Type::Activation(width) => [1, padded(width), 1, geometry.tokens()],
-        Type::Matrix(rows, columns) => [1, 1, padded(rows), padded(columns)],
+        Type::Matrix(rows, columns) => matrix_shape(padded(rows), padded(columns)),
         Type::Vector(length) => [1, padded(length), 1, 1],
     }
 }
@@ -120,10 +156,11 @@ impl Table {
     pub fn shape_and_span(&self, geometry: Geometry) -> (Shape, Span) {
         let Geometry { sequences, seq } = geometry;
         match *self {
-            Table::Cosines(ref rotation)
-            | Table::CosinesLessOne(ref rotation)
-            | Table::Sines(ref rotation) => {
-                ([1, 1, padded(rotation.head_size()), geometry.tokens()], Span::Columns)
+            Table::Cosines(ref turn) | Table::Sines(ref turn) => {
+                ([1, 1, padded(turn.rotation.head_size()), geometry.tokens()], Span::Columns)
+            }
+            Table::Turns(ref turn) => {
+                ([1, 2, turn.rotation.head_size(), geometry.tokens()], Span::Columns)
             }
             Table::QuarterTurn { count, size } => {
                 ([1, count, padded(size), padded(size)], Span::Whole)
@@ -131,8 +168,11 @@ impl Table {
             Table::Spread { count, size } => {
                 ([1, 1, count * padded(size), padded(count * size)], Span::Whole)
             }
-            Table::Mask => ([sequences, 1, seq, seq], Span::Rows),
-            Table::CacheMask(length) => ([1, 1, seq, length], Span::Rows),
+            Table::KeyPlaces { block } => ([sequences, seq.div_ceil(block), 1, seq], Span::Rows),
+            Table::WindowCentres { repeats, .. } | Table::WindowRadii { repeats, .. } => {
+                ([sequences, seq, repeats, 1], Span::Rows)
+            }
+            Table::CacheMask { length, repeats } => ([1, 1, seq * repeats, length], Span::Rows),
         }
     }
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use anetrain_ir::Type;
 
 use super::ports::{Feed, Geometry, Input, Lowered, Span, Table, port_shape};
-use crate::graph::{Graph, Id, Kind, Shape};
+use super::rewrites::Rewrites;
+use crate::graph::{Graph, Id, Kind, Shape, padded};
 use crate::scaling::{Bound, Exponent, Mantissa, Scaling, TARGET};
 
 /// A node that holds a true value times `2^exponent`.
@@ -37,6 +38,20 @@ impl ScaledNode {
     pub fn derived(&self, node: Id, exponent: Exponent) -> Self {
         Self { node, exponent, bound: None, span: self.span }
     }
+
+    /// The same node, standing for its value times the power of two in `factor`. Also returns the rest
+    /// of the factor, which it is yet to be multiplied by.
+    pub fn times(self, factor: f32) -> (Self, f32) {
+        let (mantissa, power) = split_factor(factor);
+        let bound = self.bound.map(|bound| bound.times(2f32.powi(power)));
+        (Self { exponent: &self.exponent - &Exponent::constant(power), bound, ..self }, mantissa)
+    }
+}
+
+/// `factor` as a mantissa of at most 1 in size, times 2 to a power.
+pub fn split_factor(factor: f32) -> (f32, i32) {
+    let power = if factor == 0.0 { 0 } else { factor.abs().log2().ceil() as i32 };
+    (factor / 2f32.powi(power), power)
 }
 
 /// One program under construction.
@@ -45,18 +60,19 @@ pub struct Lowering {
     pub graph: Graph,
     pub scaling: Scaling,
     pub geometry: Geometry,
+    pub rewrites: Rewrites,
     pub inputs: Vec<Input>,
     results: Vec<(Id, Span)>,
-    /// The tensor, the output that reports it, and the bound that this gives.
-    amax_outputs: Vec<(Id, (Id, Span), Bound)>,
-    /// The results of [`Lowering::shared_rescale`], by node and target.
-    rescaled: Vec<((Id, i32), ScaledNode)>,
+    /// Each with the bound that it gives.
+    amax_outputs: Vec<(Id, Span, Bound)>,
+    /// The tensors that [`Lowering::adjustable`] has rescaled, and what it made of each.
+    rescaled: Vec<(ScaledNode, ScaledNode)>,
 }
 
 impl Lowering {
     /// Starts a program. Its operands must be declared next, in order.
-    pub fn new(geometry: Geometry, operands: usize) -> Self {
-        Self { scaling: Scaling::new(operands), geometry, ..Self::default() }
+    pub fn new(geometry: Geometry, rewrites: Rewrites, operands: usize) -> Self {
+        Self { scaling: Scaling::new(operands), geometry, rewrites, ..Self::default() }
     }
 
     pub fn operand(&mut self, index: usize, ty: Type) -> ScaledNode {
@@ -68,9 +84,24 @@ impl Lowering {
             Type::Vector(length) => (Span::Whole, 0.5..1.5, [length, 1]),
         };
         let shape = port_shape(ty, self.geometry);
-        let node = self.input(Input { feed: Feed::Operand(index), shape, span, probe, extent });
-        let (exponent, bound) = self.scaling.input(index);
-        ScaledNode { node, exponent, bound: Some(bound), span }
+        let operand = self.scaled_operand(index, shape, span, probe);
+        // The rows of a folded matrix are not those of its buffer, and no op needs its padding zero.
+        if shape[3] == padded(extent[1]) || extent[1] == 1 {
+            self.inputs[index].extent = extent;
+        }
+        operand
+    }
+
+    /// An operand of any shape.
+    pub fn scaled_operand(
+        &mut self,
+        index: usize,
+        shape: Shape,
+        span: Span,
+        probe: Range<f32>,
+    ) -> ScaledNode {
+        let operand = self.true_size_operand(index, shape, span, probe);
+        ScaledNode { exponent: self.scaling.input(index).0, ..operand }
     }
 
     /// An operand that the caller never scales.
@@ -100,7 +131,19 @@ impl Lowering {
     /// A number from the host that broadcasts over a tensor of this span. A constant would be
     /// folded into neighbouring weights, which can then underflow (R43).
     pub fn factor(&mut self, mantissa: Mantissa, exponent: Exponent, span: Span) -> Id {
-        let (row, tokens) = (self.scaling.factor(mantissa, exponent), self.geometry.tokens());
+        self.factor_for(None, mantissa, exponent, span)
+    }
+
+    /// The same, for a tensor that may have a known bound.
+    fn factor_for(
+        &mut self,
+        bound: Option<Bound>,
+        mantissa: Mantissa,
+        exponent: Exponent,
+        span: Span,
+    ) -> Id {
+        let (row, tokens) =
+            (self.scaling.factor(mantissa, exponent, bound), self.geometry.tokens());
         // The number of rows is set in `finish`.
         let factors = self.input(Input::new(Feed::Factors, [1, 0, 1, tokens], Span::Columns));
         let width = if span == Span::Columns { tokens } else { 1 };
@@ -113,7 +156,8 @@ impl Lowering {
         if mantissa == 1.0 && x.exponent == *exponent {
             return x.clone();
         }
-        let factor = self.factor(Mantissa::Constant(mantissa), exponent - &x.exponent, x.span);
+        let factor =
+            self.factor_for(x.bound, Mantissa::Constant(mantissa), exponent - &x.exponent, x.span);
         ScaledNode::new(self.graph.mul(x.node, factor), exponent.clone(), x.span).within(bound)
     }
 
@@ -125,13 +169,18 @@ impl Lowering {
         self.limit(&rescaled, target)
     }
 
-    /// Like [`Lowering::rescale`], with one free exponent for all who ask for the same tensor and target.
-    pub fn shared_rescale(&mut self, x: &ScaledNode, target: i32) -> ScaledNode {
-        if let Some((_, earlier)) = self.rescaled.iter().find(|(key, _)| *key == (x.node, target)) {
-            return earlier.clone();
+    /// `x` at an exponent that limits can lower. It is rescaled only if it has none yet, and then once
+    /// for all who ask.
+    pub fn adjustable(&mut self, x: &ScaledNode, target: i32) -> ScaledNode {
+        if self.scaling.is_adjustable(&x.exponent) {
+            return self.limit(x, target);
+        }
+        let is_same = |other: &ScaledNode| other.node == x.node && other.exponent == x.exponent;
+        if let Some((_, earlier)) = self.rescaled.iter().find(|(other, _)| is_same(other)) {
+            return self.limit(&earlier.clone(), target);
         }
         let rescaled = self.rescale(x, 1.0, target);
-        self.rescaled.push(((x.node, target), rescaled.clone()));
+        self.rescaled.push((x.clone(), rescaled.clone()));
         rescaled
     }
 
@@ -154,13 +203,20 @@ impl Lowering {
     }
 
     pub fn bound(&mut self, x: &ScaledNode) -> Bound {
-        let measured =
-            self.amax_outputs.iter().find(|(node, ..)| *node == x.node).map(|&(.., bound)| bound);
-        x.bound.or(measured).unwrap_or_else(|| {
-            let bound = self.scaling.amax_output(x.exponent.clone());
-            self.amax_outputs.push((x.node, (self.graph.amax(x.node, &[1, 2]), x.span), bound));
-            bound
+        x.bound.unwrap_or_else(|| {
+            let amax = self.graph.amax(x.node, &[1, 2]);
+            self.report(amax, x.exponent.clone(), x.span)
         })
+    }
+
+    /// Makes an amax output of `amax`, which has the magnitudes of a tensor at `exponent`.
+    pub fn report(&mut self, amax: Id, exponent: Exponent, span: Span) -> Bound {
+        if let Some(&(.., bound)) = self.amax_outputs.iter().find(|(node, ..)| *node == amax) {
+            return bound;
+        }
+        let bound = self.scaling.amax_output(exponent);
+        self.amax_outputs.push((amax, span, bound));
+        bound
     }
 
     pub fn result(&mut self, x: &ScaledNode) {
@@ -183,7 +239,7 @@ impl Lowering {
             let node = self.graph.nodes.iter_mut().find(|node| node.kind == Kind::Input(index));
             node.expect("every input has a node").shape = self.inputs[index].shape;
         }
-        let amax_outputs = self.amax_outputs.iter().map(|&(_, output, _)| output);
+        let amax_outputs = self.amax_outputs.iter().map(|&(output, span, _)| (output, span));
         let (outputs, spans) = self.results.iter().copied().chain(amax_outputs).unzip();
         self.graph.outputs = outputs;
         Lowered { graph: self.graph, inputs: self.inputs, spans, scaling: self.scaling }

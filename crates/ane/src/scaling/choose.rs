@@ -3,7 +3,7 @@
 use anetrain_ir::int8::round_half_away;
 
 use super::{
-    Aim, Amax, Balance, Bound, Exponent, Factor, Limit, Mantissa, PRODUCT_TARGET, Range, Scale,
+    Aim, Amax, Bound, Combined, Exponent, Factor, Limit, Mantissa, PRODUCT_TARGET, Range, Scale,
     Scaling, TARGET, room,
 };
 use crate::graph::LARGEST_SLICED;
@@ -30,7 +30,7 @@ pub struct OutOfRange;
 impl Scaling {
     /// The largest attention score in a call that gave these amaxes.
     pub fn largest_score(&self, amaxes: &Amaxes) -> f32 {
-        self.scores.iter().filter_map(|&bound| amax(bound, &[], amaxes)).fold(0.0, f32::max)
+        self.scores.iter().filter_map(|&bound| self.amax(bound, &[], amaxes)).fold(0.0, f32::max)
     }
 
     /// Makes a call until its values are in range, and returns the scale of each result.
@@ -55,7 +55,10 @@ impl Scaling {
                 wanted.iter().map(|factor| factor.clamp(-LARGEST_SLICED, LARGEST_SLICED)).collect();
             let complete = self.record(&call(&factors)?, &variables, amaxes);
             let next = self.solve(inputs, amaxes);
-            if complete && factors == wanted && self.holds(inputs, amaxes, &variables) {
+            if complete
+                && self.factors_fit(&wanted, inputs, amaxes)
+                && self.holds(inputs, amaxes, &variables)
+            {
                 let wasteful = next.iter().zip(&variables).any(|(next, now)| next - now >= SLACK);
                 if !wasteful || raises_left == 0 {
                     return Ok(Ok(self.result_scales(inputs, amaxes, &variables)));
@@ -70,7 +73,8 @@ impl Scaling {
     }
 
     fn result_scales(&self, inputs: &[Scale], amaxes: &Amaxes, variables: &[i32]) -> Vec<Scale> {
-        let scale = |(exponent, bound): &(Exponent, Bound)| match amax(*bound, inputs, amaxes)
+        let scale = |(exponent, bound): &(Exponent, Bound)| match self
+            .amax(*bound, inputs, amaxes)
             .expect("every amax output was read")
         {
             0.0 => Scale::ZERO,
@@ -96,7 +100,7 @@ impl Scaling {
     /// How high the next variable after `earlier` can be set, if any amax limits it.
     fn highest_allowed(&self, inputs: &[Scale], amaxes: &Amaxes, earlier: &[i32]) -> Option<i32> {
         let is_own = |exponent: &Exponent| exponent.last_variable() == Some(earlier.len());
-        let amax = |bound| amax(bound, inputs, amaxes);
+        let amax = |bound| self.amax(bound, inputs, amaxes);
         let mut limits = self.limits.iter().filter(|limit| is_own(&limit.exponent));
         let by_limit = |limit: &Limit| {
             Some(
@@ -104,14 +108,7 @@ impl Scaling {
                     - limit.exponent.value(earlier),
             )
         };
-        let by_balance = |balance: &Balance| {
-            let [own, other, result] = balance.bounds.map(|bound| room(amax(bound)?, 0));
-            // The operands share the range evenly, but the gradient gets a bit more for its spread.
-            Some((self.target(balance.target) + result? + own? - other?).div_euclid(2) - 1)
-        };
         let highest = limits.clone().filter_map(by_limit).min()?;
-        let balances = self.balances.iter().filter(|balance| is_own(&balance.free_exponent));
-        let highest = balances.filter_map(by_balance).fold(highest, i32::min);
         let unmeasured = limits.any(|limit| amax(limit.bound).is_none());
         Some(if unmeasured { highest - CAUTION } else { highest })
     }
@@ -123,7 +120,8 @@ impl Scaling {
     }
 
     fn factors(&self, inputs: &[Scale], variables: &[i32]) -> Vec<f32> {
-        let known = |bound| amax(bound, inputs, &[]).expect("a scale is an input or a constant");
+        let known =
+            |bound| self.amax(bound, inputs, &[]).expect("a scale is an input or a constant");
         let value = |factor: &Factor| {
             let mantissa = match factor.mantissa {
                 Mantissa::Constant(constant) => constant,
@@ -153,18 +151,34 @@ impl Scaling {
             let is_adjustable = self.is_adjustable(&limit.exponent);
             let target = if is_adjustable { self.target(limit.target) } else { limit.target };
             let ceiling = HEADROOM * 2f64.powi(target - limit.exponent.value(variables));
-            amax(limit.bound, inputs, amaxes).is_some_and(|amax| f64::from(amax) <= ceiling)
+            self.amax(limit.bound, inputs, amaxes).is_some_and(|amax| f64::from(amax) <= ceiling)
         })
     }
-}
 
-fn amax(bound: Bound, inputs: &[Scale], amaxes: &[Option<f32>]) -> Option<f32> {
-    let amax = match bound.amax {
-        Amax::One => 1.0,
-        Amax::Input(index) => inputs[index].amax,
-        Amax::Measured(index) => amaxes[index]?,
-    };
-    Some(amax * bound.times)
+    /// Whether each factor that is too large multiplies only zeros.
+    fn factors_fit(&self, wanted: &[f32], inputs: &[Scale], amaxes: &Amaxes) -> bool {
+        let is_of_zeros = |factor: &Factor| {
+            factor.of.is_some_and(|of| self.amax(of, inputs, amaxes) == Some(0.0))
+        };
+        let fits =
+            |(factor, value): (&Factor, &f32)| value.abs() <= LARGEST_SLICED || is_of_zeros(factor);
+        self.factors.iter().zip(wanted).all(fits)
+    }
+
+    /// The true value of a bound, unless it rests on an amax output that has never been read.
+    fn amax(&self, bound: Bound, inputs: &[Scale], amaxes: &[Option<f32>]) -> Option<f32> {
+        let of = |bound| self.amax(bound, inputs, amaxes);
+        let amax = match bound.amax {
+            Amax::One => 1.0,
+            Amax::Input(index) => inputs[index].amax,
+            Amax::Measured(index) => amaxes[index]?,
+            Amax::Combined(index) => match self.combined[index] {
+                Combined::Sum([a, b]) => of(a)? + of(b)?,
+                Combined::Product([a, b]) => of(a)? * of(b)?,
+            },
+        };
+        Some((amax * bound.times).min(f32::MAX))
+    }
 }
 
 #[cfg(test)]
@@ -183,7 +197,7 @@ mod tests {
         let (source, bound) = scaling.input(0);
         let exponent =
             if adjustable { scaling.free_exponent(vec![source.clone()]) } else { source.clone() };
-        scaling.factor(Mantissa::Constant(1.0), &exponent - &source);
+        scaling.factor(Mantissa::Constant(1.0), &exponent - &source, None);
         scaling.limit(bound, exponent.clone(), TARGET);
         let amax_output = scaling.amax_output(exponent.clone());
         scaling.limit(amax_output, exponent.clone(), TARGET);

@@ -4,8 +4,8 @@
 //! the exponents of the program's inputs, and *free exponents*, which the host chooses for each
 //! call and passes in as factors to multiply by.
 //!
-//! Beside its results, a program has *amax outputs*, each the largest magnitude of one tensor. From
-//! the last call's, the host sets each free exponent as high as the tensors' *limits* allow. If the
+//! Beside its results, a program has *amax outputs*, each the largest magnitude of one tensor. Other
+//! tensors have a bound that follows from those and from the inputs' amaxes. From the last call's, the host sets each free exponent as high as the tensors' *limits* allow. If the
 //! new ones break a limit, or leave much of the range unused, it makes the call again. Nothing is
 //! ever clamped.
 
@@ -25,12 +25,11 @@ pub const TARGET: i32 = 9;
 /// the headroom over it, that reaches just under 32,768 (R35).
 pub const PRODUCT_TARGET: i32 = 12;
 
-/// Gains, biases and the classifier are stored with their largest magnitude under 1/2, which bounds
-/// their products with no need to measure them.
+/// Gains, biases and compiled-in weights are stored with their largest magnitude under 1/2.
 pub const WEIGHT_TARGET: i32 = -1;
-/// A layer's matrix is stored under 4. Any lower, and an M1 flushes too many of its weights as
-/// subnormal beside an outlier (R36). Any higher, and the activations must be lower in its place.
-pub const MATRIX_TARGET: i32 = 2;
+/// The embedding, the classifier and the layers' matrices are stored under 8. Much lower, and an M1
+/// flushes too many weights as subnormal beside an outlier (R36).
+pub const TABLE_TARGET: i32 = 3;
 /// The target for a tensor that must keep its true size. With the headroom over it, that allows
 /// just under 32,768 (R35).
 pub const TRUE_SIZE_TARGET: i32 = 12;
@@ -82,6 +81,14 @@ enum Amax {
     One,
     Input(usize),
     Measured(usize),
+    Combined(usize),
+}
+
+/// A bound that is proven from two others, so that its tensor needs no amax output.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Combined {
+    Sum([Bound; 2]),
+    Product([Bound; 2]),
 }
 
 impl Bound {
@@ -109,20 +116,14 @@ pub enum Mantissa {
 struct Factor {
     mantissa: Mantissa,
     exponent: Exponent,
+    /// The bound of the tensor that it multiplies. Any factor will do for a tensor of zeros.
+    of: Option<Bound>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 struct Limit {
     bound: Bound,
     exponent: Exponent,
-    target: i32,
-}
-
-/// See [`Scaling::balance`].
-#[derive(Clone, Debug, PartialEq)]
-struct Balance {
-    free_exponent: Exponent,
-    bounds: [Bound; 3],
     target: i32,
 }
 
@@ -156,7 +157,7 @@ pub struct Scaling {
     /// For each amax output, the exponent of the tensor that it reads.
     amax_outputs: Vec<Exponent>,
     limits: Vec<Limit>,
-    balances: Vec<Balance>,
+    combined: Vec<Combined>,
     factors: Vec<Factor>,
     results: Vec<(Exponent, Bound)>,
     /// The bounds of each query's largest score, whose precision no scale can improve.
@@ -197,17 +198,24 @@ impl Scaling {
         self.limits.push(Limit { bound, exponent, target });
     }
 
-    /// A product's result has a target, so the higher one operand is stored, the lower the other
-    /// must be. This caps the exponent that is chosen first at about half way, so that both operands
-    /// lose equally little to underflow (R36). `bounds` are those of that operand, of the other one,
-    /// and of the result.
-    pub fn balance(&mut self, free_exponent: Exponent, bounds: [Bound; 3], target: i32) {
-        self.balances.push(Balance { free_exponent, bounds, target });
+    /// The bound of a sum of two tensors.
+    pub fn sum_of(&mut self, bounds: [Bound; 2]) -> Bound {
+        self.combine(Combined::Sum(bounds))
     }
 
-    /// The row that holds `mantissa · 2^exponent`.
-    pub fn factor(&mut self, mantissa: Mantissa, exponent: Exponent) -> usize {
-        let factor = Factor { mantissa, exponent };
+    /// The bound of an elementwise product of two tensors.
+    pub fn product_of(&mut self, bounds: [Bound; 2]) -> Bound {
+        self.combine(Combined::Product(bounds))
+    }
+
+    fn combine(&mut self, combined: Combined) -> Bound {
+        self.combined.push(combined);
+        Bound { amax: Amax::Combined(self.combined.len() - 1), times: 1.0 }
+    }
+
+    /// The row that holds `mantissa · 2^exponent`. `of` is the bound of what it multiplies, if known.
+    pub fn factor(&mut self, mantissa: Mantissa, exponent: Exponent, of: Option<Bound>) -> usize {
+        let factor = Factor { mantissa, exponent, of };
         self.factors.iter().position(|other| *other == factor).unwrap_or_else(|| {
             self.factors.push(factor);
             self.factors.len() - 1
@@ -231,8 +239,11 @@ impl fmt::Display for Scaling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let count = self.inputs;
         writeln!(f, "the first {count} exponents are the operands'; the host chooses the rest")?;
-        for (row, Factor { mantissa, exponent }) in self.factors.iter().enumerate() {
+        for (row, Factor { mantissa, exponent, .. }) in self.factors.iter().enumerate() {
             writeln!(f, "factor {row} = {mantissa:?} · 2^({exponent})")?;
+        }
+        for (index, combined) in self.combined.iter().enumerate() {
+            writeln!(f, "combined bound {index} = {combined:?}")?;
         }
         self.limits.iter().try_for_each(|Limit { bound, exponent, target }| {
             writeln!(f, "limit {:?} · {} · 2^({exponent}) to 2^{target}", bound.amax, bound.times)

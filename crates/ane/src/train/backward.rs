@@ -9,24 +9,21 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Instant;
 
 use anetrain_ir::{Action, Activity, Batch, Error, Lend, ParamId, Result, Step};
-use half::f16;
 
 use super::buffers::Buffers;
 use super::forward::{MainLane, Pass};
 use super::group::RowGroup;
-use super::token_rows;
+use super::{classifier, token_rows};
 use crate::buffer::{Buffer, ScaledBuffer};
 use crate::kernel::{CallSite, Kernel};
-use crate::lower::SHARE_SCALE;
 use crate::parameters::Parameters;
-use crate::scaling::Scale;
 
 /// The tokens' weights, in two factors. The engine differentiates with the relative ones, which
 /// keeps its gradients in range, and the host multiplies the largest in as it sums them.
 pub struct TokenWeights {
     /// The largest magnitude among the tokens that have a target.
     pub largest: f32,
-    /// Each weight over that one, as an fp16 number.
+    /// Each weight over that one.
     relative: Vec<f32>,
 }
 
@@ -46,8 +43,7 @@ impl TokenWeights {
         let trained =
             trained.map(|(&weight, &target)| if target == Batch::UNTRAINED { 0.0 } else { weight });
         let largest = trained.clone().map(f32::abs).fold(0.0, f32::max);
-        let relative =
-            |weight| if weight == 0.0 { 0.0 } else { f16::from_f32(weight / largest).to_f32() };
+        let relative = |weight| if weight == 0.0 { 0.0 } else { weight / largest };
         Self { largest, relative: trained.map(relative).collect() }
     }
 }
@@ -120,6 +116,10 @@ fn run_jobs(
     Ok(spans)
 }
 
+fn send<'a>(jobs: &SyncSender<Option<Job<'a>>>, job: Option<Job<'a>>) -> Result<()> {
+    jobs.send(job).map_err(|_| Error::Device("the weight gradients failed".into()))
+}
+
 impl<'a> Backward<'a, '_, '_> {
     fn run(mut self) -> Result<i32> {
         let MainLane { schedule, parameters, group, .. } = self.lane;
@@ -130,7 +130,7 @@ impl<'a> Backward<'a, '_, '_> {
                 Action::Call(ref callee) if step.trains() => self.send(Some(Job {
                     kernel: schedule.kernel_of[&callee.function],
                     site: CallSite { index: callee.call, name: &callee.name },
-                    operands: self.lane.operands(step),
+                    operands: self.lane.operands(step)?,
                     sums: callee.trained.iter().map(|&id| (id, 0)).collect(),
                 }))?,
                 Action::Call(ref callee) => self.lane.call(step, callee, Pass::Backward)?,
@@ -149,42 +149,23 @@ impl<'a> Backward<'a, '_, '_> {
         self.send(None).map(|()| exponent)
     }
 
-    /// Sums the hidden state's gradient over the classifier's shards, and returns its exponent.
+    /// Runs the classifier's backward pass, and returns the exponent of the hidden state's gradient.
     fn score_grad(&mut self, step: &Step) -> Result<i32> {
-        let MainLane { schedule, buffers, parameters, group, .. } = self.lane;
-        let (table, relative) = (schedule.program.classifier, &self.weights.relative);
-        let hidden = self.lane.tape.activations[&step.operands[0]].clone();
-        let kernel = schedule.classifier.backward.expect("the workload trains");
-        // Zeros can be stored at any exponent, and a high one does not lower that of a sum.
-        let scale = Scale { exponent: 100, amax: 0.0 };
-        let mut gradient = ScaledBuffer { buffer: buffers.zeros.clone(), scale };
-        let shards = &parameters[&table].shards;
-        for (index, weight) in shards.iter().enumerate() {
-            let site = CallSite { index, name: "the classifier" };
-            let share = |token: usize| self.lane.tape.shares[index][token] * relative[token];
-            buffers.shares.fill(|_, token| share(token) * SHARE_SCALE.factor())?;
-            let probabilities = buffers.classified[index][3].unscaled(1.0);
-            let shares = buffers.shares.unscaled(SHARE_SCALE.factor());
-            // The two buffers take turns, so that the last shard writes to the step's own.
-            let sum =
-                [&buffers.partial_sum, buffers.of(step.results[0])][(shards.len() - index) % 2];
-            let into: Vec<Buffer> =
-                [sum].into_iter().chain(buffers.d_logits.get(index % 2)).cloned().collect();
-            let run = |targets| {
-                let operands = [probabilities, shares, targets, weight.clone(), gradient];
-                self.lane.kernels[kernel].run(site, &operands, &into)
-            };
-            let mut results = group.with_targets(&buffers.targets, index, relative, run)?;
-            gradient = results.remove(0);
-            if let Some(kernel) = schedule.classifier.weight_grads {
-                let operands = vec![results.remove(0), hidden.clone()];
-                self.send(Some(Job { kernel, site, operands, sums: vec![(table, index)] }))?;
-            }
-        }
+        let MainLane { schedule, buffers, parameters, .. } = self.lane;
+        let scores = self.lane.tape.scores.take().expect("a forward pass came before");
+        let TokenWeights { largest, relative } = self.weights;
         if let Some(rows) = &schedule.program.token_rows {
-            let addend = token_rows::classifier_gradient(&self.lane, &hidden, relative)?;
-            parameters[&rows.classifier].accumulate_from_host(&addend, self.weights.largest);
+            let addend = token_rows::classifier_gradient(&self.lane, &scores, relative)?;
+            parameters[&rows.classifier].accumulate_from_host(&addend, *largest);
         }
+        let send_job = |shard, d_logits| {
+            let kernel = schedule.classifiers[scores.classifier].weight_grads.expect("it trains");
+            let (operands, sums) =
+                (vec![d_logits, scores.hidden.clone()], vec![(schedule.program.classifier, shard)]);
+            send(&self.jobs, Some(Job { kernel, site: classifier::site(shard), operands, sums }))
+        };
+        let gradient =
+            self.lane.score_grad(&scores, relative, buffers.of(step.results[0]), send_job)?;
         let exponent = gradient.scale.exponent;
         self.lane.tape.activations.insert(step.results[0], gradient);
         Ok(exponent)
@@ -192,7 +173,7 @@ impl<'a> Backward<'a, '_, '_> {
 
     /// Waits for the job before, starts this one, and lends the gradients that are now whole.
     fn send(&mut self, job: Option<Job<'a>>) -> Result<()> {
-        self.jobs.send(job).map_err(|_| Error::Device("the weight gradients failed".into()))?;
+        send(&self.jobs, job)?;
         for id in self.finishing.drain(..) {
             (self.lend)(id, self.lane.parameters[&id].lend_gradient());
         }

@@ -6,26 +6,28 @@ use super::schedule::EngineSchedule;
 use crate::graph::Shape;
 use crate::lower::port_shape;
 
-/// Every buffer that passes between kernels.
+/// Every buffer that passes between kernels. A narrow classifier uses the start of the full one's.
 pub struct Buffers<B> {
-    /// By value of the schedule, for the activations. Those that never live at once share one.
+    /// By value of the schedule, for the activations that a kernel reads or writes. Those that never
+    /// live at once share one.
     activations: Vec<Option<B>>,
     /// By kernel of the side lane: its results.
     pub weight_gradients: Vec<Vec<B>>,
-    /// By shard of the vocabulary: the classifier's forward results.
-    pub classified: Vec<Vec<B>>,
-    /// By shard: a one for each of its rows that is padding.
-    pub padding: Vec<B>,
-    /// Zero but at each token's target, within one shard.
-    pub targets: B,
-    /// Each token's share of the probability, for one shard.
+    /// What only the host reads of one shard's forward results: the largest logits, the sums and the logits.
+    pub classified: Vec<B>,
+    /// By shard of the vocabulary, in training: the rest of those results.
+    pub exponentials: Vec<B>,
+    /// For each token, what turns one shard's exponentials into the gradient of its logits.
     pub shares: B,
-    /// The hidden state's gradient is summed over the shards. The sum starts from these zeros, and
-    /// goes back and forth between `partial_sum` and its own buffer.
-    pub zeros: B,
+    /// The hidden state's gradient is summed over the shards. The sum goes back and forth between
+    /// this buffer and its own.
     pub partial_sum: B,
+    /// For a narrow classifier: the hidden state of the tokens that have a target, and its gradient.
+    pub gathered: Vec<B>,
     /// What rounding has taken from the hidden state. A residual block reads one and writes the other.
     pub remainders: [B; 2],
+    /// The first block's remainder.
+    pub zeros: B,
     /// The gradient of one shard's logits, if the classifier trains. There are two, so that the
     /// main lane can write one while the side lane reads the other.
     pub d_logits: Vec<B>,
@@ -36,33 +38,50 @@ impl<B: Clone> Buffers<B> {
         schedule: &EngineSchedule,
         mut make: impl FnMut(Shape) -> Result<B>,
     ) -> Result<Self> {
-        let EngineSchedule { program, ir, geometry, vocabulary, main, side, classifier, .. } =
+        let EngineSchedule { program, placed, geometry, vocabulary, side, classifiers, .. } =
             schedule;
         let mut all =
             |shapes: &[Shape]| shapes.iter().map(|&shape| make(shape)).collect::<Result<Vec<B>>>();
         let wide = |width| port_shape(Type::Activation(width), *geometry);
         let (hidden, logits) = (wide(program.width()), wide(vocabulary.shard_rows));
+        let row = [1, 1, 1, geometry.tokens()];
+        let count_if = |holds: bool, count: usize| if holds { count } else { 0 };
 
-        let placed = ir.place(|step| schedule.uses_side_lane(step));
         let shared = all(&placed.types.iter().map(|ty| wide(ty.width())).collect::<Vec<_>>())?;
-        let (shards, classified) = (vocabulary.count(), main[classifier.forward].result_shapes());
-        let weight_gradients: Result<_> = side.iter().map(|it| all(&it.result_shapes())).collect();
+        let mut weight_gradients: Vec<Vec<B>> = Vec::new();
+        for (index, spec) in side.iter().enumerate() {
+            let is_narrow = classifiers[1..].iter().any(|it| it.weight_grads == Some(index));
+            weight_gradients.push(match classifiers[0].weight_grads.filter(|_| is_narrow) {
+                Some(full) => weight_gradients[full].clone(),
+                None => all(&spec.result_shapes())?,
+            });
+        }
         Ok(Self {
             activations: placed.of_value.iter().map(|it| it.map(|it| shared[it].clone())).collect(),
-            weight_gradients: weight_gradients?,
-            classified: (0..shards).map(|_| all(&classified)).collect::<Result<_>>()?,
-            padding: all(&vec![[1, vocabulary.shard_rows, 1, 1]; shards])?,
-            d_logits: all(&[logits; 2][..if classifier.weight_grads.is_some() { 2 } else { 0 }])?,
+            weight_gradients,
+            classified: all(&[row, row, logits])?,
+            exponentials: all(&vec![
+                logits;
+                count_if(
+                    classifiers[0].backward.is_some(),
+                    vocabulary.count()
+                )
+            ])?,
+            gathered: all(&vec![hidden; count_if(classifiers.len() > 1, 2)])?,
+            d_logits: all(&vec![logits; count_if(classifiers[0].weight_grads.is_some(), 2)])?,
             remainders: [make(hidden)?, make(hidden)?],
             zeros: make(hidden)?,
             partial_sum: make(hidden)?,
-            targets: make(logits)?,
-            shares: make([1, 1, 1, geometry.tokens()])?,
+            shares: make(row)?,
         })
     }
 
-    /// The buffer of an activation.
+    /// The buffer of an activation, unless no kernel uses it.
+    pub fn get(&self, value: ValueId) -> Option<&B> {
+        self.activations[value].as_ref()
+    }
+
     pub fn of(&self, value: ValueId) -> &B {
-        self.activations[value].as_ref().expect("the value is an activation")
+        self.get(value).expect("a kernel uses the value")
     }
 }

@@ -41,14 +41,10 @@ pub fn judge(
     main: &mut [Kernel],
     side: &mut [Kernel],
 ) -> Result<Verdict> {
-    let callees = schedule.ir.halves().0.iter().filter_map(|step| step.callee());
-    let mut forward: Vec<usize> = callees.map(|it| schedule.kernel_of[&it.function]).collect();
-    forward.push(schedule.classifier.forward);
     let mut verdict = Verdict::default();
-    // The indices in `forward` are those of `main`, which comes first.
     for (index, kernel) in main.iter_mut().chain(side).enumerate() {
         // Every token's activations matter alike, but a token with a small gradient matters little.
-        let error_of = |sample: &Sample| match forward.contains(&index) {
+        let error_of = |sample: &Sample| match schedule.is_forward(index) {
             true => sample.error.max(sample.typical_token_error),
             false => sample.error,
         };

@@ -1,17 +1,22 @@
-//! The forward pass, up to each target's log-probability.
+//! The forward pass, up to the last hidden state.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Instant;
 
-use anetrain_ir::{Action, Batch, Callee, Error, ParamId, Result, Step, ValueId};
+use anetrain_ir::{Action, Activity, Callee, Error, ParamId, Result, Step, ValueId};
 
 use super::buffers::Buffers;
+use super::classifier::Scores;
 use super::group::RowGroup;
+use super::saving::kernel_results;
 use super::schedule::EngineSchedule;
 use crate::buffer::{Buffer, HIGHEST_ACTIVATION_EXPONENT, ScaledBuffer, amax_of};
 use crate::engine::Engine;
 use crate::host;
 use crate::kernel::{CallSite, Kernel};
-use crate::parameters::Parameters;
+use crate::lower::SavedKind;
+use crate::parameters::{Parameter, Parameters};
+use crate::scaling::Scale;
 
 /// What the steps of one group of rows have computed so far.
 #[derive(Default)]
@@ -20,10 +25,10 @@ pub struct Tape {
     pub activations: HashMap<ValueId, ScaledBuffer>,
     /// The last value that a residual block gave, and the index of its remainder's buffer.
     remainder: Option<(ValueId, usize)>,
-    /// The activations that the host computed, in f32 and token by token.
+    /// The activations that the host computed or read, in f32 and token by token.
     unrounded: HashMap<ValueId, Vec<f32>>,
-    /// By shard and token: the shard's share of the probability, or zero for an untrained token.
-    pub shares: Vec<Vec<f32>>,
+    /// What the classifier found.
+    pub scores: Option<Scores>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,15 +50,43 @@ pub struct MainLane<'a, 'k> {
     pub tape: &'k mut Tape,
 }
 
+/// Runs a forward pass while a second thread, on `pool` if there is one, makes any updates that are
+/// due. It takes the parameters in the order of the layers, and the pass waits only for those that it
+/// reaches first. Also returns that thread's span of time.
+pub fn beside_updates<R>(
+    parameters: &Parameters,
+    pool: Option<&rayon::ThreadPool>,
+    forward: impl FnOnce() -> Result<R>,
+) -> Result<(R, Option<Activity>)> {
+    if !parameters.values().any(Parameter::has_update_due) {
+        return Ok((forward()?, None));
+    }
+    let update_all = || {
+        let start = Instant::now();
+        parameters.values().try_for_each(Parameter::finish_update)?;
+        Ok(Activity { phase: "optimizer", lane: 1, start, duration: start.elapsed() })
+    };
+    std::thread::scope(|scope| {
+        let updates = scope.spawn(|| pool.map_or_else(update_all, |pool| pool.install(update_all)));
+        let result = forward();
+        let span: Result<Activity> =
+            updates.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        Ok((result?, Some(span?)))
+    })
+}
+
 impl MainLane<'_, '_> {
     /// A step's activations, and the surfaces of its weights unless those are compiled in.
-    pub fn operands(&self, step: &Step) -> Vec<ScaledBuffer> {
-        let fetch = |value: &ValueId| match self.tape.activations.get(value) {
-            None if self.schedule.has_constants => None,
-            None => Some(self.parameters[&ParamId(*value)].shards[0].clone()),
-            activation => activation.cloned(),
+    pub fn operands(&self, step: &Step) -> Result<Vec<ScaledBuffer>> {
+        let is_param = |value: ValueId| value < self.schedule.program.params.len();
+        let fetch = |&value: &ValueId| match self.tape.activations.get(&value) {
+            Some(activation) => Ok(activation.clone()),
+            None if is_param(value) => Ok(self.parameters[&ParamId(value)].shards()?.remove(0)),
+            // The kernel does not read it, as it is given what follows from it.
+            None => Ok(ScaledBuffer { buffer: self.buffers.zeros.clone(), scale: Scale::ZERO }),
         };
-        step.operands.iter().filter_map(fetch).collect()
+        let has_a_port = |value: &&ValueId| !(self.schedule.has_constants && is_param(**value));
+        step.operands.iter().filter(has_a_port).map(fetch).collect()
     }
 
     /// Makes a step's call, on the host if its layer's scores are too large for the engine. The
@@ -78,10 +111,11 @@ impl MainLane<'_, '_> {
 
     /// Returns false, with no results, if the scores are too large.
     fn call_on_engine(&mut self, step: &Step, callee: &Callee, pass: Pass) -> Result<bool> {
-        let mut operands = self.operands(step);
-        let mut buffers: Vec<Buffer> =
-            step.results.iter().map(|&value| self.buffers.of(value).clone()).collect();
+        let mut operands = self.operands(step)?;
         let kernel = &mut self.kernels[self.schedule.kernel_of[&callee.function]];
+        let values = kernel_results(step, kernel.spec.function_work().expect("a layer's kernel"));
+        let mut buffers: Vec<Buffer> =
+            values.iter().map(|&value| self.buffers.of(value).clone()).collect();
         let mut remainder = self.tape.remainder;
         if kernel.spec.has_remainder() {
             let Buffers { remainders, zeros, .. } = self.buffers;
@@ -99,7 +133,7 @@ impl MainLane<'_, '_> {
         };
         let Some(results) = results else { return Ok(false) };
         self.tape.remainder = remainder;
-        self.tape.activations.extend(step.results.iter().copied().zip(results));
+        self.tape.activations.extend(values.into_iter().zip(results));
         Ok(true)
     }
 
@@ -113,29 +147,45 @@ impl MainLane<'_, '_> {
             (None, Some(stored)) => stored.load_tokens(schedule.ir.types[*value].width()),
             (None, None) => parameters[&ParamId(*value)].values(),
         };
-        let inputs = step.operands.iter().map(read).collect::<Result<_>>()?;
-        let results =
-            host::run(&schedule.ir.functions[callee.function], inputs, &self.group.positions);
+        let kernel = &schedule.main[schedule.kernel_of[&callee.function]];
+        let work = kernel.function_work().expect("a layer's kernel");
+        let operands = &step.operands[..work.function.inputs().len()];
+        let inputs: Vec<Vec<f32>> = operands.iter().map(read).collect::<Result<_>>()?;
+        let results = host::run(&work.function, inputs.clone(), &self.group.positions);
         if results.iter().any(|values| !amax_of(values).is_finite()) {
             let name = &callee.name;
             return Err(Error::Numeric(format!("the values of {name} are not finite; lower --lr")));
         }
+        // The weight gradients stay on the engine, and read some of what its forward kernel would save.
+        let ports: Vec<&[f32]> = inputs.iter().chain(&results).map(Vec::as_slice).collect();
+        for (saved, &value) in work.saves.iter().zip(&step.results[results.len()..]) {
+            let of: Vec<&[f32]> = saved.of.iter().map(|&port| ports[port]).collect();
+            if let Some(rows) = host::saved(saved.kind, &of) {
+                let is_unscaled = matches!(saved.kind, SavedKind::Unit { .. });
+                self.store(value, &rows, if is_unscaled { 0 } else { i32::MAX })?;
+            }
+        }
+        let highest = if pass == Pass::Forward { HIGHEST_ACTIVATION_EXPONENT } else { i32::MAX };
         step.results
             .iter()
-            .zip(results)
-            .try_for_each(|(&value, rows)| self.store(value, rows, pass))
+            .zip(&results)
+            .try_for_each(|(&value, rows)| self.store(value, rows, highest))?;
+        if pass == Pass::Forward {
+            // The backward pass reads these on the host again, when their buffers may hold others.
+            let ports = operands.iter().zip(inputs).chain(step.results.iter().zip(results));
+            let activations = ports.filter(|&(&value, _)| schedule.ir.types[value].is_activation());
+            self.tape.unrounded.extend(activations.map(|(&value, rows)| (value, rows)));
+        }
+        Ok(())
     }
 
-    /// Puts an activation that the host computed in its buffer. The backward pass's are not read on
-    /// the host again.
-    fn store(&mut self, value: ValueId, rows: Vec<f32>, pass: Pass) -> Result<()> {
-        let highest = if pass == Pass::Forward { HIGHEST_ACTIVATION_EXPONENT } else { i32::MAX };
-        let width = self.schedule.ir.types[value].width();
-        self.tape
-            .activations
-            .insert(value, self.buffers.of(value).store_tokens(&rows, width, highest)?);
-        if pass == Pass::Forward {
-            self.tape.unrounded.insert(value, rows);
+    /// Puts an activation that the host computed in its buffer, if it has one.
+    fn store(&mut self, value: ValueId, rows: &[f32], highest_exponent: i32) -> Result<()> {
+        if let Some(buffer) = self.buffers.get(value) {
+            let width = self.schedule.ir.types[value].width();
+            self.tape
+                .activations
+                .insert(value, buffer.store_tokens(rows, width, highest_exponent)?);
         }
         Ok(())
     }
@@ -146,7 +196,8 @@ impl MainLane<'_, '_> {
             match action {
                 Action::Embed => {
                     let rows = self.parameters[&ParamId(operands[0])].embed(&self.group.tokens)?;
-                    self.store(results[0], rows, Pass::Forward)?;
+                    self.store(results[0], &rows, HIGHEST_ACTIVATION_EXPONENT)?;
+                    self.tape.unrounded.insert(results[0], rows);
                 }
                 Action::Call(callee) => self.call(step, callee, Pass::Forward)?,
                 Action::Score => return Ok(self.tape.activations[&operands[0]].clone()),
@@ -154,44 +205,5 @@ impl MainLane<'_, '_> {
             }
         }
         unreachable!("a forward pass ends with the score")
-    }
-
-    /// Classifies a shard of the vocabulary at a time, and joins the shards' softmaxes on the host.
-    /// Returns the log-probability of each token's target, or zero.
-    pub fn score(&mut self, hidden: &ScaledBuffer) -> Result<Vec<f64>> {
-        let Self { schedule, buffers, group, .. } = *self;
-        // By token: the target's logit. By shard and token: the log-sum-exp of the shard's logits.
-        let (mut scores, mut log_sums) = (vec![0.0; group.tokens.len()], Vec::new());
-        let (kernel, ones) =
-            (&mut self.kernels[schedule.classifier.forward], vec![1.0; scores.len()]);
-        let table = &self.parameters[&schedule.program.classifier];
-        for (index, weight) in table.shards.iter().enumerate() {
-            let site = CallSite { index, name: "the classifier" };
-            let run = |targets| {
-                let padding = buffers.padding[index].unscaled(1.0);
-                let operands = [hidden.clone(), weight.clone(), padding, targets];
-                kernel.run(site, &operands, &buffers.classified[index])
-            };
-            let results = group.with_targets(&buffers.targets, index, &ones, run)?;
-            let (largest, likeliest) = (results[0].to_vec()?, results[1].to_vec()?);
-            // The likeliest token has probability `exp(largest - log_sum)`.
-            let log_sum = |(&logit, p): (&f32, f32)| f64::from(logit) - f64::from(p).ln();
-            log_sums.push(largest.iter().zip(likeliest).map(log_sum).collect::<Vec<f64>>());
-            // The target's logit reads zero in every shard but its own.
-            for (sum, logit) in scores.iter_mut().zip(results[2].to_vec()?) {
-                *sum += f64::from(logit);
-            }
-        }
-        self.tape.shares = vec![vec![0.0; scores.len()]; log_sums.len()];
-        for token in (0..scores.len()).filter(|&token| group.targets[token] != Batch::UNTRAINED) {
-            let parts = || log_sums.iter().map(|shard| shard[token]);
-            let largest = parts().fold(f64::NEG_INFINITY, f64::max);
-            let total = largest + parts().map(|part| (part - largest).exp()).sum::<f64>().ln();
-            for (shares, part) in self.tape.shares.iter_mut().zip(parts()) {
-                shares[token] = (part - total).exp() as f32;
-            }
-            scores[token] -= total;
-        }
-        Ok(scores)
     }
 }

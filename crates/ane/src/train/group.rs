@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use anetrain_ir::{Batch, Result};
-use half::f16;
+use anetrain_ir::Batch;
 
-use crate::buffer::{Buffer, ScaledBuffer};
 use crate::lower::Geometry;
 
 /// Each row is padded with untrained tokens that see only themselves.
@@ -42,31 +40,6 @@ impl RowGroup {
         for (into, row) in rows.zip(padded.chunks(self.geometry.seq)) {
             into.copy_from_slice(&row[..self.seq]);
         }
-    }
-
-    /// Runs `work` while `buffer`, which has a row for each id of one shard and a column for each
-    /// token, holds each token's mark at its target. It is zero elsewhere.
-    pub fn with_targets<R>(
-        &self,
-        buffer: &Buffer,
-        shard: usize,
-        marks: &[f32],
-        work: impl FnOnce(ScaledBuffer) -> Result<R>,
-    ) -> Result<R> {
-        let set = |value: &dyn Fn(usize) -> f32| {
-            buffer.write(|data| {
-                for (token, &target) in self.targets.iter().enumerate() {
-                    if target != Batch::UNTRAINED && target as usize / buffer.rows == shard {
-                        let row = target as usize % buffer.rows;
-                        data[row * buffer.stride() + token] = f16::from_f32(value(token));
-                    }
-                }
-            })
-        };
-        set(&|token| marks[token])?;
-        let result = work(buffer.unscaled(1.0));
-        set(&|_| 0.0)?;
-        result
     }
 }
 

@@ -15,7 +15,19 @@ use crate::options::WeightGrads;
 use crate::self_check::checked_kernel;
 use crate::tables::Tables;
 
-pub fn main_lane(
+pub fn both_lanes(
+    engine: &Arc<Engine>,
+    schedule: &EngineSchedule,
+    weights: &dyn Weights,
+    tables: &mut Tables,
+) -> Result<[Vec<Kernel>; 2]> {
+    let lanes =
+        [main_lane(engine, schedule, weights, tables)?, side_lane(engine, schedule, tables)?];
+    engine.free_scratch();
+    Ok(lanes)
+}
+
+fn main_lane(
     engine: &Arc<Engine>,
     schedule: &EngineSchedule,
     weights: &dyn Weights,
@@ -24,11 +36,11 @@ pub fn main_lane(
     let (program, mut kernels) = (&schedule.program, Vec::new());
     for (index, mut spec) in schedule.main.iter().cloned().enumerate() {
         if schedule.has_constants
-            && let Work::Function(_, constants) = &mut spec.work
+            && let Work::Function(work) = &mut spec.work
         {
             let call =
                 schedule.ir.calls_of(index).next().expect("a joined function is called once");
-            *constants = constant_params(program, &call.operands, weights)?;
+            work.constants = constant_params(program, &call.operands, weights)?;
         }
         let mut kernel = checked_kernel(engine, spec, tables)?;
         // Training keeps the CPU's runner, for the check of the first batch.
@@ -41,7 +53,7 @@ pub fn main_lane(
 }
 
 /// These keep their spare runners, so that a resumed run can move them to where they ran before.
-pub fn side_lane(
+fn side_lane(
     engine: &Arc<Engine>,
     schedule: &EngineSchedule,
     tables: &mut Tables,
@@ -78,9 +90,10 @@ pub fn main_placement(
     let (mut parts, mut on_host) = (Vec::new(), Placement::new("attention_in_f32", "cpu", 0, 0));
     for (kernel, moved) in main.iter().zip(moved) {
         on_host.calls += moved;
+        let calls = kernel.spec.calls.max(1);
         for mut part in kernel.placement() {
-            let flops = part.flops / kernel.spec.calls as u64 * moved as u64;
-            part.calls -= part.calls / kernel.spec.calls * moved;
+            let flops = part.flops / calls as u64 * moved as u64;
+            part.calls -= part.calls / calls * moved;
             part.flops -= flops;
             on_host.flops += flops;
             parts.push(part);

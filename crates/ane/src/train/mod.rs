@@ -2,15 +2,19 @@
 
 mod backward;
 mod buffers;
+mod classifier;
+mod estimate;
 mod first_batch;
 mod forward;
 mod group;
 mod kernels;
 mod plan;
+mod saving;
 mod schedule;
 mod state;
 mod token_rows;
 mod trainer;
+mod tuning;
 
 pub use plan::plan;
 pub use trainer::Trainer;

@@ -1,33 +1,39 @@
-//! Counts a workload's programs, calls and memory, with no driver involved.
+//! Counts a workload's programs, calls and memory, and estimates its time, with no driver involved.
 
+use anetrain_cost::CostModel;
 use anetrain_ir::{Error, Plan, Program, Result, Workload};
 use anetrain_mil::Module;
 
 use super::buffers::Buffers;
+use super::estimate::{ProgramCost, estimate, price};
 use super::schedule::EngineSchedule;
+use super::tuning;
 use crate::WeightGrads;
 use crate::buffer::bytes_of;
 use crate::engine::Engine;
+use crate::form::Form;
 use crate::graph::Shape;
 use crate::kernel_spec::KernelSpec;
 use crate::lower::{Feed, Lowered, Table};
-use crate::partition::Partition;
-use crate::sharding::Sharding;
+use crate::partition::{Partition, file_name};
 
 pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<Plan> {
-    let schedule = EngineSchedule::new(program, workload, engine.info.chip)?;
-    let (mut plan, mut tables) = (Plan::default(), Vec::new());
+    let schedule = tuning::by_estimate(engine, program, workload)?;
+    let (mut plan, mut tables, mut costs) = (Plan::default(), Vec::new(), Vec::new());
     let (mut activations, mut largest) = (0, 0);
-    let side_on_cpu = engine.options.weight_grads == WeightGrads::Cpu;
-    let main = schedule.main.iter().map(|spec| (spec, false));
-    for (spec, on_cpu) in main.chain(schedule.side.iter().map(|spec| (spec, side_on_cpu))) {
-        let lowered = spec.lower();
-        let (partition, modules) = first_legal_partition(engine, spec, &lowered, on_cpu)?;
-        plan.placement.extend(partition.placement(spec));
+    let model = engine.options.cost_model.unwrap_or(CostModel::CENTRAL);
+    for (index, spec) in schedule.kernels().enumerate() {
+        let on_cpu =
+            index >= schedule.main.len() && engine.options.weight_grads == WeightGrads::Cpu;
+        let Choice { spec, lowered, partition, modules } = first_legal_form(engine, spec, on_cpu)?;
+        plan.placement.extend(partition.placement(&spec));
         plan.host_activation_bytes += partition.copied_activation_bytes() * spec.calls as u64;
-        let sources = modules.into_iter().map(|(file, module)| (file, module.program.to_string()));
-        plan.sources.extend(sources);
-        plan.stages.extend(partition.lowering_texts(spec));
+        for (name, module) in modules {
+            plan.sources.push((file_name(&name, "mil"), module.program.to_string()));
+            let cost = price(&module, &[model])[0].times((spec.calls * partition.rounds) as f64);
+            costs.push(ProgramCost { name, is_forward: schedule.is_forward(index), cost });
+        }
+        plan.stages.extend(partition.lowering_texts(&spec));
 
         let buffers = kernel_buffers(&lowered, &partition, &mut tables);
         activations += buffers.into_iter().map(bytes_of).sum::<u64>();
@@ -35,6 +41,7 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
             lowered.graph.nodes.iter().map(|node| bytes_of(node.shape)).fold(largest, u64::max);
     }
     plan.placement.extend(schedule.host_placement());
+    plan.estimate = Some(estimate(&schedule, &model, &costs, plan.host_activation_bytes));
     Buffers::new(&schedule, |shape| {
         activations += bytes_of(shape);
         Ok(())
@@ -48,24 +55,34 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
     Ok(plan)
 }
 
-/// The form that the self-check would reach if the hardware kept to its rules, and its programs.
-fn first_legal_partition(
-    engine: &Engine,
-    spec: &KernelSpec,
-    lowered: &Lowered,
-    on_cpu: bool,
-) -> Result<(Partition, Vec<(String, Module)>)> {
+/// A kernel in one form, with its programs.
+struct Choice {
+    spec: KernelSpec,
+    lowered: Lowered,
+    partition: Partition,
+    modules: Vec<(String, Module)>,
+}
+
+impl Choice {
+    fn new(spec: KernelSpec, form: Option<Form>) -> Self {
+        let lowered = spec.lower();
+        let partition = Partition::new(&spec, &lowered, form);
+        Self { modules: partition.modules(&spec.name), spec, lowered, partition }
+    }
+}
+
+/// The form that the self-check would reach if the hardware kept to its rules.
+fn first_legal_form(engine: &Engine, spec: &KernelSpec, on_cpu: bool) -> Result<Choice> {
     let mut first_broken = None;
     for form in engine.options.form.ladder().filter(|_| !on_cpu) {
-        let partition = Partition::new(spec, lowered, Some(form));
-        let modules = partition.modules(&spec.name);
-        match modules.iter().try_for_each(|(_, module)| engine.check_rules(module)) {
-            Ok(()) => return Ok((partition, modules)),
+        let choice = Choice::new(spec.in_form(form), Some(form));
+        match choice.modules.iter().try_for_each(|(_, module)| engine.check_rules(module)) {
+            Ok(()) => return Ok(choice),
             Err(broken) => first_broken.get_or_insert(broken),
         };
     }
     match first_broken.filter(|_| engine.options.strict) {
-        None => Ok((Partition::new(spec, lowered, None), Vec::new())),
+        None => Ok(Choice::new(spec.clone(), None)),
         Some(broken) => Err(Error::Unsupported(format!(
             "program {} breaks a rule of {} in every form ({broken}). Without --strict it would \
              run on the CPU",
@@ -98,7 +115,7 @@ fn parameter_memory(schedule: &EngineSchedule) -> Vec<(&'static str, u64)> {
     let (program, optimizer) = (&schedule.program, schedule.workload.optimizer);
     let (mut halves, mut trained) = (0, 0);
     for (id, param) in program.each_param() {
-        let sharding = Sharding::of(program, id);
+        let sharding = schedule.sharding(id);
         // A constant is in its loaded program, and in the graph that can rebuild that.
         let copies = if schedule.is_compiled_in(id) { 2 } else { 1 };
         halves += copies * sharding.count() as u64 * bytes_of(sharding.shape(param.ty));

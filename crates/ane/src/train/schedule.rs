@@ -1,29 +1,50 @@
 //! The IR's schedule for a workload, with a kernel for each function. `plan` counts these kernels
 //! and the trainer builds them, so the two cannot drift apart.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anetrain_ane_sys::Chip;
 use anetrain_ir::{
-    Action, Error, Function, Op, ParamId, Placement, Program, Result, Schedule, Step, Type,
-    Workload,
+    Action, Buffers, Error, Function, Op, ParamId, Placement, Program, Result, Schedule, Step,
+    Type, Workload,
 };
+use serde::{Deserialize, Serialize};
 
-use crate::graph::{MOST_ROWS, padded};
+use super::saving;
+use crate::engine::Engine;
+use crate::form::Form;
+use crate::graph::{FULL_RATE_DEPTH, MOST_ROWS, padded};
 use crate::kernel_spec::{KernelSpec, Work};
-use crate::lower::{Geometry, is_residual};
+use crate::lower::{FunctionWork, Geometry, Rewrites, Shard, is_residual};
 use crate::sharding::{Sharding, is_table};
 
-/// A micro-batch is split so that no tensor of scores or logits has more elements (R16).
-const MOST_ELEMENTS: usize = 1 << 28;
 /// Layers with their weights compiled in cannot share programs, so they are joined (R10).
 const MOST_CONSTANT_PROGRAMS: usize = 32;
+/// The classifier is also compiled for these fractions of a call's tokens, for batches in which most
+/// have no target.
+const NARROW_CLASSIFIERS: [usize; 2] = [2, 4];
+/// Under this many tokens, a product waits for its weights, so fewer would save nothing.
+const FEWEST_CLASSIFIED: usize = 128;
 
+/// How a micro-batch is presented to the engine. It changes the speed and the rounding, so a run
+/// saves it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CallShape {
+    /// The most rows in one call.
+    pub sequences: usize,
+    /// By kernel name. A kernel that is not listed has none.
+    pub rewrites: BTreeMap<String, Rewrites>,
+}
+
+#[derive(Clone)]
 pub struct EngineSchedule {
     pub program: Program,
     pub workload: Workload,
-    /// Each layer's weight gradients are a step of their own.
+    /// Each layer's weight gradients are a step of their own, and steps have their saved tensors.
     pub ir: Schedule,
+    /// Which activations share a buffer.
+    pub placed: Buffers,
+    pub shape: CallShape,
     /// The shape of one group of rows.
     pub geometry: Geometry,
     /// How many groups of rows a micro-batch runs as.
@@ -37,14 +58,17 @@ pub struct EngineSchedule {
     pub side: Vec<KernelSpec>,
     /// By function of the schedule: its index in `main` or `side`, if anything calls it.
     pub kernel_of: HashMap<usize, usize>,
-    pub classifier: Classifier,
+    /// The first takes all of a group's tokens, and each later one fewer.
+    pub classifiers: Vec<Classifier>,
+    chip: Chip,
 }
 
-/// The classifier's kernels, which each run once for every shard of the vocabulary.
-#[derive(Default)]
+/// The classifier's kernels for some number of tokens. Each runs once for every shard of the vocabulary.
+#[derive(Clone)]
 pub struct Classifier {
-    /// These two are indices into `main`.
-    pub forward: usize,
+    pub tokens: usize,
+    /// These two are indices into `main`. The last shard has a forward kernel of its own if it has padding.
+    pub forward_by_shard: Vec<usize>,
     pub backward: Option<usize>,
     /// An index into `side`.
     pub weight_grads: Option<usize>,
@@ -57,13 +81,18 @@ enum Lane {
 }
 
 impl EngineSchedule {
-    pub fn new(program: &Program, workload: &Workload, chip: Chip) -> Result<Self> {
+    pub fn new(
+        engine: &Engine,
+        program: &Program,
+        workload: &Workload,
+        shape: CallShape,
+    ) -> Result<Self> {
         program.verify()?;
-        let nodes = || program.functions.iter().flat_map(Function::nodes);
+        let mut nodes = program.functions.iter().flat_map(Function::nodes);
         let has_constants = workload.optimizer.is_none()
-            && nodes().any(|node| matches!(node.op, Op::FakeQuant { .. }));
-        let vocabulary = Sharding::of(program, program.classifier);
+            && nodes.any(|node| matches!(node.op, Op::FakeQuant { .. }));
 
+        let chip = engine.info.chip;
         let (seq, longest) = (padded(workload.seq), anetrain_mil::Limits::of(chip).axis);
         if seq > longest || workload.tokens() == 0 {
             return Err(Error::Unsupported(format!(
@@ -72,37 +101,71 @@ impl EngineSchedule {
                 workload.seq
             )));
         }
-        let heads = nodes().filter_map(|node| {
-            if let Op::Attention { heads, .. } = node.op { Some(heads.query) } else { None }
-        });
-        let per_token = vocabulary.shard_rows.max(heads.max().unwrap_or(0) * seq);
-        let groups =
-            workload.batch.div_ceil((MOST_ROWS.min(MOST_ELEMENTS / per_token) / seq).max(1));
+        let groups = workload.batch.div_ceil(shape.sequences.min(MOST_ROWS / seq).max(1));
+
+        let mut ir = match Schedule::of(program, workload) {
+            schedule if has_constants => schedule.join(MOST_CONSTANT_PROGRAMS, "int8_part"),
+            schedule => schedule.split(),
+        };
+        let work_of = |(index, function): (usize, &Function)| {
+            let is_forward = ir.calls_of(index).any(|step| ir.halves().0.contains(step));
+            let has_remainder = is_forward && !has_constants && is_residual(function);
+            FunctionWork { has_remainder, ..FunctionWork::new(function.clone(), Vec::new()) }
+        };
+        let mut works: Vec<FunctionWork> = ir.functions.iter().enumerate().map(work_of).collect();
+        let in_use = if workload.optimizer.is_some() && !workload.recompute {
+            saving::save(&mut ir, &mut works);
+            saving::prune(&ir, &mut works)
+        } else {
+            ir.clone()
+        };
+        let trains_classifier = program.param(program.classifier).trainable;
+        // A job of the side lane goes on reading its step's operands.
+        let uses_side_lane =
+            |step: &Step| step.trains() || step.action == Action::ScoreGrad && trains_classifier;
 
         let mut schedule = Self {
             program: program.clone(),
-            ir: match Schedule::of(program, workload) {
-                schedule if has_constants => schedule.join(MOST_CONSTANT_PROGRAMS, "int8_part"),
-                schedule => schedule.split(),
-            },
             workload: *workload,
+            ir,
+            placed: in_use.place(uses_side_lane),
+            shape,
             geometry: Geometry { sequences: workload.batch.div_ceil(groups), seq },
             groups,
-            vocabulary,
+            vocabulary: Sharding::of(program, program.classifier, FULL_RATE_DEPTH),
             has_constants,
             main: Vec::new(),
             side: Vec::new(),
             kernel_of: HashMap::new(),
-            classifier: Classifier::default(),
+            classifiers: Vec::new(),
+            chip,
         };
-        (0..schedule.ir.functions.len()).for_each(|index| schedule.add_function(index));
-        schedule.add_classifier();
+        works.into_iter().enumerate().for_each(|(index, work)| schedule.add_function(index, work));
+        schedule.add_classifier(schedule.geometry);
+        // The later forms take several programs for each kernel, and have none to spare (R10).
+        for fraction in
+            NARROW_CLASSIFIERS.into_iter().filter(|_| engine.options.form == Form::Fused)
+        {
+            let seq = padded(schedule.geometry.tokens() / fraction);
+            if seq >= FEWEST_CLASSIFIED {
+                schedule.add_classifier(Geometry { sequences: 1, seq });
+            }
+        }
         Ok(schedule)
     }
 
-    /// Whether a step gives the side lane work, which goes on reading the step's operands.
-    pub fn uses_side_lane(&self, step: &Step) -> bool {
-        step.trains() || step.action == Action::ScoreGrad && self.classifier.weight_grads.is_some()
+    pub fn kernels(&self) -> impl Iterator<Item = &KernelSpec> {
+        self.main.iter().chain(&self.side)
+    }
+
+    /// Whether the kernel with this index among [`EngineSchedule::kernels`] belongs to the forward pass.
+    pub fn is_forward(&self, kernel: usize) -> bool {
+        let mut callees = self.ir.halves().0.iter().filter_map(Step::callee);
+        callees.any(|callee| self.kernel_of[&callee.function] == kernel)
+            || self
+                .main
+                .get(kernel)
+                .is_some_and(|it| matches!(it.work, Work::ClassifierForward { .. }))
     }
 
     /// Whether a parameter exists only as a constant, with no surface of its own.
@@ -111,51 +174,78 @@ impl EngineSchedule {
         self.has_constants && !is_table(&self.program, id) && !is_token_rows
     }
 
-    fn add_function(&mut self, index: usize) {
+    pub fn sharding(&self, id: ParamId) -> Sharding {
+        Sharding::of(&self.program, id, FULL_RATE_DEPTH)
+    }
+
+    fn add_function(&mut self, index: usize, work: FunctionWork) {
         let Some(call) = self.ir.calls_of(index).next() else { return };
         let lane = if call.trains() { Lane::Side } else { Lane::Main };
-        let (function, calls) = (self.ir.functions[index].clone(), self.ir.calls_of(index).count());
-        let flops = calls as u64 * function.flops(self.workload.tokens(), self.workload.seq);
-        let name = function.name().to_owned();
-        let is_forward = self.ir.halves().0.contains(call);
-        let work = match is_forward && !self.has_constants && is_residual(&function) {
-            true => Work::ResidualBlock(function),
-            false => Work::Function(function, Vec::new()),
-        };
-        let kernel = self.add(&name, work, calls, flops, lane);
+        let calls = self.ir.calls_of(index).count();
+        let flops = calls as u64 * work.function.flops(self.workload.tokens(), self.workload.seq);
+        let spec =
+            KernelSpec::alone(work.function.name().to_owned(), Work::Function(work), self.geometry);
+        let kernel = self.add(KernelSpec { calls, flops, ..spec }, lane);
         self.kernel_of.insert(index, kernel);
     }
 
-    fn add_classifier(&mut self) {
-        let (rows, width) = (self.vocabulary.shard_rows, self.program.width());
-        let table = self.program.param(self.program.classifier);
+    fn add_classifier(&mut self, geometry: Geometry) {
+        let (vocabulary, is_full) = (self.vocabulary, self.classifiers.is_empty());
+        let shard = Shard { rows: vocabulary.shard_rows, width: self.program.width() };
         let training = self.workload.optimizer.is_some();
-        let trained = training && table.trainable;
-        let flops = 2 * (self.workload.tokens() * table.elements()) as u64;
-        let mut add = |name, work, lane| self.add(name, work, self.vocabulary.count(), flops, lane);
-        let work = Work::ClassifierForward { rows, width, training };
-        let forward = add("classifier_forward", work, Lane::Main);
-        let work = Work::ClassifierBackward { rows, width, trained };
-        let backward = training.then(|| add("classifier_backward", work, Lane::Main));
-        let (name, types) = ("classifier_weight_grads", [rows, width].map(Type::Activation));
-        let product = Function::binary(name, types, |a, b| Op::matmul(a, b, [true, false]));
-        let weight_grads =
-            trained.then(|| add(name, Work::Function(product, Vec::new()), Lane::Side));
-        self.classifier = Classifier { forward, backward, weight_grads };
+        let trained = training && self.program.param(self.program.classifier).trainable;
+        let flops_of_word = 2 * (self.workload.tokens() * shard.width) as u64;
+        let mut add = |name: &str, work, shards: usize, words: usize, lane| {
+            let (suffix, calls, flops) = match is_full {
+                true => (String::new(), shards, flops_of_word * words as u64),
+                false => (format!("_of_{}", geometry.tokens()), 0, 0),
+            };
+            let spec = KernelSpec::alone(format!("classifier_{name}{suffix}"), work, geometry);
+            self.add(KernelSpec { calls, flops, ..spec }, lane)
+        };
+
+        let words: Vec<usize> =
+            (0..vocabulary.count()).map(|it| vocabulary.rows_of(it).len()).collect();
+        let mut forward_by_shard = Vec::new();
+        for (alike, name) in words.chunk_by(usize::eq).zip(["forward", "forward_last"]) {
+            let work = Work::ClassifierForward { shard, words: alike[0], training };
+            let kernel = add(name, work, alike.len(), alike.iter().sum(), Lane::Main);
+            forward_by_shard.extend(alike.iter().map(|_| kernel));
+        }
+        let mut add_for_all =
+            |name, work, lane| add(name, work, words.len(), vocabulary.rows, lane);
+        let work = Work::ClassifierBackward { shard, trained };
+        let backward = training.then(|| add_for_all("backward", work, Lane::Main));
+        let types = [shard.rows, shard.width].map(Type::Activation);
+        let product = Function::binary("classifier_weight_grads", types, |a, b| {
+            Op::matmul(a, b, [true, false])
+        });
+        let work = Work::function(product, Vec::new());
+        let weight_grads = trained.then(|| add_for_all("weight_grads", work, Lane::Side));
+        let tokens = geometry.tokens();
+        self.classifiers.push(Classifier { tokens, forward_by_shard, backward, weight_grads });
     }
 
-    fn add(&mut self, name: &str, work: Work, calls: usize, flops: u64, lane: Lane) -> usize {
-        let is_free = |name: &String| self.main.iter().chain(&self.side).all(|it| it.name != *name);
-        let numbered = (2..).map(|number| format!("{name}_{number}"));
-        let mut names = std::iter::once(name.to_owned()).chain(numbered);
+    /// `spec` has the calls of one group.
+    fn add(&mut self, spec: KernelSpec, lane: Lane) -> usize {
+        let is_free = |name: &String| self.kernels().all(|it| it.name != *name);
+        let numbered = (2..).map(|number| format!("{}_{number}", spec.name));
+        let mut names = std::iter::once(spec.name.clone()).chain(numbered);
         let name = names.find(is_free).expect("numbers do not run out");
+        let mut rewrites = self.shape.rewrites.get(&name).copied().unwrap_or_default();
+        rewrites.unraised_weights = self.chip > Chip::M1;
         let specs = match lane {
             Lane::Main => &mut self.main,
             Lane::Side => &mut self.side,
         };
-        let calls = calls * self.groups;
-        specs.push(KernelSpec { name, work, geometry: self.geometry, calls, flops });
+        specs.push(KernelSpec { name, rewrites, calls: spec.calls * self.groups, ..spec });
         specs.len() - 1
+    }
+
+    /// The elements of all parameters that train.
+    pub fn trained_elements(&self) -> usize {
+        let trained = self.program.params.iter().filter(|param| param.trainable);
+        trained.filter(|_| self.workload.optimizer.is_some()).map(|param| param.elements()).sum()
     }
 
     /// The work that stays on the host in every form.
@@ -164,9 +254,7 @@ impl EngineSchedule {
         let mut parts =
             vec![on_host("embedding_and_loss", self.workload.tokens() * self.program.width())];
         if self.workload.optimizer.is_some() {
-            let trained = self.program.params.iter().filter(|param| param.trainable);
-            let elements: usize = trained.map(|param| param.elements()).sum();
-            parts.push(on_host("gradient_sums", 4 * self.groups * elements));
+            parts.push(on_host("gradient_sums", 4 * self.groups * self.trained_elements()));
         }
         parts
     }

@@ -1,10 +1,11 @@
-//! What a bit-exact resume needs beside the weights: each kernel's last amaxes, and what runs on
-//! the CPU.
+//! What a bit-exact resume needs beside the weights: each kernel's last amaxes, the shape of
+//! the calls, and what runs on the CPU.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::schedule::CallShape;
 use crate::kernel::{History, Kernel};
 
 const VERSION: u32 = 1;
@@ -21,10 +22,18 @@ pub struct State {
     /// The kernels that were wrong on real values.
     #[serde(default)]
     rejected: BTreeSet<String>,
+    /// What start-up chose, which on real hardware depends on the clock.
+    #[serde(default)]
+    pub shape: Option<CallShape>,
 }
 
 impl State {
-    pub fn new(main: &[Kernel], side: &[Kernel], host_calls: &BTreeSet<usize>) -> Self {
+    pub fn new(
+        shape: &CallShape,
+        main: &[Kernel],
+        side: &[Kernel],
+        host_calls: &BTreeSet<usize>,
+    ) -> Self {
         let (kernels, name) = (|| main.iter().chain(side), |it: &Kernel| it.spec.name.clone());
         Self {
             ane_state_version: VERSION,
@@ -32,6 +41,7 @@ impl State {
             histories: kernels().map(|it| (name(it), it.history.clone())).collect(),
             host_calls: host_calls.clone(),
             rejected: kernels().filter(|it| it.is_rejected).map(name).collect(),
+            shape: Some(shape.clone()),
         }
     }
 

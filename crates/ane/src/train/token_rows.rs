@@ -4,12 +4,12 @@ use anetrain_ir::{ParamId, Program, Result, Slot};
 use anetrain_kernels::{Matrix, gemm};
 use half::f16;
 
+use super::classifier::Scores;
 use super::forward::MainLane;
 use super::schedule::EngineSchedule;
-use crate::buffer::{ScaledBuffer, add_widened, amax_of, narrow};
+use crate::buffer::{ScaledBuffer, amax_of, narrow};
 use crate::parameters::{Parameters, weight_scale};
-use crate::scaling::Scale;
-use crate::scaling::WEIGHT_TARGET;
+use crate::scaling::{Scale, TABLE_TARGET};
 use crate::sharding::Sharding;
 
 /// Keeps a copy of a table's token rows in the table's fp16 surfaces.
@@ -31,23 +31,30 @@ struct FrozenShard {
 
 impl RowsInTable {
     /// The table has just been written.
-    pub fn new(table: ParamId, rows: ParamId, parameters: &Parameters) -> Self {
+    pub fn new(table: ParamId, rows: ParamId, parameters: &Parameters) -> Result<Self> {
         let frozen = |shard: &ScaledBuffer| FrozenShard { scale: shard.scale, halves: None };
-        Self { table, rows, shards: parameters[&table].shards.iter().map(frozen).collect() }
+        Ok(Self { table, rows, shards: parameters[&table].shards()?.iter().map(frozen).collect() })
     }
 
     /// Copies the rows, which have changed, into the table.
-    pub fn refresh(&mut self, program: &Program, parameters: &mut Parameters) -> Result<()> {
-        let (param, sharding) = (program.param(self.rows), Sharding::of(program, self.table));
+    pub fn refresh(
+        &mut self,
+        schedule: &EngineSchedule,
+        parameters: &mut Parameters,
+    ) -> Result<()> {
+        let program = &schedule.program;
+        let (param, sharding) = (program.param(self.rows), schedule.sharding(self.table));
         let mut rows = vec![0.0; param.elements()];
         parameters[&self.rows].read(Slot::Weight(self.rows), &mut rows)?;
         let table = parameters.get_mut(&self.table).expect("a table is never compiled in");
-        for (index, (shard, frozen)) in table.shards.iter_mut().zip(&mut self.shards).enumerate() {
+        for (index, (shard, frozen)) in
+            table.frozen_shards().iter_mut().zip(&mut self.shards).enumerate()
+        {
             let (first, ids) = ids_in_shard(program, sharding, index);
             let rows = &rows[first * sharding.columns..][..ids.len() * sharding.columns];
             // An amax that is not finite must reach `weight_scale`, and `max` would drop a NaN.
             let scale =
-                weight_scale(param, WEIGHT_TARGET, amax_of(&[frozen.scale.amax, amax_of(rows)]))?;
+                weight_scale(param, TABLE_TARGET, amax_of(&[frozen.scale.amax, amax_of(rows)]))?;
             frozen.rescale(shard, scale)?;
             let stride = shard.buffer.stride();
             shard.buffer.write(|data| {
@@ -90,32 +97,31 @@ fn ids_in_shard(program: &Program, sharding: Sharding, shard: usize) -> (usize, 
 /// The gradient of the classifier's token rows, `[ids, width]`, with a weight for each token.
 pub fn classifier_gradient(
     lane: &MainLane<'_, '_>,
-    hidden: &ScaledBuffer,
+    scores: &Scores,
     weights: &[f32],
 ) -> Result<Vec<f32>> {
-    let MainLane { schedule, buffers, group, tape, .. } = lane;
-    let EngineSchedule { program, vocabulary, .. } = schedule;
-    // By shard: `[shard's rows, tokens]`, normalised within the shard.
-    let probabilities = buffers.classified.iter().map(|results| &results[3]);
-    let (count, tokens, width) =
-        (program.token_row_ids().len(), group.tokens.len(), program.width());
-    let mut d_logits = vec![0.0; count * tokens];
-    for (shard, (buffer, shares)) in probabilities.zip(&tape.shares).enumerate() {
+    let EngineSchedule { program, vocabulary, .. } = lane.schedule;
+    let (count, columns, width) =
+        (program.token_row_ids().len(), scores.hidden.buffer.width, program.width());
+    let mut d_logits = vec![0.0; count * columns];
+    for (shard, (buffer, shares)) in
+        lane.buffers.exponentials.iter().zip(&scores.shares).enumerate()
+    {
         let (first, ids) = ids_in_shard(program, *vocabulary, shard);
         buffer.read(|data| {
-            for (&id, row) in ids.iter().zip(d_logits.chunks_mut(tokens).skip(first)) {
-                let start = id as usize % vocabulary.shard_rows * buffer.stride();
-                add_widened(&data[start..], 1.0, row);
-                for (token, value) in row.iter_mut().enumerate() {
-                    let wanted = f32::from(u8::from(group.targets[token] == id));
-                    *value = (*value * shares[token] - wanted) * weights[token];
+            for (&id, row) in ids.iter().zip(d_logits.chunks_mut(columns).skip(first)) {
+                let exponentials = &data[id as usize % vocabulary.shard_rows * columns..];
+                for (target, share) in scores.targets.iter().zip(shares) {
+                    let probability = exponentials[target.column].to_f32() * share;
+                    let wanted = f32::from(u8::from(target.id == id));
+                    row[target.column] = (probability - wanted) * weights[target.token];
                 }
             }
         })?;
     }
-    let hidden = hidden.to_vec()?;
-    let hidden = Matrix::new(&hidden, width, tokens).transposed();
+    let hidden = scores.hidden.to_vec()?;
+    let hidden = Matrix::new(&hidden, width, columns).transposed();
     let mut gradient = vec![0.0; count * width];
-    gemm(Matrix::new(&d_logits, count, tokens), hidden, &mut gradient, width);
+    gemm(Matrix::new(&d_logits, count, columns), hidden, &mut gradient, width);
     Ok(gradient)
 }

@@ -11,12 +11,12 @@ use anetrain_ir::{
 
 use super::backward::{self, TokenWeights};
 use super::buffers::Buffers;
-use super::forward::{MainLane, Tape};
+use super::forward::{MainLane, Tape, beside_updates};
 use super::group::RowGroup;
-use super::schedule::EngineSchedule;
+use super::schedule::{CallShape, EngineSchedule};
 use super::state::State;
 use super::token_rows::RowsInTable;
-use super::{first_batch, kernels};
+use super::{first_batch, kernels, tuning};
 use crate::WeightGrads;
 use crate::buffer::Buffer;
 use crate::engine::Engine;
@@ -67,24 +67,21 @@ impl Trainer {
         workload: &Workload,
         weights: &dyn Weights,
     ) -> Result<Self> {
-        let schedule = EngineSchedule::new(program, workload, engine.info.chip)?;
+        let schedule = tuning::by_trial(&engine, program, workload)?;
         let program = &schedule.program;
         let mut tables = Tables::new(schedule.geometry);
-        let main = kernels::main_lane(&engine, &schedule, weights, &mut tables)?;
-        let side = kernels::side_lane(&engine, &schedule, &mut tables)?;
-        engine.free_scratch();
+        let [main, side] = kernels::both_lanes(&engine, &schedule, weights, &mut tables)?;
         let mut parameters = Parameters::new();
         for (id, _) in program.each_param().filter(|&(id, _)| !schedule.is_compiled_in(id)) {
-            let parameter = Parameter::load(&engine, program, id, weights, workload.optimizer)?;
-            parameters.insert(id, parameter);
+            let sharding = schedule.sharding(id);
+            parameters.insert(
+                id,
+                Parameter::load(&engine, program, id, sharding, weights, workload.optimizer)?,
+            );
         }
         let in_table = |(table, rows)| RowsInTable::new(table, rows, &parameters);
-        let token_rows = program.tables_with_rows().map(in_table).collect();
+        let token_rows = program.tables_with_rows().map(in_table).collect::<Result<_>>()?;
         let buffers = Buffers::new(&schedule, |shape| engine.buffer(shape))?;
-        for (shard, padding) in buffers.padding.iter().enumerate() {
-            let rows = schedule.vocabulary.rows_of(shard).len();
-            padding.fill(|row, _| f32::from(u8::from(row >= rows)))?;
-        }
         let mut trainer = Self {
             engine,
             schedule,
@@ -111,9 +108,25 @@ impl Trainer {
         Ok(trainer)
     }
 
+    /// Builds the kernels and buffers again, for the shape that an earlier process trained with.
+    fn reshape(&mut self, shape: CallShape) -> Result<()> {
+        let EngineSchedule { program, workload, .. } = &self.schedule;
+        let schedule = EngineSchedule::new(&self.engine, program, workload, shape)?;
+        // The old programs go first, as the engine holds only so many (R10).
+        (self.main, self.side, self.kept) = (Vec::new(), Vec::new(), None);
+        self.tables = Tables::new(schedule.geometry);
+        // Only a model that does not train has weights compiled in.
+        let no_weights: Vec<Vec<f32>> = Vec::new();
+        [self.main, self.side] =
+            kernels::both_lanes(&self.engine, &schedule, &no_weights, &mut self.tables)?;
+        self.buffers = Buffers::new(&schedule, |shape| self.engine.buffer(shape))?;
+        (self.schedule, self.is_checked) = (schedule, false);
+        Ok(())
+    }
+
     fn place_token_rows(&mut self) -> Result<()> {
         let Self { schedule, parameters, token_rows, .. } = self;
-        token_rows.iter_mut().try_for_each(|rows| rows.refresh(&schedule.program, parameters))
+        token_rows.iter_mut().try_for_each(|rows| rows.refresh(schedule, parameters))
     }
 
     fn place_weight_grads(&mut self, on_cpu: bool) {
@@ -141,21 +154,45 @@ impl Trainer {
         Ok((0..*groups).map(|index| RowGroup::new(batch, workload.seq, *geometry, index)).collect())
     }
 
-    fn main_lane<'a>(&'a mut self, group: &'a RowGroup, tape: &'a mut Tape) -> MainLane<'a, 'a> {
-        let Self { engine, schedule, buffers, parameters, main: kernels, host_calls, .. } = self;
-        MainLane { engine, schedule, buffers, parameters, group, kernels, host_calls, tape }
-    }
-
     /// Runs the forward pass, and fills in the group's part of the log-probabilities.
     fn forward_group(&mut self, group: &RowGroup) -> Result<Tape> {
-        let mut tape = Tape::default();
-        let hidden = self.timed("forward", |trainer| {
-            trainer.tables.set_positions(&group.positions)?;
-            trainer.main_lane(group, &mut tape).run_layers()
+        let (mut tape, start) = (Tape::default(), Instant::now());
+        self.tables.set_positions(&group.positions)?;
+        let Self {
+            engine,
+            schedule,
+            buffers,
+            parameters,
+            main: kernels,
+            host_calls,
+            side_pool,
+            ..
+        } = self;
+        let mut lane = MainLane {
+            engine,
+            schedule,
+            buffers,
+            parameters,
+            group,
+            kernels,
+            host_calls,
+            tape: &mut tape,
+        };
+        let mut spans = Vec::new();
+        let mut record = |phase, start: Instant| {
+            spans.push(Activity { phase, lane: 0, start, duration: start.elapsed() })
+        };
+        let (scores, update) = beside_updates(parameters, side_pool.as_ref(), || {
+            let hidden = lane.run_layers()?;
+            record("forward", start);
+            let start = Instant::now();
+            lane.score(&hidden).inspect(|_| record("classifier", start))
         })?;
-        let scores =
-            self.timed("classifier", |trainer| trainer.main_lane(group, &mut tape).score(&hidden))?;
-        group.unpad(&scores, &mut self.log_probabilities);
+        self.record(spans.into_iter().chain(update));
+        let mut log_probabilities = vec![0.0; group.tokens.len()];
+        scores.targets.iter().for_each(|it| log_probabilities[it.token] = it.log_probability);
+        group.unpad(&log_probabilities, &mut self.log_probabilities);
+        tape.scores = Some(scores);
         Ok(tape)
     }
 
@@ -244,7 +281,7 @@ impl Trainer {
     }
 
     fn state(&self) -> State {
-        State::new(&self.main, &self.side, &self.host_calls)
+        State::new(&self.schedule.shape, &self.main, &self.side, &self.host_calls)
     }
 
     fn return_to(&mut self, state: &State) {
@@ -272,11 +309,11 @@ impl Executable for Trainer {
         self.parameters.get_mut(&slot.param()).expect("the slot was checked").write(slot, data)?;
         for rows in &mut self.token_rows {
             if slot == Slot::Weight(rows.table) {
-                *rows = RowsInTable::new(rows.table, rows.rows, &self.parameters);
+                *rows = RowsInTable::new(rows.table, rows.rows, &self.parameters)?;
             } else if slot != Slot::Weight(rows.rows) {
                 continue;
             }
-            rows.refresh(&self.schedule.program, &mut self.parameters)?;
+            rows.refresh(&self.schedule, &mut self.parameters)?;
         }
         Ok(())
     }
@@ -334,7 +371,7 @@ impl Executable for Trainer {
         self.schedule.workload.trains()?;
         self.timed("optimizer", |trainer| {
             let trained = trainer.parameters.values().filter(|parameter| parameter.is_trained());
-            Ok(trained.map(Parameter::gradient_squares).sum::<f64>().sqrt())
+            Ok(trained.map(Parameter::gradient_squares).sum::<Result<f64>>()?.sqrt())
         })
     }
 
@@ -343,8 +380,9 @@ impl Executable for Trainer {
         self.kept = None;
         self.timed("optimizer", |trainer| {
             let Self { schedule, parameters, .. } = trainer;
+            // The work itself waits for the next forward pass, to run beside it.
             for (&id, parameter) in parameters.iter_mut().filter(|(_, it)| it.is_trained()) {
-                parameter.update(&schedule.program.update_of(id, optimizer, update))?;
+                parameter.begin_update(schedule.program.update_of(id, optimizer, update))?;
             }
             trainer.place_token_rows()
         })
@@ -356,6 +394,12 @@ impl Executable for Trainer {
 
     fn restore_state(&mut self, state: &[u8]) -> Result<()> {
         if let Some(state) = State::parse(state) {
+            let trains = self.schedule.workload.optimizer.is_some();
+            if let Some(shape) =
+                state.shape.as_ref().filter(|&shape| trains && *shape != self.schedule.shape)
+            {
+                self.reshape(shape.clone())?;
+            }
             self.return_to(&state);
             self.place_weight_grads(state.weight_grads_on_cpu);
         }

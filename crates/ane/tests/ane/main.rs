@@ -3,8 +3,10 @@
 mod conformance;
 mod deployment;
 mod faults;
+mod long_axes;
 mod planning;
 mod range;
+mod rewrites;
 mod scores;
 mod snapshots;
 mod strides;
@@ -47,9 +49,13 @@ fn accumulated(device: &dyn Device, case: &Case) -> Result<Box<dyn Executable>> 
 /// Checks what [`accumulated`] gave against the interpreter.
 #[track_caller]
 fn assert_right_gradients(actual: &dyn Executable, case: &Case) {
-    let expected = accumulated(&Reference, case).unwrap();
+    assert_same_gradients(actual, &*accumulated(&Reference, case).unwrap(), case);
+}
+
+#[track_caller]
+fn assert_same_gradients(actual: &dyn Executable, expected: &dyn Executable, case: &Case) {
     for (id, param) in case.program.each_param().filter(|(_, param)| param.trainable) {
-        let [actual, expected] = [actual, &*expected]
+        let [actual, expected] = [actual, expected]
             .map(|executable| read_slot(executable, &case.program, Slot::Gradient(id)).unwrap());
         let error = relative_error(&actual, &expected);
         assert!(error < anetrain_conformance::FP16_TOLERANCE, "{} is off by {error}", param.name);

@@ -2,7 +2,8 @@
 
 use anetrain_ane::Form;
 use anetrain_ane_sys::Chip;
-use anetrain_conformance::{Case, Layer, Llama, assemble};
+use anetrain_conformance::{Case, Layer, Llama, assemble, read_slot};
+use anetrain_ir::{Slot, Update};
 
 use crate::{accumulated, assert_right_gradients, strict};
 
@@ -95,4 +96,32 @@ fn small_additions_to_a_huge_channel_survive_until_a_later_layer_takes_it_away()
     }
     case.weights[case.program.embedding.0].chunks_mut(WIDTH).for_each(|row| row[3] = 0.0);
     assert_right_gradients(&*accumulated(&strict(Chip::M4, Form::Fused), &case).unwrap(), &case);
+}
+
+#[test]
+fn an_adapter_on_a_matrix_of_zeros_keeps_its_gradients() {
+    let llama = Llama { lora: Some(3), width: 128, hidden: 160, ..Llama::ALIGNED };
+    for name in ["layers.0.mlp.down", "layers.1.attention.v"] {
+        let mut case = Case::new(name, llama.program());
+        let (id, _) = case.program.each_param().find(|(_, param)| param.name == name).unwrap();
+        case.weights[id.0].fill(0.0);
+        assert_right_gradients(
+            &*accumulated(&strict(Chip::M1, Form::Fused), &case).unwrap(),
+            &case,
+        );
+    }
+}
+
+#[test]
+fn weights_that_an_update_has_spoilt_are_never_handed_out() {
+    let case = Case::new("diverging", Llama::ODD.program());
+    let mut executable = accumulated(&strict(Chip::M4, Form::Fused), &case).unwrap();
+    let update =
+        Update { step: 1, learning_rate: f32::INFINITY, weight_decay: 0.0, gradient_scale: 1.0 };
+    // The update itself runs beside the next forward pass.
+    let stepped = executable.update(&update).and_then(|()| executable.evaluate(&case.batch(1)));
+    assert!(stepped.unwrap_err().to_string().contains("no longer finite"));
+    for (id, _) in case.program.each_param() {
+        assert!(read_slot(&*executable, &case.program, Slot::Weight(id)).is_err());
+    }
 }

@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anetrain::events::Placement;
-use anetrain::{Device, DeviceKind, Model, Plan};
+use anetrain::{Device, DeviceKind, Estimate, Model, Plan};
 use anetrain_events::size;
 use serde_json::{Map, Value, json};
 
 use super::options::{ModelArgs, TrainingArgs};
 use super::{Common, Failure, Outcome, output};
 
-/// Show a run's programs, where they run and the memory they need. It compiles and runs nothing
+/// Show a run's programs, where they run, their memory and their estimated time. It compiles and runs nothing
 #[derive(Debug, clap::Args)]
 #[command(after_help = "With no Neural Engine, `auto` and `ane` plan for an M4.\n\nExample:\n  \
                         anetrain plan --model stories110m --batch 8 --seq 256 --emit mil")]
@@ -104,7 +104,45 @@ fn as_json(plan: &Plan, device: &str) -> Value {
         "seq": plan.seq,
         "placement": plan.placement,
         "memory": memory,
+        "estimated_ms": plan.estimate.as_ref().map(|estimate| estimate.engine_ms),
+        "estimate": plan.estimate.as_ref().map(estimate_as_json),
     })
+}
+
+fn estimate_as_json(estimate: &Estimate) -> Value {
+    fn object(rows: &[(impl AsRef<str>, f64)]) -> Map<String, Value> {
+        rows.iter().map(|(name, ms)| (name.as_ref().into(), (*ms).into())).collect()
+    }
+    json!({
+        "chip": "m4",
+        "ms_by_program": object(&estimate.ms_by_program),
+        "ms_by_kind": object(&estimate.ms_by_kind),
+        "host_ms_by_pass": object(&estimate.host_ms_by_pass),
+        "step_ms": estimate.step_ms,
+    })
+}
+
+/// `width` is that of the column of names.
+fn print_estimate(estimate: &Estimate, tokens: usize, width: usize) {
+    fn table(title: &str, rows: &[(impl AsRef<str>, f64)], total: f64, width: usize) {
+        output::line(format_args!("\n{title:width$}  estimated ms   share"));
+        for (name, ms) in rows.iter().filter(|(_, ms)| *ms > 0.0) {
+            let (name, share) = (name.as_ref(), 100.0 * ms / total);
+            output::line(format_args!("{name:width$}  {ms:12.1}  {share:5.1}%"));
+        }
+    }
+    let Estimate { engine_ms, step_ms, .. } = *estimate;
+    output::line("\nThe times below are a cost model's estimate for an M4. None was measured.");
+    table("program", &estimate.ms_by_program, engine_ms, width);
+    table("kind of op", &estimate.ms_by_kind, engine_ms, width);
+    table("host's pass", &estimate.host_ms_by_pass, step_ms, width);
+    let rate = |ms: f64| tokens as f64 / ms * 1e3;
+    output::line(format_args!(
+        "\nEstimated: {engine_ms:.1} ms on the engine, or {:.0} tokens/s.\n\
+         With the host's work that does not overlap, a step takes {step_ms:.1} ms, or {:.0} tokens/s.",
+        rate(engine_ms),
+        rate(step_ms)
+    ));
 }
 
 fn print(plan: &Plan, device: &str) {
@@ -130,4 +168,5 @@ fn print(plan: &Plan, device: &str) {
     for (purpose, bytes) in plan.memory.iter().chain([&("total", total_memory(plan))]) {
         output::line(format_args!("{purpose:width$}  {:>10}", size(*bytes)));
     }
+    plan.estimate.iter().for_each(|estimate| print_estimate(estimate, batch * seq, width));
 }

@@ -6,7 +6,7 @@ use super::{Action, Callee, Schedule, Step, ValueId};
 use crate::{Function, Type, Value, passes};
 
 /// Which activations share memory, from [`Schedule::place`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Buffers {
     /// The type of each buffer.
     pub types: Vec<Type>,

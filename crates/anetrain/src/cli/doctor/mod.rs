@@ -6,7 +6,7 @@ mod table;
 
 use std::path::{Path, PathBuf};
 
-use anetrain::diagnostics::inner_device;
+use anetrain::diagnostics::{inner_device, over_driver, with_cost_model};
 use anetrain::{Device, DeviceKind, DeviceOptions};
 use anetrain_ane_sys::{Driver, apple};
 use anetrain_probes::bench::Suite;
@@ -20,7 +20,7 @@ use super::{Common, Failure, Outcome, output};
 /// Test this machine, and print a report to paste into a bug report
 ///
 /// It runs a probe for each hardware rule, marks where the Neural Engine differs from the
-/// simulator, checks a small model's gradients, and times a few steps. The report holds no name,
+/// simulator, checks a small model's gradients, and times a few steps beside their estimate. The report holds no name,
 /// path or serial number.
 #[derive(Debug, clap::Args)]
 #[command(
@@ -67,7 +67,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     };
     // With one driver for all, nothing more is asked of an engine that has stalled (R53).
     let device = match &driver {
-        Some(driver) => anetrain::diagnostics::over_driver(driver.clone(), kind, &strict),
+        Some(driver) => over_driver(driver.clone(), kind, &strict),
         None => Device::with_options(kind, &strict)?,
     };
     let cpu = Device::new(DeviceKind::CPU)?;
@@ -75,9 +75,19 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     output::note("Checking gradients...");
     let gradients = check_gradients(&device, &cpu, driver.is_some());
     // The time of wrong numbers means nothing, and larger programs would only fail too (R46).
+    let cost_model = driver.as_deref().filter(|_| gradients.passed()).map(|driver| {
+        output::note("Measuring the cost model's constants...");
+        Attempt::from(anetrain_probes::measure_cost_model(driver))
+    });
+    let calibrated = match (&driver, &cost_model) {
+        (Some(driver), Some(Attempt::Done(model))) => {
+            Some(over_driver(driver.clone(), kind, &with_cost_model(*model)))
+        }
+        _ => None,
+    };
     let speed = gradients.passed().then(|| {
         output::note("Timing a few steps...");
-        time_steps(&device, &cpu).into()
+        time_steps(&device, &cpu, calibrated.as_ref()).into()
     });
     let probes: Vec<Finding> = driver.as_deref().map_or_else(Vec::new, |driver| {
         output::note("Running the probes...");
@@ -100,6 +110,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         differences: probes.iter().filter(|finding| finding.differs).count(),
         probes,
         gradients,
+        cost_model,
         speed,
         benchmarks,
     };
@@ -157,7 +168,12 @@ fn check_gradients(device: &Device, cpu: &Device, in_fp16: bool) -> Gradients {
     Gradients { against, result: check.into() }
 }
 
-fn time_steps(device: &Device, cpu: &Device) -> anetrain_ir::Result<Speed> {
+/// `calibrated` is `device` with the constants that were measured on it.
+fn time_steps(
+    device: &Device,
+    cpu: &Device,
+    calibrated: Option<&Device>,
+) -> anetrain_ir::Result<Speed> {
     // Small models flatter the CPU, as each call of the Neural Engine has a fixed cost.
     let (model, batch, seq) = match device.kind() {
         DeviceKind::ANE => ("stories42m", 4, 256),
@@ -171,5 +187,9 @@ fn time_steps(device: &Device, cpu: &Device) -> anetrain_ir::Result<Speed> {
     let faster = device_ms
         .filter(|_| !device.is_simulated())
         .map(|ms| if ms < cpu_ms { device.kind() } else { DeviceKind::CPU }.to_string());
-    Ok(Speed { model, batch, seq, cpu_ms, device_ms, faster })
+    let estimate = |device: Option<&Device>| {
+        device.map_or(Ok(None), |device| specimen.estimate_step(inner_device(device)))
+    };
+    let (estimated_ms, estimated_m4_ms) = (estimate(calibrated)?, estimate(Some(device))?);
+    Ok(Speed { model, batch, seq, cpu_ms, device_ms, estimated_ms, estimated_m4_ms, faster })
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anetrain_ane_sys::apple::{Selector, Survey};
 use anetrain_ane_sys::{Driver, DriverError};
+use anetrain_cost::CostModel;
 use anetrain_probes::Finding;
 use anetrain_probes::training::GradientCheck;
 use serde::Serialize;
@@ -22,6 +23,8 @@ pub struct Report {
     pub differences: usize,
     pub probes: Vec<Finding>,
     pub gradients: Gradients,
+    /// The constants of this engine. `None` on another device, or after a failed gradient check.
+    pub cost_model: Option<Attempt<CostModel>>,
     /// `None` after a failed gradient check.
     pub speed: Option<Attempt<Speed>>,
     /// Only in a report for a file, and unless the gradient check or a probe failed.
@@ -88,8 +91,8 @@ pub enum Attempt<T> {
     Failed { error: String },
 }
 
-impl<T> From<anetrain_ir::Result<T>> for Attempt<T> {
-    fn from(result: anetrain_ir::Result<T>) -> Self {
+impl<T, E: ToString> From<Result<T, E>> for Attempt<T> {
+    fn from(result: Result<T, E>) -> Self {
         result.map_or_else(|error| Self::Failed { error: error.to_string() }, Self::Done)
     }
 }
@@ -116,6 +119,9 @@ pub struct Speed {
     pub cpu_ms: f64,
     /// `None` if the device is the CPU.
     pub device_ms: Option<f64>,
+    /// What the cost model expects with the measured constants, and with its own for an M4.
+    pub estimated_ms: Option<f64>,
+    pub estimated_m4_ms: Option<f64>,
     /// `None` too for the simulator, whose time is not the hardware's.
     pub faster: Option<String>,
 }

@@ -1,5 +1,6 @@
 //! `doctor`'s report as plain text.
 
+use anetrain_cost::CostModel;
 use anetrain_probes::training::GradientCheck;
 use anetrain_probes::{Finding, Observation, Verdict};
 
@@ -11,6 +12,7 @@ pub fn render(report: &Report) -> String {
         selectors(&report.neural_engine),
         probes(report),
         gradients(&report.device, &report.gradients),
+        report.cost_model.as_ref().map(|it| cost_model(report, it)).unwrap_or_default(),
         report.speed.as_ref().map(|it| speed(report, it)).unwrap_or_default(),
         conclusion(report),
     ];
@@ -96,15 +98,45 @@ fn gradients(device: &str, Gradients { against, result }: &Gradients) -> Vec<Str
     lines
 }
 
-fn speed(report: &Report, speed: &Attempt<Speed>) -> Vec<String> {
-    let Speed { model, batch, seq, cpu_ms, device_ms, faster } = match speed {
-        Attempt::Done(speed) => speed,
-        Attempt::Failed { error } => return vec![format!("Timing a step FAILED: {error}")],
+fn cost_model(report: &Report, measured: &Attempt<CostModel>) -> Vec<String> {
+    let measured = match measured {
+        Attempt::Done(model) => model,
+        Attempt::Failed { error } => {
+            return vec![format!("The cost model's constants were not measured: {error}")];
+        }
     };
+    let row = |name: &str, unit: &str, of: fn(&CostModel) -> f64| {
+        format!("  {name:<18} {:>9.3} {:>9.3} {unit}", of(measured), of(&CostModel::CENTRAL))
+    };
+    let label = if report.simulated { " (the simulator's, not the hardware's)" } else { "" };
+    vec![
+        format!("The cost model's constants{label}"),
+        format!("  {:<18} {:>9} {:>9}", "", "measured", "assumed"),
+        row("a call", "ms", |it| it.call_seconds * 1e3),
+        row("products", "TFLOPS", |it| it.flops_per_second / 1e12),
+        row("main memory", "GB/s", |it| it.memory_bytes_per_second / 1e9),
+        row("on the chip", "GB/s", |it| it.on_chip_bytes_per_second / 1e9),
+        row("a copy on the host", "GB/s", |it| it.host_bytes_per_second / 1e9),
+        format!("  {:<18} {:>9} {:>9}", "ops fuse", measured.fuses, CostModel::CENTRAL.fuses),
+    ]
+}
+
+fn speed(report: &Report, speed: &Attempt<Speed>) -> Vec<String> {
+    let Speed { model, batch, seq, cpu_ms, device_ms, estimated_ms, estimated_m4_ms, faster } =
+        match speed {
+            Attempt::Done(speed) => speed,
+            Attempt::Failed { error } => return vec![format!("Timing a step FAILED: {error}")],
+        };
     let label = if report.simulated { " (the simulator's time, not the hardware's)" } else { "" };
     let mut lines =
         vec![format!("A step of {model} at {batch} x {seq}"), format!("  cpu {cpu_ms:.1} ms")];
     lines.extend(device_ms.map(|ms| format!("  {} {ms:.1} ms{label}", report.device)));
+    lines.extend(
+        estimated_ms.map(|ms| format!("  estimated {ms:.1} ms, with the measured constants")),
+    );
+    lines.extend(
+        estimated_m4_ms.map(|ms| format!("  estimated {ms:.1} ms, with those assumed for an M4")),
+    );
     let advice = faster.as_ref().map(|name| format!("  --device {name} is faster at this size."));
     lines.extend(advice);
     lines

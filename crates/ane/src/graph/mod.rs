@@ -1,11 +1,15 @@
 //! The fp16 dataflow graph between the IR and MIL, on which the passes work.
 //!
-//! Every tensor has rank 4, and a last axis that is 1 or a multiple of [`ALIGN`].
+//! Every tensor has rank 4. At a port, its last axis is 1 or a multiple of [`ALIGN`].
+
+mod matrix;
 
 use std::fmt;
 use std::sync::Arc;
 
 use half::f16;
+
+pub use matrix::{FULL_RATE_DEPTH, Matrices, Product, matrix_shape};
 
 /// Port widths and contractions are padded to this many elements (R4, R14).
 pub const ALIGN: usize = 32;
@@ -33,6 +37,7 @@ pub enum Binary {
     Add,
     Sub,
     Mul,
+    Div,
     Pow,
     Maximum,
 }
@@ -53,8 +58,14 @@ pub enum Kind {
     /// Elementwise, with broadcasting.
     Binary(Binary),
     Abs,
-    /// Built from `exp`. The engine's own is a coarse table, which never reaches zero (R40).
-    Sigmoid,
+    /// `1 + exp(x)`, or minus that.
+    OnePlusExp {
+        negated: bool,
+    },
+    /// `exp(x - y)`, where `y` broadcasts.
+    ExpOfDifference,
+    /// Of whole numbers, centres and radii: one where a number is outside the radius, else zero.
+    Outside,
     Softmax(usize),
     Sum(Vec<usize>),
     Max(Vec<usize>),
@@ -68,8 +79,8 @@ pub enum Kind {
     Transpose([usize; 4]),
     /// Starts here, and has the node's shape.
     Slice([usize; 4]),
-    /// Joins its arguments along the channels.
-    Concat,
+    /// Joins its arguments along an axis.
+    Concat(usize),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -131,6 +142,16 @@ impl Graph {
         self.binary(Binary::Mul, a, b)
     }
 
+    /// `earlier op next`, or `next` alone.
+    pub fn join_with(&mut self, op: Binary, earlier: Option<Id>, next: Id) -> Id {
+        earlier.map_or(next, |earlier| self.binary(op, earlier, next))
+    }
+
+    /// Joins at least one tensor by `op`, from left to right.
+    pub fn fold(&mut self, op: Binary, all: &[Id]) -> Id {
+        all[1..].iter().fold(all[0], |earlier, &next| self.binary(op, earlier, next))
+    }
+
     /// An op whose result has the shape of its one argument.
     pub fn map(&mut self, kind: Kind, x: Id) -> Id {
         self.push(kind, &[x], self.shape(x))
@@ -176,7 +197,13 @@ impl Graph {
     }
 
     pub fn slice(&mut self, x: Id, begin: [usize; 4], shape: Shape) -> Id {
-        self.push(Kind::Slice(begin), &[x], shape)
+        if self.shape(x) == shape { x } else { self.push(Kind::Slice(begin), &[x], shape) }
+    }
+
+    pub fn concat(&mut self, parts: &[Id], axis: usize) -> Id {
+        let mut shape = self.shape(parts[0]);
+        shape[axis] = parts.iter().map(|&part| self.shape(part)[axis]).sum();
+        if let [only] = *parts { only } else { self.push(Kind::Concat(axis), parts, shape) }
     }
 
     /// A copy with only what `outputs` need, so no dead op reaches the compiler (R25).

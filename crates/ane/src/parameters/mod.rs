@@ -2,7 +2,10 @@
 //!
 //! A step makes two passes over them. One widens, unscales and sums each fp16 gradient and takes
 //! its norm. The other updates the weights and rewrites their fp16 surfaces. Both work in blocks
-//! that stay in cache.
+//! that stay in cache, and both run beside the engine: the sums beside the backward pass, and the
+//! update beside the next forward pass.
+
+mod halves;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -15,29 +18,12 @@ use anetrain_kernels::sum_of_squares;
 use half::f16;
 use rayon::prelude::*;
 
-use crate::buffer::{ScaledBuffer, add_widened, amax_of, narrow};
+use crate::buffer::{ScaledBuffer, add_widened};
 use crate::engine::Engine;
 use crate::graph::padded;
-use crate::scaling::{MATRIX_TARGET, Scale, WEIGHT_TARGET};
 use crate::sharding::{Sharding, is_table};
-
-/// Elements in a block: its weights, gradients and moments together fill 128 kB.
-const BLOCK: usize = 8192;
-
-impl Sharding {
-    /// The elements of one block: in the master, and in a surface.
-    fn block(self) -> (usize, usize) {
-        let rows = BLOCK.div_ceil(self.columns);
-        (rows * self.columns, rows * padded(self.columns))
-    }
-
-    /// Narrows whole rows into a surface, and returns the bits of their amax, which order as it does.
-    fn store(self, values: &[f32], factor: f32, into: &mut [f16]) -> u32 {
-        let rows = values.chunks(self.columns).zip(into.chunks_mut(padded(self.columns)));
-        rows.for_each(|(row, into)| narrow(row, factor, into));
-        amax_of(values).to_bits()
-    }
-}
+use halves::Magnitudes;
+pub use halves::weight_scale;
 
 /// All but those that are compiled in.
 pub type Parameters = BTreeMap<ParamId, Parameter>;
@@ -45,14 +31,22 @@ pub type Parameters = BTreeMap<ParamId, Parameter>;
 pub struct Parameter {
     param: Param,
     sharding: Sharding,
-    /// The power of two under which its largest magnitude is stored.
-    target: i32,
-    pub shards: Vec<ScaledBuffer>,
+    is_table: bool,
+    /// The forward pass reads these beside the thread that updates them. This lock is taken first.
+    weights: Mutex<CurrentWeights>,
+    /// `None` for a frozen parameter. Both lanes of the backward pass reach it, so it has a lock.
+    training: Option<Mutex<Training>>,
+}
+
+struct CurrentWeights {
+    shards: Vec<ScaledBuffer>,
     /// Empty for a frozen matrix, which lives only in fp16. Attention on the host needs a large bias
     /// in full.
     master: Vec<f32>,
-    /// `None` for a frozen parameter. Both lanes of the backward pass reach it, so it has a lock.
-    training: Option<Mutex<Training>>,
+    /// An update that is yet to be made. Whoever first needs the parameter makes it.
+    due: Option<Update>,
+    /// Why the last update left the weights unusable.
+    failure: Option<String>,
 }
 
 struct Training {
@@ -78,7 +72,8 @@ impl Parameter {
         let shards = (0..sharding.count()).map(shard).collect::<Result<_>>()?;
         let is_kept = training.is_some() || matches!(param.ty, Type::Vector(_));
         let master = vec![0.0; if is_kept { param.elements() } else { 0 }];
-        Ok(Self { param: param.clone(), sharding, target: WEIGHT_TARGET, shards, master, training })
+        let weights = Mutex::new(CurrentWeights { shards, master, due: None, failure: None });
+        Ok(Self { param: param.clone(), sharding, is_table: false, weights, training })
     }
 
     /// A parameter with its first value.
@@ -86,16 +81,24 @@ impl Parameter {
         engine: &Engine,
         program: &Program,
         id: ParamId,
+        sharding: Sharding,
         weights: &dyn Weights,
         optimizer: Option<Optimizer>,
     ) -> Result<Self> {
-        let mut parameter =
-            Self::new(engine, program.param(id), Sharding::of(program, id), optimizer)?;
-        if matches!(parameter.param.ty, Type::Matrix(..)) && !is_table(program, id) {
-            parameter.target = MATRIX_TARGET;
-        }
+        let mut parameter = Self::new(engine, program.param(id), sharding, optimizer)?;
+        parameter.is_table = is_table(program, id);
         parameter.write(Slot::Weight(id), &weights.values(id, program.param(id))?)?;
         Ok(parameter)
+    }
+
+    /// The surfaces, once any update has been made.
+    pub fn shards(&self) -> Result<Vec<ScaledBuffer>> {
+        Ok(self.current_weights()?.shards.clone())
+    }
+
+    /// The surfaces of a parameter that does not train.
+    pub fn frozen_shards(&mut self) -> &mut [ScaledBuffer] {
+        &mut self.weights.get_mut().unwrap_or_else(PoisonError::into_inner).shards
     }
 
     pub fn is_trained(&self) -> bool {
@@ -104,15 +107,20 @@ impl Parameter {
 
     /// `slot` has passed [`Slot::check`].
     pub fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
+        let mut weights = self.lock_weights();
+        self.make_update(&mut weights);
         match slot {
             Slot::Weight(_) => {
-                for (index, shard) in self.shards.iter_mut().enumerate() {
+                for (index, shard) in weights.shards.iter_mut().enumerate() {
                     let values = &data[self.sharding.elements_of(index)];
-                    shard.scale = weight_scale(&self.param, self.target, amax_of(values))?;
-                    rewrite(self.sharding, values, shard)?;
+                    let blocks = values.par_chunks(self.sharding.block().0).map(Magnitudes::of);
+                    shard.scale = Magnitudes::of_blocks(blocks.collect())
+                        .scale(&self.param, self.is_table)?;
+                    self.sharding.rewrite(values, shard)?;
                 }
-                let kept = self.master.len();
-                self.master.copy_from_slice(&data[..kept]);
+                let kept = weights.master.len();
+                weights.master.copy_from_slice(&data[..kept]);
+                weights.failure = None;
             }
             Slot::Gradient(_) => {
                 let mut training = self.lock();
@@ -126,6 +134,7 @@ impl Parameter {
 
     /// `slot` has passed [`Slot::check`].
     pub fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
+        self.finish_update()?;
         match slot {
             Slot::Weight(_) => return self.read_rows(0..self.sharding.rows, into),
             Slot::Gradient(_) => {
@@ -139,11 +148,12 @@ impl Parameter {
     /// Copies rows of the weight into consecutive rows of `into`.
     fn read_rows(&self, rows: impl IntoIterator<Item = usize>, into: &mut [f32]) -> Result<()> {
         let Sharding { columns, shard_rows, .. } = self.sharding;
+        let weights = self.current_weights()?;
         for (row, into) in rows.into_iter().zip(into.chunks_mut(columns)) {
-            if !self.master.is_empty() {
-                into.copy_from_slice(&self.master[row * columns..][..columns]);
+            if !weights.master.is_empty() {
+                into.copy_from_slice(&weights.master[row * columns..][..columns]);
             } else {
-                let ScaledBuffer { buffer, scale } = &self.shards[row / shard_rows];
+                let ScaledBuffer { buffer, scale } = &weights.shards[row / shard_rows];
                 into.fill(0.0);
                 let start = row % shard_rows * buffer.stride();
                 buffer.read(|data| add_widened(&data[start..], scale.factor().recip(), into))?;
@@ -221,7 +231,8 @@ impl Parameter {
         Box::new(LentGradient(self))
     }
 
-    pub fn gradient_squares(&self) -> f64 {
+    pub fn gradient_squares(&self) -> Result<f64> {
+        self.finish_update()?;
         let gradient = self.lock();
         let of_shard = |(shard, status): (usize, &GradientStatus)| match *status {
             GradientStatus::Stale => 0.0,
@@ -232,35 +243,63 @@ impl Parameter {
                 blocks.map(sum_of_squares).collect::<Vec<_>>().iter().sum()
             }
         };
-        gradient.status.iter().enumerate().map(of_shard).sum()
+        Ok(gradient.status.iter().enumerate().map(of_shard).sum())
     }
 
-    pub fn update(&mut self, update: &Update) -> Result<()> {
-        drop(self.current_gradient());
-        let training = self.training.as_mut().expect("the parameter trains");
-        let Training { buffers, status } =
-            training.get_mut().unwrap_or_else(PoisonError::into_inner);
+    /// Notes an update, which [`Parameter::finish_update`] or the parameter's next use makes.
+    pub fn begin_update(&mut self, update: Update) -> Result<()> {
+        self.current_weights()?.due = Some(update);
+        Ok(())
+    }
+
+    pub fn has_update_due(&self) -> bool {
+        self.lock_weights().due.is_some()
+    }
+
+    pub fn finish_update(&self) -> Result<()> {
+        self.current_weights().map(drop)
+    }
+
+    fn lock_weights(&self) -> MutexGuard<'_, CurrentWeights> {
+        self.weights.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn current_weights(&self) -> Result<MutexGuard<'_, CurrentWeights>> {
+        let mut weights = self.lock_weights();
+        self.make_update(&mut weights);
+        weights.failure.clone().map_or(Ok(weights), |failure| Err(Error::Numeric(failure)))
+    }
+
+    /// A failure is kept, so that no later read can hand out or save the spoilt weights.
+    fn make_update(&self, weights: &mut CurrentWeights) {
+        if let Some(update) = weights.due.take() {
+            weights.failure = self.step(weights, &update).err().map(|error| error.to_string());
+        }
+    }
+
+    fn step(&self, weights: &mut CurrentWeights, update: &Update) -> Result<()> {
+        let mut training = self.current_gradient();
+        training.status.fill(GradientStatus::Stale);
         let (sharding, decays) = (self.sharding, matches!(self.param.ty, Type::Matrix(..)));
-        let (block, stored_block) = sharding.block();
-        for (index, shard) in self.shards.iter_mut().enumerate() {
+        let (buffers, (block, stored_block)) = (&training.buffers, sharding.block());
+        for (index, shard) in weights.shards.iter_mut().enumerate() {
             let (elements, factor) = (sharding.elements_of(index), shard.scale.factor());
-            let weights = &mut self.master[elements.clone()];
-            let step = |(index, (weights, into)): (usize, (&mut [f32], &mut [f16]))| {
+            let master = &mut weights.master[elements.clone()];
+            let step = |(index, (master, into)): (usize, (&mut [f32], &mut [f16]))| {
                 // SAFETY: each task has its own block.
-                unsafe { buffers.step(update, decays, elements.start + index * block, weights) };
-                sharding.store(weights, factor, into)
+                unsafe { buffers.step(update, decays, elements.start + index * block, master) };
+                sharding.store(master, factor, into);
+                Magnitudes::of(master)
             };
-            let amax = shard.buffer.write(|data| {
-                let blocks = weights.par_chunks_mut(block).zip(data.par_chunks_mut(stored_block));
-                blocks.enumerate().map(step).max()
+            let blocks = shard.buffer.write(|data| {
+                let blocks = master.par_chunks_mut(block).zip(data.par_chunks_mut(stored_block));
+                blocks.enumerate().map(step).collect()
             })?;
-            // The scale depends only on the weights, so that a resumed run finds the same one.
-            let scale = weight_scale(&self.param, self.target, f32::from_bits(amax.unwrap_or(0)))?;
+            let scale = Magnitudes::of_blocks(blocks).scale(&self.param, self.is_table)?;
             if std::mem::replace(&mut shard.scale, scale).exponent != scale.exponent {
-                rewrite(sharding, weights, shard)?;
+                sharding.rewrite(master, shard)?;
             }
         }
-        status.fill(GradientStatus::Stale);
         Ok(())
     }
 
@@ -295,19 +334,4 @@ impl Loan for LentGradient<'_> {
         gradient.buffers.buffer_mut(GRADIENT)[start..][..from.len()].copy_from_slice(from);
         gradient.status.fill(GradientStatus::Unmeasured);
     }
-}
-
-pub fn weight_scale(param: &Param, target: i32, amax: f32) -> Result<Scale> {
-    if !amax.is_finite() {
-        return Err(Error::Numeric(format!("{} is no longer finite; lower --lr", param.name)));
-    }
-    Ok(Scale::fitting(amax, target))
-}
-
-fn rewrite(sharding: Sharding, values: &[f32], shard: &ScaledBuffer) -> Result<()> {
-    let ((block, stored_block), factor) = (sharding.block(), shard.scale.factor());
-    shard.buffer.write(|data| {
-        let blocks = values.par_chunks(block).zip(data.par_chunks_mut(stored_block));
-        blocks.for_each(|(values, into)| _ = sharding.store(values, factor, into));
-    })
 }

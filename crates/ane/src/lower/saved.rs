@@ -1,0 +1,113 @@
+//! Tensors that a forward kernel has anyway, and saves so that later kernels need not make them again.
+
+use anetrain_ir::{Function, Fused, Heads, Op, Type, Value};
+
+use super::heads::by_token_shape;
+use super::ports::{Geometry, Span, port_shape};
+use crate::graph::{Shape, padded};
+
+/// A tensor that follows from some values of a function, and is not itself one of them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Saved<V> {
+    pub kind: SavedKind,
+    pub of: Vec<V>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SavedKind {
+    /// Of a norm's input: each run of `size` channels over its length. It is never scaled.
+    Unit {
+        size: usize,
+        epsilon: f32,
+    },
+    /// Likewise: one over each run's root mean square.
+    InverseRms {
+        size: usize,
+        epsilon: f32,
+    },
+    /// Of SwiGLU's gate and up: its result.
+    Gated,
+    /// The slopes of that result, in the gate and in up.
+    GateSlope,
+    UpSlope,
+    /// Of attention's operands, token by token. Queries, which are divided by the root of the head
+    /// size, and keys are at their true size.
+    Queries(Heads),
+    Keys(Heads),
+    Values(Heads),
+}
+
+impl<V: Copy> Saved<V> {
+    pub fn new(kind: SavedKind, of: &[V]) -> Self {
+        Self { kind, of: of.to_vec() }
+    }
+
+    pub fn try_map<W>(&self, map: impl Fn(V) -> Option<W>) -> Option<Saved<W>> {
+        Some(Saved {
+            kind: self.kind,
+            of: self.of.iter().copied().map(map).collect::<Option<_>>()?,
+        })
+    }
+}
+
+impl Saved<Value> {
+    /// What the lowering of `op` can use in place of its operands.
+    pub fn useful_to(function: &Function, op: &Op) -> Vec<Self> {
+        use SavedKind::*;
+        let size_of = |gain| function.ty(gain).width();
+        match *op {
+            Op::RmsNorm { x, gain, epsilon } => {
+                vec![Self::new(Unit { size: size_of(gain), epsilon }, &[x])]
+            }
+            Op::RmsNormGainGrad { x, size, epsilon, .. } => {
+                vec![Self::new(Unit { size, epsilon }, &[x])]
+            }
+            Op::RmsNormInputGrad { x, gain, epsilon, .. } => {
+                let size = size_of(gain);
+                let kinds = [Unit { size, epsilon }, InverseRms { size, epsilon }];
+                kinds.map(|kind| Self::new(kind, &[x])).into()
+            }
+            Op::Fused { kind: Fused::SwiGlu, ref operands } => vec![Self::new(Gated, operands)],
+            Op::FusedGrad { kind: Fused::SwiGlu, ref operands, .. } => {
+                [GateSlope, UpSlope].map(|kind| Self::new(kind, operands)).into()
+            }
+            Op::Attention { q, k, v, heads } | Op::AttentionGrad { q, k, v, heads, .. } => {
+                let parts = [(Queries(heads), q), (Keys(heads), k), (Values(heads), v)];
+                parts.map(|(kind, of)| Self::new(kind, &[of])).into()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl SavedKind {
+    /// Whether it has an activation's layout and meaning, so that a layer on the host can give it.
+    pub fn is_activation(self) -> bool {
+        matches!(self, Self::Unit { .. } | Self::Gated)
+    }
+
+    /// An activation with room for it, if its first value has `width` channels.
+    pub fn room(self, width: usize) -> Type {
+        Type::Activation(match self {
+            Self::InverseRms { size, .. } => width / size,
+            Self::Unit { .. } | Self::Gated | Self::GateSlope | Self::UpSlope => width,
+            Self::Queries(heads) | Self::Keys(heads) | Self::Values(heads) => {
+                width / heads.size * padded(heads.size)
+            }
+        })
+    }
+
+    pub fn shape_and_span(self, width: usize, geometry: Geometry) -> (Shape, Span) {
+        match self {
+            Self::InverseRms { size, .. } => {
+                ([1, width / size, 1, geometry.tokens()], Span::Columns)
+            }
+            Self::Unit { .. } | Self::Gated | Self::GateSlope | Self::UpSlope => {
+                (port_shape(Type::Activation(width), geometry), Span::Columns)
+            }
+            Self::Queries(heads) | Self::Keys(heads) | Self::Values(heads) => {
+                (by_token_shape(width, heads, geometry), Span::Rows)
+            }
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! Lowers a function's values on demand, from its results backwards.
+//!
+//! So each op can look at the ops that make its operands, and take their work into its own. What
+//! nothing asks for, such as a norm whose result was saved, is never lowered.
+
+use anetrain_ir::{Function, Fused, Heads, Op, Value};
+
+use super::attention::Operands;
+use super::norm::Runs;
+use super::ports::Turn;
+use super::saved::{Saved, SavedKind};
+use super::scaled::{Lowering, ScaledNode};
+use super::sum_of_products::Term;
+use crate::constants::ConstantWeight;
+use crate::scaling::{Exponent, TARGET};
+
+pub struct Walk<'a> {
+    pub lowering: Lowering,
+    function: &'a Function,
+    /// The function's last inputs.
+    constants: &'a [ConstantWeight],
+    /// By value: its tensor, and a factor that it is yet to be multiplied by.
+    values: Vec<Option<(ScaledNode, f32)>>,
+    saved: Vec<(Saved<Value>, ScaledNode)>,
+}
+
+impl<'a> Walk<'a> {
+    /// Declares the function's other inputs as the first operands.
+    pub fn new(
+        mut lowering: Lowering,
+        function: &'a Function,
+        constants: &'a [ConstantWeight],
+    ) -> Self {
+        let mut values = vec![None; function.value_count()];
+        for &input in &function.inputs()[..function.inputs().len() - constants.len()] {
+            values[input.index()] =
+                Some((lowering.operand(input.index(), function.ty(input)), 1.0));
+        }
+        Self { lowering, function, constants, values, saved: Vec::new() }
+    }
+
+    /// Declares the operand that holds `saved`.
+    pub fn take_saved(&mut self, index: usize, saved: Saved<Value>) {
+        let (lowering, width) = (&mut self.lowering, self.function.ty(saved.of[0]).width());
+        let (shape, span) = saved.kind.shape_and_span(width, lowering.geometry);
+        let node = match saved.kind {
+            SavedKind::Unit { size, .. } | SavedKind::Queries(Heads { size, .. }) => {
+                let probe = (3.0 / size as f32).sqrt();
+                lowering.true_size_operand(index, shape, span, -probe..probe)
+            }
+            SavedKind::Keys(_) => lowering.true_size_operand(index, shape, span, -1.0..1.0),
+            _ => lowering.scaled_operand(index, shape, span, -1.0..1.0),
+        };
+        self.saved.push((saved, node));
+    }
+
+    /// Lowers the first result of a residual function with a remainder, which comes in as the operand
+    /// with this index. Returns the next remainder.
+    pub fn residual_sum(&mut self, index: usize) -> ScaledNode {
+        let (input, output) = (self.function.inputs()[0], self.function.outputs()[0]);
+        let Some(&Op::Add(a, b)) = self.function.maker(output) else { unreachable!("no residual") };
+        let mut remainder = self.lowering.remainder_operand(index, self.function.ty(input));
+        let (hidden, addend) = (self.value(input), self.value(if a == input { b } else { a }));
+        let sum = self.lowering.add_with_remainder(&hidden, &addend, &mut remainder);
+        self.values[output.index()] = Some((sum, 1.0));
+        remainder
+    }
+
+    pub fn value(&mut self, value: Value) -> ScaledNode {
+        let (node, factor) = self.unmultiplied(value);
+        if factor == 1.0 {
+            return node;
+        }
+        let scaled = self.lowering.scale(&node, factor);
+        self.values[value.index()] = Some((scaled.clone(), 1.0));
+        scaled
+    }
+
+    /// A tensor and a factor whose product is the value, for ops that multiply by a factor anyway.
+    fn unmultiplied(&mut self, value: Value) -> (ScaledNode, f32) {
+        if self.values[value.index()].is_none() {
+            let function = self.function;
+            match function.nodes().iter().find(|node| node.results.contains(&value)) {
+                Some(node) => {
+                    let results = self.op(&node.op, node.results[0]);
+                    for (value, result) in node.results.iter().zip(results) {
+                        self.values[value.index()] = Some(result);
+                    }
+                }
+                None => {
+                    let index = value.index() + self.constants.len() - function.inputs().len();
+                    let constant =
+                        self.lowering.constant(&self.constants[index], function.ty(value));
+                    self.values[value.index()] = Some((constant, 1.0));
+                }
+            }
+        }
+        self.values[value.index()].clone().expect("just lowered")
+    }
+
+    fn width(&self, value: Value) -> usize {
+        self.function.ty(value).width()
+    }
+
+    fn op(&mut self, op: &Op, result: Value) -> Vec<(ScaledNode, f32)> {
+        let saved = Saved::useful_to(self.function, op);
+        let saved: Vec<ScaledNode> = saved.into_iter().map(|saved| self.saved(saved)).collect();
+        let node = match *op {
+            Op::Add(a, b) => self.sum([a, b]),
+            Op::AddBias { x: a, bias: b } => self.binary([a, b], Lowering::add),
+            Op::Mul(a, b) => self.binary([a, b], Lowering::mul),
+            Op::Glu { x, gate } => self.binary([x, gate], Lowering::glu),
+            Op::Scale { x, factor } => {
+                let (x, earlier) = self.unmultiplied(x);
+                return vec![(x, earlier * factor)];
+            }
+            Op::Fused { kind: Fused::SwiGlu, .. } => saved[0].clone(),
+            Op::FusedGrad { kind: Fused::SwiGlu, dy, .. } => {
+                let dy = self.value(dy);
+                let gradients = self.lowering.swiglu_grad(&dy, [&saved[0], &saved[1]]);
+                return gradients.map(|gradient| (gradient, 1.0)).into();
+            }
+            Op::Fused { .. } | Op::FusedGrad { .. } => unreachable!("{} was decomposed", op.name()),
+            Op::FakeQuant { x, scale } => {
+                let ty = self.function.ty(x);
+                self.binary([x, scale], |lowering, x, scale| lowering.fake_quant(x, scale, ty))
+            }
+            Op::SumTokens(dy) => {
+                let dy = self.value(dy);
+                self.lowering.sum_tokens(&dy)
+            }
+            Op::MatMul { a, b, transpose_a, transpose_b } => match self.term(result) {
+                Some(Term { x, w, transposed, .. }) => self.lowering.linear(&x, &w, transposed),
+                None => {
+                    // Activations lie channel first here, which is the transpose of the IR's order.
+                    let [a_flips, b_flips] = [a, b].map(|it| self.function.ty(it).is_activation());
+                    let transposed = [transpose_a != a_flips, transpose_b != b_flips];
+                    self.binary([a, b], |lowering, a, b| lowering.weight_product(a, b, transposed))
+                }
+            },
+            Op::RmsNorm { x, gain, .. } => {
+                let (runs, gain) = (self.runs(x, self.width(gain)), self.value(gain));
+                self.lowering.rms_norm(&saved[0], &gain, runs)
+            }
+            Op::RmsNormInputGrad { .. } => self.norm_gradient(op, None),
+            Op::RmsNormGainGrad { dy, x, size, .. } => {
+                let (runs, dy) = (self.runs(x, size), self.value(dy));
+                self.lowering.rms_norm_gain_grad(&dy, &saved[0], runs)
+            }
+            Op::Rope { x, ref rotation, inverse } => {
+                let (width, (x, factor)) = (self.width(x), self.unmultiplied(x));
+                let (x, mantissa) = x.times(factor);
+                self.lowering.rope(&x, mantissa, width, Turn::new(rotation, inverse))
+            }
+            Op::Attention { heads, .. } => self.lowering.attention(&operands(&saved, heads)),
+            Op::AttentionGrad { dy, y, heads, .. } => {
+                let (dy, y) = (self.value(dy), self.value(y));
+                let [dq, dk, dv] = self.lowering.attention_grad(&operands(&saved, heads), &dy, &y);
+                return vec![(dq, query_factor(heads)), (dk, 1.0), (dv, 1.0)];
+            }
+        };
+        vec![(node, 1.0)]
+    }
+
+    fn binary(
+        &mut self,
+        operands: [Value; 2],
+        lower: impl FnOnce(&mut Lowering, &ScaledNode, &ScaledNode) -> ScaledNode,
+    ) -> ScaledNode {
+        let [a, b] = operands.map(|operand| self.value(operand));
+        lower(&mut self.lowering, &a, &b)
+    }
+
+    fn runs(&self, x: Value, size: usize) -> Runs {
+        Runs { width: self.width(x), size }
+    }
+
+    /// The operands of `value`, if it is activations times a matrix.
+    fn term(&mut self, value: Value) -> Option<Term> {
+        let &Op::MatMul { a, b, transpose_b, .. } = self.function.maker(value)? else {
+            return None;
+        };
+        self.function.ty(value).is_activation().then(|| Term {
+            x: self.value(a),
+            w: self.value(b),
+            transposed: !transpose_b,
+            depth: self.width(a),
+        })
+    }
+
+    /// The op that makes a value which has only one use.
+    fn sole_maker(&self, value: Value) -> Option<&'a Op> {
+        self.function.maker(value).filter(|_| self.function.use_count(value) == 1)
+    }
+
+    /// Lowers a whole tree of additions at once.
+    fn sum(&mut self, addends: [Value; 2]) -> ScaledNode {
+        let (mut open, mut terms, mut others) = (addends.to_vec(), Vec::new(), Vec::new());
+        let mut norm_gradient = None;
+        while let Some(value) = open.pop() {
+            match self.sole_maker(value) {
+                Some(&Op::Add(a, b)) => open.extend([a, b]),
+                Some(op @ Op::RmsNormInputGrad { .. }) if norm_gradient.is_none() => {
+                    norm_gradient = Some(op)
+                }
+                maker => match maker.and_then(|_| self.term(value)) {
+                    Some(term) => terms.push(term),
+                    None => others.push(self.value(value)),
+                },
+            }
+        }
+        if !terms.is_empty() {
+            others.push(self.lowering.sum_of_products(terms, self.width(addends[0])));
+        }
+        let sum = others.into_iter().reduce(|sum, addend| self.lowering.add(&sum, &addend));
+        match norm_gradient {
+            Some(op) => self.norm_gradient(op, sum.as_ref()),
+            None => sum.expect("a sum has addends"),
+        }
+    }
+
+    fn norm_gradient(&mut self, op: &Op, addend: Option<&ScaledNode>) -> ScaledNode {
+        let &Op::RmsNormInputGrad { dy, x, gain, .. } = op else { unreachable!("another op") };
+        let saved = Saved::useful_to(self.function, op);
+        let saved: Vec<ScaledNode> = saved.into_iter().map(|saved| self.saved(saved)).collect();
+        let (runs, dy, gain) = (self.runs(x, self.width(gain)), self.value(dy), self.value(gain));
+        self.lowering.rms_norm_input_grad(&dy, [&saved[0], &saved[1]], &gain, runs, addend)
+    }
+
+    /// The operand that holds `saved` if there is one, and else what computes it.
+    pub fn saved(&mut self, saved: Saved<Value>) -> ScaledNode {
+        if let Some((_, node)) = self.saved.iter().find(|(known, _)| *known == saved) {
+            return node.clone();
+        }
+        let first = saved.of[0];
+        let node = match saved.kind {
+            SavedKind::Unit { size, epsilon } => {
+                let (runs, x) = (self.runs(first, size), self.value(first));
+                self.lowering.normalize(&x, runs, epsilon).unit
+            }
+            SavedKind::InverseRms { size, epsilon } => {
+                let (runs, x) = (self.runs(first, size), self.value(first));
+                self.lowering.inverse_rms(&x, runs, epsilon)
+            }
+            SavedKind::Gated | SavedKind::GateSlope | SavedKind::UpSlope => {
+                let (gate, up) = (self.value(first), self.value(saved.of[1]));
+                let all = self.lowering.swiglu(&gate, &up);
+                let kinds = [SavedKind::Gated, SavedKind::GateSlope, SavedKind::UpSlope];
+                let each = kinds.map(|kind| Saved::new(kind, &saved.of));
+                self.saved.extend(each.into_iter().zip([all.gated, all.gate_slope, all.up_slope]));
+                return self.saved(saved);
+            }
+            SavedKind::Queries(heads) => {
+                let queries = self.at_true_size(first, query_factor(heads));
+                self.lowering.scaled_by_token(&queries, heads.query, heads)
+            }
+            SavedKind::Keys(heads) => {
+                let keys =
+                    self.centred_keys(first).unwrap_or_else(|| self.at_true_size(first, 1.0));
+                self.lowering.scaled_by_token(&keys, heads.key_value, heads)
+            }
+            SavedKind::Values(heads) => {
+                let values = self.value(first);
+                let values = self.lowering.attention_values(&values);
+                self.lowering.scaled_by_token(&values, heads.key_value, heads)
+            }
+        };
+        self.saved.push((saved, node.clone()));
+        node
+    }
+
+    /// `value · factor`. If RoPE makes the value, its tables take the change of scale.
+    fn at_true_size(&mut self, value: Value, factor: f32) -> ScaledNode {
+        if let Some(&Op::Rope { x, ref rotation, inverse }) = self.function.maker(value) {
+            let (width, x, turn) = (self.width(x), self.value(x), Turn::new(rotation, inverse));
+            return self.lowering.rope_at(&x, factor, width, turn, Exponent::default());
+        }
+        let value = self.value(value);
+        self.lowering.unscale(&value, factor, TARGET)
+    }
+
+    /// Keys that had a bias before RoPE, less that bias, at their true size.
+    fn centred_keys(&mut self, keys: Value) -> Option<ScaledNode> {
+        let Op::Rope { x, rotation, inverse: false } = self.function.maker(keys)? else {
+            return None;
+        };
+        let &Op::AddBias { x: unbiased, .. } = self.function.maker(*x)? else { return None };
+        let (width, unbiased, biased) = (self.width(*x), self.value(unbiased), self.value(*x));
+        let centred = self.lowering.centred_keys(&unbiased, &biased, width, rotation);
+        Some(self.lowering.unscale(&centred, 1.0, TARGET))
+    }
+}
+
+fn query_factor(heads: Heads) -> f32 {
+    (heads.size as f32).sqrt().recip()
+}
+
+fn operands(saved: &[ScaledNode], heads: Heads) -> Operands {
+    Operands { queries: saved[0].node, keys: saved[1].node, values: saved[2].clone(), heads }
+}

@@ -1,0 +1,92 @@
+//! What a cost model expects a step to take, on the engine and on the host.
+
+use anetrain_cost::{Cost, CostModel};
+use anetrain_ir::Estimate;
+use anetrain_mil::Module;
+
+use super::schedule::EngineSchedule;
+
+/// What the host's passes take, as multiples of one copy of their data in f32. They were measured by
+/// the `host_passes` example.
+const LOOKUP_COPIES: f64 = 3.0;
+const SUM_COPIES: f64 = 1.4;
+const UPDATE_COPIES: f64 = 2.9;
+
+/// The cost of one call of a program, under each of the `models`.
+pub fn price(module: &Module, models: &[CostModel]) -> Vec<Cost> {
+    let graph = anetrain_mil::resolve(&module.program).expect("an emitted program is well typed");
+    models.iter().map(|model| model.price(&graph)).collect()
+}
+
+/// The seconds that a step of one micro-batch spends on the engine.
+#[derive(Clone, Copy, Default)]
+pub struct EngineTime {
+    pub forward: f64,
+    pub backward: f64,
+}
+
+/// The host's passes in such a step, and the whole step.
+pub struct StepTime {
+    pub host_passes: Vec<(&'static str, f64)>,
+    pub seconds: f64,
+}
+
+/// `copied_bytes` are the activations that the host copies between programs.
+pub fn step_time(
+    schedule: &EngineSchedule,
+    model: &CostModel,
+    engine: EngineTime,
+    copied_bytes: u64,
+) -> StepTime {
+    let EngineSchedule { program, workload, groups, geometry, .. } = schedule;
+    // A copy reads and writes four bytes an element.
+    let copy = |elements: usize| 8.0 * elements as f64 / model.host_bytes_per_second;
+    let (trains, embedding) = (workload.optimizer.is_some(), program.param(program.embedding));
+    // The rows of the tokens and of the targets, and the gradient of the first.
+    let lookups = 1 + usize::from(trains) + usize::from(trains && embedding.trainable);
+    let lookups = LOOKUP_COPIES * copy(lookups * groups * geometry.tokens() * program.width());
+    let copies = 2.0 * copied_bytes as f64 / model.host_bytes_per_second;
+    let sums = SUM_COPIES * copy(groups * schedule.trained_elements());
+    let update = UPDATE_COPIES * copy(schedule.trained_elements());
+    // The first lookup waits for the embedding's update. The rest of it runs beside the forward pass
+    // of the first group, and the sums run beside the backward passes.
+    let first = if trains && embedding.trainable {
+        UPDATE_COPIES * copy(embedding.elements())
+    } else {
+        0.0
+    };
+    let late_update = (update - first - engine.forward / *groups as f64).max(0.0);
+    let seconds =
+        first + late_update + engine.forward + engine.backward.max(sums) + lookups + copies;
+    let passes =
+        [("lookups", lookups), ("copies", copies), ("gradient_sums", sums), ("update", update)];
+    StepTime { host_passes: passes.into_iter().filter(|(_, time)| *time > 0.0).collect(), seconds }
+}
+
+/// One program's calls in a micro-batch.
+pub struct ProgramCost {
+    pub name: String,
+    pub is_forward: bool,
+    pub cost: Cost,
+}
+
+pub fn estimate(
+    schedule: &EngineSchedule,
+    model: &CostModel,
+    programs: &[ProgramCost],
+    copied_bytes: u64,
+) -> Estimate {
+    let total = |is_forward: bool| {
+        programs.iter().filter(|it| it.is_forward == is_forward).map(|it| it.cost.total()).sum()
+    };
+    let engine = EngineTime { forward: total(true), backward: total(false) };
+    let step = step_time(schedule, model, engine, copied_bytes);
+    let all: Cost = programs.iter().map(|it| it.cost).sum();
+    Estimate {
+        engine_ms: 1e3 * all.total(),
+        ms_by_program: programs.iter().map(|it| (it.name.clone(), 1e3 * it.cost.total())).collect(),
+        ms_by_kind: all.by_kind().map(|(kind, seconds)| (kind.name(), 1e3 * seconds)).collect(),
+        host_ms_by_pass: step.host_passes.into_iter().map(|(pass, it)| (pass, 1e3 * it)).collect(),
+        step_ms: 1e3 * step.seconds,
+    }
+}
