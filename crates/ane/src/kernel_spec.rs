@@ -81,7 +81,8 @@ impl KernelSpec {
     /// The text of each stage before the scales. Work that is no IR function starts with its scales.
     pub fn unscaled_stages(&self) -> Vec<(&'static str, String)> {
         let Some(work) = self.function_work() else { return Vec::new() };
-        let mut rewritten = format!("{}\nrewrites:{}\n", work.folded().0, self.rewrites);
+        let mut rewritten =
+            format!("{}\nrewrites:{}\n", work.folded().0, work.tiled(self.rewrites));
         for (verb, list) in [("is given", &work.given), ("saves", &work.saves)] {
             for saved in list {
                 rewritten += &format!("{verb} {:?} of ports {:?}\n", saved.kind, saved.of);

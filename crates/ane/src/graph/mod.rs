@@ -95,17 +95,24 @@ pub struct Node {
 pub struct Graph {
     pub nodes: Vec<Node>,
     pub outputs: Vec<Id>,
+    /// See [`Graph::stop_sharing`].
+    shared_from: usize,
 }
 
 impl Graph {
     pub fn push(&mut self, kind: Kind, args: &[Id], shape: Shape) -> Id {
         let node = Node { kind, args: args.to_vec(), shape };
-        let earliest = args.iter().max().map_or(0, |id| id.0);
+        let earliest = args.iter().max().map_or(0, |id| id.0.max(self.shared_from));
         let equal = self.nodes[earliest..].iter().position(|other| *other == node);
         Id(equal.map(|offset| earliest + offset).unwrap_or_else(|| {
             self.nodes.push(node);
             self.nodes.len() - 1
         }))
+    }
+
+    /// Later ops compute their results afresh, so that those of equal ops so far need not stay alive.
+    pub fn stop_sharing(&mut self) {
+        self.shared_from = self.nodes.len();
     }
 
     pub fn node(&self, id: Id) -> &Node {

@@ -6,6 +6,7 @@ use super::ports::{Geometry, Lowered, port_shape};
 use super::rewrites::Rewrites;
 use super::saved::Saved;
 use super::scaled::Lowering;
+use super::tiles::Tiling;
 use super::walk::Walk;
 use crate::constants::ConstantWeight;
 use crate::graph::Shape;
@@ -24,6 +25,8 @@ pub struct FunctionWork {
     /// These name a value by its index among the function's inputs and then its outputs.
     pub given: Vec<Saved<usize>>,
     pub saves: Vec<Saved<usize>>,
+    /// The tiles of attention, if their weights are among those. It overrides the rewrites'.
+    pub tiling: Option<Tiling>,
     /// Whether the function [`is_residual`], and carries what rounding to fp16 takes from its sum.
     ///
     /// In a pretrained model, one layer adds thousands to a few channels of a few tokens, and a later
@@ -56,7 +59,7 @@ impl FunctionWork {
     /// A kernel with the function's own ports.
     pub fn new(function: Function, constants: Vec<Option<ConstantWeight>>) -> Self {
         let (outputs, given, saves) = ((0..function.outputs().len()).collect(), vec![], vec![]);
-        Self { function, constants, outputs, given, saves, has_remainder: false }
+        Self { function, constants, outputs, given, saves, tiling: None, has_remainder: false }
     }
 
     /// Stages 1 and 2. All that depends on the constants alone is worked out here. The result takes
@@ -69,6 +72,10 @@ impl FunctionWork {
         (folded, read.into_iter().map(work_out).collect())
     }
 
+    pub fn tiled(&self, rewrites: Rewrites) -> Rewrites {
+        Rewrites { tiling: self.tiling.unwrap_or(rewrites.tiling), ..rewrites }
+    }
+
     /// Stage 3 writes each op in fp16 ops, with the scales that keep every tensor in range.
     pub fn lower(&self, geometry: Geometry, rewrites: Rewrites) -> Lowered {
         let (function, constants) = self.folded();
@@ -77,8 +84,11 @@ impl FunctionWork {
         };
         let inputs = function.inputs().len() - constants.len();
         let operands = inputs + self.given.len() + usize::from(self.has_remainder);
-        let mut walk =
-            Walk::new(Lowering::new(geometry, rewrites, operands), &function, &constants);
+        let mut walk = Walk::new(
+            Lowering::new(geometry, self.tiled(rewrites), operands),
+            &function,
+            &constants,
+        );
         for (index, saved) in self.given.iter().enumerate() {
             walk.take_saved(inputs + index, in_values(saved));
         }

@@ -4,13 +4,14 @@
 
 use super::scaled::{Lowering, ScaledNode};
 use crate::graph::{Binary, Kind};
-use crate::scaling::{Exponent, PRODUCT_TARGET, TRUE_SIZE_TARGET};
+use crate::scaling::{Bound, Exponent, PRODUCT_TARGET, TRUE_SIZE_TARGET};
 
 /// SwiGLU's `up` is stored low, so that it can multiply the gate at its true size, and in the
 /// backward pass a gradient, with no pass to rescale either.
 const UP_TARGET: i32 = 6;
-/// The steepest slope of SiLU.
+/// SiLU's steepest slope, and how far it goes below zero.
 const STEEPEST: f32 = 1.1;
+const LOWEST: f32 = 0.28;
 
 /// SwiGLU's result, and its slope in each operand.
 pub struct SwiGlu {
@@ -35,13 +36,18 @@ impl Lowering {
         let up = self.adjustable(up, crate::lower::knob("UP", UP_TARGET));
         let graph = &mut self.graph;
         let divisor = graph.map(Kind::OnePlusExp { negated: true }, negated.node);
-        let up_slope = negated.viewed(graph.binary(Binary::Div, negated.node, divisor));
+        let silu = graph.binary(Binary::Div, negated.node, divisor);
         // SiLU's slope is `(1 + gate - silu) / (1 + exp(-gate))`.
-        let shortfall = graph.add(negated.node, up_slope.node);
+        let shortfall = graph.add(negated.node, silu);
         let dividend = graph.with_scalar(Binary::Add, shortfall, -1.0);
         let slope = graph.binary(Binary::Div, dividend, divisor);
         let gate_slope =
             up.viewed(graph.mul(slope, up.node)).within(up.bound.map(|it| it.times(STEEPEST)));
+        // The gate's own bound would be far too high if its largest values shut their channels.
+        let highest = graph.max(silu, &[1]);
+        let highest = self.report(highest, Exponent::default(), gate.span);
+        let bound = self.scaling.sum_of([highest, Bound::constant(LOWEST)]);
+        let up_slope = negated.viewed(silu).within(bound);
         SwiGlu { gated: self.bounded_mul(&up, &up_slope), gate_slope, up_slope }
     }
 

@@ -5,6 +5,7 @@
 //! and each sequence are padded to [`crate::graph::ALIGN`], and padding channels always hold zero.
 
 mod attention;
+mod attention_grad;
 mod classifier;
 mod elementwise;
 mod function;
@@ -18,6 +19,7 @@ mod rope;
 mod saved;
 mod scaled;
 mod sum_of_products;
+mod tiles;
 mod walk;
 
 pub use attention::cached_attention;
@@ -26,6 +28,7 @@ pub use function::{FunctionWork, decompose, is_residual};
 pub use ports::{Feed, Geometry, Input, Lowered, Span, Table, Turn, port_shape};
 pub use rewrites::Rewrites;
 pub use saved::{Saved, SavedKind};
+pub use tiles::{MOST_PARTS, Tiling, is_short_row};
 
 pub fn knob(name: &str, default: i32) -> i32 {
     std::env::var(format!("K_{name}")).map_or(default, |it| it.parse().unwrap())

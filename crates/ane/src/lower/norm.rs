@@ -134,7 +134,8 @@ impl Lowering {
         unit: &ScaledNode,
         runs: Runs,
     ) -> ScaledNode {
-        let dy = self.scale(dy, runs.root());
+        let (dy, mantissa) = self.bounded(dy).times(runs.root());
+        let dy = self.rescale(&dy, mantissa, TARGET);
         let [split, unit] = [&dy, unit].map(|x| self.split_runs(x.node, runs));
         let terms = self.graph.mul(split, unit);
         let sum = self.graph.sum(terms, &[3]);

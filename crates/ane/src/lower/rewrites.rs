@@ -4,13 +4,17 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::tiles::Tiling;
+
 /// How one kernel is lowered. The default uses only forms that have a hardware record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Rewrites {
-    /// Attention takes at most this many queries at a time, and only the keys up to them.
-    pub query_block: Option<usize>,
-    /// It takes at most this many key/value heads at a time, so that their scores stay on the chip.
-    pub head_block: Option<usize>,
+    /// Attention goes a tile at a time.
+    #[serde(flatten)]
+    pub tiling: Tiling,
+    /// The mean that softmax's gradient subtracts comes from attention's result, not from its weights.
+    pub means_from_result: bool,
     /// The query heads of one key/value head share one copy of the mask.
     pub shared_mask: bool,
     /// Products that are added up become one, where that moves less memory.
@@ -24,21 +28,21 @@ pub struct Rewrites {
 }
 
 impl Rewrites {
-    /// Those that the plain and packed forms keep. Blocks of queries bound the memory of a long row.
+    /// Those that the plain and packed forms keep. A long row still goes in blocks of queries.
     pub fn on_record(self) -> Self {
-        let Self { query_block, unraised_weights, .. } = self;
-        let query_block = query_block.map(|block| block.max(1024));
-        Self { query_block, unraised_weights, ..Self::default() }
+        Self { unraised_weights: self.unraised_weights, ..Self::default() }
     }
 }
 
 /// The names of those that are on.
 impl fmt::Display for Rewrites {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (name, size) in [("query_block", self.query_block), ("head_block", self.head_block)] {
+        let Tiling { query_block, head_block } = self.tiling;
+        for (name, size) in [("query_block", query_block), ("head_block", head_block)] {
             size.iter().try_for_each(|size| write!(f, " {name}={size}"))?;
         }
         let switches = [
+            ("means_from_result", self.means_from_result),
             ("shared_mask", self.shared_mask),
             ("joined_products", self.joined_products),
             ("rope_as_sum", self.rope_as_sum),

@@ -4,6 +4,7 @@ use anetrain_ir::{Function, Fused, Heads, Op, Type, Value};
 
 use super::heads::by_token_shape;
 use super::ports::{Geometry, Span, port_shape};
+use super::tiles::Tiling;
 use crate::graph::{Shape, padded};
 
 /// A tensor that follows from some values of a function, and is not itself one of them.
@@ -35,6 +36,12 @@ pub enum SavedKind {
     Queries(Heads),
     Keys(Heads),
     Values(Heads),
+    /// Of its queries and keys: the weights of the tile with this index, which are never scaled. The
+    /// shape is that of one sequence's.
+    Weights {
+        tile: usize,
+        shape: [usize; 3],
+    },
 }
 
 impl<V: Copy> Saved<V> {
@@ -78,6 +85,21 @@ impl Saved<Value> {
             _ => Vec::new(),
         }
     }
+
+    /// The weights of each tile, if `op` is attention or its gradient.
+    pub fn weights_of(op: &Op, tiling: Tiling, seq: usize) -> Vec<Self> {
+        let (Op::Attention { q, k, heads, .. } | Op::AttentionGrad { q, k, heads, .. }) = *op
+        else {
+            return Vec::new();
+        };
+        let tiles = tiling.tiles(seq, heads).into_iter().flatten();
+        let shapes =
+            tiles.map(|it| [it.heads.len(), it.tokens.len() * heads.group(), it.tokens.end]);
+        shapes
+            .enumerate()
+            .map(|(tile, shape)| Self::new(SavedKind::Weights { tile, shape }, &[q, k]))
+            .collect()
+    }
 }
 
 impl SavedKind {
@@ -87,8 +109,9 @@ impl SavedKind {
     }
 
     /// An activation with room for it, if its first value has `width` channels.
-    pub fn room(self, width: usize) -> Type {
+    pub fn room(self, width: usize, seq: usize) -> Type {
         Type::Activation(match self {
+            Self::Weights { shape, .. } => shape.iter().product::<usize>().div_ceil(seq),
             Self::InverseRms { size, .. } => width / size,
             Self::Unit { .. } | Self::Gated | Self::GateSlope | Self::UpSlope => width,
             Self::Queries(heads) | Self::Keys(heads) | Self::Values(heads) => {
@@ -99,6 +122,9 @@ impl SavedKind {
 
     pub fn shape_and_span(self, width: usize, geometry: Geometry) -> (Shape, Span) {
         match self {
+            Self::Weights { shape: [heads, rows, keys], .. } => {
+                ([geometry.sequences, heads, rows, keys], Span::Rows)
+            }
             Self::InverseRms { size, .. } => {
                 ([1, width / size, 1, geometry.tokens()], Span::Columns)
             }

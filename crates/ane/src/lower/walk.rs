@@ -7,12 +7,13 @@ use anetrain_ir::{Function, Fused, Heads, Op, Value};
 
 use super::attention::Operands;
 use super::norm::Runs;
-use super::ports::Turn;
+use super::ports::{Span, Turn};
 use super::saved::{Saved, SavedKind};
 use super::scaled::{Lowering, ScaledNode};
 use super::sum_of_products::Term;
+use super::tiles::is_short_row;
 use crate::constants::ConstantWeight;
-use crate::scaling::{Exponent, TARGET};
+use crate::scaling::{Bound, Exponent, TARGET};
 
 pub struct Walk<'a> {
     pub lowering: Lowering,
@@ -49,6 +50,9 @@ impl<'a> Walk<'a> {
                 lowering.true_size_operand(index, shape, span, -probe..probe)
             }
             SavedKind::Keys(_) => lowering.true_size_operand(index, shape, span, -1.0..1.0),
+            SavedKind::Weights { .. } => {
+                lowering.true_size_operand(index, shape, span, 0.0..2.0 / shape[3] as f32)
+            }
             _ => lowering.scaled_operand(index, shape, span, -1.0..1.0),
         };
         self.saved.push((saved, node));
@@ -152,10 +156,32 @@ impl<'a> Walk<'a> {
                 let (x, mantissa) = x.times(factor);
                 self.lowering.rope(&x, mantissa, width, Turn::new(rotation, inverse))
             }
-            Op::Attention { heads, .. } => self.lowering.attention(&operands(&saved, heads)),
+            Op::Attention { heads, .. } => {
+                let (y, weights) = self.lowering.attention(&operands(&saved, heads));
+                let at_most_one = |node| {
+                    ScaledNode::new(node, Exponent::default(), Span::Rows)
+                        .within(Bound::constant(1.0))
+                };
+                if is_short_row(self.lowering.geometry.seq, heads) {
+                    let all =
+                        self.weights_of(op).into_iter().zip(weights.into_iter().map(at_most_one));
+                    self.saved.extend(all);
+                }
+                y
+            }
             Op::AttentionGrad { dy, y, heads, .. } => {
-                let (dy, y) = (self.value(dy), self.value(y));
-                let [dq, dk, dv] = self.lowering.attention_grad(&operands(&saved, heads), &dy, &y);
+                let weights =
+                    self.weights_of(op).iter().map(|it| Some(self.known(it)?.node)).collect();
+                let (dy, y) = (
+                    self.value(dy),
+                    self.lowering.rewrites.means_from_result.then(|| self.value(y)),
+                );
+                let [dq, dk, dv] = self.lowering.attention_grad(
+                    &operands(&saved, heads),
+                    weights,
+                    &dy,
+                    y.as_ref(),
+                );
                 return vec![(dq, query_factor(heads)), (dk, 1.0), (dv, 1.0)];
             }
         };
@@ -227,9 +253,17 @@ impl<'a> Walk<'a> {
         self.lowering.rms_norm_input_grad(&dy, [&saved[0], &saved[1]], &gain, runs, addend)
     }
 
+    fn weights_of(&self, op: &Op) -> Vec<Saved<Value>> {
+        Saved::weights_of(op, self.lowering.rewrites.tiling, self.lowering.geometry.seq)
+    }
+
+    fn known(&self, saved: &Saved<Value>) -> Option<&ScaledNode> {
+        self.saved.iter().find(|(known, _)| known == saved).map(|(_, node)| node)
+    }
+
     /// The operand that holds `saved` if there is one, and else what computes it.
     pub fn saved(&mut self, saved: Saved<Value>) -> ScaledNode {
-        if let Some((_, node)) = self.saved.iter().find(|(known, _)| *known == saved) {
+        if let Some(node) = self.known(&saved) {
             return node.clone();
         }
         let first = saved.of[0];
@@ -249,6 +283,9 @@ impl<'a> Walk<'a> {
                 let each = kinds.map(|kind| Saved::new(kind, &saved.of));
                 self.saved.extend(each.into_iter().zip([all.gated, all.gate_slope, all.up_slope]));
                 return self.saved(saved);
+            }
+            SavedKind::Weights { .. } => {
+                unreachable!("attention is lowered before its weights are saved")
             }
             SavedKind::Queries(heads) => {
                 let queries = self.at_true_size(first, query_factor(heads));

@@ -14,6 +14,7 @@ mod schedule;
 mod state;
 mod token_rows;
 mod trainer;
+mod trial;
 mod tuning;
 
 pub use plan::plan;

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use anetrain_ir::{Schedule, Step, Value, ValueId};
 
+use super::schedule::CallShape;
 use crate::form::{Endpoint, Subgraph};
-use crate::graph::ALIGN;
 use crate::lower::{FunctionWork, Geometry, Rewrites, Saved};
 
 /// A step's operands and then its results, before this pass, which is how a [`Saved`] counts them.
@@ -16,8 +16,8 @@ fn ports(step: &Step) -> Vec<ValueId> {
     [&step.operands[..], &step.results].concat()
 }
 
-/// `works` has one entry for each function of the schedule.
-pub fn save(schedule: &mut Schedule, works: &mut [FunctionWork]) {
+/// `works` has one entry for each function of the schedule. Rows have `seq` tokens.
+pub fn save(schedule: &mut Schedule, works: &mut [FunctionWork], shape: &CallShape, seq: usize) {
     let before = schedule.clone();
     let forward_index = |step: &Step| 1 + step.callee().expect("a call").call;
     // By the index of the forward step and the place among its saves.
@@ -40,7 +40,15 @@ pub fn save(schedule: &mut Schedule, works: &mut [FunctionWork]) {
             (0..ports(forward_step).len()).find(holds_it)
         };
         let as_input = |value: Value| function.inputs().iter().position(|&input| input == value);
-        let useful = function.nodes().iter().flat_map(|node| Saved::useful_to(function, &node.op));
+        let tiling = shape.saved_weights.get(&index).copied();
+        if tiling.is_some() {
+            (works[index].tiling, works[forward].tiling) = (tiling, tiling);
+        }
+        let weights =
+            |op| tiling.into_iter().flat_map(move |tiling| Saved::weights_of(op, tiling, seq));
+        let useful = function.nodes().iter().flat_map(|node| {
+            Saved::useful_to(function, &node.op).into_iter().chain(weights(&node.op))
+        });
         // Weight gradients stay on the engine even if their layer moves to the host.
         for saved in useful.filter(|saved| !first.trains() || saved.kind.is_activation()) {
             let Some(given) = saved.try_map(as_input) else { continue };
@@ -56,7 +64,7 @@ pub fn save(schedule: &mut Schedule, works: &mut [FunctionWork]) {
         for (place, saved) in works[function].saves.iter().enumerate() {
             values.insert((index, place), schedule.types.len());
             step.results.push(schedule.types.len());
-            schedule.types.push(saved.kind.room(works[function].width_of(saved)));
+            schedule.types.push(saved.kind.room(works[function].width_of(saved), seq));
         }
         let forward = forward_index(step);
         step.operands.extend(sources[function].iter().map(|&place| values[&(forward, place)]));
@@ -72,9 +80,11 @@ fn place_of<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
 
 /// Drops from `works` each output that no kernel reads. Returns the schedule with only the operands
 /// and results that the kernels really use, which tells how long each activation lives.
-pub fn prune(schedule: &Schedule, works: &mut [FunctionWork]) -> Schedule {
+pub fn prune(schedule: &Schedule, works: &mut [FunctionWork], seq: usize) -> Schedule {
     let operands_read = |work: &FunctionWork| {
-        let lowered = work.lower(Geometry { sequences: 1, seq: ALIGN }, Rewrites::default());
+        // With this rewrite a kernel reads all that it does without, and no other changes that.
+        let rewrites = Rewrites { means_from_result: true, ..Rewrites::default() };
+        let lowered = work.lower(Geometry { sequences: 1, seq }, rewrites);
         Subgraph::whole(&lowered.graph, false).inputs
     };
     let read: Vec<Vec<Endpoint>> = works.iter().map(operands_read).collect();

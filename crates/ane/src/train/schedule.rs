@@ -15,7 +15,7 @@ use crate::engine::Engine;
 use crate::form::Form;
 use crate::graph::{FULL_RATE_DEPTH, MOST_ROWS, padded};
 use crate::kernel_spec::{KernelSpec, Work};
-use crate::lower::{FunctionWork, Geometry, Rewrites, Shard, is_residual};
+use crate::lower::{FunctionWork, Geometry, Rewrites, Shard, Tiling, is_residual};
 use crate::sharding::{Sharding, is_table};
 
 /// Layers with their weights compiled in cannot share programs, so they are joined (R10).
@@ -34,6 +34,9 @@ pub struct CallShape {
     pub sequences: usize,
     /// By kernel name. A kernel that is not listed has none.
     pub rewrites: BTreeMap<String, Rewrites>,
+    /// The backward functions of the schedule that are given attention's weights, and in which tiles.
+    #[serde(default)]
+    pub saved_weights: BTreeMap<usize, Tiling>,
 }
 
 #[derive(Clone)]
@@ -114,8 +117,8 @@ impl EngineSchedule {
         };
         let mut works: Vec<FunctionWork> = ir.functions.iter().enumerate().map(work_of).collect();
         let in_use = if workload.optimizer.is_some() && !workload.recompute {
-            saving::save(&mut ir, &mut works);
-            saving::prune(&ir, &mut works)
+            saving::save(&mut ir, &mut works, &shape, seq);
+            saving::prune(&ir, &mut works, seq)
         } else {
             ir.clone()
         };

@@ -16,7 +16,7 @@ use super::group::RowGroup;
 use super::schedule::{CallShape, EngineSchedule};
 use super::state::State;
 use super::token_rows::RowsInTable;
-use super::{first_batch, kernels, tuning};
+use super::{first_batch, kernels, trial};
 use crate::WeightGrads;
 use crate::buffer::Buffer;
 use crate::engine::Engine;
@@ -67,7 +67,7 @@ impl Trainer {
         workload: &Workload,
         weights: &dyn Weights,
     ) -> Result<Self> {
-        let schedule = tuning::by_trial(&engine, program, workload)?;
+        let schedule = trial::by_trial(&engine, program, workload)?;
         let program = &schedule.program;
         let mut tables = Tables::new(schedule.geometry);
         let [main, side] = kernels::both_lanes(&engine, &schedule, weights, &mut tables)?;

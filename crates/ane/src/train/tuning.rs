@@ -1,10 +1,7 @@
-//! Chooses the shape of a workload's calls: by the cost model, and on real hardware by the clock.
-
-use std::collections::BTreeMap;
-use std::sync::Arc;
+//! Chooses the shape of a workload's calls by the cost model.
 
 use anetrain_cost::CostModel;
-use anetrain_ir::{Heads, Op, Program, Result, Workload};
+use anetrain_ir::{Function, Heads, Op, Program, Result, Workload};
 
 use super::estimate::{EngineTime, price, step_time};
 use super::schedule::{CallShape, EngineSchedule};
@@ -12,10 +9,8 @@ use crate::engine::Engine;
 use crate::form::Form;
 use crate::graph::{ALIGN, MOST_ROWS, padded};
 use crate::kernel_spec::KernelSpec;
-use crate::lower::{Geometry, Rewrites};
+use crate::lower::{Geometry, MOST_PARTS, Rewrites, Tiling, is_short_row};
 use crate::partition::Partition;
-use crate::self_check::time_of_call;
-use crate::tables::Tables;
 
 /// Scores beyond this size are two to four times slower (R56).
 const MOST_SCORE_BYTES: usize = 64 << 20;
@@ -23,15 +18,13 @@ const MOST_SCORE_BYTES: usize = 64 << 20;
 /// product, attention's memory is linear in the row.
 const SHORTEST_LONG_BLOCK: usize = 256;
 const MOST_BLOCKS: usize = 64;
-/// Tiles are added for speed only up to this many, since more branches compile slowly (R31).
-const MOST_TILES: usize = 11;
 /// Under this many tokens a call, products wait for their weights.
 const FEWEST_TOKENS: usize = 512;
-/// A choice that is estimated to gain less than this share is not worth its less proven form, or a trial.
+/// A choice that is estimated to gain less than this share is not worth its less proven form.
 const LEAST_GAIN: f64 = 0.002;
 
 /// Reports disagree on how the engine treats memory, so a shape is judged under both views.
-const BOTH_VIEWS: [CostModel; 2] = [CostModel::CENTRAL, CostModel::HARSH];
+pub const BOTH_VIEWS: [CostModel; 2] = [CostModel::CENTRAL, CostModel::HARSH];
 
 /// The schedule that the cost model expects to be fastest.
 pub fn by_estimate(
@@ -42,67 +35,8 @@ pub fn by_estimate(
     best_under(&BOTH_VIEWS, engine, program, workload)
 }
 
-/// The same on a simulator. A real engine times the layers of that schedule, and of those that would
-/// be best if either view were right, and takes the fastest.
-pub fn by_trial(
-    engine: &Arc<Engine>,
-    program: &Program,
-    workload: &Workload,
-) -> Result<EngineSchedule> {
-    let mut candidates = vec![by_estimate(engine, program, workload)?];
-    // Compiled-in weights are not at hand yet, and a model that only scores would not win the time back.
-    if !engine.info.simulated && engine.options.form == Form::Fused && workload.optimizer.is_some()
-    {
-        for view in BOTH_VIEWS {
-            let schedule = best_under(&[view], engine, program, workload)?;
-            if candidates.iter().all(|known| known.shape != schedule.shape) {
-                candidates.push(schedule);
-            }
-        }
-    }
-    if candidates.len() == 1 {
-        return Ok(candidates.remove(0));
-    }
-    let (mut trials, mut fastest) = (Vec::new(), (f64::INFINITY, 0));
-    for (index, schedule) in candidates.iter().enumerate() {
-        let seconds = timed_step(engine, schedule, &mut trials)?;
-        if seconds < fastest.0 {
-            fastest = (seconds, index);
-        }
-    }
-    Ok(candidates.swap_remove(fastest.1))
-}
-
-/// A kernel that has been timed, and its seconds a call.
-type Trial = ((String, Geometry, Rewrites), f64);
-
-/// A step's seconds, with the layers' kernels timed and the others estimated. It is infinite if the
-/// engine refuses one.
-fn timed_step(
-    engine: &Arc<Engine>,
-    schedule: &EngineSchedule,
-    trials: &mut Vec<Trial>,
-) -> Result<f64> {
-    let (mut tables, mut seconds) = (Tables::new(schedule.geometry), Vec::new());
-    for spec in schedule.kernels() {
-        let key = (spec.name.clone(), spec.geometry, spec.rewrites);
-        // The other kernels take no rewrites, and each trial spends one of the system's compiles (R10).
-        let call = if !schedule.shape.rewrites.contains_key(&spec.name) {
-            call_seconds(spec, &[CostModel::CENTRAL])
-        } else if let Some((_, seconds)) = trials.iter().find(|(known, _)| *known == key) {
-            *seconds
-        } else {
-            let time = time_of_call(engine, spec, &mut tables)?;
-            trials.push((key, time.map_or(f64::INFINITY, |time| time.as_secs_f64())));
-            trials[trials.len() - 1].1
-        };
-        seconds.push(call);
-    }
-    Ok(step_seconds(schedule, &seconds))
-}
-
 /// From the seconds of one call of each kernel.
-fn step_seconds(schedule: &EngineSchedule, calls: &[f64]) -> f64 {
+pub fn step_seconds(schedule: &EngineSchedule, calls: &[f64]) -> f64 {
     let mut engine = EngineTime::default();
     for (index, (spec, seconds)) in schedule.kernels().zip(calls).enumerate() {
         let is_forward = schedule.is_forward(index);
@@ -116,7 +50,7 @@ fn step_seconds(schedule: &EngineSchedule, calls: &[f64]) -> f64 {
 }
 
 /// The mean over the `models` of one call in the fused form.
-fn call_seconds(spec: &KernelSpec, models: &[CostModel]) -> f64 {
+pub fn call_seconds(spec: &KernelSpec, models: &[CostModel]) -> f64 {
     if spec.calls == 0 {
         return 0.0;
     }
@@ -125,58 +59,96 @@ fn call_seconds(spec: &KernelSpec, models: &[CostModel]) -> f64 {
     costs.map(|cost| cost.total()).sum::<f64>() / models.len() as f64
 }
 
-fn best_under(
+pub fn best_under(
     models: &[CostModel],
     engine: &Engine,
     program: &Program,
     workload: &Workload,
 ) -> Result<EngineSchedule> {
     let seq = padded(workload.seq).max(1);
+    let schedule_of = |shape| EngineSchedule::new(engine, program, workload, shape);
     let (mut sequences, mut best) = (workload.batch.min(MOST_ROWS / seq).max(1), None);
     loop {
-        let bare = CallShape { sequences, rewrites: BTreeMap::new() };
-        let bare = EngineSchedule::new(engine, program, workload, bare)?;
-        let (mut shape, mut calls) = (bare.shape.clone(), Vec::new());
-        for (index, spec) in bare.kernels().enumerate() {
-            let is_of_a_layer = index < bare.main.len()
-                && spec.calls > bare.groups
-                && spec.function_work().is_some();
-            let (rewrites, seconds) = best_rewrites(spec, models, !bare.has_constants);
-            if is_of_a_layer || rewrites != spec.rewrites {
-                shape
-                    .rewrites
-                    .insert(spec.name.clone(), Rewrites { unraised_weights: false, ..rewrites });
-            }
-            calls.push(seconds);
+        let bare = schedule_of(CallShape { sequences, ..CallShape::default() })?;
+        // The later forms take no rewrites and one row a call, and compiled-in weights are not at hand.
+        let searches = engine.options.form == Form::Fused && !bare.has_constants;
+        let mut tuned = with_best_rewrites(&bare, if searches { models } else { &[] });
+        for (function, tiling) in savable_weights(&bare).into_iter().filter(|_| searches) {
+            let mut shape = tuned.shape.clone();
+            shape.saved_weights.insert(function, tiling);
+            tuned = tuned.or_faster(with_best_rewrites(&schedule_of(shape)?, models));
         }
-        let seconds = step_seconds(&bare, &calls);
-        if best.as_ref().is_none_or(|(least, _)| seconds < least * (1.0 - LEAST_GAIN)) {
-            best = Some((seconds, shape));
+        let tuned = match best {
+            Some(best) => Tuned::or_faster(best, tuned),
+            None => tuned,
+        };
+        if sequences / 2 * seq < FEWEST_TOKENS || !searches {
+            return schedule_of(tuned.shape);
         }
-        // The later forms take one row a call in any case.
-        if sequences / 2 * seq < FEWEST_TOKENS
-            || engine.options.form != Form::Fused
-            || bare.has_constants
-        {
-            let (_, shape) = best.expect("one shape was tried");
-            return EngineSchedule::new(engine, program, workload, shape);
-        }
-        sequences = sequences.div_ceil(2);
+        (sequences, best) = (sequences.div_ceil(2), Some(tuned));
     }
 }
 
-/// Tries each rewrite in turn, and keeps those that gain. Also returns the seconds of a call.
-fn best_rewrites(spec: &KernelSpec, models: &[CostModel], searches: bool) -> (Rewrites, f64) {
-    let ops =
-        || spec.function_work().into_iter().flat_map(|it| it.function.nodes()).map(|node| &node.op);
+/// A shape, and the estimated seconds of its step.
+struct Tuned {
+    shape: CallShape,
+    seconds: f64,
+}
+
+impl Tuned {
+    fn or_faster(self, other: Self) -> Self {
+        if other.seconds < self.seconds * (1.0 - LEAST_GAIN) { other } else { self }
+    }
+}
+
+fn with_best_rewrites(schedule: &EngineSchedule, models: &[CostModel]) -> Tuned {
+    let (mut shape, mut calls) = (schedule.shape.clone(), Vec::new());
+    for (index, spec) in schedule.kernels().enumerate() {
+        let is_of_a_layer = index < schedule.main.len() && spec.calls > schedule.groups;
+        let (rewrites, seconds) = best_rewrites(spec, models);
+        if is_of_a_layer && spec.function_work().is_some() || rewrites != spec.rewrites {
+            shape
+                .rewrites
+                .insert(spec.name.clone(), Rewrites { unraised_weights: false, ..rewrites });
+        }
+        calls.push(seconds);
+    }
+    Tuned { shape, seconds: step_seconds(schedule, &calls) }
+}
+
+/// Each backward function that could be given attention's weights, with each tiling of them.
+fn savable_weights(schedule: &EngineSchedule) -> Vec<(usize, Tiling)> {
+    let EngineSchedule { ir, geometry, workload, .. } = schedule;
+    let of_function = |(index, function): (usize, &Function)| {
+        let heads = function.nodes().iter().filter_map(|node| match node.op {
+            Op::AttentionGrad { heads, .. } => Some(heads),
+            _ => None,
+        });
+        let is_short = heads.clone().all(|heads| is_short_row(geometry.seq, heads));
+        let first = heads.take(1).filter(|_| is_short && !workload.recompute);
+        first
+            .flat_map(|heads| tilings(heads, *geometry))
+            .map(|tiling| (index, tiling))
+            .collect::<Vec<_>>()
+    };
+    ir.functions.iter().enumerate().flat_map(of_function).collect()
+}
+
+/// Tries each rewrite in turn, and keeps those that gain under the `models`, if there are any. Also
+/// returns the seconds of a call.
+fn best_rewrites(spec: &KernelSpec, models: &[CostModel]) -> (Rewrites, f64) {
+    let work = spec.function_work();
+    let ops = || work.into_iter().flat_map(|it| it.function.nodes()).map(|node| &node.op);
     let heads = ops().find_map(|op| match *op {
         Op::Attention { heads, .. } | Op::AttentionGrad { heads, .. } => Some(heads),
         _ => None,
     });
-    let tilings = heads.map_or(Vec::new(), |heads| tilings(heads, spec.geometry));
-    let (query_block, head_block) = tilings.first().copied().unwrap_or_default();
-    let first = Rewrites { query_block, head_block, ..spec.rewrites };
-    if !searches {
+    let tilings = match work.and_then(|work| work.tiling) {
+        Some(of_saved_weights) => vec![of_saved_weights],
+        None => heads.map_or(vec![Tiling::default()], |heads| tilings(heads, spec.geometry)),
+    };
+    let first = Rewrites { tiling: tilings[0], ..spec.rewrites };
+    if models.is_empty() {
         return (first, 0.0);
     }
     let seconds_of = |rewrites| call_seconds(&KernelSpec { rewrites, ..spec.clone() }, models);
@@ -184,28 +156,29 @@ fn best_rewrites(spec: &KernelSpec, models: &[CostModel], searches: bool) -> (Re
     let mut consider = |change: &dyn Fn(&mut Rewrites)| {
         let mut rewrites = best.0;
         change(&mut rewrites);
-        let seconds = seconds_of(rewrites);
-        if seconds < best.1 * (1.0 - LEAST_GAIN) {
-            best = (rewrites, seconds);
+        if rewrites != best.0 {
+            let seconds = seconds_of(rewrites);
+            if seconds < best.1 * (1.0 - LEAST_GAIN) {
+                best = (rewrites, seconds);
+            }
         }
     };
-    if ops().any(|op| matches!(op, Op::Add(..))) {
-        consider(&|it| it.joined_products = true);
-    }
-    if ops().any(|op| matches!(op, Op::Rope { .. })) {
-        consider(&|it| it.rope_as_sum = true);
-    }
-    if heads.is_some_and(|heads| heads.group() > 1) && spec.geometry.sequences == 1 {
-        consider(&|it| it.shared_mask = true);
-    }
-    for &tiling in tilings.iter().skip(1) {
-        consider(&|it| (it.query_block, it.head_block) = tiling);
-    }
+    let has = |is_it: fn(&Op) -> bool| ops().any(is_it);
+    consider(&|it| it.joined_products = has(|op| matches!(op, Op::Add(..))));
+    consider(&|it| it.rope_as_sum = has(|op| matches!(op, Op::Rope { .. })));
+    let is_grouped = heads.is_some_and(|heads| heads.group() > 1);
+    consider(&|it| it.shared_mask = is_grouped && spec.geometry.sequences == 1);
+    // A short row gains little, and its first token's gradient is exact only without this.
+    let is_long = heads.is_some_and(|heads| spec.geometry.seq > 2 * padded(heads.size));
+    consider(&|it| {
+        it.means_from_result = is_long && has(|op| matches!(op, Op::AttentionGrad { .. }))
+    });
+    tilings.iter().for_each(|&tiling| consider(&|it| it.tiling = tiling));
     best
 }
 
-/// Sizes for the blocks of queries and of heads. The first pair is the coarsest that memory allows.
-fn tilings(heads: Heads, geometry: Geometry) -> Vec<(Option<usize>, Option<usize>)> {
+/// The tilings that are worth a try. The first is the coarsest that memory allows.
+fn tilings(heads: Heads, geometry: Geometry) -> Vec<Tiling> {
     let Geometry { sequences, seq } = geometry;
     let fitting = MOST_SCORE_BYTES / (2 * sequences * heads.query * seq) / ALIGN * ALIGN;
     let longest = fitting.max(SHORTEST_LONG_BLOCK).max(padded(seq.div_ceil(MOST_BLOCKS)));
@@ -215,11 +188,13 @@ fn tilings(heads: Heads, geometry: Geometry) -> Vec<(Option<usize>, Option<usize
     {
         let size = padded(seq.div_ceil(blocks));
         let parts = (1..=heads.key_value).filter(|&parts| heads.key_value.is_multiple_of(parts));
-        for parts in parts.filter(|&parts| parts == 1 || parts * blocks <= MOST_TILES) {
+        for parts in parts.filter(|&parts| parts == 1 || parts * blocks <= MOST_PARTS) {
             // Small scores stay on the chip as they are.
             let is_needless = 2 * sequences * heads.query * seq * seq < 1 << 20 && !all.is_empty();
-            let tiling =
-                ((blocks > 1).then_some(size), (parts > 1).then_some(heads.key_value / parts));
+            let tiling = Tiling {
+                query_block: (blocks > 1).then_some(size),
+                head_block: (parts > 1).then_some(heads.key_value / parts),
+            };
             if !is_needless && !all.contains(&tiling) {
                 all.push(tiling);
             }

@@ -11,7 +11,7 @@ use anetrain_ir::{Error, Executable, Result};
 use crate::{accumulated, assert_right_gradients};
 
 fn case() -> Case {
-    Case::new("odd", Llama::ODD.program())
+    Case::new("odd", Llama { hidden: 150, ..Llama::ODD }.program())
 }
 
 fn faulty(fault: Fault) -> Faulty {
@@ -45,7 +45,7 @@ fn stop(driver: &Faulty, strict: bool) -> String {
 }
 
 fn is_attention(text: &str) -> bool {
-    text.contains("softmax") && text.contains("transpose(")
+    text.contains("transpose(")
 }
 
 #[test]
@@ -148,7 +148,7 @@ fn a_null_surface_or_a_missing_class_stops_with_its_cause() {
 #[test]
 fn a_program_that_is_right_on_probes_but_wrong_on_the_first_batch_moves_to_the_cpu() {
     // Each fault spares the calls of the probes: one for each program that it applies to.
-    let is_mlp = |text: &str| text.contains("real_div(");
+    let is_mlp = |text: &str| text.contains("[1, 160, 1, 64]");
     let simulator = Simulator::new(Chip::M2);
     let driver = Faulty::new(Arc::new(simulator.clone()), Fault::HalvesFrom(4)).only(is_mlp);
     let (mut executable, notices) = survive(&driver);
@@ -175,7 +175,7 @@ fn a_wrong_program_is_purged_from_the_systems_cache() {
 #[test]
 fn a_stalled_engine_is_never_tried_again() {
     // In the probes, and then in both passes and both lanes.
-    for call in (3..60).step_by(4) {
+    for call in (3..48).step_by(4) {
         let driver = faulty(Fault::StallFrom(call));
         assert!(matches!(run(&driver, &case(), false).0, Err(Error::Stalled(_))), "call {call}");
         assert!(driver.injected() <= 2, "each lane may have a call under way");

@@ -32,21 +32,23 @@ fn long_rows_stay_on_an_m1_in_memory_that_is_linear_in_their_length() {
         vocabulary: 151_936,
         width: 1024,
         hidden: 3072,
-        layers: 2,
+        layers: 28,
         heads: Heads { query: 16, key_value: 8, size: 128 },
         tied: true,
         biases: false,
         head_norms: true,
         lora: Some(8),
     };
-    let memory = |seq| {
-        let workload = Workload { batch: 1, seq, optimizer: Some(ADAMW), recompute: false };
+    let memory = |seq, recompute| {
+        let workload = Workload { batch: 1, seq, optimizer: Some(ADAMW), recompute };
         // The device is strict, so a program on the CPU would be an error.
         let plan = strict(Chip::M1, Form::Fused).plan(&qwen3.program(), &workload).unwrap();
         assert_eq!(plan.host_activation_bytes, 0);
         ["activations", "scratch"]
             .map(|purpose| plan.memory.iter().find(|(name, _)| *name == purpose).unwrap().1 as f64)
     };
-    let (short, long) = (memory(4096), memory(16_384));
-    assert!(long[0] < 4.4 * short[0] && long[1] < 4.4 * short[1], "{short:?} to {long:?}");
+    for recompute in [false, true] {
+        let (short, long) = (memory(4096, recompute), memory(16_384, recompute));
+        assert!(long[0] < 4.5 * short[0] && long[1] < 4.5 * short[1], "{short:?} to {long:?}");
+    }
 }

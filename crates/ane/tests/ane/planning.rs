@@ -39,7 +39,7 @@ fn flop_share(plan: &Plan) -> f64 {
 #[test]
 fn stories_110m_takes_few_programs_few_calls_and_no_copies() {
     let plan = plan(Chip::M4, Form::Fused, STORIES_110M, 8);
-    assert_eq!((on_engine(&plan).count(), on_engine(&plan).map(|part| part.calls).sum()), (12, 81));
+    assert_eq!((on_engine(&plan).count(), on_engine(&plan).map(|part| part.calls).sum()), (18, 99));
     assert_eq!(plan.host_activation_bytes, 0);
     assert!(flop_share(&plan) > 0.99);
 }

@@ -27,13 +27,14 @@ fn state_of(executable: &dyn Executable) -> Value {
 }
 
 /// Resumes a run that had chosen these rewrites for every layer, and this many rows a call.
-fn resume_with(executable: &mut dyn Executable, sequences: usize, chosen: &Value) {
-    let mut rewrites =
-        json!({"shared_mask": false, "joined_products": false, "rope_as_sum": false});
-    rewrites.as_object_mut().unwrap().extend(chosen.as_object().unwrap().clone());
+fn resume_with(executable: &mut dyn Executable, sequences: usize, rewrites: &Value) {
     let by_kernel: Value = LAYER_KERNELS.map(|name| (name, rewrites.clone())).into_iter().collect();
     let mut state = state_of(executable);
-    state["shape"] = json!({"sequences": sequences, "rewrites": by_kernel});
+    // For a short row, start-up has found the function that can be given attention's weights.
+    let mut saved = state["shape"]["saved_weights"].as_object().unwrap().clone();
+    saved.retain(|_, _| rewrites["saved_weights"] == true);
+    saved.values_mut().for_each(|tiling| *tiling = rewrites.clone());
+    state["shape"] = json!({"sequences": sequences, "rewrites": by_kernel, "saved_weights": saved});
     executable.restore_state(state.to_string().as_bytes()).unwrap();
 }
 
@@ -46,6 +47,13 @@ fn each_rewrite_changes_the_programs_and_keeps_the_gradients_of_packed_rows() {
         (GROUPED, 1, json!({"query_block": 64, "shared_mask": true})),
         (GROUPED, 1, json!({"shared_mask": true})),
         (GROUPED, 2, json!({"head_block": 1})),
+        (GROUPED, 2, json!({"means_from_result": true})),
+        (Llama::ODD, 2, json!({"saved_weights": true})),
+        (
+            GROUPED,
+            2,
+            json!({"saved_weights": true, "query_block": 64, "head_block": 1, "means_from_result": true}),
+        ),
         (GROUPED, 2, json!({"rope_as_sum": true})),
         (Llama { head_norms: true, biases: true, ..GROUPED }, 1, json!({"rope_as_sum": true})),
         (GROUPED, 3, json!({"joined_products": true})),
@@ -55,8 +63,9 @@ fn each_rewrite_changes_the_programs_and_keeps_the_gradients_of_packed_rows() {
         let case = Case::new("rewritten", llama.program()).shaped(rows, 90);
         let (driver, _, texts) = recording_driver();
         let options = AneOptions { strict: true, ..AneOptions::default() };
-        let mut on_m4 = load(&Ane::new(Arc::new(driver), options), &case);
-        resume_with(&mut *on_m4, rows, &json!({"query_block": 1024}));
+        let on_m4 = load(&Ane::new(Arc::new(driver.clone()), options.clone()), &case);
+        let mut bare = load(&Ane::new(Arc::new(driver), options), &case);
+        resume_with(&mut *bare, rows, &json!({"query_block": 1024}));
         let without = std::mem::take(&mut *texts.lock().unwrap());
         for mut executable in [on_m4, load(&strict(Chip::M1, Form::Fused), &case)] {
             resume_with(&mut *executable, rows, &rewrites);
@@ -70,9 +79,9 @@ fn each_rewrite_changes_the_programs_and_keeps_the_gradients_of_packed_rows() {
 
 #[test]
 fn a_row_of_many_tiles_runs_as_several_programs() {
-    let case = Case::new("long", GROUPED.program()).shaped(1, 640);
+    let case = Case::new("long", GROUPED.program()).shaped(1, 1280);
     let mut executable = load(&strict(Chip::M1, Form::Fused), &case);
-    resume_with(&mut *executable, 1, &json!({"query_block": 32, "head_block": 1}));
+    resume_with(&mut *executable, 1, &json!({"query_block": 32}));
     assert!(executable.placement().iter().any(|part| part.name == "attention_backward_fused_2"));
     executable.accumulate(&case.batch(1), 1.0, None).unwrap();
     assert_right_gradients(&*executable, &case);
