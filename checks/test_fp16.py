@@ -92,7 +92,6 @@ def test_large_biases_keep_their_gradients(
         if one.dim() == 2
     }
     on_host = [text for text in column(events, "notice", "message") if "in f32" in text]
-    print(device, pairs, score, len(on_host), max(errors.values()), max(errors, key=errors.get))
     assert max(errors.values()) < 0.05, errors
     # Centring is enough for biases in slow pairs beside small keys, and never for those in all.
     if pairs == "all" or keys < 1:

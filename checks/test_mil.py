@@ -1,5 +1,7 @@
 """Our MIL, weight files and Core ML packages against coremltools, and public MIL against us."""
 
+import runpy
+
 import numpy as np
 import pytest
 from coremltools.libmilstoragepython import _BlobStorageWriter
@@ -35,11 +37,12 @@ def test_the_oracle_takes_a_program_that_ran_and_no_damaged_copy(shared):
         "--lora-rank 4",
         "--qat int8",
         "--model qwen3-0.6b",
+        "--model smollm2-135m --lora-rank 8 --batch 1 --seq 1024",
     ],
 )
 def test_coremltools_accepts_every_program_of_a_plan(anetrain, tmp_path, options):
     model = [] if "--model" in options else ["--model", "tiny"]
-    sizes = ["--batch", 2, "--seq", 50]
+    sizes = [] if "--seq" in options else ["--batch", 2, "--seq", 50]
     anetrain("plan", *model, *options.split(), *sizes, "--device", "sim:m1", "--emit", tmp_path)
     files = list(tmp_path.iterdir())
     assert files
@@ -47,6 +50,27 @@ def test_coremltools_accepts_every_program_of_a_plan(anetrain, tmp_path, options
         text = file.read_text()
         assert infer_text(text) == text.count(";") - 1, file.name
         anetrain("mil", "check", file, "--chip", "m1")
+
+
+@pytest.mark.parametrize(
+    ("options", "central", "harsh"),
+    [
+        ("--model stories110m --batch 8 --seq 256", 5000, 4300),
+        ("--model smollm2-135m --lora-rank 8 --batch 1 --seq 1024", 2500, 1900),
+        ("--model qwen3-0.6b --lora-rank 8 --batch 4 --seq 512", 1050, 900),
+    ],
+)
+def test_a_separate_cost_model_finds_our_estimate_and_speed(
+    anetrain, shared, options, central, harsh
+):
+    estimate = runpy.run_path(shared / "ane/traffic.py")["estimate"]
+    views = estimate(str(anetrain.binary), options.split())
+    assert views["central"]["tokens/s"] >= central
+    assert views["harsh"]["tokens/s"] >= harsh
+    plan = anetrain.json("plan", "--device", "sim:m4", *options.split())[-1]
+    assert plan["estimated_ms"] == pytest.approx(views["central"]["ms"])
+    assert plan["ane_flop_share"] > 0.95
+    assert plan["host_activation_bytes"] == 0
 
 
 def stored_tensors(spec, main):

@@ -15,8 +15,8 @@ use crate::scaling::{Scale, TARGET};
 /// A norm's epsilon is scaled with its input, and must stay in range however small that is.
 pub const HIGHEST_ACTIVATION_EXPONENT: i32 = 14;
 
-/// A transposing copy takes this many rows at a time, which are one cache line of each column.
-const TURNED_ROWS: usize = 16;
+/// A transposing copy goes in squares of this size, which stay in the fastest cache.
+const TILE: usize = 32;
 
 /// A surface that holds one tensor, each row padded to 64 bytes (R4). A clone shares the surface.
 #[derive(Clone)]
@@ -162,7 +162,8 @@ impl Buffer {
     /// Stores the host's activations, which have `width` channels for each token in turn, at an
     /// exponent of at most `highest`.
     pub fn store_tokens(&self, values: &[f32], width: usize, highest: i32) -> Result<ScaledBuffer> {
-        let mut scale = Scale::fitting(amax_of(values), TARGET);
+        let amaxes: Vec<f32> = values.par_chunks(TILE * width).map(amax_of).collect();
+        let mut scale = Scale::fitting(amax_of(&amaxes), TARGET);
         scale.exponent = scale.exponent.min(highest);
         self.store_columns(values, width, &vec![scale.factor(); self.width])?;
         Ok(ScaledBuffer { buffer: self.clone(), scale })
@@ -170,20 +171,25 @@ impl Buffer {
 
     /// Stores each run of `height` values as a column, times that column's factor.
     pub fn store_columns(&self, values: &[f32], height: usize, factors: &[f32]) -> Result<()> {
-        let (stride, width) = (self.stride(), self.width);
+        let stride = self.stride();
         let store_rows = |(index, rows): (usize, &mut [f16])| {
-            let mut turned = vec![0.0; rows.len()];
-            let first = height.min(index * TURNED_ROWS);
-            for (column, (values, factor)) in values.chunks(height).zip(factors).enumerate() {
-                let into = turned[column..].iter_mut().step_by(stride);
-                into.zip(&values[first..]).for_each(|(into, x)| *into = x * factor);
+            let first = height.min(index * TILE);
+            for (block, (values, factors)) in
+                values.chunks(TILE * height).zip(factors.chunks(TILE)).enumerate()
+            {
+                let mut tile = [[0.0; TILE]; TILE];
+                for (column, (values, factor)) in values.chunks(height).zip(factors).enumerate() {
+                    tile.iter_mut()
+                        .zip(&values[first..])
+                        .for_each(|(row, x)| row[column] = x * factor);
+                }
+                for (into, row) in rows.chunks_mut(stride).zip(&tile) {
+                    into[block * TILE..][..TILE].convert_from_f32_slice(row);
+                }
             }
-            rows.convert_from_f32_slice(&turned);
         };
-        debug_assert_eq!(values.len(), height * width);
-        self.write(|data| {
-            data.par_chunks_mut(TURNED_ROWS * stride).enumerate().for_each(store_rows)
-        })
+        debug_assert_eq!(values.len(), height * self.width);
+        self.write(|data| data.par_chunks_mut(TILE * stride).enumerate().for_each(store_rows))
     }
 
     /// Sets the first column of each pair to the second column of `source`, and all others to zero.
@@ -219,8 +225,25 @@ impl ScaledBuffer {
 
     /// The reverse of [`Buffer::store_tokens`].
     pub fn load_tokens(&self, width: usize) -> Result<Vec<f32>> {
-        let (by_channel, tokens) = (self.to_vec()?, self.buffer.width);
-        Ok((0..tokens * width).map(|at| by_channel[at % width * tokens + at / width]).collect())
+        let (stride, factor) = (self.buffer.stride(), self.scale.factor().recip());
+        let mut values = vec![0.0; self.buffer.width * width];
+        self.buffer.read(|data| {
+            values.par_chunks_mut(TILE * width).enumerate().for_each(|(block, tokens)| {
+                let mut tile = [[0.0; TILE]; TILE];
+                for (index, rows) in data[..width * stride].chunks(TILE * stride).enumerate() {
+                    for (into, row) in tile.iter_mut().zip(rows.chunks(stride)) {
+                        row[block * TILE..][..TILE].convert_to_f32_slice(into);
+                    }
+                    for (column, token) in tokens.chunks_mut(width).enumerate() {
+                        token[index * TILE..]
+                            .iter_mut()
+                            .zip(&tile)
+                            .for_each(|(x, row)| *x = row[column] * factor);
+                    }
+                }
+            })
+        })?;
+        Ok(values)
     }
 }
 

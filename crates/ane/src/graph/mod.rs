@@ -3,6 +3,7 @@
 //! Every tensor has rank 4. At a port, its last axis is 1 or a multiple of [`ALIGN`].
 
 mod matrix;
+mod stacking;
 
 use std::fmt;
 use std::sync::Arc;

@@ -33,7 +33,7 @@ impl Lowering {
     pub fn swiglu(&mut self, gate: &ScaledNode, up: &ScaledNode) -> SwiGlu {
         // Both sides of each quotient are negated, so that `exp` needs no pass to negate its operand.
         let negated = self.unscale(gate, -1.0, TRUE_SIZE_TARGET);
-        let up = self.adjustable(up, crate::lower::knob("UP", UP_TARGET));
+        let up = self.adjustable(up, UP_TARGET);
         let graph = &mut self.graph;
         let divisor = graph.map(Kind::OnePlusExp { negated: true }, negated.node);
         let silu = graph.binary(Binary::Div, negated.node, divisor);
@@ -53,11 +53,7 @@ impl Lowering {
 
     /// The gradients of the gate and of up, from the slopes in each.
     pub fn swiglu_grad(&mut self, dy: &ScaledNode, slopes: [&ScaledNode; 2]) -> [ScaledNode; 2] {
-        let dy = if crate::lower::knob("DH", 0) == 1 {
-            self.rescale(dy, 1.0, PRODUCT_TARGET)
-        } else {
-            self.adjustable(dy, PRODUCT_TARGET)
-        };
+        let dy = self.adjustable(dy, PRODUCT_TARGET);
         slopes.map(|slope| self.bounded_mul(&dy, slope))
     }
 

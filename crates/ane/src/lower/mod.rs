@@ -28,8 +28,5 @@ pub use function::{FunctionWork, decompose, is_residual};
 pub use ports::{Feed, Geometry, Input, Lowered, Span, Table, Turn, port_shape};
 pub use rewrites::Rewrites;
 pub use saved::{Saved, SavedKind};
+pub use sum_of_products::THIN;
 pub use tiles::{MOST_PARTS, Tiling, is_short_row};
-
-pub fn knob(name: &str, default: i32) -> i32 {
-    std::env::var(format!("K_{name}")).map_or(default, |it| it.parse().unwrap())
-}

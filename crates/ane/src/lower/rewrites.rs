@@ -19,6 +19,8 @@ pub struct Rewrites {
     pub shared_mask: bool,
     /// Products that are added up become one, where that moves less memory.
     pub joined_products: bool,
+    /// Matrices of up to this many rows that read the same activations, such as q, k and v, become one.
+    pub stacked_weights: Option<usize>,
     /// RoPE is one multiply and one sum, in place of a product, two multiplies and an add.
     pub rope_as_sum: bool,
     /// Attention's weights enter their products as they are, which is for chips that keep subnormal
@@ -38,7 +40,11 @@ impl Rewrites {
 impl fmt::Display for Rewrites {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Tiling { query_block, head_block } = self.tiling;
-        for (name, size) in [("query_block", query_block), ("head_block", head_block)] {
+        for (name, size) in [
+            ("query_block", query_block),
+            ("head_block", head_block),
+            ("stacked_weights", self.stacked_weights),
+        ] {
             size.iter().try_for_each(|size| write!(f, " {name}={size}"))?;
         }
         let switches = [

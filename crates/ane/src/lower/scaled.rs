@@ -242,6 +242,9 @@ impl Lowering {
         let amax_outputs = self.amax_outputs.iter().map(|&(output, span, _)| (output, span));
         let (outputs, spans) = self.results.iter().copied().chain(amax_outputs).unzip();
         self.graph.outputs = outputs;
+        if let Some(most_rows) = self.rewrites.stacked_weights {
+            self.graph = self.graph.with_stacked_weights(most_rows);
+        }
         Lowered { graph: self.graph, inputs: self.inputs, spans, scaling: self.scaling }
     }
 }

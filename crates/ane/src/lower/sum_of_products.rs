@@ -6,7 +6,7 @@ use crate::graph::{Kind, Matrices, Product, padded};
 use crate::scaling::{Exponent, PRODUCT_TARGET, TARGET};
 
 /// A term is thin if it contracts over at most this much, and a quarter of what another does.
-const THIN: usize = 64;
+pub const THIN: usize = 64;
 
 /// `w · x`, or `wᵀ · x`.
 #[derive(Clone)]

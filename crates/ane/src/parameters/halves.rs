@@ -48,8 +48,7 @@ impl Magnitudes {
         let mut scale = weight_scale(param, TABLE_TARGET, amax)?;
         if !is_table {
             let gain = (self.squares / rows.min(columns) as f64).sqrt() as f32;
-            let target = crate::lower::knob("GAIN", GAIN_TARGET);
-            scale.exponent = scale.exponent.min(Scale::fitting(gain, target).exponent);
+            scale.exponent = scale.exponent.min(Scale::fitting(gain, GAIN_TARGET).exponent);
         }
         Ok(scale)
     }

@@ -207,12 +207,11 @@ impl Parameter {
         addend: &ScaledBuffer,
         weight: f32,
     ) -> Result<()> {
-        let (columns, width) = (addend.to_vec()?, self.sharding.columns);
-        let mut gradient = self.current_gradient();
-        for (token, &row) in rows.iter().enumerate() {
+        let width = self.sharding.columns;
+        let (columns, mut gradient) = (addend.load_tokens(width)?, self.current_gradient());
+        for (column, &row) in columns.chunks(width).zip(rows) {
             let Some(row) = row else { continue };
             let sums = &mut gradient.buffers.buffer_mut(GRADIENT)[row * width..][..width];
-            let column = columns[token..].iter().step_by(rows.len());
             sums.iter_mut().zip(column).for_each(|(sum, x)| *sum += weight * x);
             gradient.status[row / self.sharding.shard_rows] = GradientStatus::Unmeasured;
         }

@@ -8,9 +8,10 @@ use super::schedule::EngineSchedule;
 
 /// What the host's passes take, as multiples of one copy of their data in f32. They were measured by
 /// the `host_passes` example.
-const LOOKUP_COPIES: f64 = 3.0;
-const SUM_COPIES: f64 = 1.4;
-const UPDATE_COPIES: f64 = 2.9;
+const LOOKUP_COPIES: f64 = 9.3;
+const SCATTER_COPIES: f64 = 4.8;
+const SUM_COPIES: f64 = 1.5;
+const UPDATE_COPIES: f64 = 3.4;
 
 /// The cost of one call of a program, under each of the `models`.
 pub fn price(module: &Module, models: &[CostModel]) -> Vec<Cost> {
@@ -43,8 +44,9 @@ pub fn step_time(
     let copy = |elements: usize| 8.0 * elements as f64 / model.host_bytes_per_second;
     let (trains, embedding) = (workload.optimizer.is_some(), program.param(program.embedding));
     // The rows of the tokens and of the targets, and the gradient of the first.
-    let lookups = 1 + usize::from(trains) + usize::from(trains && embedding.trainable);
-    let lookups = LOOKUP_COPIES * copy(lookups * groups * geometry.tokens() * program.width());
+    let lookups = LOOKUP_COPIES * if trains { 2.0 } else { 1.0 };
+    let scatter = if trains && embedding.trainable { SCATTER_COPIES } else { 0.0 };
+    let lookups = (lookups + scatter) * copy(groups * geometry.tokens() * program.width());
     let copies = 2.0 * copied_bytes as f64 / model.host_bytes_per_second;
     let sums = SUM_COPIES * copy(groups * schedule.trained_elements());
     let update = UPDATE_COPIES * copy(schedule.trained_elements());

@@ -8,14 +8,14 @@ use anetrain_cost::CostModel;
 use anetrain_ir::{Program, Result, Workload};
 
 use super::schedule::EngineSchedule;
-use super::tuning::{BOTH_VIEWS, best_under, by_estimate, call_seconds, step_seconds};
+use super::tuning::{best_under, by_estimate, call_seconds, step_seconds};
 use crate::engine::Engine;
 use crate::form::Form;
 use crate::self_check::time_of_call;
 use crate::tables::Tables;
 
 /// A simulator gets the schedule that is estimated to be fastest. A real engine times the layers of that
-/// one, and of those that would be best if either view of its memory were right, and takes the fastest.
+/// one, and of those that are best if tensors may or do stay on the chip, and takes the fastest.
 pub fn by_trial(
     engine: &Arc<Engine>,
     program: &Program,
@@ -25,8 +25,8 @@ pub fn by_trial(
     // Compiled-in weights are not at hand yet, and a model that only scores would not win the time back.
     if !engine.info.simulated && engine.options.form == Form::Fused && workload.optimizer.is_some()
     {
-        for view in BOTH_VIEWS {
-            let schedule = best_under(&[view], engine, program, workload)?;
+        for views in [&[CostModel::CENTRAL, CostModel::HARSH][..], &[CostModel::CENTRAL]] {
+            let schedule = best_under(views, engine, program, workload)?;
             if candidates.iter().all(|known| known.shape != schedule.shape) {
                 candidates.push(schedule);
             }

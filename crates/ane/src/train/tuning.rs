@@ -9,7 +9,7 @@ use crate::engine::Engine;
 use crate::form::Form;
 use crate::graph::{ALIGN, MOST_ROWS, padded};
 use crate::kernel_spec::KernelSpec;
-use crate::lower::{Geometry, MOST_PARTS, Rewrites, Tiling, is_short_row};
+use crate::lower::{Geometry, MOST_PARTS, Rewrites, THIN, Tiling, is_short_row};
 use crate::partition::Partition;
 
 /// Scores beyond this size are two to four times slower (R56).
@@ -23,16 +23,14 @@ const FEWEST_TOKENS: usize = 512;
 /// A choice that is estimated to gain less than this share is not worth its less proven form.
 const LEAST_GAIN: f64 = 0.002;
 
-/// Reports disagree on how the engine treats memory, so a shape is judged under both views.
-pub const BOTH_VIEWS: [CostModel; 2] = [CostModel::CENTRAL, CostModel::HARSH];
-
-/// The schedule that the cost model expects to be fastest.
+/// The fastest schedule if nothing fuses and nothing stays on the chip. No timing of an M4 shows that
+/// much does, so only a trial may choose a shape that counts on it.
 pub fn by_estimate(
     engine: &Engine,
     program: &Program,
     workload: &Workload,
 ) -> Result<EngineSchedule> {
-    best_under(&BOTH_VIEWS, engine, program, workload)
+    best_under(&[CostModel::HARSH], engine, program, workload)
 }
 
 /// From the seconds of one call of each kernel.
@@ -72,11 +70,12 @@ pub fn best_under(
         let bare = schedule_of(CallShape { sequences, ..CallShape::default() })?;
         // The later forms take no rewrites and one row a call, and compiled-in weights are not at hand.
         let searches = engine.options.form == Form::Fused && !bare.has_constants;
-        let mut tuned = with_best_rewrites(&bare, if searches { models } else { &[] });
+        let mut tuned = with_best_rewrites(&bare, if searches { models } else { &[] }, None);
         for (function, tiling) in savable_weights(&bare).into_iter().filter(|_| searches) {
             let mut shape = tuned.shape.clone();
             shape.saved_weights.insert(function, tiling);
-            tuned = tuned.or_faster(with_best_rewrites(&schedule_of(shape)?, models));
+            let saving = with_best_rewrites(&schedule_of(shape)?, models, Some(&tuned));
+            tuned = tuned.or_faster(saving);
         }
         let tuned = match best {
             Some(best) => Tuned::or_faster(best, tuned),
@@ -93,6 +92,8 @@ pub fn best_under(
 struct Tuned {
     shape: CallShape,
     seconds: f64,
+    /// By kernel: its rewrites, and the seconds of a call.
+    kernels: Vec<(Rewrites, f64)>,
 }
 
 impl Tuned {
@@ -101,19 +102,34 @@ impl Tuned {
     }
 }
 
-fn with_best_rewrites(schedule: &EngineSchedule, models: &[CostModel]) -> Tuned {
-    let (mut shape, mut calls) = (schedule.shape.clone(), Vec::new());
+/// An `earlier` result, for the same rows a call, spares the search. Only saved weights change it.
+fn with_best_rewrites(
+    schedule: &EngineSchedule,
+    models: &[CostModel],
+    earlier: Option<&Tuned>,
+) -> Tuned {
+    let (mut shape, mut kernels) = (schedule.shape.clone(), Vec::new());
     for (index, spec) in schedule.kernels().enumerate() {
+        let work = spec.function_work();
+        let (rewrites, seconds) =
+            match (earlier.map(|it| it.kernels[index]), work.and_then(|it| it.tiling)) {
+                (None, _) => best_rewrites(spec, models),
+                (Some(earlier), None) => earlier,
+                (Some((rewrites, _)), Some(tiling)) => {
+                    let rewrites = Rewrites { tiling, ..rewrites };
+                    (rewrites, call_seconds(&KernelSpec { rewrites, ..spec.clone() }, models))
+                }
+            };
         let is_of_a_layer = index < schedule.main.len() && spec.calls > schedule.groups;
-        let (rewrites, seconds) = best_rewrites(spec, models);
-        if is_of_a_layer && spec.function_work().is_some() || rewrites != spec.rewrites {
+        if is_of_a_layer && work.is_some() || rewrites != spec.rewrites {
             shape
                 .rewrites
                 .insert(spec.name.clone(), Rewrites { unraised_weights: false, ..rewrites });
         }
-        calls.push(seconds);
+        kernels.push((rewrites, seconds));
     }
-    Tuned { shape, seconds: step_seconds(schedule, &calls) }
+    let calls: Vec<f64> = kernels.iter().map(|&(_, seconds)| seconds).collect();
+    Tuned { shape, seconds: step_seconds(schedule, &calls), kernels }
 }
 
 /// Each backward function that could be given attention's weights, with each tiling of them.
@@ -143,10 +159,7 @@ fn best_rewrites(spec: &KernelSpec, models: &[CostModel]) -> (Rewrites, f64) {
         Op::Attention { heads, .. } | Op::AttentionGrad { heads, .. } => Some(heads),
         _ => None,
     });
-    let tilings = match work.and_then(|work| work.tiling) {
-        Some(of_saved_weights) => vec![of_saved_weights],
-        None => heads.map_or(vec![Tiling::default()], |heads| tilings(heads, spec.geometry)),
-    };
+    let tilings = heads.map_or(vec![Tiling::default()], |heads| tilings(heads, spec.geometry));
     let first = Rewrites { tiling: tilings[0], ..spec.rewrites };
     if models.is_empty() {
         return (first, 0.0);
@@ -165,6 +178,9 @@ fn best_rewrites(spec: &KernelSpec, models: &[CostModel]) -> (Rewrites, f64) {
     };
     let has = |is_it: fn(&Op) -> bool| ops().any(is_it);
     consider(&|it| it.joined_products = has(|op| matches!(op, Op::Add(..))));
+    for most_rows in [THIN, MOST_ROWS] {
+        consider(&|it| it.stacked_weights = work.map(|_| most_rows));
+    }
     consider(&|it| it.rope_as_sum = has(|op| matches!(op, Op::Rope { .. })));
     let is_grouped = heads.is_some_and(|heads| heads.group() > 1);
     consider(&|it| it.shared_mask = is_grouped && spec.geometry.sequences == 1);

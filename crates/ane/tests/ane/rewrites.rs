@@ -58,6 +58,8 @@ fn each_rewrite_changes_the_programs_and_keeps_the_gradients_of_packed_rows() {
         (Llama { head_norms: true, biases: true, ..GROUPED }, 1, json!({"rope_as_sum": true})),
         (GROUPED, 3, json!({"joined_products": true})),
         (adapted, 2, json!({"joined_products": true})),
+        (adapted, 1, json!({"stacked_weights": 32})),
+        (Llama::ODD, 2, json!({"stacked_weights": 1000})),
     ];
     for (llama, rows, rewrites) in cases {
         let case = Case::new("rewritten", llama.program()).shaped(rows, 90);

@@ -1,4 +1,4 @@
-//! `doctor`, and the benchmarks of MIL programs.
+//! `doctor`, the estimates of `plan`, and the benchmarks of MIL programs.
 
 use serde_json::Value;
 
@@ -17,7 +17,29 @@ fn doctor_runs_its_probes_on_a_simulated_chip_and_names_no_folder() {
     assert!(report["gradients"]["ane_flop_share"].as_f64().unwrap() > 0.9);
     // The simulator's time says nothing about which device is faster.
     assert!(report["speed"]["device_ms"].is_f64() && report["speed"]["faster"].is_null());
+    let [measured, assumed] =
+        ["estimated_ms", "estimated_m4_ms"].map(|key| report["speed"][key].as_f64().unwrap());
+    assert!(report["cost_model"]["memory_bytes_per_second"].is_f64() && measured != assumed);
     assert!(!report.to_string().contains(project.path("").to_str().unwrap()));
+}
+
+#[test]
+fn a_plan_labels_its_estimate_whose_parts_add_up() {
+    let (project, command) = (Project::new(), "plan --model stories110m --batch 8 --seq 256");
+    let plan = project.result(&format!("{command} --device sim"));
+    let (total, estimate) = (plan["estimated_ms"].as_f64().unwrap(), &plan["estimate"]);
+    let sum =
+        |key| estimate[key].as_object().unwrap().values().flat_map(Value::as_f64).sum::<f64>();
+    assert!(
+        ["ms_by_program", "ms_by_kind"].iter().all(|&key| (sum(key) / total - 1.0).abs() < 1e-9)
+    );
+    assert!(2048e3 / total >= 5000.0, "{total} ms");
+    let step = estimate["step_ms"].as_f64().unwrap();
+    assert!(total < step && step < total + sum("host_ms_by_pass") / 2.0, "{estimate}");
+
+    let (table, _) = finish(&mut project.command(&format!("{command} --device sim")), 0);
+    assert!(table.contains("estimate for an M4. None was measured"), "{table}");
+    assert!(project.result(&format!("{command} --device cpu"))["estimated_ms"].is_null());
 }
 
 #[test]

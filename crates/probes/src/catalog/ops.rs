@@ -23,12 +23,12 @@ pub const RELIED_ON: &[Probe] = &[
     probe("R32", "a run-time [1,1,1,T] broadcast", |d| broadcast(d, [1, 1, 1, 32])),
     probe("R32", "a run-time [1,C,1,1] broadcast", |d| broadcast(d, [1, 64, 1, 1])),
     probe("R32", "a run-time [1,1,1,1] broadcast", |d| broadcast(d, [1, 1, 1, 1])),
-    probe("R28", "a program with no product: minimum", |d| {
-        let at_most_half = |mil: &mut Builder, x| {
+    probe("R28", "a program with no product: maximum", |d| {
+        let at_least_half = |mil: &mut Builder, x| {
             let half = mil.scalar(0.5);
-            mil.minimum(x, half)
+            mil.maximum(x, half)
         };
-        unary(d, [-1.0, 1.0], at_most_half, |x| x.min(0.5));
+        unary(d, [-1.0, 1.0], at_least_half, |x| x.max(0.5));
     }),
     probe("R32", "real_div", |d| {
         let ((a, top), (b, bottom)) = (d.noise(ACTIVATION), d.between(ACTIVATION, 1.0, 50.0));
@@ -66,11 +66,26 @@ pub const RELIED_ON: &[Probe] = &[
             d.mil.matmul(weights, v, false, false)
         });
     }),
-    probe("", "reshape, then transpose [0,2,1,3]", |d| {
-        let (x, xs) = d.noise([1, 6, 1, 128]);
-        let rows = d.mil.reshape(x, &[1, 6, 4, 32]);
-        let y = d.mil.transpose(rows, &[0, 2, 1, 3]);
-        d.expect(y, |[_, row, c, t]| xs.at([0, c, 0, row * 32 + t]));
+    probe("", "transpose [2,0,3,1], and back by [1,3,0,2]", |d| {
+        let (x, xs) = d.noise([3, 32, 2, 64]);
+        let by_token = d.mil.transpose(x, &[2, 0, 3, 1]);
+        let doubled = d.mil.add(by_token, by_token);
+        let back = d.mil.transpose(doubled, &[1, 3, 0, 2]);
+        d.expect(by_token, |[row, head, t, c]| xs.at([head, c, row, t]));
+        d.expect(back, |at| 2.0 * xs.at(at));
+    }),
+    probe("", "a row minus a column, then clip, as in the mask", |d| {
+        let (keys, _) = d.input([2, 1, 1, 64], |[.., key]| key as f32);
+        let (queries, _) = d.input([2, 1, 32, 1], |[row, _, query, _]| (row + query) as f32);
+        let ahead = d.mil.sub(keys, queries);
+        let bounds = [("alpha", 0.0), ("beta", 1.0)].map(|(key, x)| (key, d.mil.scalar(x).into()));
+        let y = d.mil.op("clip", [("x", ahead.into())].into_iter().chain(bounds));
+        d.expect(y, |[row, _, query, key]| f32::from(u8::from(key > row + query)));
+    }),
+    probe("", "a multiply that broadcasts both operands, as in RoPE", |d| {
+        let ((x, xs), (y, ys)) = (d.noise([3, 1, 8, 32]), d.noise([1, 2, 8, 32]));
+        let product = d.mil.mul(x, y);
+        d.expect(product, |[head, half, c, t]| xs.at([head, 0, c, t]) * ys.at([0, half, c, t]));
     }),
     probe("R17", "slice and concat on the channel axis", |d| swapped_halves(d, 1)),
     probe("R21", "slice and concat on axis 2, as in RoPE", |d| swapped_halves(d, 2)),

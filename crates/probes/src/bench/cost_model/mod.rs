@@ -8,6 +8,7 @@ use std::time::Duration;
 use anetrain_ane_sys::Driver;
 use anetrain_cost::CostModel;
 use anetrain_mil::graph::Graph;
+use rayon::prelude::*;
 
 use self::fit::{Measurements, Timed, fit};
 use super::chain::{Chain, Layer};
@@ -104,11 +105,12 @@ fn time_call(driver: &dyn Driver, trial: &Trial, sizes: &Sizes) -> Result<Durati
     Ok(median(times))
 }
 
-/// The median time of a copy on one thread. The first copy also maps the pages, and is the slowest.
+/// The median time of a copy on all threads, as the host's passes run. The first copy also maps the pages, and is the slowest.
 fn time_copy(sizes: &Sizes) -> Result<Duration, Failure> {
     let (source, mut target) = (vec![1u8; sizes.copy_bytes], vec![0u8; sizes.copy_bytes]);
     let times = repeat(sizes.duration, || {
-        black_box(&mut target).copy_from_slice(black_box(&source));
+        let blocks = target.par_chunks_mut(1 << 18).zip(source.par_chunks(1 << 18));
+        blocks.for_each(|(to, from)| black_box(to).copy_from_slice(black_box(from)));
         Ok(())
     })?;
     Ok(median(times))
