@@ -31,7 +31,7 @@ pub enum Fault {
     FailFrom(usize),
     /// This call of `evaluate` finds the engine stalled, and so do all after it.
     StallFrom(usize),
-    /// From this call of `evaluate` on, the first output is half of what it should be.
+    /// From this call of `evaluate` on, each output is half of what it should be.
     HalvesFrom(usize),
     /// Each call of `evaluate` takes this much longer.
     Slow(Duration),
@@ -175,7 +175,9 @@ impl Hooks for Spoiler {
             }
             Fault::HalvesFrom(first) if self.state.next_call() >= first => {
                 self.state.inject();
-                return run().and_then(|()| halve(&self.ports[1][0], &*outputs[0]));
+                run()?;
+                let mut each = self.ports[1].iter().zip(outputs);
+                return each.try_for_each(|(port, surface)| halve(port, &**surface));
             }
             Fault::Slow(delay) => {
                 self.state.inject();

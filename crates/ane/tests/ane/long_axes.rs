@@ -48,7 +48,7 @@ fn long_rows_stay_on_an_m1_in_memory_that_is_linear_in_their_length() {
             .map(|purpose| plan.memory.iter().find(|(name, _)| *name == purpose).unwrap().1 as f64)
     };
     for recompute in [false, true] {
-        let (short, long) = (memory(4096, recompute), memory(16_384, recompute));
-        assert!(long[0] < 4.5 * short[0] && long[1] < 4.5 * short[1], "{short:?} to {long:?}");
+        let (short, long) = (memory(8192, recompute), memory(16_384, recompute));
+        assert!(long[0] < 2.2 * short[0] && long[1] < 2.2 * short[1], "{short:?} to {long:?}");
     }
 }
