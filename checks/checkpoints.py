@@ -1,5 +1,6 @@
 """Small random checkpoints that `transformers` writes, and its loss on them."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -43,26 +44,144 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3": {"model_type": "qwen3", "head_dim": 18},
 }
 
+SLIDING = ["sliding_attention", "full_attention"]
+# PyTorch leaves the lookups of a padding id out of its gradient.
+NO_SPECIAL_IDS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 300.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16,
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 300.0,
+    "partial_rotary_factor": 0.6,
+    "short_factor": [1.0, 1.1, 1.3],
+    "long_factor": [1.5, 3.0, 7.0],
+}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.5,
+    **NO_SPECIAL_IDS,
+}
+
+# Each window, and each context past which RoPE changes, is shorter than a test's rows.
+LATER_FAMILIES: dict[str, dict[str, Any]] = {
+    "mistral_window": {"model_type": "mistral", "sliding_window": 7},
+    "yarn": {"model_type": "qwen3", "head_dim": 18, "rope_parameters": YARN},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "head_dim": 18,
+        "query_pre_attn_scalar": 27,
+        "sliding_window": 7,
+        "layer_types": SLIDING,
+        **NO_SPECIAL_IDS,
+    },
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, **NO_SPECIAL_IDS},
+    "phi3": {
+        "model_type": "phi3",
+        "rope_parameters": LONG_ROPE,
+        "original_max_position_embeddings": 16,
+        **NO_SPECIAL_IDS,
+    },
+    "ministral": {
+        "model_type": "ministral",
+        "head_dim": 14,
+        "sliding_window": 7,
+        "layer_types": SLIDING,
+    },
+    "ministral3": {
+        "model_type": "ministral3",
+        "head_dim": 14,
+        "rope_parameters": YARN
+        | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+        **NO_SPECIAL_IDS,
+    },
+    "granite": {"model_type": "granite", **GRANITE},
+    "granite4": {
+        "model_type": "granitemoehybrid",
+        "num_local_experts": 0,
+        "shared_intermediate_size": 53,
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 4,
+        **GRANITE,
+    },
+    "lfm2": {
+        "model_type": "lfm2",
+        "layer_types": ["conv", "full_attention"],
+        "block_multiple_of": 7,
+        **NO_SPECIAL_IDS,
+    },
+    "qwen3_5": {
+        "model_type": "qwen3_5_text",
+        "head_dim": 24,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 14,
+        "linear_value_head_dim": 14,
+    },
+    "gemma4": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "layer_types": SLIDING * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "head_dim": 18,
+        "global_head_dim": 24,
+        "sliding_window": 7,
+        "vocab_size_per_layer_input": 101,
+        "hidden_size_per_layer_input": 13,
+        "final_logit_softcapping": 3.0,
+        **NO_SPECIAL_IDS,
+    },
+}
+
 
 def random_model(family: str, **changes: Any) -> Any:
     """Every parameter is random, gains and biases included."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**(ODD | FAMILIES[family] | changes))
-    model = AutoModelForCausalLM.from_config(config)
+    return randomize(AutoModelForCausalLM.from_config(config_of(family, **changes)))
+
+
+def config_of(family: str, **changes: Any) -> Any:
+    settings = deepcopy(ODD | (FAMILIES | LATER_FAMILIES)[family] | changes)
+    if "vocab_size_per_layer_input" in settings:
+        settings["vocab_size_per_layer_input"] = settings["vocab_size"]
+    return AutoConfig.for_model(**settings)
+
+
+def randomize(model: Any) -> Any:
+    kind = model.config.get_text_config().model_type
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name:
                 parameter.uniform_(0.5, 1.5)
+                # These store each gain less one.
+                if kind in ("gemma3_text", "qwen3_5_text") and "linear_attn" not in name:
+                    parameter -= 1
+                # Gemma 4 leaves the scale of its scores to these gains.
+                if kind == "gemma4_text" and "q_norm" in name:
+                    parameter *= len(parameter) ** -0.5
+            elif "dt_bias" in name:
+                parameter.uniform_(-5.0, 0.0)
             else:
                 parameter.normal_(0.0, parameter.shape[-1] ** -0.5)
+        for name, buffer in model.named_buffers():
+            if "layer_scalar" in name:
+                buffer.uniform_(0.5, 1.2)
     return model
 
 
-def write_tokens(path: Path, vocabulary: int) -> torch.Tensor:
+def write_tokens(path: Path, vocabulary: int, seq: int = SEQ) -> torch.Tensor:
     """Writes a token file of `ROWS` windows, and returns them with their last targets."""
-    ids = np.random.default_rng(0).integers(vocabulary, size=ROWS * SEQ + 1)
+    ids = np.random.default_rng(0).integers(vocabulary, size=ROWS * seq + 1)
     ids.astype("<u2").tofile(path)
-    return torch.from_numpy(ids).unfold(0, SEQ + 1, SEQ)
+    return torch.from_numpy(ids).unfold(0, seq + 1, seq)
 
 
 def loss_on(model: Any, windows: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from checkpoints import FAMILIES, SEQ, loss_on, random_model, relative_error, write_tokens
+from checkpoints import FAMILIES, LATER_FAMILIES, SEQ, loss_on, random_model, relative_error, write_tokens
 from mil_oracle import infer_package
 from mil_replay import replay
 from safetensors.torch import load_file
@@ -175,9 +175,16 @@ def tokenizers(shared, tmp_path_factory):
 
 MANY_HEADS = {"hidden_size": 256, "num_attention_heads": 32, "num_key_value_heads": 4}
 BLOCKS = {"hidden_size": 96, "intermediate_size": 128, "head_dim": 16}
+# llama.cpp has no window for these, so their files end the context there.
+WITHIN_LLAMA_CPP = dict.fromkeys(["mistral_window", "ministral"], {"sliding_window": 128})
 # Products in f16, bf16 and Q8_0 round their activations too.
 GGUF_CASES = [
     *((family, {}, "f32", 1e-4) for family in FAMILIES),
+    *(
+        # llama.cpp's GELU is a table in f16.
+        (family, WITHIN_LLAMA_CPP.get(family, {}), "f32", 1e-3 if "gemma" in family else 1e-4)
+        for family in LATER_FAMILIES
+    ),
     ("llama", MANY_HEADS, "f16", 5e-3),
     ("qwen2", {}, "bf16", 0.03),
     ("qwen3", BLOCKS, "int8", 0.05),

@@ -8,6 +8,7 @@ from checkpoints import ROWS, SEQ, loss_on, random_model, relative_error, write_
 from commands import column
 from fp16_fidelity import CASES, gradient_errors
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 from transformers.models.qwen2 import modeling_qwen2
 
 RATE = 1024
@@ -19,6 +20,24 @@ def test_every_gradient_of_smollm2_holds(anetrain, shared):
     for device, errors in gradient_errors(anetrain.binary, text, case).items():
         assert max(errors.values()) <= 0.1, device
         assert statistics.median(errors.values()) <= 0.01, device
+
+
+@pytest.mark.parametrize("device", ["sim:m1", "sim:m4"])
+def test_keys_and_values_that_are_nearly_equal_keep_their_gradients(anetrain, tmp_path, device):
+    """The first steps from a random start give all tokens much the same keys and values."""
+    plain = "--batch 2 --warmup 0 --schedule constant --val-fraction 0 --sample-tokens 0".split()
+    early = ("--data", "sample", "--steps", 8, "--device", "cpu", "--out", tmp_path / "early")
+    anetrain("train", "--model", "tiny", *early, *plain)
+    windows = write_tokens(tmp_path / "ids.bin", 128, 256)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "early/model")
+    loss_on(model, windows).backward()
+
+    step = f"--steps 1 --optimizer sgd --lr {RATE} --clip 0 --weight-decay 0 --device {device}"
+    paths = ("--model", tmp_path / "early/model", "--data", tmp_path / "ids.bin")
+    anetrain("train", *paths, "--out", tmp_path / "run", "--strict", *plain, *step.split())
+    after = load_file(tmp_path / "run/model/model.safetensors")
+    for name, one in model.named_parameters():
+        assert relative_error((one - after[name]) / RATE, one.grad) < 0.03, name
 
 
 def largest_score(model, windows, monkeypatch):

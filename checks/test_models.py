@@ -38,11 +38,11 @@ def run(anetrain, tmp_path):
     return run
 
 
-def gradient_errors(parameters, stepped):
+def gradient_errors(parameters, stepped, rate=RATE):
     """For each parameter, how far the step that was taken is from PyTorch's gradient."""
     assert set(parameters) == set(stepped)
     return {
-        name: relative_error((parameter - stepped[name]) / RATE, parameter.grad)
+        name: relative_error((parameter - stepped[name]) / rate, parameter.grad)
         for name, parameter in parameters.items()
     }
 

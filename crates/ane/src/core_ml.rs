@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anetrain_ir::{Error, Program, Result, Schedule, Weights};
+use anetrain_ir::{Error, Op, Program, Result, Schedule, Weights};
 use anetrain_mil::{Builder, DType, Module, Type, Value};
 use anetrain_mil_eval::HostDriver;
 use half::f16;
@@ -33,6 +33,7 @@ const MAX_SHIFT: i32 = 14;
 /// the length of `sample`. The sample's activations set the scales.
 pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) -> Result<Module> {
     program.verify()?;
+    refuse_unbuilt(program)?;
     let weights = &anetrain_ir::WithTokenRows(program, weights);
     anetrain_ir::Batch::check_ids(sample, program.vocabulary())?;
     let geometry = Geometry { sequences: 1, seq: sample.len() };
@@ -78,6 +79,20 @@ pub fn core_ml_module(program: &Program, weights: &dyn Weights, sample: &[u32]) 
     let logits = builder.transpose(logits, &[0, 2, 1]);
     builder.output("logits", logits);
     Ok(builder.finish())
+}
+
+fn refuse_unbuilt(program: &Program) -> Result<()> {
+    let mut nodes = program.functions.iter().flat_map(|function| function.nodes());
+    let parts = [
+        (nodes.any(|node| matches!(node.op, Op::DeltaRule { .. })), "the gated delta rule"),
+        (program.calls.iter().any(|call| call.tables().count() > 0), "an embedding for each layer"),
+        (program.logit_cap.is_some(), "a cap on logits"),
+    ];
+    parts.iter().find(|(is_used, _)| *is_used).map_or(Ok(()), |(_, part)| {
+        Err(Error::Unsupported(format!(
+            "the Core ML export has no form for {part}; export with `--format hf` or `gguf`"
+        )))
+    })
 }
 
 /// Undoes a scale, in several steps if fp16 cannot hold its factor.

@@ -38,6 +38,8 @@ pub fn emit(
             Kind::Binary(Binary::Pow) => builder.pow(args[0], args[1]),
             Kind::Binary(Binary::Maximum) => builder.maximum(args[0], args[1]),
             Kind::Abs => builder.abs(args[0]),
+            Kind::Exp => builder.exp(args[0]),
+            Kind::Clip(low, high) => clip(builder, args[0], [*low, *high]),
             Kind::OnePlusExp { negated } => one_plus_exp(builder, args[0], *negated),
             Kind::ExpOfDifference => {
                 let difference = builder.sub(args[0], args[1]);
@@ -68,6 +70,10 @@ fn outside(builder: &mut Builder, [x, centre, radius]: [Value; 3]) -> Value {
     let offset = builder.sub(x, centre);
     let distance = builder.abs(offset);
     let excess = builder.sub(distance, radius);
-    let bounds = [("alpha", 0.0), ("beta", 1.0)].map(|(key, x)| (key, builder.scalar(x).into()));
-    builder.op("clip", [("x", excess.into())].into_iter().chain(bounds))
+    clip(builder, excess, [0.0, 1.0])
+}
+
+fn clip(builder: &mut Builder, x: Value, [low, high]: [f32; 2]) -> Value {
+    let bounds = [("alpha", low), ("beta", high)].map(|(key, x)| (key, builder.scalar(x).into()));
+    builder.op("clip", [("x", x.into())].into_iter().chain(bounds))
 }

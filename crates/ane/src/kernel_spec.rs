@@ -22,6 +22,7 @@ pub struct KernelSpec {
 }
 
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "most work is a function, and there are few kernels")]
 pub enum Work {
     Function(FunctionWork),
     ClassifierForward { shard: Shard, words: usize, training: bool },

@@ -88,6 +88,9 @@ impl Device for Ane {
         weights: &dyn Weights,
     ) -> Result<Box<dyn Decoder>> {
         let weights = WithTokenRows(program, weights);
-        Ok(Box::new(decode::Generator::load(self.engine(), program, capacity, &weights)?))
+        Ok(anetrain_ir::whole_decoder(
+            program,
+            decode::Generator::load(self.engine(), program, capacity, &weights)?,
+        ))
     }
 }

@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
-use anetrain_ir::{ParamId, Program, Type};
+use anetrain_ir::{Call, ParamId, Program, Type};
 
 use crate::graph::{Shape, padded};
 
-/// Whether this is the embedding or the classifier.
+/// Whether this has a row for each token id.
 pub fn is_table(program: &Program, id: ParamId) -> bool {
-    id == program.embedding || id == program.classifier
+    id == program.embedding
+        || id == program.classifier
+        || program.calls.iter().flat_map(Call::tables).any(|table| table == id)
 }
 
 /// Only the vocabulary's tables have several shards.

@@ -1,27 +1,32 @@
 //! The inputs that the host computes from sizes and token positions: RoPE tables and masks.
 
 use anetrain_ane_sys::Driver;
-use anetrain_ir::Result;
+use anetrain_ir::{Heads, Result};
 
 use crate::buffer::Buffer;
 use crate::graph::padded;
-use crate::lower::{Geometry, Span, Table, Turn};
+use crate::lower::{ChunkMask, Geometry, Span, Table, Turn};
 
 /// One element of a table, for tokens at these positions.
 pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column: usize) -> f32 {
     let flag = |holds: bool| f32::from(u8::from(holds));
     let sin_cos = |turn: &Turn, channel: usize| {
         let pairs = turn.rotation.frequencies.len();
-        let (sin, cos) = turn.rotation.sin_cos(positions[column], channel % pairs);
+        let (sin, cos) = match channel % padded(turn.rotation.head_size) < 2 * pairs {
+            true => turn.rotation.sin_cos(positions[column], channel % pairs),
+            false => (0.0, 1.0),
+        };
         (
             if turn.inverse { -sin } else { sin } as f32,
             (cos - f64::from(flag(turn.less_one))) as f32,
         )
     };
     // Places are counted from the middle of a block, which keeps them and their halves exact in fp16.
-    let window = |block: usize, repeats: usize| {
-        let (last, position) = (row / repeats % seq % block + 1, positions[row / repeats] as usize);
-        [last.saturating_sub(position), last].map(|place| place as f32 - (block / 2) as f32)
+    let window = |heads: Heads, block: usize, repeats: usize| {
+        let (last, reach) =
+            (row / repeats % seq % block + 1, heads.reach(positions[row / repeats] as usize));
+        [if reach < last { reach } else { block }, 0]
+            .map(|back| last as f32 - (back + block / 2) as f32)
     };
     match *table {
         Table::Cosines(ref turn) => sin_cos(turn, row).1,
@@ -30,29 +35,55 @@ pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column:
             let (pairs, (sin, cos)) = (turn.rotation.frequencies.len(), sin_cos(turn, row));
             [cos, -sin, sin, cos][row / pairs]
         }
-        Table::QuarterTurn { size, .. } => {
+        Table::QuarterTurn { size, pairs, .. } => {
             let row = row % padded(size);
-            flag(row < size && column + size / 2 == row)
-                - flag(column < size && row + size / 2 == column)
+            flag(column < pairs && column + pairs == row)
+                - flag(row < pairs && row + pairs == column)
         }
         Table::Spread { size, .. } => {
             let (head, channel) = (row / padded(size), row % padded(size));
             flag(channel < size && column == head * size + channel)
         }
-        Table::KeyPlaces { block } => {
+        Table::KeyPlaces { block, heads } => {
             let (sequence, start) = (row / seq.div_ceil(block), row % seq.div_ceil(block) * block);
             let place = match column.checked_sub(start) {
                 Some(within) => (within.min(block) + 1) as f32,
-                None => -flag(column + (positions[sequence * seq + start] as usize) < start),
+                None if column + (positions[sequence * seq + start] as usize) < start => {
+                    -(block as f32)
+                }
+                None => {
+                    let in_reach =
+                        heads.window.map_or(block, |window| window.saturating_sub(start - column));
+                    in_reach.min(block) as f32 - block as f32
+                }
             };
             place - (block / 2) as f32
         }
-        Table::WindowCentres { block, repeats } => window(block, repeats).iter().sum::<f32>() / 2.0,
-        Table::WindowRadii { block, repeats } => {
-            let [first, last] = window(block, repeats);
+        Table::WindowCentres { heads, block, repeats } => {
+            window(heads, block, repeats).iter().sum::<f32>() / 2.0
+        }
+        Table::WindowRadii { heads, block, repeats } => {
+            let [first, last] = window(heads, block, repeats);
             (last - first) / 2.0
         }
-        Table::CacheMask { repeats, .. } => flag(column > positions[row / repeats] as usize),
+        Table::CacheMask { heads, .. } => {
+            let last = positions[row / heads.group()] as usize;
+            flag(!(last - heads.reach(last)..=last).contains(&column))
+        }
+        Table::Neighbours { farthest, reversed } => {
+            let (token, distance) = (row / farthest, row % farthest + 1);
+            let later = positions.get(token + if reversed { distance } else { 0 });
+            flag(later.is_some_and(|&position| position as usize >= distance))
+        }
+        Table::ExampleStarts => flag(positions[column] == 0),
+        Table::Identity { .. } => flag(row == column),
+        Table::Ones { .. } => 1.0,
+        Table::Chunk(ChunkMask::Lower) => flag(row >= column),
+        Table::Chunk(ChunkMask::StrictlyLower) => flag(row > column),
+        Table::Chunk(ChunkMask::StrictlyUpper) => flag(row < column),
+        Table::Chunk(ChunkMask::BelowBlocks(size)) => {
+            flag(row / size % 2 == 1 && column / size + 1 == row / size)
+        }
     }
 }
 

@@ -90,7 +90,7 @@ impl Model {
         reading.train_on_prompts = options.train_on_prompts;
         let dataset = Dataset::open_split(data, &reading)?;
         let seq = options.seq.unwrap_or_else(|| default_seq(&model, Some(&dataset)));
-        model.config().check_length(seq)?;
+        model = model.for_length(seq);
         let (rows, warnings) = dataset.all_rows(seq)?;
         let batch = options.batch.unwrap_or(default_batch(seq)).min(rows.len());
         check_shape(batch, seq)?;

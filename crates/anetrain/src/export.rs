@@ -163,7 +163,7 @@ fn core_ml(
         let rule = format!("--seq must be from 1 to {MAX_CORE_ML_SEQ} for Core ML");
         return Err(Error::options(rule));
     }
-    model.config().check_length(seq)?;
+    model = model.for_length(seq);
     let (calibration, mut notices) = calibration(source, seq, options)?;
     if dtype == Dtype::Int8 {
         let report;

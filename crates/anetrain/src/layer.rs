@@ -118,14 +118,14 @@ impl Tensor<'_> {
         // With no frequencies the op is refused by name, as an odd size must be.
         let pairs = if head_size.is_multiple_of(2) { head_size / 2 } else { 0 };
         let frequency = |pair| base.powf(-(pair as f32) / pairs as f32);
-        Self(self.0.rope(&Rotation { frequencies: (0..pairs).map(frequency).collect() }))
+        Self(self.0.rope(&Rotation::new((0..pairs).map(frequency).collect())))
     }
 
     /// Causal attention within each example, with `self` as the queries and heads of `head_size`
     /// channels. `keys` and `values` may have fewer heads, each shared by a group of queries.
     pub fn attention(self, keys: Self, values: Self, head_size: usize) -> Self {
         let count = |tensor: Self| tensor.0.ty().width().checked_div(head_size).unwrap_or(0);
-        let heads = Heads { query: count(self), key_value: count(keys), size: head_size };
+        let heads = Heads::new(count(self), count(keys), head_size);
         Self(self.0.attention(keys.0, values.0, heads))
     }
 }

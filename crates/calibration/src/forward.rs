@@ -82,7 +82,7 @@ mod tests {
         let types = [Type::Activation(12), Type::Matrix(4, 3), Type::Matrix(3, 12)];
         let [x, b, a] = types.map(|ty| builder.input(ty));
         let keys = x.linear(b.matmul(a));
-        let heads = Heads { query: 6, key_value: 2, size: 2 };
+        let heads = Heads::new(6, 2, 2);
         let function = builder.finish(x.attention(keys, keys * keys, heads)).unwrap();
         let positions = [0, 1, 2, 3, 0, 0, 1, 2];
         let fill = |ty: Type| (0..ty.elements(8)).map(|i| (i as f32 * 1.7).sin()).collect();

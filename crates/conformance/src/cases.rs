@@ -7,12 +7,13 @@ use anetrain_ir::{
     Type, Workload,
 };
 
+use crate::family_cases::family_cases;
 use crate::layers::{Layer, Params, assemble, rotation};
 use crate::random::{generator, uniform};
 use crate::{Llama, packed_batch, random_weights, whole_batch};
 
-const WIDTH: usize = 18;
-const VOCABULARY: usize = 37;
+pub(crate) const WIDTH: usize = 18;
+pub(crate) const VOCABULARY: usize = 37;
 
 /// A program with its weights and the shape of its batches.
 #[derive(Clone, Debug)]
@@ -54,15 +55,15 @@ impl Case {
         draw(self.rows, self.seq, self.program.vocabulary(), seed)
     }
 
-    fn named(self, name: &str) -> Self {
+    pub(crate) fn named(self, name: &str) -> Self {
         Self { name: name.into(), ..self }
     }
 
-    fn unpacked(self) -> Self {
+    pub(crate) fn unpacked(self) -> Self {
         Self { packed: false, ..self }
     }
 
-    fn frozen(mut self, freezes: impl Fn(&str) -> bool) -> Self {
+    pub(crate) fn frozen(mut self, freezes: impl Fn(&str) -> bool) -> Self {
         self.program.params.iter_mut().for_each(|param| param.trainable &= !freezes(&param.name));
         self
     }
@@ -75,10 +76,13 @@ impl Case {
 
 /// Every case: single ops first, then whole models.
 pub fn cases() -> Vec<Case> {
-    [single_ops(), attentions(), quantized(), models()].concat()
+    [single_ops(), attentions(), quantized(), family_cases(), models()].concat()
 }
 
-fn case(name: &str, body: impl for<'b> FnOnce(Expr<'b>, &Params<'b>) -> Expr<'b>) -> Case {
+pub(crate) fn case(
+    name: &str,
+    body: impl for<'b> FnOnce(Expr<'b>, &Params<'b>) -> Expr<'b>,
+) -> Case {
     let layers = vec![Layer::new(name, WIDTH, body)];
     Case::new(name, assemble(VOCABULARY, false, layers, [("layer".into(), 0)]))
 }
@@ -138,7 +142,7 @@ fn attentions() -> Vec<Case> {
             // Scores of this size make the weights uneven, so that the keys matter.
             let q = p.linear("q", x, query * size).scale(1.5);
             let [k, v] = ["k", "v"].map(|name| p.linear(name, x, key_value * size));
-            p.linear("o", q.attention(k, v, Heads { query, key_value, size }), WIDTH)
+            p.linear("o", q.attention(k, v, Heads::new(query, key_value, size)), WIDTH)
         })
     };
     vec![
@@ -273,7 +277,7 @@ pub(crate) fn shared_layers() -> Case {
 
 /// Layers that differ, of which the later ones read the first one's keys and the embedding.
 fn skipping_layers() -> Case {
-    let heads = Heads { query: 3, key_value: 1, size: 6 };
+    let heads = Heads::new(3, 1, 6);
     let maker = Layer::with_outputs("maker", WIDTH, |x, p| {
         vec![p.linear("w", x, WIDTH), p.linear("keys", x, heads.size)]
     });

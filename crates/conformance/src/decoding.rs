@@ -3,6 +3,7 @@
 use anetrain_ir::{Decoder, Device, Error, Reference};
 
 use crate::compare::{Outcome, ensure, within};
+use crate::family_cases::hybrid;
 use crate::suite::Check;
 use crate::{Case, Llama, Suite, random_tokens, relative_error};
 
@@ -62,7 +63,9 @@ impl Suite<'_> {
             ("single_tokens", |suite| suite.check_decoding(&model(), &[1; 12])),
             ("across_128", |suite| suite.check_decoding(&model(), &[126, 1, 1, 1, 1, 20, 1])),
             ("long_chunks", |suite| suite.check_decoding(&model(), &[3, 270, 1])),
-            ("truncation", Self::forgets_truncated_tokens),
+            ("states_in_long_chunks", |suite| suite.check_decoding(&hybrid(), &[1, 2, 540, 1, 40])),
+            ("truncation", |suite| suite.forgets_truncated_tokens(&model())),
+            ("truncation_of_states", |suite| suite.forgets_truncated_tokens(&hybrid())),
             ("bad_input", Self::refuses_bad_tokens),
         ];
         self.each_check("decoding contract", checks);
@@ -83,8 +86,8 @@ impl Suite<'_> {
         })
     }
 
-    fn forgets_truncated_tokens(&self) -> Outcome {
-        let mut pair = self.decoders(&model(), 160)?;
+    fn forgets_truncated_tokens(&self, case: &Case) -> Outcome {
+        let mut pair = self.decoders(case, 160)?;
         pair.feed(&[140])?;
         for (position, chunks) in [(200, [1, 2]), (6, [1, 4]), (9, [3, 1]), (0, [2, 1])] {
             pair.truncate(position)?;

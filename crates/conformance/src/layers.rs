@@ -95,11 +95,19 @@ pub fn assemble(
         params.push(Param::new("classifier", table, true));
     }
     let functions = layers.into_iter().map(|layer| layer.function).collect();
-    Program { params, functions, embedding: ParamId(0), calls, classifier, token_rows: None }
+    Program {
+        params,
+        functions,
+        embedding: ParamId(0),
+        calls,
+        classifier,
+        logit_cap: None,
+        token_rows: None,
+    }
 }
 
 /// RoPE with a small base, so that every pair turns visibly within a few positions.
 pub(crate) fn rotation(head_size: usize) -> Rotation {
     let frequency = |pair: usize| 30f32.powf(-2.0 * pair as f32 / head_size as f32);
-    Rotation { frequencies: (0..head_size / 2).map(frequency).collect() }
+    Rotation::new((0..head_size / 2).map(frequency).collect())
 }

@@ -10,6 +10,7 @@ mod cases;
 mod compare;
 mod contract;
 mod decoding;
+mod family_cases;
 mod layers;
 mod lending;
 mod llama;
@@ -21,6 +22,7 @@ mod suite;
 
 pub use cases::{Case, cases, with_token_rows};
 pub use compare::{read_slot, relative_error};
+pub use family_cases::{delta_rule, windowed};
 pub use layers::{Layer, Params, assemble};
 pub use llama::Llama;
 pub use random::{packed_batch, random_tokens, random_weights, whole_batch};

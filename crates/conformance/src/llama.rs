@@ -36,7 +36,7 @@ impl Llama {
         width: 27,
         hidden: 43,
         layers: 2,
-        heads: Heads { query: 6, key_value: 2, size: 6 },
+        heads: Heads::new(6, 2, 6),
         tied: false,
         biases: false,
         head_norms: false,
@@ -44,13 +44,8 @@ impl Llama {
     };
 
     /// Every size is a multiple of 32.
-    pub const ALIGNED: Self = Self {
-        vocabulary: 128,
-        width: 64,
-        hidden: 96,
-        heads: Heads { query: 2, key_value: 1, size: 32 },
-        ..Self::ODD
-    };
+    pub const ALIGNED: Self =
+        Self { vocabulary: 128, width: 64, hidden: 96, heads: Heads::new(2, 1, 32), ..Self::ODD };
 
     /// Three functions: `attention`, `mlp` and the final `norm`.
     pub fn program(&self) -> Program {
@@ -71,7 +66,7 @@ impl Llama {
     }
 
     fn attention<'b>(&self, x: Expr<'b>, params: &Params<'b>) -> Expr<'b> {
-        let Heads { query, key_value, size } = self.heads;
+        let Heads { query, key_value, size, .. } = self.heads;
         let normed = norm(params, "gain", x, self.width);
         let heads = |name: &str, count: usize| {
             let y = self.project(params, name, normed, count * size);

@@ -19,11 +19,8 @@ struct Shape {
 /// Norms run over at least four channels: over fewer, their gradient is too ill-conditioned to
 /// compare between precisions.
 fn shapes() -> impl Strategy<Value = Shape> {
-    let heads = (1..=3usize, 1..=3usize, 2..=10usize).prop_map(|(key_value, group, pairs)| Heads {
-        query: key_value * group,
-        key_value,
-        size: 2 * pairs,
-    });
+    let heads = (1..=3usize, 1..=3usize, 2..=10usize)
+        .prop_map(|(key_value, group, pairs)| Heads::new(key_value * group, key_value, 2 * pairs));
     let sizes = (5..150usize, 4..70usize, 1..100usize, 1..=2usize);
     let lora = proptest::option::weighted(0.25, 1..6usize);
     let choices = (sizes, heads, lora, 1..=3usize, 1..40usize, any::<[bool; 5]>());

@@ -1,5 +1,6 @@
 //! Generation with a cache of keys and values: prompts in chunks, then a token at a time.
 
+use std::cell::RefCell;
 use std::ops::Deref;
 
 use anetrain_ir::{
@@ -11,6 +12,7 @@ use crate::model::LoadedModel;
 use crate::ops::attention::Attention;
 use crate::ops::one_token;
 use crate::pass::{Pass, Tokens};
+use crate::recurrence::Recurrence;
 use crate::schedule::{Action, Kernel, Sizes, Step, Unrolled, ValueId};
 use anetrain_kernels::Panels;
 use anetrain_kernels::memory::Memory;
@@ -33,6 +35,8 @@ pub(crate) struct CachedDecoder<M> {
     sizes: Sizes,
     arena: Memory,
     caches: Vec<Cache>,
+    /// For each convolution and delta rule, in order.
+    recurrences: RefCell<Vec<Recurrence>>,
     /// The last token's hidden state, and its logits.
     hidden: Panels,
     logits: Panels,
@@ -72,6 +76,7 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
 
         let decoder = Self {
             caches: attentions.map(cache).collect(),
+            recurrences: RefCell::default(),
             arena: Memory::new(schedule.floats, "the activations")?,
             tokens: Tokens::with_capacity(tokens),
             _memory: memory,
@@ -87,6 +92,11 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
             // SAFETY: the schedule was placed for this model and arena, and the step reads no token.
             with_isa!(decoder.model.isa, S => unsafe { decoder.pass().compute::<S>(kernel, step) });
         }
+        let states = decoder.schedule.steps.iter().filter_map(|step| {
+            // SAFETY: the values that follow from weights alone were just made.
+            with_isa!(decoder.model.isa, S => unsafe { Recurrence::of::<S>(&decoder.pass(), step) })
+        });
+        decoder.recurrences.replace(states.collect::<Result<_>>()?);
         Ok(decoder)
     }
 
@@ -101,12 +111,18 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
     /// `S` is the model's instruction set. The ids are checked, and fit the arena and the caches.
     unsafe fn advance<S: Simd>(&self, mut logits: Option<&mut [f32]>) {
         let (pass, mut caches) = (self.pass(), self.caches.iter());
+        let mut recurrences = self.recurrences.borrow_mut();
+        let mut recurrences = recurrences.iter_mut();
         for step in &self.schedule.steps[self.schedule.constant_steps..] {
             match (&step.action, &mut logits) {
                 (Action::Compute(Kernel::Attention(_)), _) => {
                     let cache = caches.next().expect("a cache for each attention step");
                     self.attend::<S>(step, cache);
                 }
+                (Action::Compute(Kernel::Conv { .. } | Kernel::DeltaRule(_)), _) => recurrences
+                    .next()
+                    .expect("a state for each such step")
+                    .advance::<S>(&pass, step),
                 (Action::Compute(kernel), _) if self.is_one_token() => {
                     pass.compute_one_token::<S>(kernel, step)
                 }

@@ -1,6 +1,8 @@
 //! The CPU as a device.
 
-use anetrain_ir::{Decoder, Device, Executable, Plan, Program, Result, Weights, Workload};
+use anetrain_ir::{
+    Decoder, Device, Executable, Plan, Program, Result, Weights, Workload, whole_decoder,
+};
 use anetrain_kernels::optimizer::OptimizerState;
 use anetrain_kernels::simd::Isa;
 
@@ -48,7 +50,7 @@ impl Device for Cpu {
     ) -> Result<Box<dyn Decoder>> {
         program.verify()?;
         let model = LoadedModel::load(self.isa, self.threads, program, weights)?;
-        Ok(Box::new(CachedDecoder::new(Box::new(model), capacity)?))
+        Ok(whole_decoder(program, CachedDecoder::new(Box::new(model), capacity)?))
     }
 }
 

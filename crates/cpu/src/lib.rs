@@ -14,6 +14,7 @@ mod loan;
 mod model;
 mod ops;
 mod pass;
+mod recurrence;
 mod schedule;
 mod state;
 mod trainer;

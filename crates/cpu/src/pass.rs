@@ -1,11 +1,12 @@
 //! Runs the kernel of a step, on a batch of tokens or on a single one.
 
-use anetrain_ir::{Batch, Heads, Type};
+use anetrain_ir::{Batch, DeltaHeads, Heads, Type};
 
 use crate::model::LoadedModel;
 use crate::ops::attention::Attention;
+use crate::ops::delta_rule::{Channels, DeltaRule};
 use crate::ops::elementwise::Elementwise;
-use crate::ops::{elementwise, embedding, norm, one_token, rope};
+use crate::ops::{conv, elementwise, embedding, norm, one_token, rope};
 use crate::schedule::{Home, Kernel, Orientation, Sizes, Step, Unrolled, ValueId, view};
 use anetrain_kernels::memory::Memory;
 use anetrain_kernels::simd::Simd;
@@ -17,7 +18,7 @@ use anetrain_kernels::{Panels, product};
 pub(crate) struct Tokens {
     /// Not padded.
     pub(crate) ids: Vec<u32>,
-    positions: Vec<u32>,
+    pub(crate) positions: Vec<u32>,
     /// The first key that each token attends to.
     starts: Vec<f32>,
 }
@@ -101,6 +102,18 @@ impl Pass<'_> {
         Attention { q, k, v, heads, starts, offset: 0, blocking }
     }
 
+    /// The rule on the last six operands of a step.
+    fn delta_rule(&self, heads: DeltaHeads, step: &Step) -> DeltaRule<'_> {
+        let operands =
+            self.tensors(&step.operands[step.operands.len() - 6..]).map(Channels::matrix);
+        DeltaRule {
+            heads,
+            operands,
+            positions: &self.tokens.positions,
+            workspace: self.workspace(step),
+        }
+    }
+
     /// # Safety
     /// `S` is the model's instruction set, and `kernel` is that of `step`, a step of the schedule.
     pub(crate) unsafe fn compute<S: Simd>(&self, kernel: &Kernel, step: &Step) {
@@ -130,8 +143,8 @@ impl Pass<'_> {
                 norm::sum_tokens::<S>(pool, operand(0), normed, workspace.data, out);
             }
             Kernel::SumTokens => norm::sum_tokens::<S>(pool, operand(0), None, workspace.data, out),
-            Kernel::Rope { inverse } => {
-                rope::rotate::<S>(pool, operand(0), operand(1), inverse, out)
+            Kernel::Rope { head_size, inverse } => {
+                rope::rotate::<S>(pool, operand(0), operand(1), (head_size, inverse), out)
             }
             Kernel::Attention(heads) => {
                 self.attention(heads, self.tensors(operands)).forward::<S>(pool, workspace, out)
@@ -141,14 +154,37 @@ impl Pass<'_> {
                 let results = self.tensors(&step.results);
                 self.attention(heads, [q, k, v]).backward::<S>(pool, [dy, y], workspace, results);
             }
-            Kernel::SwiGluGrad => {
-                let results = self.tensors(&step.results);
-                elementwise::swiglu_grad::<S>(pool, self.tensors(operands), results);
+            Kernel::ActivationGrad(activation) => {
+                let up = step.results.get(1).map(|&d_up| [operand(2), self.tensor(d_up)]);
+                elementwise::activation_grad::<S>(
+                    pool,
+                    activation,
+                    [operand(0), operand(1), out],
+                    up,
+                );
             }
+            Kernel::Conv { reversed } => conv::convolve::<S>(
+                pool,
+                self.tensors(operands),
+                reversed,
+                &self.tokens.positions,
+                out,
+            ),
+            Kernel::ConvWeightGrad => {
+                conv::weight_grad::<S>(pool, self.tensors(operands), &self.tokens.positions, out)
+            }
+            Kernel::DeltaRule(heads) => {
+                self.delta_rule(heads, step).forward::<S>(pool, None, Channels::matrix(out))
+            }
+            Kernel::DeltaRuleGrad(heads) => self.delta_rule(heads, step).backward::<S>(
+                pool,
+                operand(0),
+                self.tensors(&step.results),
+            ),
         }
     }
 
-    /// [`Pass::compute`] for a forward step over one token. Attention is the caller's.
+    /// [`Pass::compute`] for a forward step over one token. Steps with a state are the caller's.
     ///
     /// # Safety
     /// As for [`Pass::compute`].
@@ -174,13 +210,19 @@ impl Pass<'_> {
                 one_token::linear::<S>(pool, [operand(0), operand(1)], factor, addend, out);
             }
             Kernel::Norm { epsilon } => one_token::rms_norm(operand(0), operand(1), epsilon, out),
-            Kernel::Rope { inverse } => one_token::rotate(operand(0), operand(1), inverse, out),
+            Kernel::Rope { head_size, inverse } => {
+                one_token::rotate(operand(0), operand(1), (head_size, inverse), out)
+            }
             Kernel::Attention(_)
             | Kernel::AttentionGrad(_)
             | Kernel::NormInputGrad { .. }
             | Kernel::NormGainGrad { .. }
             | Kernel::SumTokens
-            | Kernel::SwiGluGrad => {
+            | Kernel::Conv { .. }
+            | Kernel::ConvWeightGrad
+            | Kernel::DeltaRule(_)
+            | Kernel::DeltaRuleGrad(_)
+            | Kernel::ActivationGrad(_) => {
                 unreachable!("{kernel:?} is run elsewhere, or only in training")
             }
         }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anetrain_ir::{
     Activity, Batch, Decoder, Executable, GradientSum, Lend, ParamId, Placement, Program, Result,
-    Schedule, Slot, Update, Weights, Workload, cross_entropy, take_forward,
+    Schedule, Slot, Update, Weights, Workload, cross_entropy, take_forward, whole_decoder,
 };
 use anetrain_kernels::memory::Memory;
 use anetrain_kernels::optimizer::GradientStatus;
@@ -232,7 +232,7 @@ unsafe fn run_step<S: Simd>(
     let model = pass.model;
     let mut classify = |backward| {
         let (operands, workspace) = (pass.tensors(&step.operands), pass.workspace(step).data);
-        classify::<S>(&model.pool, operands, (tokens, ids), backward, workspace, log_probabilities)
+        classify::<S>(model, operands, (tokens, ids), backward, workspace, log_probabilities)
     };
     match (&step.action, training) {
         (Action::Compute(kernel), _) => pass.compute::<S>(kernel, step),
@@ -244,7 +244,6 @@ unsafe fn run_step<S: Simd>(
                 weights,
                 d_hidden: step.results.first().map(|&id| pass.tensor(id)),
                 d_table: gradient.map(|(gradient, sums)| (gradient, sums.is_some())),
-                token_rows: model.program.token_row_ids(),
             }));
             if let (Some(table), Some(squares)) = (table, squares) {
                 state.status[table.0] = GradientStatus::Measured(squares);
@@ -373,7 +372,7 @@ impl Executable for Trainer {
     }
 
     fn decoder(&mut self, capacity: usize) -> Result<Option<Box<dyn Decoder + '_>>> {
-        Ok(Some(Box::new(CachedDecoder::new(&self.model, capacity)?)))
+        Ok(Some(whole_decoder(&self.model.program, CachedDecoder::new(&self.model, capacity)?)))
     }
 
     fn placement(&self) -> Vec<Placement> {

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anetrain_disk as disk;
-use anetrain_models::{Config, FINAL_NORM};
+use anetrain_models::Config;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::llama2c::ROPE_TABLES;
+use crate::outer_model::Surroundings;
 use crate::tensors::{StoredTensor, Tensors};
 use crate::{Error, Result};
 
@@ -33,6 +34,7 @@ pub(crate) struct Base {
     /// As the files have it. The model's may have a larger vocabulary, or be untied.
     pub config: Config,
     pub tensors: Tensors,
+    pub surroundings: Surroundings,
     /// The fingerprint that an adapter holds these weights to, and its file.
     expected: Option<(Fingerprint, PathBuf)>,
     /// The hashes of the tensors that were read under an adapter.
@@ -40,8 +42,8 @@ pub(crate) struct Base {
 }
 
 impl Base {
-    pub fn new(config: Config, tensors: Tensors) -> Self {
-        Self { config, tensors, expected: None, seen: Mutex::default() }
+    pub fn new(config: Config, tensors: Tensors, surroundings: Surroundings) -> Self {
+        Self { config, tensors, surroundings, expected: None, seen: Mutex::default() }
     }
 
     /// Holds every later read to the fingerprint in an adapter's folder, if it has one.
@@ -57,11 +59,11 @@ impl Base {
         }
         let then: BTreeSet<&String> = fingerprint.tensors.keys().collect();
         if let Some(odd) = then.symmetric_difference(&self.weight_names().collect()).next() {
-            return Err(changed(&path, &self.tensors[FINAL_NORM], odd));
+            return Err(changed(&path, &self.tensors[self.config.final_norm()], odd));
         }
         self.expected = Some((fingerprint, path));
         // This tensor is small and nearly any training moves it, so most changes show at once.
-        self.read_whole(FINAL_NORM)
+        self.read_whole(self.config.final_norm())
     }
 
     /// Fills `into` with a tensor that the base has. `is_adapted` says that its hash will be wanted.

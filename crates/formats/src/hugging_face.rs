@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anetrain_disk as disk;
-use anetrain_ir::{Param, ParamId, Weights};
+use anetrain_ir::Weights;
 use anetrain_models::{Architecture, CLASSIFIER, Config, EMBEDDING};
 
 use crate::float::CHUNK;
+use crate::layout::{self, Joined};
+use crate::outer_model::{Spelling, Surroundings};
 use crate::tensors::{StoredTensor, Tensors, check_complete};
 use crate::{Error, Float, Result, safetensors};
 
@@ -23,7 +25,7 @@ pub fn read_config(path: &Path) -> Result<Config> {
     Config::from_json(disk::read_json(path)?).map_err(|error| Error::file(path, error))
 }
 
-pub(crate) fn read(folder: &Path) -> Result<(Config, Tensors)> {
+pub(crate) fn read(folder: &Path) -> Result<(Config, Tensors, Surroundings)> {
     let config = read_config(&folder.join(CONFIG))?;
     let mut tensors = if folder.join(WEIGHTS).exists() {
         safetensors::read(&folder.join(WEIGHTS))?
@@ -38,12 +40,15 @@ pub(crate) fn read(folder: &Path) -> Result<(Config, Tensors)> {
     };
     // Old files hold RoPE's frequencies, which `transformers` also ignores.
     tensors.retain(|name, _| !name.ends_with(".rotary_emb.inv_freq"));
+    let surroundings = Surroundings::take(&mut tensors, &config);
     if config.tied {
         tie(&mut tensors)?;
     }
-    let (program, _) = Architecture::new(config.clone()).build()?;
-    check_complete(folder, &tensors, &program.params.iter().collect::<Vec<_>>())?;
-    Ok((config, tensors))
+    let (_, declared) = Architecture::new(config.clone()).build()?;
+    layout::split(&mut tensors, &declared)?;
+    let stored = declared.iter().filter(|it| it.place.is_some());
+    check_complete(folder, &tensors, &stored.map(|it| &it.param).collect::<Vec<_>>())?;
+    Ok((config, tensors, surroundings))
 }
 
 #[derive(serde::Deserialize)]
@@ -117,8 +122,8 @@ pub(crate) fn equal(embedding: &StoredTensor, classifier: &StoredTensor) -> Resu
 
 pub(crate) fn write(
     folder: &Path,
-    config: &Config,
-    params: &[(ParamId, &Param)],
+    architecture: &Architecture,
+    surroundings: &Surroundings,
     weights: &dyn Weights,
     float: Float,
 ) -> Result<()> {
@@ -127,6 +132,9 @@ pub(crate) fn write(
         Float::F16 => "float16",
         Float::Bf16 => "bfloat16",
     };
-    disk::write_json(&folder.join(CONFIG), &config.to_json(dtype))?;
-    safetensors::write(&folder.join(WEIGHTS), params, weights, float)
+    disk::write_json(&folder.join(CONFIG), &architecture.config.to_json(dtype))?;
+    let spelling = surroundings.spelling.unwrap_or(Spelling::of(&architecture.config));
+    let mut tensors = Joined::all(&architecture.build()?.1, |_| true);
+    tensors.iter_mut().for_each(|tensor| tensor.name = spelling.spell(&tensor.name));
+    safetensors::write(&folder.join(WEIGHTS), &tensors, weights, float, &surroundings.tensors)
 }

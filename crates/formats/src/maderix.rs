@@ -68,7 +68,7 @@ fn layout(config: &Config) -> Vec<(Part, u64)> {
 }
 
 fn standardize(config: &Config, tensors: &mut Tensors) {
-    let Heads { query, key_value, size } = config.heads;
+    let Heads { query, key_value, size, .. } = config.heads;
     let group = config.heads.group();
     let stored_channel = |channel: usize| {
         let head = channel / size;

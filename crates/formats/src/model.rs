@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use anetrain_ir::{self as ir, Executable, Float, ParamId, Program, Slot, Weights};
 use anetrain_models::{
-    Architecture, CLASSIFIER, CUSTOM_PREFIX, Config, CustomLayer, EMBEDDING, Init, Lora, Scales,
+    Architecture, CLASSIFIER, CUSTOM_PREFIX, Config, CustomLayer, Declared, EMBEDDING, Init, Lora,
+    Scales,
 };
 
 use crate::base::Base;
@@ -148,6 +149,12 @@ impl StoredModel {
         self
     }
 
+    /// The model for sequences of up to so many tokens. Only LongRoPE depends on that.
+    pub fn for_length(mut self, tokens: usize) -> Self {
+        self.architecture.config.longest = tokens;
+        self
+    }
+
     /// Adds a researcher's layer. Its parameters come from the model's files if they are there.
     pub fn with_layer(mut self, layer: CustomLayer) -> Self {
         self.architecture.custom.push(layer);
@@ -185,8 +192,8 @@ impl StoredModel {
 
     /// The values of the parameters of `program`, which [`StoredModel::program`] gave.
     pub fn weights<'a>(&'a self, program: &'a Program) -> ModelWeights<'a> {
-        let named = |(built, inits): (Program, Vec<Init>)| {
-            built.params.into_iter().map(|param| param.name).zip(inits).collect()
+        let named = |(_, declared): (Program, Vec<Declared>)| {
+            declared.into_iter().map(|it| (it.param.name, it.init)).collect()
         };
         // If the architecture does not build, each read says that its parameter is unknown.
         let inits = self.architecture.build().map(named).unwrap_or_default();

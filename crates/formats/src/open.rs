@@ -7,6 +7,7 @@ use anetrain_disk::{self as disk, is_plain_name};
 use anetrain_models::{PRESETS, preset};
 
 use crate::base::Base;
+use crate::outer_model::Surroundings;
 use crate::source::Source;
 use crate::{
     Error, Kind, Result, SideFiles, StoredModel, hugging_face, llama2c, maderix, peft, scales,
@@ -116,14 +117,22 @@ fn open_weights(
     adapter: Option<&Path>,
     seed: u64,
 ) -> Result<StoredModel> {
-    let mut notices = Vec::new();
+    let (mut notices, mut surroundings) = (Vec::new(), Surroundings::default());
     let (kind, (config, tensors)) = if path.is_dir() {
         if !path.join(hugging_face::CONFIG).exists() {
             let problem = "this folder has no config.json; name a Hugging Face model, an adapter \
                            or a run that has saved";
             return Err(Error::file(path, problem));
         }
-        (Kind::HuggingFace, hugging_face::read(path)?)
+        let (config, tensors);
+        (config, tensors, surroundings) = hugging_face::read(path)?;
+        notices.extend(config.outer_type().map(|outer| {
+            format!(
+                "This is the text model of a {outer} checkpoint. Its other parts, such as the one for \
+                 images, do not train, and Hugging Face exports hold them unchanged."
+            )
+        }));
+        (Kind::HuggingFace, (config, tensors))
     } else {
         let source = Source::open(path)?;
         refuse_known_strangers(&source)?;
@@ -135,7 +144,7 @@ fn open_weights(
             (Kind::Llama2c, llama2c::read(&source)?)
         }
     };
-    let mut base = Base::new(config.clone(), tensors);
+    let mut base = Base::new(config.clone(), tensors, surroundings);
     if let Some(adapter) = adapter {
         base.expect_fingerprint(adapter)?;
     }

@@ -1,15 +1,15 @@
 //! A LoRA adapter in PEFT's layout.
 
-use std::collections::HashSet;
 use std::path::Path;
 
 use anetrain_disk as disk;
-use anetrain_models::{Architecture, Config, Linear, Lora};
+use anetrain_models::{Architecture, Config, Declared, Lora};
 use serde_json::{Map, Value, json};
 
+use crate::outer_model::respell_adapter;
 use crate::peft_tables::{MERGE, Tables};
-use crate::tensors::{Tensors, check_complete};
-use crate::{Error, Result, safetensors};
+use crate::tensors::{Tensors, check_complete, without_part};
+use crate::{Error, Result, layout, safetensors};
 
 pub(crate) const CONFIG: &str = "adapter_config.json";
 pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
@@ -79,21 +79,22 @@ impl Settings {
         ![Value::Null, json!(false), json!([]), json!({})].contains(self.option(key))
     }
 
-    fn lora(&self, targets: &[String]) -> Result<Lora, String> {
+    fn lora(&self, targets: &[String], config: &Config) -> Result<Lora, String> {
         let number = |key| self.option(key).as_f64();
         let (Some(rank), Some(alpha)) = (number("r"), number("lora_alpha")) else {
             return Err("`r` and `lora_alpha` must both be numbers; correct them".into());
         };
         // Rank-stabilised LoRA divides by the root of the rank, which another alpha does as well.
         let alpha = if self.is_set("use_rslora") { alpha * rank.sqrt() } else { alpha };
-        Lora::new(rank as usize, Some(alpha as f32), targets).map_err(|error| error.to_string())
+        Lora::new(rank as usize, Some(alpha as f32), targets, config)
+            .map_err(|error| error.to_string())
     }
 
     /// The linears that every layer must have factors for. A pattern or a list of layers may pick
     /// any subset, and then the file alone says which.
-    fn promised(&self, linear: Linear) -> bool {
+    fn promised(&self, linear: &str) -> bool {
         let listed = self.option("target_modules").as_array();
-        listed.is_some_and(|names| names.iter().any(|name| name == linear.name()))
+        listed.is_some_and(|names| names.iter().any(|name| name == linear))
             && self.option("layers_to_transform").is_null()
             && !self.is_set("exclude_modules")
     }
@@ -106,28 +107,33 @@ pub(crate) fn read(folder: &Path, settings: &Settings, base: &Config) -> Result<
         let problem = format!("there is no {WEIGHTS}; save the adapter again with PEFT");
         return Err(Error::file(folder, problem));
     }
-    let mut tensors = safetensors::read(&path)?;
+    let mut tensors = respell_adapter(safetensors::read(&path)?);
     let (tables, config) = Tables::take(folder, settings, &mut tensors, base)?;
-    let mut expected = HashSet::new();
-    let mut targets = Vec::new();
-    for linear in Linear::ALL {
-        for factors in (0..config.layers).map(|layer| Lora::factors(linear, layer)) {
-            if settings.promised(linear) || factors.iter().any(|name| tensors.contains_key(name)) {
-                expected.extend(factors);
-                targets.push(linear.name().to_owned());
-            }
+    let lora_on = |targets: &[String]| {
+        settings
+            .lora(targets, &config)
+            .map_err(|problem| Error::file(&folder.join(CONFIG), problem))
+    };
+    let fully_adapted =
+        Architecture { lora: Some(lora_on(&[])?), ..Architecture::new(config.clone()) };
+    let (mut expected, mut targets): (Vec<Declared>, _) = (Vec::new(), Vec::new());
+    for factor in fully_adapted.build()?.1 {
+        let Some(module) = Lora::module_of(without_part(&factor.param.name).0) else { continue };
+        let linear = module.rsplit('.').next().unwrap_or(module);
+        if settings.promised(linear)
+            || Lora::factors_of(module).iter().any(|it| tensors.contains_key(it))
+        {
+            targets.push(linear.to_owned());
+            expected.push(factor);
         }
     }
     if targets.is_empty() && !tables.have_factors() {
         let problem = "holds no LoRA factors for this model's linears; check the adapter's base";
         return Err(Error::file(&path, problem));
     }
-    let lora =
-        settings.lora(&targets).map_err(|problem| Error::file(&folder.join(CONFIG), problem))?;
-    let adapted = Architecture { lora: Some(lora.clone()), ..Architecture::new(config.clone()) };
-    let (program, _) = adapted.build()?;
-    let params = program.params.iter().filter(|param| expected.contains(&param.name));
-    check_complete(&path, &tensors, &params.collect::<Vec<_>>())?;
+    let lora = lora_on(&targets)?;
+    layout::split(&mut tensors, &expected)?;
+    check_complete(&path, &tensors, &expected.iter().map(|it| &it.param).collect::<Vec<_>>())?;
     tables.check_shapes(&config, lora.rank)?;
     Ok((Adapter { lora: lora.with_tokens(&tables.token_ids()), tensors, tables }, config))
 }
@@ -135,8 +141,10 @@ pub(crate) fn read(folder: &Path, settings: &Settings, base: &Config) -> Result<
 impl Adapter {
     /// Adds `scaling · B · A` to the base's tensor `name`, if the adapter has factors for it.
     pub fn merge_into(&self, name: &str, weight: &mut [f32]) -> Result<()> {
-        let Some(module) = name.strip_suffix(".weight") else { return Ok(()) };
+        let (tensor, part) = without_part(name);
+        let Some(module) = tensor.strip_suffix(".weight") else { return Ok(()) };
         let [a, b] = Lora::factors_of(module);
+        let b = b + part;
         let read = |name: &str| self.tensors.get(name).map(|stored| stored.values(name));
         if let (Some(a), Some(b)) = (read(&a).transpose()?, read(&b).transpose()?) {
             add_product(&self.lora, &a, &b, weight);

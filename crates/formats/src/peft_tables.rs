@@ -13,7 +13,6 @@ use serde_json::Value;
 
 use crate::peft::{CONFIG, Settings, add_product};
 use crate::tensors::{StoredTensor, Tensors};
-use crate::vocabulary::resized;
 use crate::{Error, Result, hugging_face};
 
 pub const MERGE: &str = "merge the adapter with PEFT's `merge_and_unload` and use the result";
@@ -61,7 +60,7 @@ impl Tables {
             tables.classifier = Change::default();
         }
         let vocabulary = tables.vocabulary(base.vocabulary, tied).map_err(refuse)?;
-        let config = resized(base, vocabulary, tied).map_err(|error| refuse(error.to_string()))?;
+        let config = base.resized(vocabulary, tied).map_err(|error| refuse(error.to_string()))?;
         Ok((tables, config))
     }
 

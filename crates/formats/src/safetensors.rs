@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anetrain_disk::Output;
-use anetrain_ir::{Param, ParamId, Weights};
+use anetrain_ir::Weights;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::json;
 
+use crate::layout::Joined;
 use crate::source::Source;
-use crate::tensors::{StoredTensor, Tensors, shape};
+use crate::tensors::{StoredTensor, Tensors};
 use crate::{Float, Result};
 
 /// A header takes about 100 bytes a tensor.
@@ -57,18 +58,21 @@ pub(crate) fn read(path: &Path) -> Result<Tensors> {
     Ok(tensors)
 }
 
+/// Writes `tensors` from `weights` in the type `float`, and then `copied` as they are stored.
 pub(crate) fn write(
     path: &Path,
-    params: &[(ParamId, &Param)],
+    tensors: &[Joined],
     weights: &dyn Weights,
     float: Float,
+    copied: &Tensors,
 ) -> Result<()> {
-    let mut header = json!({ "__metadata__": { "format": "pt" } });
-    let mut end = 0;
-    for (_, param) in params {
-        let range = [end, end + param.elements() * float.bytes()];
-        header[&param.name] =
-            json!({ "dtype": float.name(), "shape": shape(param.ty), "data_offsets": range });
+    let (mut header, mut end) = (json!({ "__metadata__": { "format": "pt" } }), 0);
+    let own = tensors.iter().map(|it| (&it.name, &it.shape, float));
+    for (name, shape, float) in
+        own.chain(copied.iter().map(|(name, it)| (name, &it.shape, it.float)))
+    {
+        let range = [end, end + shape.iter().product::<usize>() * float.bytes()];
+        header[name] = json!({ "dtype": float.name(), "shape": shape, "data_offsets": range });
         end = range[1];
     }
     let mut header = header.to_string().into_bytes();
@@ -77,10 +81,12 @@ pub(crate) fn write(
     let mut output = Output::create(path, path)?;
     output.put(&(header.len() as u64).to_le_bytes())?;
     output.put(&header)?;
-    for &(id, param) in params {
-        let mut values = vec![0.0; param.elements()];
-        weights.read(id, &mut values)?;
-        crate::float::write(float, &param.name, &values, &mut output)?;
+    for tensor in tensors {
+        crate::float::write(float, &tensor.name, &tensor.values(weights)?, &mut output)?;
+    }
+    for stored in copied.values() {
+        output
+            .put(&stored.source.bytes(stored.offset, stored.elements() * stored.float.bytes())?)?;
     }
     Ok(output.finish()?)
 }

@@ -6,6 +6,7 @@ use anetrain_disk as disk;
 use anetrain_ir::{Program, Weights};
 use anetrain_models::{Architecture, Scales};
 
+use crate::outer_model::Surroundings;
 use crate::{Float, Result, StoredModel, hugging_face, peft, scales};
 
 impl StoredModel {
@@ -29,8 +30,9 @@ impl StoredModel {
         }
         self.files.write(folder)?;
         let Some(lora) = self.lora() else {
-            let trained: Vec<_> = program.each_param().filter(|(_, it)| it.trainable).collect();
-            return hugging_face::write(folder, self.config(), &trained, weights, float);
+            let none = Surroundings::default();
+            let surroundings = self.base.as_ref().map_or(&none, |base| &base.surroundings);
+            return hugging_face::write(folder, &self.architecture, surroundings, weights, float);
         };
         let base = match (&self.reference, &self.base) {
             (Some(reference), Some(base)) => {

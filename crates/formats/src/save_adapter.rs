@@ -3,10 +3,13 @@
 use std::path::Path;
 
 use anetrain_disk as disk;
-use anetrain_ir::{self as ir, Param, ParamId, Program, Type, Weights};
+use anetrain_ir::{self as ir, ParamId, Program, Weights};
 use anetrain_models::{CLASSIFIER, EMBEDDING, Lora};
 use serde_json::json;
 
+use crate::layout::Joined;
+use crate::outer_model::{Spelling, target_modules};
+use crate::tensors::Tensors;
 use crate::vocabulary::gather;
 use crate::{Float, ModelWeights, Result, StoredModel, peft, safetensors};
 
@@ -38,9 +41,11 @@ impl StoredModel {
         };
         disk::write_json(&folder.join(peft::CONFIG), &self.settings(lora, base, &tables))?;
         let contents = Contents { program, trained: weights, start: self.weights(program), tables };
-        let tensors = contents.tensors();
-        let listed: Vec<_> = tensors.iter().map(|(id, param)| (*id, param)).collect();
-        safetensors::write(&folder.join(peft::WEIGHTS), &listed, &contents, float)
+        let mut tensors = Joined::all(&self.architecture.build()?.1, |it| it.param.trainable);
+        tensors.extend(contents.tables());
+        let spelling = Spelling::of(self.config());
+        tensors.iter_mut().for_each(|tensor| tensor.name = spelling.spell(&tensor.name));
+        safetensors::write(&folder.join(peft::WEIGHTS), &tensors, &contents, float, &Tensors::new())
     }
 
     fn settings(&self, lora: &Lora, base: &str, tables: &Tables) -> serde_json::Value {
@@ -52,7 +57,7 @@ impl StoredModel {
             "base_model_name_or_path": base,
             "r": lora.rank,
             "lora_alpha": alpha,
-            "target_modules": lora.target_names(),
+            "target_modules": target_modules(lora, self.config()),
             "lora_dropout": 0.0,
             "bias": "none",
             "inference_mode": true,
@@ -88,13 +93,8 @@ struct Contents<'a> {
 }
 
 impl Contents<'_> {
-    fn tensors(&self) -> Vec<(ParamId, Param)> {
-        let program = self.program;
-        let is_listed = |&(id, param): &(ParamId, &Param)| {
-            param.trainable && program.table_of_rows(id).is_none()
-        };
-        let listed = program.each_param().filter(is_listed);
-        let mut tensors: Vec<_> = listed.map(|(id, param)| (id, param.clone())).collect();
+    fn tables(&self) -> Vec<Joined> {
+        let (program, mut tensors) = (self.program, Vec::new());
         for (id, table) in [(program.embedding, EMBEDDING), (program.classifier, CLASSIFIER)] {
             let is_shared = table == CLASSIFIER && id == program.embedding;
             let (name, rows) = match &self.tables {
@@ -102,8 +102,7 @@ impl Contents<'_> {
                 Tables::Rows(ids) => (Lora::token_rows_of(table), ids.len()),
                 Tables::Whole => (format!("base_model.model.{table}"), program.vocabulary()),
             };
-            let ty = Type::Matrix(rows, program.width());
-            tensors.push((id, Param::new(name, ty, true)));
+            tensors.push(Joined::whole(name, vec![rows, program.width()], id));
         }
         tensors
     }

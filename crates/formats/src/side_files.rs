@@ -8,6 +8,10 @@ use anetrain_disk as disk;
 
 use crate::Result;
 
+/// The settings of a vision-language model's other inputs. No tokenizer replaces these.
+pub const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
+
 const NAMES: [&str; 10] = [
     "tokenizer.json",
     "tokenizer_config.json",
@@ -37,7 +41,7 @@ impl SideFiles {
         let templates = entries.filter_map(|entry| entry.file_name().into_string().ok());
         let templates = templates.filter(|name| name.ends_with(".jinja") && !name.starts_with('.'));
         let templates = templates.map(|name| format!("{NAMED_TEMPLATES}/{name}"));
-        let names = NAMES.into_iter().map(String::from).chain(templates);
+        let names = NAMES.into_iter().chain(PROCESSOR_FILES).map(String::from).chain(templates);
         for name in names.filter(|name| folder.join(name).exists()) {
             let bytes = disk::read(&folder.join(&name))?;
             let mark = disk::BYTE_ORDER_MARK.as_bytes();
@@ -57,7 +61,9 @@ impl SideFiles {
 
     /// Drops every file of the tokenizer and its template, ahead of another tokenizer's.
     pub fn remove_tokenizer(&mut self) {
-        self.0.retain(|name, _| name == "generation_config.json");
+        self.0.retain(|name, _| {
+            name == "generation_config.json" || PROCESSOR_FILES.contains(&&**name)
+        });
     }
 
     /// Drops every file of a chat template.

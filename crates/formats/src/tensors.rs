@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anetrain_ir::{Param, Type};
-use anetrain_models::{CLASSIFIER, CUSTOM_PREFIX};
+use anetrain_models::{CLASSIFIER, CUSTOM_PREFIX, Part};
 
 use crate::float::{CHUNK, first_beyond};
 use crate::source::Source;
@@ -18,6 +18,8 @@ pub(crate) struct StoredTensor {
     pub offset: u64,
     pub float: Float,
     pub shape: Vec<usize>,
+    /// Its elements, if the file has it inside a larger tensor.
+    pub part: Option<Part>,
     /// For each row of a matrix, the stored row that it is.
     pub rows: Option<Arc<[usize]>>,
     /// Likewise for its columns.
@@ -29,7 +31,7 @@ pub(crate) struct StoredTensor {
 impl StoredTensor {
     pub fn new(source: &Arc<Source>, offset: u64, float: Float, shape: Vec<usize>) -> Self {
         let source = source.clone();
-        Self { source, offset, float, shape, rows: None, columns: None, factor: 1.0 }
+        Self { source, offset, float, shape, part: None, rows: None, columns: None, factor: 1.0 }
     }
 
     pub fn elements(&self) -> usize {
@@ -39,10 +41,16 @@ impl StoredTensor {
     /// Fills `into`, which has the tensor's length. A value that is not finite is an error.
     pub fn read(&self, name: &str, into: &mut [f32]) -> Result<()> {
         let width = self.shape.last().copied().unwrap_or(1);
-        match &self.rows {
-            Some(rows) => std::iter::zip(&**rows, into.chunks_mut(width))
+        match (&self.rows, &self.part) {
+            (None, Some(Part { period, taken })) => {
+                let mut runs = into.chunks_mut(taken.len()).enumerate();
+                runs.try_for_each(|(run, into)| {
+                    self.read_run(name, run * period + taken.start, into)
+                })?
+            }
+            (Some(rows), _) => std::iter::zip(&**rows, into.chunks_mut(width))
                 .try_for_each(|(row, into)| self.read_run(name, row * width, into))?,
-            None => self.read_run(name, 0, into)?,
+            (None, None) => self.read_run(name, 0, into)?,
         }
         if let Some(columns) = &self.columns {
             for row in into.chunks_mut(width) {
@@ -88,7 +96,10 @@ impl StoredTensor {
 
     /// Checks that the tensor has the shape of `param`.
     pub fn check_shape(&self, param: &Param) -> Result<()> {
-        let (name, expected) = (&param.name, shape(param.ty));
+        self.expect_shape(&param.name, &shape(param.ty))
+    }
+
+    pub fn expect_shape(&self, name: &str, expected: &[usize]) -> Result<()> {
         if self.shape == expected {
             return Ok(());
         }
@@ -102,6 +113,11 @@ impl StoredTensor {
 
 /// Tensors by their names in a program.
 pub(crate) type Tensors = BTreeMap<String, StoredTensor>;
+
+/// A parameter's name as that of its tensor, and any `:PART` after that.
+pub(crate) fn without_part(name: &str) -> (&str, &str) {
+    name.split_at(name.find(':').unwrap_or(name.len()))
+}
 
 /// A parameter's shape, as files give it.
 pub(crate) fn shape(ty: Type) -> Vec<usize> {
@@ -121,7 +137,8 @@ pub(crate) fn check_complete(path: &Path, tensors: &Tensors, params: &[&Param]) 
             } else {
                 "use the config that belongs to these weights, or fetch them again"
             };
-            let problem = format!("the tensor {} is missing; {advice}", param.name);
+            let problem =
+                format!("the tensor {} is missing; {advice}", without_part(&param.name).0);
             return Err(Error::file(path, problem));
         };
         stored.check_shape(param)?;

@@ -23,23 +23,12 @@ const ELEMENT_AT_PLAIN_RATE: f64 = 0.008;
 /// The size of the elements is judged from this many rows.
 const SAMPLED_ROWS: usize = 256;
 
-/// `config` with other tables.
-pub(crate) fn resized(config: &Config, vocabulary: usize, tied: bool) -> Result<Config> {
-    if (vocabulary, tied) == (config.vocabulary, config.tied) {
-        return Ok(config.clone());
-    }
-    let mut json = config.to_json("float32");
-    json["vocab_size"] = vocabulary.into();
-    json["tie_word_embeddings"] = tied.into();
-    Ok(Config::from_json(json)?)
-}
-
 impl StoredModel {
     /// Grows the embedding and the classifier to at least `ids` rows. A new row starts at the mean
     /// of the stored ones, so that its token is neither favoured nor shunned.
     pub fn with_vocabulary(mut self, ids: usize) -> Result<Self> {
         let config = self.config();
-        self.architecture.config = resized(config, ids.max(config.vocabulary), config.tied)?;
+        self.architecture.config = config.resized(ids.max(config.vocabulary), config.tied)?;
         Ok(self)
     }
 

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use anetrain_ir::{Decoder, Device, Error, Executable, Plan, Program, Result, Weights, Workload};
+use anetrain_ir::{
+    Decoder, Device, Error, Executable, Plan, Program, Result, Weights, Workload, whole_decoder,
+};
 
 use crate::context::{Context, GpuOptions};
 use crate::decoder::GpuDecoder;
@@ -81,6 +83,6 @@ impl Device for Gpu {
         let context = &self.context;
         let sizes = Sizes::new(program, &context.limits, capacity, 1)?;
         let load = || Engine::load(context, program, sizes, Output::Logits, weights);
-        Ok(Box::new(context.guarded(|| load().map(GpuDecoder::new))?))
+        Ok(whole_decoder(program, context.guarded(|| load().map(GpuDecoder::new))?))
     }
 }

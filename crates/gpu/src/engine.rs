@@ -119,7 +119,7 @@ impl Head {
             Output::Logits => logits,
             Output::Losses => {
                 let (losses, grid) = (context.storage(4 * rows), Grid::per_token(Kernel::Loss, 1));
-                let shape = shape(&[classes], &[], &[]);
+                let shape = shape(&[classes], &[], &[program.logit_cap.unwrap_or(0.0)]);
                 sequence.push(&[grid], &shape, &[&picks, &logits, &losses]);
                 losses
             }

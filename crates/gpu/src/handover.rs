@@ -155,7 +155,7 @@ mod tests {
     use super::*;
     use crate::GpuOptions;
 
-    const HEADS: Heads = Heads { query: 2, key_value: 2, size: 4 };
+    const HEADS: Heads = Heads::new(2, 2, 4);
     const TOKENS: usize = 5;
     const STRIDES: [usize; 2] = [40, 8];
     const UNTOUCHED: u16 = 0xabcd;

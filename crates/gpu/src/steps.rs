@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use anetrain_ir::{Function, Fused, Heads, Op, Rotation, Value, passes};
+use anetrain_ir::{DeltaHeads, Function, Fused, Heads, Op, Rotation, Value, passes};
 
 use crate::launch::View;
 
@@ -25,6 +25,7 @@ pub(crate) enum Elementwise {
     Glu(Place),
     SwiGlu(Place),
     Scale(f32),
+    ScaleBy(Value),
     AddBias(Value),
     FakeQuant(Value),
 }
@@ -56,6 +57,8 @@ pub(crate) enum Step {
     Elementwise(Place, Elementwise),
     Norm { x: Place, gain: Value, epsilon: f32 },
     Rope { x: Place, rotation: Rotation, inverse: bool },
+    Conv { x: Place, weight: Value, taps: usize },
+    DeltaRule([Place; 6], DeltaHeads),
 }
 
 /// A function as the GPU runs it.
@@ -140,11 +143,20 @@ impl Selector<'_> {
                 Step::Product(Product { residual, ..self.product(operands[0], vec![operands[1]]) })
             }
             Op::Attention { q, k, v, heads } => {
-                let (q, k) = (self.unrotated(q), self.unrotated(k));
+                let (q, k) = (self.unrotated(q, heads), self.unrotated(k, heads));
                 Step::Attention(Attention { q, k, v: self.place(v), heads })
             }
             Op::Mul(a, b) => self.binary(Elementwise::Mul, a, b),
             Op::Scale { x, factor } => Step::Elementwise(self.place(x), Elementwise::Scale(factor)),
+            Op::ScaleBy { x, factor } => {
+                Step::Elementwise(self.place(x), Elementwise::ScaleBy(factor))
+            }
+            Op::Conv { x, weight, .. } => {
+                Step::Conv { x: self.place(x), weight, taps: self.width(weight) }
+            }
+            Op::DeltaRule { operands, heads } => {
+                Step::DeltaRule(operands.map(|x| self.place(x)), heads)
+            }
             Op::AddBias { x, bias } => Step::Elementwise(self.place(x), Elementwise::AddBias(bias)),
             Op::FakeQuant { x, scale } => {
                 Step::Elementwise(self.place(x), Elementwise::FakeQuant(scale))
@@ -158,6 +170,8 @@ impl Selector<'_> {
             | Op::SumTokens(..)
             | Op::RmsNormInputGrad { .. }
             | Op::RmsNormGainGrad { .. }
+            | Op::ConvWeightGrad { .. }
+            | Op::DeltaRuleGrad { .. }
             | Op::AttentionGrad { .. } => unreachable!("{} makes no layer's activation", op.name()),
         };
         let place = self.push(step, self.width(value));
@@ -199,9 +213,9 @@ impl Selector<'_> {
         Product { x: self.place(x), norm, weights, gated: false, residual: None }
     }
 
-    fn unrotated(&mut self, value: Value) -> (Place, Option<Rotation>) {
+    fn unrotated(&mut self, value: Value, heads: Heads) -> (Place, Option<Rotation>) {
         match self.function.maker(value) {
-            Some(Op::Rope { x, rotation, inverse: false }) => {
+            Some(Op::Rope { x, rotation, inverse: false }) if rotation.head_size == heads.size => {
                 (self.place(*x), Some(rotation.clone()))
             }
             _ => (self.place(value), None),

@@ -71,7 +71,7 @@ pub(crate) enum Packing {
     Stacked,
     /// Two matrices whose rows alternate.
     Interleaved,
-    /// One row, in f32.
+    /// A vector or a convolution's taps, in f32.
     Vector,
     /// An int8 scale and its fp16 reciprocal, in f32.
     Scale,
@@ -111,7 +111,7 @@ impl PackedWeights {
         let (starts, rows) = match packing {
             Packing::Stacked => ((0..sources.len()).map(stacked).collect(), stacked(sources.len())),
             Packing::Interleaved => (vec![0, 1], (2 * heights[0]).next_multiple_of(4)),
-            Packing::Vector | Packing::Scale => (vec![0], 1),
+            Packing::Vector | Packing::Scale => (vec![0], heights[0]),
         };
         let half =
             context.limits.half && matches!(packing, Packing::Stacked | Packing::Interleaved);

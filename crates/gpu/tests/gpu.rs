@@ -119,7 +119,7 @@ fn a_sequence_past_the_buffer_limit_is_refused_with_the_most_that_fits() {
 #[test]
 #[ignore = "needs a Vulkan or Metal adapter"]
 fn large_tiles_and_long_rows_match_the_reference() {
-    let heads = Heads { query: 12, key_value: 4, size: 6 };
+    let heads = Heads::new(12, 4, 6);
     let llama = Llama { hidden: 450, layers: 1, heads, ..Llama::ODD };
     let case = Case::new("large", llama.program());
     assert_same_loss(&*FULL, &case.clone().shaped(43, 50), 1e-6);
@@ -157,6 +157,7 @@ fn an_embedding_larger_than_a_binding_is_looked_up_and_classified() {
     let builder = Builder::new("same");
     let same = builder.finish(builder.input(Type::Activation(Table::WIDTH)).scale(1.0)).unwrap();
     let program = Program {
+        logit_cap: None,
         params: vec![Param::new("table", ty, false)],
         functions: vec![same],
         embedding: ParamId(0),
@@ -216,6 +217,7 @@ fn int8_rounding_is_exact_at_ties_and_past_the_ends() {
     let param = |name: &str, ty| Param::new(name, ty, false);
     let table = Type::Matrix(WIDTH, WIDTH);
     let program = Program {
+        logit_cap: None,
         params: vec![param("x", table), param("identity", table), param("scale", Type::Vector(1))],
         functions: vec![builder.finish(y).unwrap()],
         embedding: ParamId(0),

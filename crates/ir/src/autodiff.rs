@@ -93,12 +93,15 @@ fn is_cheap(function: &Function, op: &Op) -> bool {
     has_no_product || matches!(op, Op::RmsNorm { .. } | Op::Glu { .. } | Op::FakeQuant { .. })
 }
 
-/// Whether a layer may use this primitive. Tokens meet only in attention, so the one product that
-/// takes activations is a linear layer.
+/// Whether a layer may use this primitive. Tokens meet only in ops that look back, so the one
+/// product that takes activations is a linear layer.
 pub(crate) fn is_forward_op(function: &Function, op: &Op) -> bool {
     match *op {
         Op::MatMul { a, .. } => op.as_linear().is_some() || !function.ty(a).is_activation(),
+        Op::Conv { reversed, .. } => !reversed,
+        Op::ScaleBy { .. } | Op::DeltaRule { .. } => true,
         Op::SumTokens(..) | Op::AttentionGrad { .. } => false,
+        Op::ConvWeightGrad { .. } | Op::DeltaRuleGrad { .. } => false,
         Op::RmsNormInputGrad { .. } | Op::RmsNormGainGrad { .. } => false,
         Op::Add(..) | Op::Mul(..) | Op::Scale { .. } | Op::AddBias { .. } | Op::Glu { .. } => true,
         Op::RmsNorm { .. } | Op::Rope { .. } | Op::Attention { .. } | Op::FakeQuant { .. } => true,
@@ -161,6 +164,15 @@ impl Joint {
                 self.send(b, Op::Mul(dy, a));
             }
             Op::Scale { x, factor } => self.send(x, Op::Scale { x: dy, factor }),
+            Op::ScaleBy { x, factor } => self.send(x, Op::ScaleBy { x: dy, factor }),
+            Op::Conv { x, weight, reversed } => {
+                let taps = self.function.ty(weight).width();
+                self.send(weight, Op::ConvWeightGrad { dy, x, taps });
+                self.send(x, Op::Conv { x: dy, weight, reversed: !reversed });
+            }
+            Op::DeltaRule { operands, heads } => {
+                self.send_each(&operands, Op::DeltaRuleGrad { dy, operands, heads })
+            }
             Op::AddBias { x, bias } => {
                 self.accumulate(x, dy);
                 self.send(bias, Op::SumTokens(dy));
@@ -201,6 +213,8 @@ impl Joint {
             | Op::RmsNormInputGrad { .. }
             | Op::RmsNormGainGrad { .. }
             | Op::AttentionGrad { .. }
+            | Op::ConvWeightGrad { .. }
+            | Op::DeltaRuleGrad { .. }
             | Op::FusedGrad { .. } => unreachable!("a verified layer has no {}", op.name()),
         }
     }

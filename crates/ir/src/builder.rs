@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::{Add, Mul};
 
-use crate::{Error, Function, Fused, Heads, Op, Result, Rotation, Type, Value};
+use crate::{DeltaHeads, Error, Function, Fused, Heads, Op, Result, Rotation, Type, Value};
 
 /// Collects the nodes of one function.
 ///
@@ -45,6 +45,17 @@ impl Builder {
     /// Declares the next input.
     pub fn input(&self, ty: Type) -> Expr<'_> {
         self.define(Definition { ty, op: None })
+    }
+
+    /// The input that was declared as the matrix or vector with this index.
+    ///
+    /// # Panics
+    /// If there are not that many.
+    pub fn weight(&self, index: usize) -> Expr<'_> {
+        let state = self.state.borrow();
+        let inputs = state.definitions.iter().enumerate().filter(|(_, it)| it.op.is_none());
+        let mut weights = inputs.filter(|(_, input)| !input.ty.is_activation());
+        Expr { builder: self, handle: weights.nth(index).expect("a declared weight").0 }
     }
 
     /// The function that returns `output`, or the first error met in building it.
@@ -125,6 +136,21 @@ impl Expr<'_> {
     /// See [`Op::Scale`].
     pub fn scale(self, factor: f32) -> Self {
         Self::apply([self], |[x]| Op::Scale { x, factor })
+    }
+
+    /// See [`Op::ScaleBy`].
+    pub fn scale_by(self, factor: Self) -> Self {
+        Self::apply([self, factor], |[x, factor]| Op::ScaleBy { x, factor })
+    }
+
+    /// See [`Op::Conv`].
+    pub fn conv(self, weight: Self) -> Self {
+        Self::apply([self, weight], |[x, weight]| Op::Conv { x, weight, reversed: false })
+    }
+
+    /// See [`Op::DeltaRule`].
+    pub fn delta_rule(operands: [Self; 6], heads: DeltaHeads) -> Self {
+        Self::apply(operands, |operands| Op::DeltaRule { operands, heads })
     }
 
     /// See [`Op::AddBias`].

@@ -3,7 +3,7 @@
 //! A [`Function`] cannot be ill-formed: each value is defined once and before its uses, and each
 //! op's operands have the types that it needs.
 
-use crate::{Error, Heads, Op, Result};
+use crate::{DeltaHeads, Error, Heads, Op, Result};
 
 /// A tensor in one [`Function`], defined exactly once. Prints as `%7`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -59,7 +59,7 @@ impl Type {
 pub struct Node {
     /// What is computed.
     pub op: Op,
-    /// One value, except for `AttentionGrad` and `FusedGrad`.
+    /// One value, except for the gradients of attention, the delta rule and fused ops.
     pub results: Vec<Value>,
 }
 
@@ -220,16 +220,24 @@ impl Function {
     }
 
     /// Multiplies and adds in the function's products, for `tokens` tokens in rows of `seq`.
-    /// Attention counts only the half of its scores that the causal mask keeps.
+    /// Attention counts only the scores that its mask keeps.
     pub fn flops(&self, tokens: usize, seq: usize) -> u64 {
         let elements = |value| self.ty(value).elements(tokens) as u64;
+        // Twice the keys that a query sees on average.
+        let keys = |heads: Heads| {
+            let window = heads.window.map_or(seq, |window| window.min(seq));
+            (2 * window - window * window / seq.max(1)) as u64
+        };
         let of_node = |node: &Node| match node.op {
             Op::MatMul { a, .. } => 2 * elements(a) * self.ty(node.results[0]).width() as u64,
             Op::Fused { .. } | Op::FusedGrad { .. } => {
                 self.decomposition(&node.op).map_or(0, |parts| parts.flops(tokens, seq))
             }
-            Op::Attention { q, .. } => 2 * elements(q) * seq as u64,
-            Op::AttentionGrad { q, .. } => 4 * elements(q) * seq as u64,
+            Op::Attention { q, heads, .. } => 2 * elements(q) * keys(heads),
+            Op::AttentionGrad { q, heads, .. } => 4 * elements(q) * keys(heads),
+            Op::DeltaRule { heads, .. } => 6 * (tokens * heads.state_elements()) as u64,
+            Op::DeltaRuleGrad { heads, .. } => 12 * (tokens * heads.state_elements()) as u64,
+            Op::ScaleBy { .. } | Op::Conv { .. } | Op::ConvWeightGrad { .. } => 0,
             Op::Add(..) | Op::Mul(..) | Op::Scale { .. } | Op::AddBias { .. } | Op::Glu { .. } => 0,
             Op::RmsNorm { .. } | Op::RmsNormInputGrad { .. } | Op::RmsNormGainGrad { .. } => 0,
             Op::Rope { .. } | Op::FakeQuant { .. } | Op::SumTokens(..) => 0,
@@ -256,7 +264,11 @@ impl Function {
         let attends = |heads: Heads, first: usize| {
             let (query, key_value) = (heads.query * heads.size, heads.key_value * heads.size);
             divides(heads.key_value, heads.query)
+                && heads.window != Some(0)
                 && operands[first..first + 3] == [query, key_value, key_value].map(Activation)
+        };
+        let follows_rule = |heads: DeltaHeads, first: usize| {
+            divides(heads.key, heads.value) && operands[first..] == heads.widths().map(Activation)
         };
         let first = *operands.first()?;
         let all_equal = operands.iter().all(|&ty| ty == first);
@@ -275,8 +287,14 @@ impl Function {
                 (epsilon > 0.0 && divides(vector(1)?, activation(0)?), vec![first])
             }
             Op::Rope { ref rotation, .. } => {
-                (divides(rotation.head_size(), activation(0)?), vec![first])
+                let has_pairs = (1..=rotation.head_size / 2).contains(&rotation.pairs());
+                (has_pairs && divides(rotation.head_size, activation(0)?), vec![first])
             }
+            Op::ScaleBy { .. } => (first.is_activation() && vector(1)? == 1, vec![first]),
+            Op::Conv { .. } => {
+                (operands[1] == Matrix(activation(0)?, operands[1].width()), vec![first])
+            }
+            Op::DeltaRule { heads, .. } => (follows_rule(heads, 0), vec![operands[2]]),
             Op::Attention { heads, .. } => (attends(heads, 0), vec![first]),
             Op::FakeQuant { .. } => (vector(0).is_none() && vector(1)? == 1, vec![first]),
 
@@ -286,6 +304,10 @@ impl Function {
             }
             Op::RmsNormGainGrad { size, .. } => {
                 (all_equal && divides(size, activation(0)?), vec![Vector(size)])
+            }
+            Op::ConvWeightGrad { taps, .. } => (all_equal, vec![Matrix(activation(0)?, taps)]),
+            Op::DeltaRuleGrad { heads, .. } => {
+                (follows_rule(heads, 1) && first == operands[3], operands[1..].to_vec())
             }
             Op::AttentionGrad { heads, .. } => (
                 attends(heads, 1) && first == operands[1] && first == operands[4],

@@ -13,6 +13,11 @@ pub enum Fused {
     /// `silu(gate) · up`.
     #[strum(serialize = "swiglu")]
     SwiGlu,
+    /// `gelu(gate) · up`.
+    #[strum(serialize = "geglu")]
+    GeGlu,
+    /// `x · sigmoid(x)`.
+    Silu,
     /// GELU in its tanh form, `x/2 · (1 + tanh(√(2/π) · (x + 0.044715 · x³)))`.
     Gelu,
     /// `factor · a · b`, plus a third operand if there is one. Made by [`crate::passes::fuse`].
@@ -21,7 +26,30 @@ pub enum Fused {
     RmsNormInputGradPlus { epsilon: f32 },
 }
 
+/// A function `x · sigmoid(u(x))`, for devices whose kernels serve several of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `u` is `x`.
+    Silu,
+    /// `u` is `a · x + b · x³`, with the two [`Activation::GELU_TERMS`].
+    Gelu,
+}
+
+impl Activation {
+    /// `(1 + tanh(u)) / 2` is `sigmoid(2u)`, so these are twice those of GELU's tanh form.
+    pub const GELU_TERMS: [f32; 2] = [1.595_769, 0.071_354_814];
+}
+
 impl Fused {
+    /// The activation of the op's first operand, if it is one. A second operand multiplies the result.
+    pub fn activation(self) -> Option<Activation> {
+        match self {
+            Fused::SwiGlu | Fused::Silu => Some(Activation::Silu),
+            Fused::GeGlu | Fused::Gelu => Some(Activation::Gelu),
+            Fused::Gemm { .. } | Fused::RmsNormInputGradPlus { .. } => None,
+        }
+    }
+
     /// The decomposition. `None` if there are too few operands or too many.
     fn formula<'b>(self, operands: &[Expr<'b>]) -> Option<Expr<'b>> {
         Some(match self {
@@ -29,11 +57,17 @@ impl Fused {
                 let [gate, up] = operands.try_into().ok()?;
                 gate.glu(gate) * up
             }
-            Fused::Gelu => {
-                // `(1 + tanh(u)) / 2` is `sigmoid(2u)`.
+            Fused::GeGlu => {
+                let [gate, up] = operands.try_into().ok()?;
+                Fused::Gelu.formula(&[gate])? * up
+            }
+            Fused::Silu => {
                 let [x] = operands.try_into().ok()?;
-                let slope = (8.0 / std::f32::consts::PI).sqrt();
-                x.glu(x.scale(slope) + (x * x * x).scale(0.044715 * slope))
+                x.glu(x)
+            }
+            Fused::Gelu => {
+                let ([x], [linear, cubic]) = (operands.try_into().ok()?, Activation::GELU_TERMS);
+                x.glu(x.scale(linear) + (x * x * x).scale(cubic))
             }
             Fused::Gemm { transpose_a, transpose_b, factor } => {
                 let (&[a, b], addend) =

@@ -1,48 +1,8 @@
 //! Every op of the IR. Ops know nothing about devices or memory layout.
 //!
-//! Attention and RoPE also read each token's position in its example (see [`crate::Batch`]).
+//! The ops in which tokens meet, and RoPE, also read each token's position in its example (see [`crate::Batch`]).
 
-use std::sync::Arc;
-
-use crate::{Fused, Value};
-
-/// How attention splits its operands. Query head `h` reads key/value head `h / group()`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heads {
-    /// The number of query heads.
-    pub query: usize,
-    /// The number of key/value heads, a divisor of `query`.
-    pub key_value: usize,
-    /// The channels in one head.
-    pub size: usize,
-}
-
-impl Heads {
-    /// The number of query heads that share one key/value head.
-    pub fn group(self) -> usize {
-        self.query / self.key_value
-    }
-}
-
-/// Rotary position embedding, in Hugging Face's pairing: with `n` frequencies a head has `2n`
-/// channels, and channels `i` and `i + n` turn together.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rotation {
-    /// Radians per position, for each pair.
-    pub frequencies: Arc<[f32]>,
-}
-
-impl Rotation {
-    /// The channels in one head.
-    pub fn head_size(&self) -> usize {
-        2 * self.frequencies.len()
-    }
-
-    /// The sine and cosine of a pair's angle. The angle is rounded to f32, as in `transformers`.
-    pub fn sin_cos(&self, position: u32, pair: usize) -> (f64, f64) {
-        f64::from(position as f32 * self.frequencies[pair]).sin_cos()
-    }
-}
+use crate::{DeltaHeads, Fused, Heads, Rotation, Value};
 
 /// What a node computes. Below, `T` is the number of tokens.
 ///
@@ -58,6 +18,8 @@ pub enum Op {
     Mul(Value, Value),
     /// `x · factor`.
     Scale { x: Value, factor: f32 },
+    /// Activations times a frozen vector of one element, which gets no gradient.
+    ScaleBy { x: Value, factor: Value },
     /// `[T, n] + [n]`.
     AddBias { x: Value, bias: Value },
     /// `x · sigmoid(gate)`, on activations. Unlike a bare sigmoid, it keeps a device's padding zero.
@@ -72,6 +34,18 @@ pub enum Op {
     Rope { x: Value, rotation: Rotation, inverse: bool },
     /// Causal `softmax(q · kᵀ / sqrt(size)) · v` within each example.
     Attention { q: Value, k: Value, v: Value, heads: Heads },
+    /// A causal convolution of each channel within each example. `weight` is `[channels, taps]`, and
+    /// its last tap is on the token itself. If `reversed` it is the transpose, which looks ahead.
+    Conv { x: Value, weight: Value, reversed: bool },
+    /// The gated delta rule, on queries, keys, values and three numbers for each value head: a step,
+    /// the logarithm of a rate, and a strength. No head of the queries or keys may have a root mean
+    /// square over 1. With `q` divided by the key size and `k` by its root, each head's state starts
+    /// an example at zero and follows
+    ///
+    /// `S ← exp(-rate · softplus(step)) · S`, then `S ← S + sigmoid(strength) · k · (v - Sᵀk)ᵀ`.
+    ///
+    /// The result is `Sᵀq`.
+    DeltaRule { operands: [Value; 6], heads: DeltaHeads },
     /// Rounds activations or a matrix to the int8 grid, by [`crate::int8::fake_quantize`].
     /// `scale` is a vector of one element. The gradient passes straight through to `x`.
     FakeQuant { x: Value, scale: Value },
@@ -86,6 +60,10 @@ pub enum Op {
     RmsNormGainGrad { dy: Value, x: Value, size: usize, epsilon: f32 },
     /// The gradients of `y = Attention` for `q`, `k` and `v`: three results.
     AttentionGrad { dy: Value, q: Value, k: Value, v: Value, y: Value, heads: Heads },
+    /// The gradient of `Conv` for its weight.
+    ConvWeightGrad { dy: Value, x: Value, taps: usize },
+    /// The gradients of `DeltaRule`: a result for each of its operands.
+    DeltaRuleGrad { dy: Value, operands: [Value; 6], heads: DeltaHeads },
     /// The gradients of a fused op: a result for each of its operands.
     FusedGrad { kind: Fused, dy: Value, operands: Vec<Value> },
 }
@@ -134,12 +112,16 @@ impl Op {
             Op::Scale { x, .. } | Op::Rope { x, .. } | Op::SumTokens(x) => vec![x],
             Op::Add(a, b) | Op::Mul(a, b) | Op::MatMul { a, b, .. } => vec![a, b],
             Op::AddBias { x, bias } => vec![x, bias],
+            Op::ScaleBy { x, factor } => vec![x, factor],
+            Op::Conv { x, weight, .. } => vec![x, weight],
+            Op::DeltaRule { operands, .. } => operands.iter_mut().collect(),
+            Op::DeltaRuleGrad { dy, operands, .. } => [dy].into_iter().chain(operands).collect(),
             Op::Glu { x, gate } => vec![x, gate],
             Op::RmsNorm { x, gain, .. } => vec![x, gain],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
             Op::FakeQuant { x, scale } => vec![x, scale],
             Op::Fused { operands, .. } => operands.iter_mut().collect(),
-            Op::RmsNormGainGrad { dy, x, .. } => vec![dy, x],
+            Op::RmsNormGainGrad { dy, x, .. } | Op::ConvWeightGrad { dy, x, .. } => vec![dy, x],
             Op::RmsNormInputGrad { dy, x, gain, .. } => vec![dy, x, gain],
             Op::AttentionGrad { dy, q, k, v, y, .. } => vec![dy, q, k, v, y],
             Op::FusedGrad { dy, operands, .. } => [dy].into_iter().chain(operands).collect(),

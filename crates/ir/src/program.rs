@@ -43,6 +43,8 @@ impl Param {
 pub enum Skip {
     /// The embedded tokens.
     Embedding,
+    /// The tokens' rows in a further table, `[vocabulary, any width]`, which nothing else reads.
+    Lookup(ParamId),
     /// An output of an earlier call, both by index. Output 0 is the hidden state after that call.
     Output { call: usize, output: usize },
 }
@@ -61,6 +63,15 @@ pub struct Call {
     pub skips: Vec<Skip>,
 }
 
+impl Call {
+    /// The tables that it looks the tokens up in.
+    pub fn tables(&self) -> impl Iterator<Item = ParamId> {
+        self.skips
+            .iter()
+            .filter_map(|skip| if let Skip::Lookup(id) = *skip { Some(id) } else { None })
+    }
+}
+
 /// Embeds tokens, passes them through `calls` in order, and classifies the result.
 ///
 /// The classifier is a linear layer with no bias, fused with a log-softmax. A parameter
@@ -77,6 +88,8 @@ pub struct Program {
     pub calls: Vec<Call>,
     /// `[vocabulary, width]`.
     pub classifier: ParamId,
+    /// If set, each logit becomes `cap · tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
     /// Rows of those two tables that train while the tables are frozen.
     pub token_rows: Option<TokenRows>,
 }
@@ -107,7 +120,9 @@ impl Program {
         if self.trained_embedding().is_some() {
             return 0;
         }
-        let trains = |call: &Call| call.params.iter().any(|&id| self.param(id).trainable);
+        let trains = |call: &Call| {
+            call.params.iter().copied().chain(call.tables()).any(|id| self.param(id).trainable)
+        };
         self.calls.iter().position(trains).unwrap_or(self.calls.len())
     }
 
@@ -149,6 +164,8 @@ impl Program {
             "the embedding and the classifier must be matrices of one shape".into()
         })?;
         require(!self.calls.is_empty(), || "a model needs at least one layer".into())?;
+        let is_capped_well = self.logit_cap.is_none_or(|cap| cap.is_normal() && cap > 0.0);
+        require(is_capped_well, || "the cap on logits must be a positive number".into())?;
         self.token_rows.iter().try_for_each(|rows| self.verify_token_rows(rows))?;
         self.functions.iter().try_for_each(|function| self.verify_layer(function))?;
         (0..self.calls.len()).try_for_each(|index| self.verify_call(index))
@@ -193,7 +210,7 @@ impl Program {
             require(autodiff::is_forward_op(function, &node.op), || {
                 format!("{name} uses {op} as only a backward pass may")
             })?;
-            if let Op::FakeQuant { scale, .. } = node.op {
+            if let Op::FakeQuant { scale, .. } | Op::ScaleBy { factor: scale, .. } = node.op {
                 let is_param = function.inputs().contains(&scale);
                 require(is_param, || format!("the scale of {op} in {name} must be a parameter"))?;
             }
@@ -210,6 +227,13 @@ impl Program {
         let params = call.params.iter().map(|id| self.params.get(id.0).map(|param| param.ty));
         let skips = call.skips.iter().map(|skip| match *skip {
             Skip::Embedding => Some(Type::Activation(self.width())),
+            Skip::Lookup(table) => {
+                let Param { ty, trainable, .. } = *self.params.get(table.0)?;
+                // Beside token rows, a gradient has rows for their ids alone.
+                let fits = ty == Type::Matrix(self.vocabulary(), ty.width())
+                    && !(trainable && self.token_rows.is_some());
+                fits.then_some(Type::Activation(ty.width()))
+            }
             Skip::Output { call, output } => {
                 let maker = &self.functions[self.calls[..index].get(call)?.function];
                 Some(maker.ty(*maker.outputs().get(output)?))

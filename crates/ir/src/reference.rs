@@ -94,13 +94,17 @@ impl Interpreter {
         for step @ Step { action, operands, results } in &self.schedule.steps.clone() {
             match action {
                 Action::Embed => {
-                    let (table, width) = (&self.values[operands[0]], self.program.width());
+                    let (table, width) =
+                        (&self.values[operands[0]], self.schedule.types[operands[0]].width());
                     let row = |&token: &u32| &table[token as usize * width..][..width];
                     self.values[results[0]] = tokens.iter().flat_map(row).copied().collect();
                 }
                 Action::Call(callee) => drop(self.call(step, callee, positions)),
                 Action::Score => {
-                    return product(self.rows(operands[0]), false, self.rows(operands[1]), true);
+                    let logits =
+                        product(self.rows(operands[0]), false, self.rows(operands[1]), true);
+                    let Some(cap) = self.program.logit_cap.map(f64::from) else { return logits };
+                    return logits.into_iter().map(|logit| cap * (logit / cap).tanh()).collect();
                 }
                 Action::ScoreGrad | Action::EmbedGrad(_) | Action::Finish(_) => break,
             }
@@ -141,7 +145,7 @@ impl Trainer {
                     let d_table = product(d_logits, true, hidden, false);
                     self.model.values[results[0]] = product(d_logits, false, table, false);
                     if let Some(id) = program.trained_classifier() {
-                        add_rows(program, 0.., &d_table, self.slot(Slot::Gradient(id)));
+                        add_rows(program, id, 0.., &d_table, self.slot(Slot::Gradient(id)));
                     }
                 }
                 Action::Call(ref callee) => {
@@ -153,7 +157,7 @@ impl Trainer {
                 Action::EmbedGrad(id) => {
                     let rows = self.model.values[operands[0]].clone();
                     let tokens = batch.tokens.iter().copied();
-                    add_rows(program, tokens, &rows, self.slot(Slot::Gradient(id)));
+                    add_rows(program, id, tokens, &rows, self.slot(Slot::Gradient(id)));
                 }
                 Action::Finish(id) => finished.push(id),
                 Action::Embed | Action::Score => unreachable!("a forward step"),
@@ -164,8 +168,14 @@ impl Trainer {
 }
 
 /// Adds a row of `rows` for each of `tokens` to the gradient of that token's row, if it trains.
-fn add_rows(program: &Program, tokens: impl Iterator<Item = u32>, rows: &[f64], sums: &mut [f64]) {
-    for (row, token) in rows.chunks(program.width()).zip(tokens) {
+fn add_rows(
+    program: &Program,
+    table: ParamId,
+    tokens: impl Iterator<Item = u32>,
+    rows: &[f64],
+    sums: &mut [f64],
+) {
+    for (row, token) in rows.chunks(program.param(table).ty.width()).zip(tokens) {
         if let Some(index) = program.trained_row(token) {
             add_scaled(&mut sums[index * row.len()..], 1.0, row);
         }
@@ -234,11 +244,12 @@ impl Executable for Trainer {
         let batch = take_forward(&mut self.kept, weights, &self.workload)?;
         let vocabulary = self.model.program.vocabulary();
         let mut d_logits = self.model.logits(&batch.tokens, &batch.positions);
-        let rows = d_logits.chunks_mut(vocabulary);
+        let (rows, cap) = (d_logits.chunks_mut(vocabulary), self.model.program.logit_cap);
         for ((row, &target), &weight) in rows.zip(&batch.targets).zip(weights) {
             let weight = if target == Batch::UNTRAINED { 0.0 } else { f64::from(weight) };
             for (id, probability) in softmax(row).into_iter().enumerate() {
-                row[id] = weight * (probability - f64::from(id == target as usize));
+                let slope = cap.map_or(1.0, |cap| 1.0 - (row[id] / f64::from(cap)).powi(2));
+                row[id] = weight * slope * (probability - f64::from(id == target as usize));
             }
         }
         let finished =

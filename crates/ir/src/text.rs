@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Function, Op, Program, Skip, Type, Value};
+use crate::{Function, Op, Program, Rotation, Skip, Type, Value};
 
 fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
@@ -39,11 +39,25 @@ impl Display for Op {
             | Op::RmsNormGainGrad { epsilon, .. } => write!(f, " epsilon={epsilon:e}"),
             Op::Rope { rotation, inverse, .. } => {
                 let direction = if *inverse { " inverse" } else { "" };
-                write!(f, " size={}{direction}", rotation.head_size())
+                write!(f, " size={}{direction}", rotation.head_size)?;
+                if *rotation != Rotation::new(rotation.frequencies.clone()) {
+                    write!(f, " pairs={} gain={}", rotation.pairs(), rotation.gain)?;
+                }
+                Ok(())
             }
             Op::Attention { heads, .. } | Op::AttentionGrad { heads, .. } => {
-                write!(f, " heads={}/{} size={}", heads.query, heads.key_value, heads.size)
+                write!(f, " heads={}/{} size={}", heads.query, heads.key_value, heads.size)?;
+                heads.window.iter().try_for_each(|window| write!(f, " window={window}"))
             }
+            Op::DeltaRule { heads, .. } | Op::DeltaRuleGrad { heads, .. } => {
+                write!(
+                    f,
+                    " heads={}/{} sizes={}/{}",
+                    heads.value, heads.key, heads.value_size, heads.key_size
+                )
+            }
+            Op::Conv { reversed, .. } => f.write_str(if *reversed { " reversed" } else { "" }),
+            Op::ScaleBy { .. } | Op::ConvWeightGrad { .. } => Ok(()),
             Op::Add(..) | Op::Mul(..) | Op::AddBias { .. } | Op::Glu { .. } | Op::SumTokens(..) => {
                 Ok(())
             }
@@ -79,11 +93,13 @@ impl Display for Program {
             let params = call.params.iter().map(|&id| self.param(id).name.clone());
             let skips = call.skips.iter().map(|skip| match *skip {
                 Skip::Embedding => "embedded".into(),
+                Skip::Lookup(table) => format!("embed {}", self.param(table).name),
                 Skip::Output { call, output } => format!("{}[{output}]", self.calls[call].name),
             });
             let function = self.functions[call.function].name();
             writeln!(f, "x = {function}(x, {})", list(params.chain(skips)))?;
         }
-        writeln!(f, "loss = classify x, {}", self.param(self.classifier).name)
+        let cap = self.logit_cap.map_or(String::new(), |cap| format!(" cap={cap}"));
+        writeln!(f, "loss = classify x, {}{cap}", self.param(self.classifier).name)
     }
 }

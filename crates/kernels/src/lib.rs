@@ -26,6 +26,7 @@ pub mod panels;
 pub mod peak;
 pub mod pool;
 pub mod product;
+pub mod recurrent;
 pub mod simd;
 pub mod tile;
 

@@ -1,16 +1,21 @@
 //! Chains a model's layers into a program.
 
-use anetrain_ir::{Call, Function, Param, ParamId, Program, TokenRows, Type};
+use std::collections::HashMap;
 
-use crate::custom::Layer;
+use anetrain_ir::{Call, Function, Param, ParamId, Program, Skip, TokenRows, Type};
+
+use crate::custom::{Layer, Source};
 use crate::layers::Block;
-use crate::{Config, CustomLayer, Error, Init, Lora, Result, Scales};
+use crate::stored::Rows;
+use crate::{
+    CUSTOM_PREFIX, Config, CustomLayer, Declared, Error, Init, Lora, Mixer, Result, Scales,
+};
 
 /// The name of the embedding.
 pub const EMBEDDING: &str = "model.embed_tokens.weight";
 /// The name of the classifier, where it is not the embedding.
 pub const CLASSIFIER: &str = "lm_head.weight";
-/// The name of the last norm's gain.
+/// The name of the last norm's gain in most families.
 pub const FINAL_NORM: &str = "model.norm.weight";
 
 /// Everything that decides what a model computes, but for the values of its weights.
@@ -34,11 +39,11 @@ impl Architecture {
         Self { config, lora: None, token_rate_factor: 1.0, int8: None, custom: Vec::new() }
     }
 
-    /// The program, and how each of its parameters starts where no file holds it.
+    /// The program, and how each of its parameters starts and is stored.
     ///
-    /// Its functions are `attention`, `ffn` and `norm`. Layers that differ in which sites are int8
-    /// call variants, such as `ffn_2`.
-    pub fn build(&self) -> Result<(Program, Vec<Init>)> {
+    /// A Llama's functions are `attention`, `ffn` and `norm`. Layers that differ, such as in their
+    /// window or in which sites are int8, call variants such as `ffn_2`.
+    pub fn build(&self) -> Result<(Program, Vec<Declared>)> {
         let config = &self.config;
         if let Some(scales) = &self.int8 {
             scales.check(config)?;
@@ -50,23 +55,51 @@ impl Architecture {
             )));
         }
         let table = |name: &str| {
-            let ty = Type::Matrix(config.vocabulary, config.width);
-            let param = Param::new(name, ty, self.lora.is_none());
-            (param, Init::Random(config.deviation))
+            let (name, place) =
+                Rows::all(config.vocabulary).of_tensor(name.into(), &[config.width]);
+            let param = Param::new(
+                name,
+                Type::Matrix(config.vocabulary, config.width),
+                self.lora.is_none(),
+            );
+            Declared { param, init: Init::Random(config.deviation), place: Some(place) }
         };
         let mut chain = Chain::default();
         let embedding = chain.declare(table(EMBEDDING));
         let token_rows = self.declare_token_rows(&mut chain)?;
+        if let Some(scale) = config.features.embedding_scale {
+            let name = "model.embed_tokens".into();
+            chain.call(Layer::new(name, "embedding_scale", config.width, |_, x| {
+                vec![x.scale(scale)]
+            })?);
+        }
         for position in 0..=config.layers {
             let here = self.custom.iter().filter(|custom| custom.position == position);
             here.for_each(|custom| chain.call(custom.layer.clone()));
-            self.layers_at(position)?.into_iter().for_each(|layer| chain.call(layer));
+            chain.mixers.push(chain.calls.len());
+            self.blocks_of(position)?.into_iter().for_each(|layer| chain.call(layer));
         }
         let classifier = if config.tied { embedding } else { chain.declare(table(CLASSIFIER)) };
-        let Chain { params, inits, functions, calls, .. } = chain;
-        let program = Program { params, functions, embedding, calls, classifier, token_rows };
+        let Chain { declared, functions, calls, .. } = chain;
+        let (params, logit_cap) =
+            (declared.iter().map(|it| it.param.clone()).collect(), config.features.logit_cap);
+        let program =
+            Program { params, functions, embedding, calls, classifier, logit_cap, token_rows };
         program.verify()?;
-        Ok((program, inits))
+        Ok((program, declared))
+    }
+
+    /// The names of the modules that an adapter can target, each once.
+    pub(crate) fn linears(&self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for index in 0..self.config.layers {
+            for name in self.blocks_of(index)?.into_iter().flat_map(|block| block.linears) {
+                if !names.contains(&name) {
+                    names.push(name);
+                }
+            }
+        }
+        Ok(names)
     }
 
     /// The rows that train beside the adapter, if any do. They start as those of their tables,
@@ -82,56 +115,97 @@ impl Architecture {
             )));
         }
         let mut declare = |table| {
-            let (name, ty) = (Lora::token_rows_of(table), Type::Matrix(ids.len(), width));
-            chain.declare((Param::new(name, ty, true), Init::Constant(0.0)))
+            let param =
+                Param::new(Lora::token_rows_of(table), Type::Matrix(ids.len(), width), true);
+            chain.declare(Declared { param, init: Init::Constant(0.0), place: None })
         };
         let embedding = declare(EMBEDDING);
         let classifier = if tied { embedding } else { declare(CLASSIFIER) };
         Ok(Some(TokenRows { ids, embedding, classifier, adam_rate_factor: self.token_rate_factor }))
     }
 
-    /// The halves of layer `index`, or the final norm after the last.
-    fn layers_at(&self, index: usize) -> Result<Vec<Layer>> {
-        let (model, width) = (self, self.config.width);
-        if index == self.config.layers {
-            return Ok(vec![Layer::new("model.norm".into(), "norm", width, |builder, x| {
-                Block { model, builder, index }.norm(x, FINAL_NORM.into(), width)
-            })?]);
+    /// The blocks of layer `index`, its mixer first, or the final norm after the last.
+    fn blocks_of(&self, index: usize) -> Result<Vec<Layer>> {
+        let (model, Config { width, features, family, .. }) = (self, &self.config);
+        macro_rules! block {
+            ($name:expr, $function:literal, |$block:ident, $x:ident| $outputs:expr) => {
+                Layer::new($name, $function, *width, |builder, $x| {
+                    let $block = Block { model, builder, index };
+                    $outputs.into()
+                })?
+            };
         }
+        let Some(spec) = self.config.specs.get(index) else {
+            return Ok(vec![block!("model.norm".into(), "norm", |block, x| [block.final_norm(x)])]);
+        };
         let name = |module| format!("model.layers.{index}.{module}");
-        Ok(vec![
-            Layer::new(name("self_attn"), "attention", width, |builder, x| {
-                Block { model, builder, index }.attention(x)
-            })?,
-            Layer::new(name("mlp"), "ffn", width, |builder, x| {
-                Block { model, builder, index }.ffn(x)
-            })?,
-        ])
+        let mixer = match spec.mixer {
+            Mixer::Attention(ref it) => {
+                block!(name("self_attn"), "attention", |block, x| block.attention(x, it))
+            }
+            Mixer::ShortConv { taps, bias } => {
+                block!(name("conv"), "conv", |block, x| [block.short_conv(x, taps, bias)])
+            }
+            Mixer::DeltaNet { heads, taps } => {
+                block!(name("linear_attn"), "delta_net", |block, x| [
+                    block.delta_net(x, heads, taps)
+                ])
+            }
+        };
+        let mut blocks = vec![
+            mixer,
+            block!(name(family.names.ffn), "ffn", |block, x| [block.ffn(x, spec.hidden)]),
+        ];
+        if let Some(size) = features.layer_embedding {
+            blocks.push(block!(name("per_layer_input"), "layer_embedding", |block, x| [
+                block.layer_embedding(x, size)
+            ]));
+        }
+        if features.layer_scalars {
+            blocks.push(block!(name("layer_scalar"), "layer_scalar", |block, x| [
+                block.layer_scalar(x)
+            ]));
+        }
+        Ok(blocks)
     }
 }
 
 #[derive(Default)]
 struct Chain {
-    params: Vec<Param>,
-    inits: Vec<Init>,
+    declared: Vec<Declared>,
+    /// The model's own parameters by name, as several layers may read one.
+    ids: HashMap<String, ParamId>,
     /// Each distinct function as it was written, before a variant got its number.
     written: Vec<Function>,
     functions: Vec<Function>,
     calls: Vec<Call>,
+    /// By layer: the index of its mixer's call.
+    mixers: Vec<usize>,
 }
 
 impl Chain {
-    fn declare(&mut self, (param, init): (Param, Init)) -> ParamId {
-        self.params.push(param);
-        self.inits.push(init);
-        ParamId(self.params.len() - 1)
+    fn declare(&mut self, declared: Declared) -> ParamId {
+        let (name, new) = (&declared.param.name, ParamId(self.declared.len()));
+        let id = if name.starts_with(CUSTOM_PREFIX) {
+            new
+        } else {
+            *self.ids.entry(name.clone()).or_insert(new)
+        };
+        self.declared.extend((id == new).then_some(declared));
+        id
     }
 
     fn call(&mut self, layer: Layer) {
         let params = layer.params.into_iter().map(|param| self.declare(param)).collect();
+        let skip = |source| match source {
+            Source::Embedding => Skip::Embedding,
+            Source::Table(table) => Skip::Lookup(self.declare(table)),
+            Source::Mixer { layer, output } => Skip::Output { call: self.mixers[layer], output },
+        };
+        let skips = layer.skips.into_iter().map(skip).collect();
         let known = self.written.iter().position(|function| *function == layer.function);
         let function = known.unwrap_or_else(|| self.add(layer.function));
-        self.calls.push(Call { name: layer.name, function, params, skips: Vec::new() });
+        self.calls.push(Call { name: layer.name, function, params, skips });
     }
 
     fn add(&mut self, function: Function) -> usize {

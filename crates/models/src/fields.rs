@@ -32,11 +32,60 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// The same, for a key that must be there.
+    pub fn required_size(self, key: &str, limit: usize) -> Result<usize> {
+        required(key, self.size(key, limit)?)
+    }
+
+    /// A whole number from 0 to `limit`. Absent means 0.
+    pub fn count(self, key: &str, limit: usize) -> Result<usize> {
+        let read =
+            |value: &Value| usize::try_from(value.as_u64()?).ok().filter(|&count| count <= limit);
+        Ok(self.typed(key, &format!("a whole number from 0 to {limit}"), read)?.unwrap_or(0))
+    }
+
+    /// A number that f32 can hold.
+    pub fn number(self, key: &str) -> Result<Option<f32>> {
+        self.typed(key, "a number", |value| {
+            Some(value.as_f64()? as f32).filter(|it| it.is_finite())
+        })
+    }
+
+    /// A list of numbers above zero.
+    pub fn positives(self, key: &str) -> Result<Option<Vec<f32>>> {
+        self.typed(key, "a list of positive numbers", |value| {
+            value.as_array()?.iter().map(positive).collect()
+        })
+    }
+
+    /// A list with an item for each of so many layers. `read` takes those that are as `expected`.
+    pub fn list<T>(
+        self,
+        key: &str,
+        layers: usize,
+        expected: &str,
+        read: impl Fn(&Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>> {
+        let Some(items) = self.typed(key, "a list", Value::as_array)? else { return Ok(None) };
+        let strange = |item| {
+            Error::Unsupported(format!("`{key}` holds {}; it must be {expected}", brief(item)))
+        };
+        let items: Vec<T> = items
+            .iter()
+            .map(|item| read(item).ok_or_else(|| strange(item)))
+            .collect::<Result<_>>()?;
+        if items.len() != layers {
+            return Err(Error::Invalid(format!(
+                "`{key}` has {} items, and the model {layers} layers",
+                items.len()
+            )));
+        }
+        Ok(Some(items))
+    }
+
     /// A number above zero that f32 can hold.
     pub fn positive(self, key: &str) -> Result<Option<f32>> {
-        self.typed(key, "a positive number", |value| {
-            Some(value.as_f64()? as f32).filter(|number| number.is_normal() && *number > 0.0)
-        })
+        self.typed(key, "a positive number", positive)
     }
 
     /// Absent means false.
@@ -65,6 +114,10 @@ impl<'a> Fields<'a> {
             _ => Ok(()),
         }
     }
+}
+
+fn positive(value: &Value) -> Option<f32> {
+    Some(value.as_f64()? as f32).filter(|number| number.is_normal() && *number > 0.0)
 }
 
 /// The value of a key that has no default.

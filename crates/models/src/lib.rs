@@ -17,17 +17,21 @@ mod lora;
 mod presets;
 mod rope;
 mod scales;
+mod spec;
+mod stored;
 
 pub use architecture::{Architecture, CLASSIFIER, EMBEDDING, FINAL_NORM};
 pub use config::Config;
-pub use custom::{CUSTOM_PREFIX, CustomLayer, LayerBuilder};
-pub use families::{Family, Features};
+pub use custom::{CUSTOM_PREFIX, CustomLayer, Declared, LayerBuilder};
+pub use families::Family;
 pub use init::Init;
 pub use linear::{Linear, Site};
 pub use lora::Lora;
 pub use presets::{PRESETS, preset};
 pub use rope::{Rope, RopeScaling};
 pub use scales::Scales;
+pub use spec::{Attention, Features, LayerSpec, Mixer};
+pub use stored::{Part, Place};
 
 /// A model that cannot be built, with a message that is fit to show to the user.
 #[derive(Debug, thiserror::Error)]

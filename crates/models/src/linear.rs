@@ -1,4 +1,4 @@
-//! The seven linears of a layer, and the four tensors that they read.
+//! The seven linears of a Llama layer, and the four tensors that they read.
 
 /// One of a layer's linears.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,6 +1,6 @@
 //! Low-rank adapters, with PEFT's names and scaling.
 
-use crate::{Error, Linear, Result};
+use crate::{Architecture, Config, Error, Result};
 
 const MAX_RANK: usize = 4096;
 
@@ -11,16 +11,21 @@ pub struct Lora {
     pub rank: usize,
     /// The numerator of the scaling.
     pub alpha: f32,
-    /// Sorted, with no repeats.
-    pub targets: Vec<Linear>,
+    /// Module names such as `q_proj`, in the order that the model first runs them.
+    pub targets: Vec<String>,
     /// The ids whose rows of the embedding and the classifier train too. Sorted, with no repeats.
     pub tokens: Vec<u32>,
 }
 
 impl Lora {
     /// `alpha` defaults to twice the rank. A target is a name such as `q_proj` or `q`, or a list
-    /// of them with commas. No targets, or `all-linear`, means all seven linears.
-    pub fn new(rank: usize, alpha: Option<f32>, targets: &[String]) -> Result<Self> {
+    /// of them with commas. No targets, or `all-linear`, means all linears of the model's layers.
+    pub fn new(
+        rank: usize,
+        alpha: Option<f32>,
+        targets: &[String],
+        config: &Config,
+    ) -> Result<Self> {
         if !(1..=MAX_RANK).contains(&rank) {
             let rule = format!("the LoRA rank is {rank}; it must be from 1 to {MAX_RANK}");
             return Err(Error::Invalid(rule));
@@ -30,12 +35,12 @@ impl Lora {
             let rule = format!("the LoRA alpha is {alpha}; it must be a positive number");
             return Err(Error::Invalid(rule));
         }
-        let mut linears = Vec::new();
+        let (all, mut linears) = (Architecture::new(config.clone()).linears()?, Vec::new());
         for name in targets.iter().flat_map(|list| list.split(',')) {
-            linears.extend(targets_named(name.trim())?);
+            linears.extend(targets_named(name.trim(), &all)?);
         }
-        let wanted = |linear: &Linear| targets.is_empty() || linears.contains(linear);
-        let targets = Linear::ALL.into_iter().filter(wanted).collect();
+        let wanted = |linear: &&String| targets.is_empty() || linears.contains(linear);
+        let targets = all.iter().filter(wanted).cloned().collect();
         Ok(Self { rank, alpha, targets, tokens: Vec::new() })
     }
 
@@ -52,19 +57,14 @@ impl Lora {
         self.alpha / self.rank as f32
     }
 
-    /// The targets' module names, such as `q_proj`.
-    pub fn target_names(&self) -> Vec<&'static str> {
-        self.targets.iter().map(|linear| linear.name()).collect()
-    }
-
-    /// The names of a linear's A and B, as in PEFT's files.
-    pub fn factors(linear: Linear, layer: usize) -> [String; 2] {
-        Self::factors_of(&linear.path(layer))
-    }
-
-    /// The same, for the linear whose module has this path.
+    /// The names of A and B for the linear whose module has this path, as in PEFT's files.
     pub fn factors_of(module: &str) -> [String; 2] {
         ["A", "B"].map(|factor| format!("base_model.model.{module}.lora_{factor}.weight"))
+    }
+
+    /// The reverse of [`Lora::factors_of`].
+    pub fn module_of(factor: &str) -> Option<&str> {
+        Some(factor.strip_prefix("base_model.model.")?.split_once(".lora_")?.0)
     }
 
     /// The name of the trained rows of the embedding or the classifier, as in PEFT's files.
@@ -76,21 +76,21 @@ impl Lora {
 
 impl std::fmt::Display for Lora {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (rank, alpha, targets) = (self.rank, self.alpha, self.target_names().join(","));
+        let (rank, alpha, targets) = (self.rank, self.alpha, self.targets.join(","));
         write!(f, "--lora-rank {rank} --lora-alpha {alpha} --lora-targets {targets}")
     }
 }
 
-fn targets_named(name: &str) -> Result<Vec<Linear>> {
+fn targets_named<'a>(name: &str, all: &'a [String]) -> Result<Vec<&'a String>> {
     let module = name.trim_start_matches("self_attn.").trim_start_matches("mlp.");
-    let matches = |linear: &Linear| {
+    let matches = |linear: &&String| {
         matches!(name, "all" | "all-linear")
-            || linear.name() == module
-            || linear.name().strip_suffix("_proj") == Some(module)
+            || *linear == module
+            || linear.strip_suffix("_proj") == Some(module)
     };
-    let found: Vec<Linear> = Linear::ALL.into_iter().filter(matches).collect();
+    let found: Vec<&String> = all.iter().filter(matches).collect();
     if found.is_empty() {
-        let known = Linear::ALL.map(Linear::name).join(", ");
+        let known = all.join(", ");
         return Err(Error::Invalid(format!("{name:?} is not a LoRA target; choose from {known}")));
     }
     Ok(found)

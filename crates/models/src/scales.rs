@@ -35,6 +35,12 @@ impl Scales {
 
     /// Checks that these are the scales of whole sites of this model, and that fp16 holds each.
     pub fn check(&self, config: &Config) -> Result<()> {
+        if !config.has_llama_linears() {
+            return Err(Error::Unsupported(format!(
+                "int8 needs layers with Llama's seven linears, and a {} model has others; use f16",
+                config.family.model_type
+            )));
+        }
         let mut unclaimed = self.0.clone();
         let sites = (0..config.layers).flat_map(|layer| Site::ALL.map(|site| (site, layer)));
         let covered = sites.filter(|&(site, layer)| self.covers(site, layer));

@@ -40,7 +40,15 @@ fn other_mathematics_and_bad_values_are_refused_by_name() {
     let cases = [
         (json!({ "model_type": "gemma2" }), "gemma2"),
         (json!({ "hidden_act": "gelu" }), "gelu"),
-        (json!({ "rope_scaling": { "type": "yarn", "factor": 4.0 } }), "yarn"),
+        (json!({ "model_type": "qwen3_5_moe" }), "experts"),
+        (json!({ "model_type": "gemma4_text", "enable_moe_block": true }), "enable_moe_block"),
+        (
+            json!({ "model_type": "gemma3_text", "attn_logit_softcapping": 50 }),
+            "attn_logit_softcapping",
+        ),
+        (json!({ "model_type": "granitemoehybrid" }), "num_local_experts"),
+        (json!({ "model_type": "granitemoehybrid", "num_local_experts": 0 }), "Mamba"),
+        (json!({ "model_type": "lfm2", "layer_types": ["conv"] }), "layer_types"),
         (json!({ "rope_parameters": { "rope_type": "dynamic" } }), "dynamic"),
         (json!({ "rope_scaling": { "rope_type": "llama3", "factor": 8 } }), "low_freq_factor"),
         (json!({ "rope_parameters": { "partial_rotary_factor": 0.5 } }), "partial_rotary_factor"),
@@ -62,31 +70,32 @@ fn other_mathematics_and_bad_values_are_refused_by_name() {
 }
 
 #[test]
-fn a_sliding_window_is_refused_only_where_it_would_mask_something() {
-    let allows = |changes, tokens| config(changes).unwrap().check_length(tokens).is_ok();
-    let mistral = json!({ "model_type": "mistral", "sliding_window": 16 });
-    assert!(allows(mistral.clone(), 16) && !allows(mistral, 17));
-    assert!(!allows(json!({ "model_type": "mistral" }), 4097));
-    assert!(allows(json!({ "model_type": "mistral", "sliding_window": null }), 4097));
-    let qwen = |used: bool, first: usize| {
+fn only_the_layers_that_slide_have_a_window() {
+    let windows = |changes| -> Vec<_> {
+        config(changes).unwrap().attentions().map(|it| it.heads.window).collect()
+    };
+    assert_eq!(windows(json!({ "model_type": "mistral" })), [Some(4096); 3]);
+    assert_eq!(windows(json!({ "model_type": "mistral", "sliding_window": null })), [None; 3]);
+    let qwen = |used: bool| {
         json!({
             "model_type": "qwen2", "sliding_window": 16,
-            "use_sliding_window": used, "max_window_layers": first,
+            "use_sliding_window": used, "max_window_layers": 2,
         })
     };
-    assert!(allows(qwen(false, 0), 17) && allows(qwen(true, 3), 17) && !allows(qwen(true, 2), 17));
+    assert_eq!([windows(qwen(false)), windows(qwen(true))], [[None; 3], [None, None, Some(16)]]);
 }
 
 #[test]
 fn only_an_adapters_factors_train() {
-    let lora = Lora::new(2, None, &["v, q_proj".into(), "q".into()]).unwrap();
-    assert_eq!((lora.target_names(), lora.scaling()), (vec!["q_proj", "v_proj"], 2.0));
     let base = Architecture::new(config(json!({})).unwrap());
+    let lora = Lora::new(2, None, &["v, q_proj".into(), "q".into()], &base.config).unwrap();
+    assert_eq!((lora.targets.join(" "), lora.scaling()), ("q_proj v_proj".into(), 2.0));
+    let refusal = Lora::new(2, None, &["lm_head".into()], &base.config).unwrap_err();
     let program = program(&Architecture { lora: Some(lora), ..base });
     let trained: Vec<_> = program.params.iter().filter(|param| param.trainable).collect();
     assert_eq!(trained.len(), 3 * 2 * 2);
     assert_eq!(trained[0].name, "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight");
-    assert!(Lora::new(2, None, &["lm_head".into()]).unwrap_err().to_string().contains("lm_head"));
+    assert!(refusal.to_string().contains("lm_head"));
 }
 
 #[test]

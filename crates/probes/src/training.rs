@@ -55,7 +55,12 @@ impl Specimen {
             }
             values
         };
-        let weights = program.params.iter().zip(inits).map(draw).collect();
+        let weights = program
+            .params
+            .iter()
+            .zip(inits.iter().map(|declared| declared.init))
+            .map(draw)
+            .collect();
         let optimizer = Some(Optimizer::AdamW { betas: [0.9, 0.95], epsilon: 1e-8 });
         let workload = Workload { batch, seq, optimizer, recompute: false };
         let (mut random, vocabulary) = (ChaCha8Rng::seed_from_u64(0), program.vocabulary() as u32);

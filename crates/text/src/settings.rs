@@ -50,7 +50,9 @@ impl Settings {
         if settings.stop_ids.is_empty()
             && let Some(config) = Self::default().keep_json(folder, "config.json")?
         {
-            settings.take_ids(&config);
+            // A vision-language model may have them only for its text model.
+            let text = config.get("text_config").filter(|_| config["eos_token_id"].is_null());
+            settings.take_ids(text.unwrap_or(&config));
         }
         Ok(settings)
     }

@@ -5,7 +5,7 @@ use anetrain_ir::{Error, Heads, Program, Result, Rotation, Type, Weights};
 use super::cache::Cache;
 use super::loader::CHUNK;
 use super::pieces::BiasAndRope;
-use crate::buffer::{Buffer, ScaledBuffer};
+use crate::buffer::{Buffer, HIGHEST_ACTIVATION_EXPONENT, ScaledBuffer};
 use crate::engine::Engine;
 use crate::host;
 use crate::kernel::{CallSite, Kernel, LARGEST_PRECISE_SCORE};
@@ -36,8 +36,16 @@ struct Turn {
 impl Turn {
     /// Adds the bias to each row and turns it by its position. If `centres`, takes the bias away.
     fn apply(&self, rows: &mut [f32], positions: &[u32], centres: bool) {
-        let (size, pairs) = (self.rotation.head_size(), self.rotation.frequencies.len());
+        let (size, pairs) = (self.rotation.head_size, self.rotation.frequencies.len());
         for (row, &position) in rows.chunks_mut(self.bias.len()).zip(positions) {
+            if !centres {
+                let unturned = row
+                    .iter_mut()
+                    .zip(&self.bias)
+                    .enumerate()
+                    .filter(|(at, _)| at % size >= 2 * pairs);
+                unturned.for_each(|(_, (x, bias))| *x += bias);
+            }
             for pair in 0..pairs {
                 let (sin, cos) = self.rotation.sin_cos(position, pair);
                 for (head, bias) in row.chunks_mut(size).zip(self.bias.chunks(size)) {
@@ -60,6 +68,17 @@ pub struct Chunk<'a> {
     /// For each column. The last token is repeated to fill them.
     pub positions: &'a [u32],
     pub tokens: usize,
+}
+
+impl Chunk<'_> {
+    /// Stores a row for each token, and repeats the last to fill the columns.
+    pub fn store(&self, mut rows: Vec<f32>, into: &Buffer) -> Result<ScaledBuffer> {
+        let width = rows.len() / self.tokens;
+        while rows.len() < self.positions.len() * width {
+            rows.extend_from_within(rows.len() - width..);
+        }
+        into.store_tokens(&rows, width, HIGHEST_ACTIVATION_EXPONENT)
+    }
 }
 
 impl Attention {
@@ -97,7 +116,7 @@ impl Attention {
         chunk: &Chunk<'_>,
         layer: &str,
     ) -> Result<Queries> {
-        let Heads { query, key_value, size } = self.heads;
+        let Heads { query, key_value, size, .. } = self.heads;
         let (position, width) = (chunk.positions[0] as usize, key_value * size);
         let (mut keys, mut values) = (k.load_tokens(width)?, v.load_tokens(width)?);
         keys.truncate(chunk.tokens * width);
@@ -140,11 +159,10 @@ impl Attention {
         let queries = queries.unrounded.map_or_else(|| queries.stored.load_tokens(width), Ok)?;
         let [rounded_keys, values] = cache.read(chunk.positions[0] as usize + chunk.tokens)?;
         let keys = self.biased.as_ref().map_or(&rounded_keys, |biased| &biased.keys);
-        let mut rows = host::attend([&queries[..chunk.tokens * width], keys, &values], self.heads);
-        while rows.len() < chunk.positions.len() * width {
-            rows.extend_from_within(rows.len() - width..);
-        }
-        result.store_tokens(&rows, width, i32::MAX)
+        chunk.store(
+            host::attend([&queries[..chunk.tokens * width], keys, &values], self.heads),
+            result,
+        )
     }
 
     /// Centres the keys that another device has put in the cache. They come in fp16, so they are

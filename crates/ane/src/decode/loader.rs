@@ -1,15 +1,18 @@
-//! Builds the kernels of a model that is cut at its attention ops.
+//! Builds the kernels of a model that is cut into pieces.
 
 use std::sync::Arc;
 
 use anetrain_ir::{Function, Heads, ParamId, Program, Result, Type, Weights};
+use anetrain_kernels::recurrent::ConvState;
 
 use super::pieces::{CutModel, Piece};
+use super::recurrence::Recurrence;
 use crate::buffer::{Buffer, ScaledBuffer};
 use crate::constants::{ConstantWeight, constant_classifier, logits_function};
 use crate::engine::Engine;
 use crate::form::Form;
 use crate::graph::{ALIGN, MOST_ROWS};
+use crate::host;
 use crate::kernel::Kernel;
 use crate::kernel_spec::{KernelSpec, Work};
 use crate::lower::{Geometry, port_shape};
@@ -25,6 +28,12 @@ pub const SHORTEST_CACHE: usize = 128;
 const MOST_PROGRAMS: usize = 50;
 
 /// How one piece runs.
+pub enum Step {
+    OnEngine(Call),
+    /// With the buffer for its result.
+    OnHost(Recurrence, Buffer),
+}
+
 pub struct Call {
     /// An index into the loader's kernels or, for attention, into a bucket's.
     pub kernel: usize,
@@ -96,14 +105,31 @@ impl<'a> Loader<'a> {
         self.parameter(id)?.shards()
     }
 
-    pub fn step(&mut self, piece: &Piece, cut: &CutModel) -> Result<Call> {
+    pub fn step(&mut self, piece: &Piece, cut: &CutModel) -> Result<Step> {
+        let result = |width| self.engine.buffer(port_shape(Type::Activation(width), CHUNK));
         let (function, inputs, params) = match piece {
             Piece::Weighted { function, inputs, params, .. } => (function, inputs, params),
             Piece::Attention { shape, .. } => {
                 let heads = cut.head_shapes[*shape];
-                let result = port_shape(Type::Activation(heads.query * heads.size), CHUNK);
-                let results = self.engine.buffers(&[result])?;
-                return Ok(Call { kernel: *shape, weights: Vec::new(), results });
+                let results = vec![result(heads.query * heads.size)?];
+                return Ok(Step::OnEngine(Call { kernel: *shape, weights: Vec::new(), results }));
+            }
+            Piece::Conv { weight, params, .. } => {
+                let inputs =
+                    params.iter().map(|&id| self.weights.values(id, self.program.param(id)));
+                let values = host::run(weight, inputs.collect::<Result<_>>()?, &[]).remove(0);
+                let (width, taps) = weight.ty(weight.outputs()[0]).dims(0);
+                return Ok(Step::OnHost(
+                    Recurrence::Conv { state: ConvState::new(values, taps), width },
+                    result(width)?,
+                ));
+            }
+            &Piece::DeltaRule { heads, .. } => {
+                let state = vec![0.0; heads.state_elements()];
+                return Ok(Step::OnHost(
+                    Recurrence::DeltaRule { state, heads },
+                    result(heads.widths()[2])?,
+                ));
             }
         };
         let (mut constants, mut weights) = (vec![None; inputs.len()], Vec::new());
@@ -116,7 +142,7 @@ impl<'a> Loader<'a> {
             }
         }
         let name = format!("decode_part_{}", self.kernels.len());
-        self.share_or_build(name, function, constants, weights)
+        self.share_or_build(name, function, constants, weights).map(Step::OnEngine)
     }
 
     pub fn logits(&mut self, embedding: &Parameter) -> Result<Call> {

@@ -1,6 +1,6 @@
 //! Generation: a chunk of tokens at a time, with keys and values kept in surfaces.
 //!
-//! The model is cut at each attention op. The parts between have the weights, as constants of 1×1
+//! The model is cut at each op in which tokens meet. The parts between have the weights, as constants of 1×1
 //! convolutions while the limit on loaded programs allows. Attention itself has none, so all
 //! layers share one program for each length of cache. Nothing compiles after start-up.
 
@@ -8,15 +8,16 @@ mod attention;
 mod cache;
 mod loader;
 mod pieces;
+mod recurrence;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use anetrain_ir::{
-    Decoder, Error, KvCache, Program, Result, Type, Weights, check_capacity, check_feed,
+    Decoder, Error, KvCache, ParamId, Program, Result, Type, Weights, check_capacity, check_feed,
 };
 
-use crate::buffer::{Buffer, HIGHEST_ACTIVATION_EXPONENT, ScaledBuffer};
+use crate::buffer::{Buffer, ScaledBuffer};
 use crate::engine::Engine;
 use crate::kernel::{CallSite, Kernel};
 use crate::lower::port_shape;
@@ -24,7 +25,7 @@ use crate::parameters::Parameter;
 use crate::tables::Tables;
 use attention::{Attention, Chunk};
 use cache::Caches;
-use loader::{Bucket, CHUNK, Call, Loader, SHORTEST_CACHE, buckets};
+use loader::{Bucket, CHUNK, Call, Loader, SHORTEST_CACHE, Step, buckets};
 use pieces::{CutModel, Piece};
 
 /// The longest axis of any chip (R11).
@@ -36,12 +37,12 @@ pub struct Generator {
     vocabulary: usize,
     capacity: usize,
     position: usize,
-    embedding: Parameter,
-    embedded: Buffer,
+    /// For each of the cut model's lookups: its table, and the buffer for its rows.
+    lookups: Vec<(Parameter, Buffer)>,
     tables: Tables,
     kernels: Vec<Kernel>,
     /// For each piece.
-    steps: Vec<Call>,
+    steps: Vec<Step>,
     logits: Call,
     buckets: Vec<Bucket>,
     /// One for each attention op, as `caches` has.
@@ -70,8 +71,13 @@ impl Generator {
         let mut loader = Loader::new(&engine, program, weights, programs);
         let steps =
             cut.pieces.iter().map(|piece| loader.step(piece, &cut)).collect::<Result<_>>()?;
-        let embedding = loader.parameter(program.embedding)?;
-        let logits = loader.logits(&embedding)?;
+        let lookup = |&(_, table): &(_, ParamId)| {
+            let rows = port_shape(Type::Activation(program.param(table).ty.width()), CHUNK);
+            Ok((loader.parameter(table)?, engine.buffer(rows)?))
+        };
+        let lookups: Vec<(Parameter, Buffer)> =
+            cut.lookups.iter().map(lookup).collect::<Result<_>>()?;
+        let logits = loader.logits(&lookups[0].0)?;
         let Loader { tables, kernels, .. } = loader;
         engine.free_scratch();
         let (mut all_heads, mut attentions) = (Vec::new(), Vec::new());
@@ -91,13 +97,12 @@ impl Generator {
         Ok(Self {
             attentions,
             caches: Caches::new(&engine, all_heads.into_iter(), SHORTEST_CACHE)?,
-            embedded: engine.buffer(port_shape(Type::Activation(program.width()), CHUNK))?,
             vocabulary: program.vocabulary(),
             position: 0,
             engine,
             cut,
             capacity,
-            embedding,
+            lookups,
             tables,
             kernels,
             steps,
@@ -128,19 +133,24 @@ impl Generator {
         self.tables.set_positions(&positions)?;
         bucket.tables.set_positions(&positions)?;
 
-        let padded: Vec<u32> = (0..CHUNK.seq).map(|column| tokens[real(column)]).collect();
-        let rows = self.embedding.embed(&padded)?;
-        let embedded = self.embedded.store_tokens(
-            &rows,
-            rows.len() / CHUNK.seq,
-            HIGHEST_ACTIVATION_EXPONENT,
-        )?;
-        let chunk = Chunk { positions: &positions, tokens: tokens.len() };
-        let mut values = HashMap::from([(self.cut.input, embedded)]);
+        let (chunk, mut values) =
+            (Chunk { positions: &positions, tokens: tokens.len() }, HashMap::new());
+        for ((input, _), (table, rows)) in self.cut.lookups.iter().zip(&self.lookups) {
+            values.insert(*input, chunk.store(table.embed(tokens)?, rows)?);
+        }
         let mut layers = self.attentions.iter_mut().zip(&mut self.caches.layers);
-        for (index, (piece, step)) in self.cut.pieces.iter().zip(&self.steps).enumerate() {
-            match piece {
-                Piece::Weighted { name, inputs, outputs, .. } => {
+        for (index, (piece, step)) in self.cut.pieces.iter().zip(&mut self.steps).enumerate() {
+            match (piece, step) {
+                (Piece::Conv { x, output, .. }, Step::OnHost(state, result)) => {
+                    values.insert(*output, state.advance(&[&values[x]], &chunk, result)?);
+                }
+                (Piece::DeltaRule { operands, output, .. }, Step::OnHost(state, result)) => {
+                    values.insert(
+                        *output,
+                        state.advance(&operands.map(|it| &values[&it]), &chunk, result)?,
+                    );
+                }
+                (Piece::Weighted { name, inputs, outputs, .. }, Step::OnEngine(step)) => {
                     let activations = inputs.iter().map(|input| &values[input]);
                     let operands: Vec<ScaledBuffer> =
                         activations.chain(&step.weights).cloned().collect();
@@ -148,7 +158,7 @@ impl Generator {
                     let results = kernel.run(CallSite { index, name }, &operands, &step.results)?;
                     values.extend(outputs.iter().copied().zip(results));
                 }
-                Piece::Attention { name, operands, output, .. } => {
+                (Piece::Attention { name, operands, output, .. }, Step::OnEngine(step)) => {
                     let (attention, cache) = layers.next().expect("one for each attention op");
                     let queries =
                         attention.append(cache, operands.map(|it| &values[&it]), &chunk, name)?;
@@ -158,6 +168,7 @@ impl Generator {
                         attention.attend(call, cache, queries, &chunk, &step.results[0])?,
                     );
                 }
+                _ => unreachable!("the step of another piece"),
             }
         }
         self.position += tokens.len();

@@ -1,16 +1,18 @@
-//! Cuts a whole model at its attention ops.
+//! Cuts a whole model at the ops in which tokens meet.
 
 use std::ops::Range;
 
 use anetrain_ir::{
-    Callee, Function, Heads, Op, ParamId, Program, Rotation, Schedule, Value, ValueId,
+    Callee, DeltaHeads, Function, Heads, Op, ParamId, Program, Rotation, Schedule, Step, Value,
+    ValueId,
 };
 
 use crate::lower::decompose;
 
 /// What to run for a chunk of tokens. Values are those of the inlined model.
 pub struct CutModel {
-    pub input: Value,
+    /// Each input, with the table that its rows come from. The embedding is first.
+    pub lookups: Vec<(Value, ParamId)>,
     pub output: Value,
     pub pieces: Vec<Piece>,
     /// Each distinct shape of attention.
@@ -18,7 +20,7 @@ pub struct CutModel {
 }
 
 pub enum Piece {
-    /// All that lies between two attention ops. `function` takes `inputs`, then `params`.
+    /// All that lies between two cuts. `function` takes `inputs`, then `params`.
     Weighted {
         name: String,
         function: Function,
@@ -33,6 +35,18 @@ pub enum Piece {
         shape: usize,
         operands: [Value; 3],
         biases: Option<[BiasAndRope; 2]>,
+        output: Value,
+    },
+    /// `weight` computes the convolution's taps from `params`.
+    Conv {
+        x: Value,
+        weight: Function,
+        params: Vec<ParamId>,
+        output: Value,
+    },
+    DeltaRule {
+        operands: [Value; 6],
+        heads: DeltaHeads,
         output: Value,
     },
 }
@@ -72,20 +86,50 @@ impl CutModel {
         };
         let layer_of_node: Vec<String> = callees.flat_map(nodes_of).collect();
         let joined = schedule.join(1, "decode");
-        let (model, operands) = (&joined.functions[0], &joined.steps[1].operands);
+        let (model, operands) = (&joined.functions[0], &joined.steps[joined.first_call()].operands);
         let part = |nodes| part(model, operands, &layer_of_node, nodes);
-        let (input, output) = (model.inputs()[0], model.outputs()[0]);
-        let mut cut = Self { input, output, pieces: Vec::new(), head_shapes: Vec::new() };
+        let lookup = |step: &Step| {
+            let input = operands.iter().position(|&operand| operand == step.results[0]);
+            (model.inputs()[input.expect("a layer reads it")], ParamId(step.operands[0]))
+        };
+        let lookups = joined.steps[..joined.first_call()].iter().map(lookup).collect();
+        let mut cut = Self {
+            lookups,
+            output: model.outputs()[0],
+            pieces: Vec::new(),
+            head_shapes: Vec::new(),
+        };
         let mut start = 0;
         for (index, node) in model.nodes().iter().enumerate() {
-            if let Op::Attention { q, k, v, heads } = node.op {
-                cut.pieces.extend(part(start..index));
-                let (name, shape) = (layer_of_node[index].clone(), cut.shape(heads));
-                let (unbiased, biases) = before_biases(model, operands, &node.op).unzip();
-                let (operands, output) = (unbiased.unwrap_or([q, k, v]), node.results[0]);
-                cut.pieces.push(Piece::Attention { name, shape, operands, biases, output });
-                start = index + 1;
-            }
+            let output = node.results[0];
+            let piece = match node.op {
+                Op::Attention { q, k, v, heads } => {
+                    let (name, shape) = (layer_of_node[index].clone(), cut.shape(heads));
+                    let (unbiased, biases) = before_biases(model, operands, &node.op).unzip();
+                    Piece::Attention {
+                        name,
+                        shape,
+                        operands: unbiased.unwrap_or([q, k, v]),
+                        biases,
+                        output,
+                    }
+                }
+                Op::Conv { x, weight, .. } => {
+                    let inputs = model.inputs_of(weight);
+                    let params =
+                        inputs.iter().map(|input| ParamId(operands[input.index()])).collect();
+                    Piece::Conv {
+                        x,
+                        weight: model.extract("taps", &inputs, &[weight]),
+                        params,
+                        output,
+                    }
+                }
+                Op::DeltaRule { operands, heads } => Piece::DeltaRule { operands, heads, output },
+                _ => continue,
+            };
+            cut.pieces.extend(part(start..index).into_iter().chain([piece]));
+            start = index + 1;
         }
         cut.pieces.extend(part(start..model.nodes().len()));
         cut

@@ -8,13 +8,15 @@ use crate::graph::{Graph, Id, Kind, Node};
 
 /// A program ends at the next tile of attention once it has this many nodes (R31).
 const MOST_NODES: usize = 1000;
+/// If none comes within this many more, as in a scan over chunks, it ends anywhere.
+const GRACE: usize = 200;
 
-/// The fused form is one program, unless a long row has too many tiles for that.
+/// The fused form is one program, unless a long row has too many tiles or chunks for that.
 pub fn fused(graph: &Graph) -> Vec<usize> {
     let (mut levels, mut start, mut current) = (Vec::new(), 0, 0);
     for (index, node) in graph.nodes.iter().enumerate() {
         // A tile begins with its mask, and at that point no scores are in use.
-        if node.kind == Kind::Outside && index - start >= MOST_NODES {
+        if index - start >= MOST_NODES + if node.kind == Kind::Outside { 0 } else { GRACE } {
             (start, current) = (index, current + 2);
         }
         levels.push(current);

@@ -45,7 +45,7 @@ fn is_rescaling(graph: &Graph, node: &Node) -> bool {
 fn needs_host(graph: &Graph, node: &Node) -> bool {
     match &node.kind {
         Kind::Abs | Kind::Max(_) | Kind::Requantize(_) | Kind::Outside => true,
-        Kind::OnePlusExp { .. } | Kind::ExpOfDifference => true,
+        Kind::Exp | Kind::Clip(..) | Kind::OnePlusExp { .. } | Kind::ExpOfDifference => true,
         Kind::Binary(Binary::Maximum | Binary::Div) => true,
         Kind::Concat(axis) => *axis != 1,
         Kind::Binary(Binary::Pow) => {

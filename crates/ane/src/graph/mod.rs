@@ -59,6 +59,9 @@ pub enum Kind {
     /// Elementwise, with broadcasting.
     Binary(Binary),
     Abs,
+    Exp,
+    /// To a lowest and a highest value.
+    Clip(f32, f32),
     /// `1 + exp(x)`, or minus that.
     OnePlusExp {
         negated: bool,

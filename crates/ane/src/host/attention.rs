@@ -12,6 +12,7 @@ struct Head<'a> {
     q: Matrix<'a>,
     k: Matrix<'a>,
     v: Matrix<'a>,
+    heads: Heads,
 }
 
 /// The columns of one head, from rows of `count` heads.
@@ -29,7 +30,7 @@ pub fn product(a: Matrix<'_>, b: Matrix<'_>) -> Vec<f32> {
 impl<'a> Head<'a> {
     fn new([q, k, v]: [&'a [f32]; 3], heads: Heads, index: usize) -> Self {
         let shared = |rows| columns(rows, index / heads.group(), heads.key_value, heads.size);
-        Self { q: columns(q, index, heads.query, heads.size), k: shared(k), v: shared(v) }
+        Self { q: columns(q, index, heads.query, heads.size), k: shared(k), v: shared(v), heads }
     }
 
     /// Views a number for each query and key.
@@ -46,7 +47,9 @@ impl<'a> Head<'a> {
         let (queries, keys) = (self.q.shape()[0], self.k.shape()[0]);
         let mut scores = product(self.q, self.k.transposed());
         for (query, row) in scores.chunks_mut(keys).enumerate() {
-            let (seen, hidden) = row.split_at_mut(keys - queries + query + 1);
+            let last = keys - queries + query;
+            let (seen, hidden) = row.split_at_mut(last + 1);
+            seen[..last - self.heads.reach(last)].fill(f32::NEG_INFINITY);
             let largest = seen.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             seen.iter_mut()
                 .for_each(|x| *x = (f64::from(*x - largest) / self.root_of_size()).exp() as f32);

@@ -2,7 +2,7 @@
 
 mod attention;
 
-use anetrain_ir::{Function, Node, Op, Value, interpret};
+use anetrain_ir::{Activation, Function, Node, Op, Value, interpret};
 use anetrain_kernels::{Matrix, sum_of_squares};
 
 use crate::lower::SavedKind;
@@ -29,9 +29,15 @@ pub fn saved(kind: SavedKind, of: &[&[f32]]) -> Option<Vec<f32>> {
             };
             Some(of[0].chunks(size).flat_map(unit).collect())
         }
-        SavedKind::Gated => Some(
-            of[0].iter().zip(of[1]).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect(),
-        ),
+        SavedKind::Gated(activation) => {
+            let [linear, cubic] =
+                if activation == Activation::Gelu { Activation::GELU_TERMS } else { [1.0, 0.0] };
+            let gated = |(at, &x): (usize, &f32)| {
+                x / (1.0 + (-x * (linear + cubic * x * x)).exp())
+                    * of.get(1).map_or(1.0, |up| up[at])
+            };
+            Some(of[0].iter().enumerate().map(gated).collect())
+        }
         _ => None,
     }
 }

@@ -1,6 +1,6 @@
 //! Attention, with an explicit mask (R19), one tile of heads and queries at a time.
 //!
-//! A tile takes only the keys up to its last query. Its operands are token by token (see `heads`).
+//! A tile takes only the keys from its window to its last query. Its operands are token by token (see `heads`).
 
 use std::ops::Range;
 
@@ -43,10 +43,10 @@ pub fn cached_attention(heads: Heads, length: usize, geometry: Geometry) -> Lowe
         [1, 2].map(|index| lowering.true_size_operand(index, shape, Span::Whole, -1.0..1.0));
     let q = lowering.unscale(&q, (heads.size as f32).sqrt().recip(), TARGET);
     let queries = lowering.by_token(q.node, heads.query, heads);
-    let tile = Tile { heads: 0..heads.key_value, tokens: 0..geometry.seq };
+    let tile = Tile { heads: 0..heads.key_value, tokens: 0..geometry.seq, first_key: 0 };
     let queries = tile.of(&mut lowering.graph, queries, padded(heads.size));
     let scores = lowering.graph.matmul(queries, k.node, [false, false]);
-    let mask = lowering.table(Table::CacheMask { length, repeats: heads.group() });
+    let mask = lowering.table(Table::CacheMask { length, heads });
     let scores = lowering.masked(scores, mask);
     let largest = lowering.largest_score(scores);
     lowering.limit_scores(largest);
@@ -85,16 +85,23 @@ impl Lowering {
         let Geometry { sequences, seq } = self.geometry;
         let block = self.rewrites.tiling.block(seq, heads);
         let Range { start, end } = tile.tokens;
-        let places = self.table(Table::KeyPlaces { block });
-        let places = self.graph.slice(places, [0, start / block, 0, 0], [sequences, 1, 1, end]);
-        let windows =
-            [Table::WindowCentres { block, repeats }, Table::WindowRadii { block, repeats }];
+        let places = self.table(Table::KeyPlaces { block, heads });
+        let keys = end - tile.first_key;
+        let places = self.graph.slice(
+            places,
+            [0, start / block, 0, tile.first_key],
+            [sequences, 1, 1, keys],
+        );
+        let windows = [
+            Table::WindowCentres { heads, block, repeats },
+            Table::WindowRadii { heads, block, repeats },
+        ];
         let [centres, radii] = windows.map(|table| {
             let all = self.table(table);
             let own = self.graph.slice(all, [0, start, 0, 0], [sequences, end - start, repeats, 1]);
             self.graph.reshape(own, [sequences, 1, (end - start) * repeats, 1])
         });
-        let shape = [sequences, 1, (end - start) * repeats, end];
+        let shape = [sequences, 1, (end - start) * repeats, keys];
         self.graph.push(Kind::Outside, &[places, centres, radii], shape)
     }
 

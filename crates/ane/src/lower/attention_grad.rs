@@ -1,54 +1,41 @@
 //! The gradients of attention, in the tiles of its forward pass.
 
-use anetrain_ir::Heads;
-
 use super::attention::Operands;
 use super::ports::Span;
 use super::scaled::{Lowering, ScaledNode};
 use super::tiles::Blocks;
-use crate::graph::{Binary, Id, Kind, Product, padded};
+use crate::graph::{ALIGN, Binary, Id, Kind, Product, padded};
 use crate::scaling::{Exponent, PRODUCT_TARGET};
 
 impl Lowering {
-    /// For each query, the mean of the gradients of its weights, token by token and at `exponent`.
-    /// That equals `dy · y`, which is far smaller than the scores.
-    fn mean_weight_gradient(
-        &mut self,
-        [dy, y]: [&ScaledNode; 2],
-        exponent: &Exponent,
-        heads: Heads,
-    ) -> Id {
-        let [of_dy, of_y] = [dy, y].map(|x| self.split_heads(x.node, heads.query, heads.size));
-        let bounds = [dy, y].map(|x| self.bound(x));
-        let terms = dy.derived(self.graph.mul(of_dy, of_y), &dy.exponent + &y.exponent);
-        let terms = terms.within(self.scaling.product_of(bounds));
-        self.limit(&terms, PRODUCT_TARGET);
-        let mean = dy.derived(self.graph.sum(terms.node, &[2]), terms.exponent);
-        let mean = self.limit(&mean, PRODUCT_TARGET);
-        let mean = self.stored_at(&mean, 1.0, exponent);
-        self.heads_by_token(mean.node, heads)
+    /// The values, less the mean of the first few of their row.
+    ///
+    /// Softmax's gradient takes away whatever a query's weights have in common, so any one vector can be
+    /// taken from all values. Early in training they are nearly equal, and what fp16 rounds off their
+    /// common part would drown the gradients of the queries and keys.
+    fn centred_values(&mut self, values: &ScaledNode) -> Id {
+        let ([sequences, heads, _, size], graph) = (self.graph.shape(values.node), &mut self.graph);
+        let first = graph.slice(values.node, [0; 4], [sequences, heads, ALIGN, size]);
+        let shares = graph.with_scalar(Binary::Mul, first, (ALIGN as f32).recip());
+        let mean = graph.sum(shares, &[2]);
+        graph.sub(values.node, mean)
     }
 
     /// The gradients of the `operands` as they are given, so that of the queries is yet to be divided
-    /// by the root of the head size. `weights` has those of each tile, if they were saved. With `y`,
-    /// the result of the forward pass, the means of their gradients take no pass over the scores.
+    /// by the root of the head size. `weights` has those of each tile, if they were saved.
     pub fn attention_grad(
         &mut self,
         operands: &Operands,
         weights: Option<Vec<Id>>,
         dy: &ScaledNode,
-        y: Option<&ScaledNode>,
     ) -> [ScaledNode; 3] {
         let (values, heads, size) = (&operands.values, operands.heads, padded(operands.heads.size));
-        // Raised weights leave `y` above the values, and need a lower gradient than the values do.
-        let is_raised = !self.rewrites.unraised_weights;
-        let y =
-            y.map(|y| if is_raised { self.stored_at(y, 1.0, &values.exponent) } else { y.clone() });
-        let dy_for_values = is_raised.then(|| self.rescale(dy, 1.0, PRODUCT_TARGET));
+        // Raised weights need a lower gradient than the values do.
+        let dy_for_values =
+            (!self.rewrites.unraised_weights).then(|| self.rescale(dy, 1.0, PRODUCT_TARGET));
         let dy = self.rescale(dy, 1.0, PRODUCT_TARGET);
         let dy_for_values = dy_for_values.unwrap_or(dy.clone());
-        let exponent = &dy.exponent + &values.exponent;
-        let means = y.map(|y| self.mean_weight_gradient([&dy, &y], &exponent, heads));
+        let (exponent, values) = (&dy.exponent + &values.exponent, self.centred_values(values));
         let [rows, rows_for_values] =
             [&dy, &dy_for_values].map(|dy| self.by_token(dy.node, heads.query, heads));
 
@@ -66,14 +53,13 @@ impl Lowering {
                 let [queries, rows, rows_for_values] =
                     [operands.queries, rows, rows_for_values].map(|x| tile.of(graph, x, size));
                 let [keys, values] =
-                    [operands.keys, values.node].map(|x| tile.keys().of(graph, x, size));
+                    [operands.keys, values].map(|x| tile.keys().of(graph, x, size));
                 let d_weights = graph.matmul(rows, values, [false, true]);
                 let amax = graph.amax(d_weights, &[1, 2, 3]);
                 d_weights_amax = Some(graph.join_with(Binary::Maximum, d_weights_amax, amax));
-                let means = means.map(|all| tile.of(graph, all, 1)).unwrap_or_else(|| {
-                    let terms = graph.mul(weights, d_weights);
-                    graph.sum(terms, &[3])
-                });
+                // `dy · y` is the same mean with less work, but its error would not cancel over the keys.
+                let terms = graph.mul(weights, d_weights);
+                let means = graph.sum(terms, &[3]);
                 let centred = graph.sub(d_weights, means);
                 let d_scores = graph.mul(weights, centred);
                 let [of_queries, of_keys, of_values] = [

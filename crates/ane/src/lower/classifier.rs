@@ -9,8 +9,10 @@ use anetrain_ir::Type;
 use super::ports::{Geometry, Lowered, Span};
 use super::rewrites::Rewrites;
 use super::scaled::{Lowering, ScaledNode};
-use crate::graph::{Id, Kind, padded};
-use crate::scaling::{Bound, Exponent, PRODUCT_TARGET, Scale, TABLE_TARGET, TARGET};
+use crate::graph::{Binary, Id, Kind, Product, padded};
+use crate::scaling::{
+    Bound, Exponent, PRODUCT_TARGET, Scale, TABLE_TARGET, TARGET, TRUE_SIZE_TARGET,
+};
 
 /// How the gradient of the logits is stored, no element of which exceeds 1. Its product with the
 /// weights cannot overflow, as a token's probabilities add up to at most 1.
@@ -19,18 +21,28 @@ use crate::scaling::{Bound, Exponent, PRODUCT_TARGET, Scale, TABLE_TARGET, TARGE
 /// (R52) biases the gradient: at an eighth of this, it doubles SmolLM2's median error.
 pub const LOGIT_GRADIENT_SCALE: Scale = Scale { exponent: 14 - TABLE_TARGET, amax: 1.0 };
 
+/// A capped logit is stored less the cap, which fp16 rounds too coarsely if the cap is larger.
+pub const LARGEST_LOGIT_CAP: f32 = 64.0;
+
+/// The slope of the cap at a logit that is `capped`, less the cap.
+pub fn cap_slope(capped: f32, cap: f32) -> f32 {
+    -capped * (capped + 2.0 * cap) / (cap * cap)
+}
+
 /// One shard of the classifier.
 #[derive(Clone, Copy)]
 pub struct Shard {
     /// With any padding.
     pub rows: usize,
     pub width: usize,
+    pub logit_cap: Option<f32>,
 }
 
 /// Operands: the hidden state, and a shard whose first `words` rows are not padding.
 ///
 /// Results: for each token the largest logit, and the sum of `exp(logit - largest)`; then the
-/// logits; then, if `training`, those exponentials.
+/// logits; then, if `training`, those exponentials. With a cap, the logits are the capped ones less the
+/// cap, and the exponentials are multiplied by [`cap_slope`].
 pub fn classifier_forward(
     shard: Shard,
     words: usize,
@@ -44,13 +56,22 @@ pub fn classifier_forward(
     // Unscaling the hidden state instead of the logits saves a pass over the largest tensor.
     let hidden = lowering.stored_at(&hidden, 1.0, &-&weight.exponent);
     let hidden = lowering.limit(&hidden, PRODUCT_TARGET);
-    let logits = lowering.apply(weight.node, hidden.node, false).node;
+    let product = lowering.apply(weight.node, hidden.node, false);
+    let logits = shard.logit_cap.map_or(product.node, |cap| lowering.capped(product, cap));
     let graph = &mut lowering.graph;
     let of_words = graph.slice(logits, [0; 4], [1, words, 1, geometry.tokens()]);
     let largest = graph.max(of_words, &[1]);
-    let exponentials =
+    let mut exponentials =
         graph.push(Kind::ExpOfDifference, &[of_words, largest], graph.shape(of_words));
     let sums = graph.sum(exponentials, &[1]);
+    if let Some(cap) = shard.logit_cap {
+        let [above_lowest, below_highest] = [
+            graph.with_scalar(Binary::Add, of_words, 2.0 * cap),
+            graph.with_scalar(Binary::Mul, of_words, -cap.powi(-2)),
+        ];
+        let slopes = graph.mul(above_lowest, below_highest);
+        exponentials = graph.mul(exponentials, slopes);
+    }
 
     let unscaled = |node| ScaledNode::new(node, Exponent::default(), Span::Columns);
     let largest = lowering.limit(&unscaled(largest), TARGET);
@@ -70,7 +91,7 @@ pub fn classifier_forward(
 ///
 /// Results: that gradient with this shard's part added; then, if `trained`, that of the logits.
 pub fn classifier_backward(shard: Shard, trained: bool, geometry: Geometry) -> Lowered {
-    let Shard { rows, width } = shard;
+    let Shard { rows, width, .. } = shard;
     let mut lowering = Lowering::new(geometry, Rewrites::default(), 4);
     let exponentials = lowering.per_token(0, padded(rows), 1.0);
     let shares = lowering.per_token(1, 1, LOGIT_GRADIENT_SCALE.factor() / rows as f32);
@@ -95,6 +116,18 @@ pub fn classifier_backward(shard: Shard, trained: bool, geometry: Geometry) -> L
 }
 
 impl Lowering {
+    /// `cap · tanh(logit / cap) - cap`, as `-2 · cap / (1 + exp(2 · logit / cap))`. The engine's own
+    /// `tanh` is a coarse table (R40), and this form is most precise for the likeliest tokens.
+    fn capped(&mut self, logits: Product, cap: f32) -> Id {
+        let logits = self.measured(logits, Exponent::default(), Span::Columns);
+        self.limit(&logits, TRUE_SIZE_TARGET);
+        let graph = &mut self.graph;
+        let doubled = graph.with_scalar(Binary::Mul, logits.node, 2.0 / cap);
+        let (dividend, divisor) =
+            (graph.scalar(-2.0 * cap), graph.map(Kind::OnePlusExp { negated: false }, doubled));
+        graph.binary(Binary::Div, dividend, divisor)
+    }
+
     /// An unscaled operand `[1, rows, 1, T]`, which the self-check fills with values up to `probe`.
     fn per_token(&mut self, index: usize, rows: usize, probe: f32) -> Id {
         let shape = [1, rows, 1, self.geometry.tokens()];

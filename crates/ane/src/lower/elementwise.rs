@@ -71,6 +71,21 @@ impl Lowering {
         if mantissa == 1.0 { shifted } else { self.rescale(&shifted, mantissa, TARGET) }
     }
 
+    /// `factor` is a vector of one element.
+    pub fn scale_by(&mut self, x: &ScaledNode, factor: &ScaledNode) -> ScaledNode {
+        let factor = factor.viewed(self.graph.slice(factor.node, [0; 4], [1; 4]));
+        let factor = self.rescale(&factor, 1.0, TARGET);
+        self.bounded_mul(x, &factor, TARGET)
+    }
+
+    /// `a · b`, which the two bounds keep in range with no report of its own.
+    pub fn bounded_mul(&mut self, a: &ScaledNode, b: &ScaledNode, target: i32) -> ScaledNode {
+        let bounds = [a, b].map(|x| self.bound(x));
+        let product = a.derived(self.graph.mul(a.node, b.node), &a.exponent + &b.exponent);
+        let product = product.within(self.scaling.product_of(bounds));
+        self.limit(&product, target)
+    }
+
     pub fn sum_tokens(&mut self, dy: &ScaledNode) -> ScaledNode {
         let dy = self.rescale(dy, 1.0, TARGET);
         let sum = ScaledNode::new(self.graph.sum(dy.node, &[3]), dy.exponent, Span::Whole);

@@ -1,6 +1,6 @@
 //! The stages that take an IR function to a scaled graph.
 
-use anetrain_ir::{Function, Fused, Op, Type, Value, passes};
+use anetrain_ir::{Function, Op, Type, Value, passes};
 
 use super::ports::{Geometry, Lowered, port_shape};
 use super::rewrites::Rewrites;
@@ -38,7 +38,7 @@ pub struct FunctionWork {
 /// Stage 1 leaves only the ops that have a form in fp16.
 pub fn decompose(function: &Function) -> Function {
     passes::decompose(function, &|op| match op {
-        Op::Fused { kind, .. } | Op::FusedGrad { kind, .. } => *kind == Fused::SwiGlu,
+        Op::Fused { kind, .. } | Op::FusedGrad { kind, .. } => kind.activation().is_some(),
         _ => true,
     })
 }

@@ -6,7 +6,7 @@ use super::ports::{Geometry, Span, Table};
 use super::scaled::{Lowering, ScaledNode};
 use crate::graph::{Id, Shape, padded};
 
-const SWAP_LAST: [usize; 4] = [0, 1, 3, 2];
+pub const SWAP_LAST: [usize; 4] = [0, 1, 3, 2];
 
 /// `[B, key/value heads, S, channels]`, for an activation of `width` channels. The query heads of
 /// one key/value head lie side by side, so a token's are neighbouring rows of one product. Keys are
@@ -35,23 +35,17 @@ impl Lowering {
         self.apply(spread, x, true).node
     }
 
-    /// From the layout of [`Lowering::split_heads`] to that of [`by_token_shape`], in one transpose.
-    pub fn heads_by_token(&mut self, x: Id, heads: Heads) -> Id {
-        let (Geometry { sequences, seq }, [_, count, size, _]) =
-            (self.geometry, self.graph.shape(x));
-        let channels = count / heads.key_value * size;
+    /// An activation of `count` heads, in the layout of [`by_token_shape`].
+    pub fn by_token(&mut self, x: Id, count: usize, heads: Heads) -> Id {
+        let (Geometry { sequences, seq }, x) =
+            (self.geometry, self.split_heads(x, count, heads.size));
+        let channels = count / heads.key_value * padded(heads.size);
         let (shape, order) = match sequences {
             1 => ([1, heads.key_value, channels, seq], SWAP_LAST),
             _ => ([heads.key_value, channels, sequences, seq], [2, 0, 3, 1]),
         };
         let x = self.graph.reshape(x, shape);
         self.graph.transpose(x, order)
-    }
-
-    /// An activation of `count` heads, in the layout of [`by_token_shape`].
-    pub fn by_token(&mut self, x: Id, count: usize, heads: Heads) -> Id {
-        let x = self.split_heads(x, count, heads.size);
-        self.heads_by_token(x, heads)
     }
 
     pub fn scaled_by_token(&mut self, x: &ScaledNode, count: usize, heads: Heads) -> ScaledNode {

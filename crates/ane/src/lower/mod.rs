@@ -7,6 +7,8 @@
 mod attention;
 mod attention_grad;
 mod classifier;
+mod conv;
+mod delta_rule;
 mod elementwise;
 mod function;
 mod gate;
@@ -23,9 +25,12 @@ mod tiles;
 mod walk;
 
 pub use attention::cached_attention;
-pub use classifier::{LOGIT_GRADIENT_SCALE, Shard, classifier_backward, classifier_forward};
+pub use classifier::{
+    LARGEST_LOGIT_CAP, LOGIT_GRADIENT_SCALE, Shard, cap_slope, classifier_backward,
+    classifier_forward,
+};
 pub use function::{FunctionWork, decompose, is_residual};
-pub use ports::{Feed, Geometry, Input, Lowered, Span, Table, Turn, port_shape};
+pub use ports::{ChunkMask, Feed, Geometry, Input, Lowered, Span, Table, Turn, port_shape};
 pub use rewrites::Rewrites;
 pub use saved::{Saved, SavedKind};
 pub use sum_of_products::THIN;

@@ -6,7 +6,7 @@
 use super::ports::Span;
 use super::scaled::{Lowering, ScaledNode, split_factor};
 use crate::graph::{Binary, Id, padded};
-use crate::scaling::{Bound, Exponent, Mantissa, PRODUCT_TARGET, TARGET};
+use crate::scaling::{Bound, Exponent, Mantissa, PRODUCT_TARGET, TARGET, WEIGHT_TARGET};
 
 /// Keeps a gradient's length, over at most 16,384 channels, inside fp16.
 const GRADIENT_TARGET: i32 = 6;
@@ -80,6 +80,10 @@ impl Lowering {
     }
 
     pub fn rms_norm(&mut self, unit: &ScaledNode, gain: &ScaledNode, runs: Runs) -> ScaledNode {
+        if self.scaling.is_adjustable(&gain.exponent) {
+            // A gain that was computed is stored as low as one that was given.
+            self.limit(gain, WEIGHT_TARGET);
+        }
         let bound = self.bound(gain).times(runs.root());
         let gain = gain.viewed(self.graph.with_scalar(Binary::Mul, gain.node, runs.root()));
         let gain = self.rescale(&gain.within(bound), 1.0, PRODUCT_TARGET);

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::ops::Range;
 
-use anetrain_ir::{Rotation, Type};
+use anetrain_ir::{Heads, Rotation, Type};
 
+use super::delta_rule::CHUNK;
 use crate::buffer::rows_of;
 use crate::graph::{Graph, Shape, matrix_shape, padded};
 use crate::scaling::Scaling;
@@ -63,6 +64,7 @@ pub enum Table {
     QuarterTurn {
         count: usize,
         size: usize,
+        pairs: usize,
     },
     /// `[1, 1, count · head, C]`: gives each of `count` heads an aligned place of its own.
     Spread {
@@ -70,24 +72,56 @@ pub enum Table {
         size: usize,
     },
     /// `[B, blocks, 1, S]`: each key's place, as the queries of one block see it. The block's own keys
-    /// count from 1. An earlier key has 0 if its example goes on into the block, and else -1.
+    /// count from 1. An earlier key has minus the number of queries that it is out of reach of, or
+    /// minus `block` if its example does not go on into the block.
     KeyPlaces {
         block: usize,
+        heads: Heads,
     },
     /// `[B, S, repeats, 1]`: the middle of the places that each query sees, and how far they reach.
     WindowCentres {
+        heads: Heads,
         block: usize,
         repeats: usize,
     },
     WindowRadii {
+        heads: Heads,
         block: usize,
         repeats: usize,
     },
-    /// `[1, 1, S · repeats, length]`: one where a query must not see a key of a cache, else zero.
+    /// `[1, 1, S · group, length]`: one where a query must not see a key of a cache, else zero.
     CacheMask {
         length: usize,
-        repeats: usize,
+        heads: Heads,
     },
+    /// `[B, S, farthest, 1]`: for each distance from 1 on, whether the token that far back is in the same
+    /// example. If `reversed`, the token that far ahead.
+    Neighbours {
+        farthest: usize,
+        reversed: bool,
+    },
+    /// `[1, 1, 1, T]`: whether a token is the first of its example.
+    ExampleStarts,
+    /// `[1, 1, size, size]`.
+    Identity {
+        size: usize,
+    },
+    /// `[1, count, 1, 1]`.
+    Ones {
+        count: usize,
+    },
+    /// `[1, 1, chunk, chunk]`, for the delta rule.
+    Chunk(ChunkMask),
+}
+
+/// Which elements of a square are one. The others are zero.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ChunkMask {
+    Lower,
+    StrictlyLower,
+    StrictlyUpper,
+    /// In each diagonal block of twice this size, the lower left quarter.
+    BelowBlocks(usize),
 }
 
 /// Where an input's data comes from.
@@ -157,22 +191,29 @@ impl Table {
         let Geometry { sequences, seq } = geometry;
         match *self {
             Table::Cosines(ref turn) | Table::Sines(ref turn) => {
-                ([1, 1, padded(turn.rotation.head_size()), geometry.tokens()], Span::Columns)
+                ([1, 1, padded(turn.rotation.head_size), geometry.tokens()], Span::Columns)
             }
             Table::Turns(ref turn) => {
-                ([1, 2, turn.rotation.head_size(), geometry.tokens()], Span::Columns)
+                ([1, 2, turn.rotation.head_size, geometry.tokens()], Span::Columns)
             }
-            Table::QuarterTurn { count, size } => {
+            Table::QuarterTurn { count, size, .. } => {
                 ([1, count, padded(size), padded(size)], Span::Whole)
             }
             Table::Spread { count, size } => {
                 ([1, 1, count * padded(size), padded(count * size)], Span::Whole)
             }
-            Table::KeyPlaces { block } => ([sequences, seq.div_ceil(block), 1, seq], Span::Rows),
+            Table::KeyPlaces { block, .. } => {
+                ([sequences, seq.div_ceil(block), 1, seq], Span::Rows)
+            }
             Table::WindowCentres { repeats, .. } | Table::WindowRadii { repeats, .. } => {
                 ([sequences, seq, repeats, 1], Span::Rows)
             }
-            Table::CacheMask { length, repeats } => ([1, 1, seq * repeats, length], Span::Rows),
+            Table::CacheMask { length, heads } => ([1, 1, seq * heads.group(), length], Span::Rows),
+            Table::Neighbours { farthest, .. } => ([sequences, seq, farthest, 1], Span::Rows),
+            Table::ExampleStarts => ([1, 1, 1, geometry.tokens()], Span::Columns),
+            Table::Identity { size } => ([1, 1, size, size], Span::Whole),
+            Table::Ones { count } => ([1, count, 1, 1], Span::Whole),
+            Table::Chunk(_) => ([1, 1, CHUNK, CHUNK], Span::Whole),
         }
     }
 }

@@ -13,8 +13,6 @@ pub struct Rewrites {
     /// Attention goes a tile at a time.
     #[serde(flatten)]
     pub tiling: Tiling,
-    /// The mean that softmax's gradient subtracts comes from attention's result, not from its weights.
-    pub means_from_result: bool,
     /// The query heads of one key/value head share one copy of the mask.
     pub shared_mask: bool,
     /// Products that are added up become one, where that moves less memory.
@@ -48,7 +46,6 @@ impl fmt::Display for Rewrites {
             size.iter().try_for_each(|size| write!(f, " {name}={size}"))?;
         }
         let switches = [
-            ("means_from_result", self.means_from_result),
             ("shared_mask", self.shared_mask),
             ("joined_products", self.joined_products),
             ("rope_as_sum", self.rope_as_sum),

@@ -9,6 +9,9 @@ use super::scaled::{Lowering, ScaledNode};
 use crate::graph::{Id, padded};
 use crate::scaling::{Exponent, Mantissa, PRODUCT_TARGET, TARGET};
 
+/// No chip has a longer axis (R11).
+const LAST_POSITION: u32 = 65_535;
+
 impl Lowering {
     /// `x · mantissa`, turned, at a new free exponent.
     pub fn rope(&mut self, x: &ScaledNode, mantissa: f32, width: usize, turn: Turn) -> ScaledNode {
@@ -50,11 +53,20 @@ impl Lowering {
         let x =
             self.limit(x, if is_adjustable && is_at_true_size { TARGET } else { PRODUCT_TARGET });
         // The largest that the magnitudes of a cosine and a sine add up to.
-        let growth = mantissa.abs() * if turn.less_one { 1.0 + SQRT_2 } else { SQRT_2 };
+        let turning = (SQRT_2 * turn.rotation.gain_at(LAST_POSITION) as f32).abs();
+        let turns_all = 2 * turn.rotation.pairs() == turn.rotation.head_size;
+        let growth = mantissa.abs()
+            * if turn.less_one {
+                1.0 + turning
+            } else if turns_all {
+                turning
+            } else {
+                turning.max(1.0)
+            };
         let factor =
             self.factor(Mantissa::Constant(mantissa), &exponent - &x.exponent, Span::Columns);
-        let (size, count) = (turn.rotation.head_size(), width / turn.rotation.head_size());
-        let y = match self.rewrites.rope_as_sum && size == padded(size) {
+        let (size, count) = (turn.rotation.head_size, width / turn.rotation.head_size);
+        let y = match self.rewrites.rope_as_sum && turns_all && size == padded(size) {
             true => self.turn_by_sum(x.node, count, turn, factor),
             false => self.turn_by_product(x.node, count, turn, factor),
         };
@@ -69,11 +81,11 @@ impl Lowering {
 
     /// `x · cosines`, plus its quarter turn times the sines (R21).
     fn turn_by_product(&mut self, x: Id, count: usize, turn: Turn, factor: Id) -> Id {
-        let size = turn.rotation.head_size();
+        let (size, pairs) = (turn.rotation.head_size, turn.rotation.pairs());
         let heads = self.split_heads(x, count, size);
         let cosines = self.scaled_table(Table::Cosines(turn.clone()), factor);
         let sines = self.scaled_table(Table::Sines(turn), factor);
-        let quarter_turn = self.table(Table::QuarterTurn { count, size });
+        let quarter_turn = self.table(Table::QuarterTurn { count, size, pairs });
         let graph = &mut self.graph;
         let turned = graph.matmul(quarter_turn, heads, [false, false]);
         let (along, across) = (graph.mul(heads, cosines), graph.mul(turned, sines));
@@ -82,7 +94,7 @@ impl Lowering {
 
     /// Each pair times its 2 × 2 matrix, as a broadcast multiply and a sum over the pair.
     fn turn_by_sum(&mut self, x: Id, count: usize, turn: Turn, factor: Id) -> Id {
-        let (size, tokens) = (turn.rotation.head_size(), self.geometry.tokens());
+        let (size, tokens) = (turn.rotation.head_size, self.geometry.tokens());
         let matrices = self.scaled_table(Table::Turns(turn), factor);
         let graph = &mut self.graph;
         let heads = graph.reshape(x, [count, 1, size, tokens]);

@@ -1,6 +1,6 @@
 //! Tensors that a forward kernel has anyway, and saves so that later kernels need not make them again.
 
-use anetrain_ir::{Function, Fused, Heads, Op, Type, Value};
+use anetrain_ir::{Activation, Function, Heads, Op, Type, Value};
 
 use super::heads::by_token_shape;
 use super::ports::{Geometry, Span, port_shape};
@@ -26,11 +26,11 @@ pub enum SavedKind {
         size: usize,
         epsilon: f32,
     },
-    /// Of SwiGLU's gate and up: its result.
-    Gated,
+    /// Of a gate and any up: `activation(gate) · up`.
+    Gated(Activation),
     /// The slopes of that result, in the gate and in up.
-    GateSlope,
-    UpSlope,
+    GateSlope(Activation),
+    UpSlope(Activation),
     /// Of attention's operands, token by token. Queries, which are divided by the root of the head
     /// size, and keys are at their true size.
     Queries(Heads),
@@ -74,9 +74,13 @@ impl Saved<Value> {
                 let kinds = [Unit { size, epsilon }, InverseRms { size, epsilon }];
                 kinds.map(|kind| Self::new(kind, &[x])).into()
             }
-            Op::Fused { kind: Fused::SwiGlu, ref operands } => vec![Self::new(Gated, operands)],
-            Op::FusedGrad { kind: Fused::SwiGlu, ref operands, .. } => {
-                [GateSlope, UpSlope].map(|kind| Self::new(kind, operands)).into()
+            Op::Fused { kind, ref operands } => {
+                kind.activation().iter().map(|&it| Self::new(Gated(it), operands)).collect()
+            }
+            Op::FusedGrad { kind, ref operands, .. } => {
+                let slopes =
+                    kind.activation().into_iter().flat_map(|it| [GateSlope(it), UpSlope(it)]);
+                slopes.take(operands.len()).map(|kind| Self::new(kind, operands)).collect()
             }
             Op::Attention { q, k, v, heads } | Op::AttentionGrad { q, k, v, heads, .. } => {
                 let parts = [(Queries(heads), q), (Keys(heads), k), (Values(heads), v)];
@@ -93,8 +97,8 @@ impl Saved<Value> {
             return Vec::new();
         };
         let tiles = tiling.tiles(seq, heads).into_iter().flatten();
-        let shapes =
-            tiles.map(|it| [it.heads.len(), it.tokens.len() * heads.group(), it.tokens.end]);
+        let shapes = tiles
+            .map(|it| [it.heads.len(), it.tokens.len() * heads.group(), it.keys().tokens.len()]);
         shapes
             .enumerate()
             .map(|(tile, shape)| Self::new(SavedKind::Weights { tile, shape }, &[q, k]))
@@ -105,7 +109,7 @@ impl Saved<Value> {
 impl SavedKind {
     /// Whether it has an activation's layout and meaning, so that a layer on the host can give it.
     pub fn is_activation(self) -> bool {
-        matches!(self, Self::Unit { .. } | Self::Gated)
+        matches!(self, Self::Unit { .. } | Self::Gated(_))
     }
 
     /// An activation with room for it, if its first value has `width` channels.
@@ -113,7 +117,7 @@ impl SavedKind {
         Type::Activation(match self {
             Self::Weights { shape, .. } => shape.iter().product::<usize>().div_ceil(seq),
             Self::InverseRms { size, .. } => width / size,
-            Self::Unit { .. } | Self::Gated | Self::GateSlope | Self::UpSlope => width,
+            Self::Unit { .. } | Self::Gated(_) | Self::GateSlope(_) | Self::UpSlope(_) => width,
             Self::Queries(heads) | Self::Keys(heads) | Self::Values(heads) => {
                 width / heads.size * padded(heads.size)
             }
@@ -128,7 +132,7 @@ impl SavedKind {
             Self::InverseRms { size, .. } => {
                 ([1, width / size, 1, geometry.tokens()], Span::Columns)
             }
-            Self::Unit { .. } | Self::Gated | Self::GateSlope | Self::UpSlope => {
+            Self::Unit { .. } | Self::Gated(_) | Self::GateSlope(_) | Self::UpSlope(_) => {
                 (port_shape(Type::Activation(width), geometry), Span::Columns)
             }
             Self::Queries(heads) | Self::Keys(heads) | Self::Values(heads) => {

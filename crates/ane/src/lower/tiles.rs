@@ -41,8 +41,16 @@ impl Tiling {
             (0..length).step_by(size).map(move |start| start..length.min(start + size))
         };
         let blocks = cut(seq, self.block(seq, heads)).rev();
+        let first_key = |query: usize| (query - heads.reach(query)) / ALIGN * ALIGN;
         let of_heads = |heads: Range<usize>| {
-            blocks.clone().map(|tokens| Tile { heads: heads.clone(), tokens }).collect()
+            blocks
+                .clone()
+                .map(|tokens| Tile {
+                    heads: heads.clone(),
+                    first_key: first_key(tokens.start),
+                    tokens,
+                })
+                .collect()
         };
         let head_block = self.head_block.map_or(heads.key_value, |block| block.max(1));
         cut(heads.key_value, head_block).map(of_heads).collect()
@@ -54,12 +62,14 @@ impl Tiling {
 pub struct Tile {
     pub heads: Range<usize>,
     pub tokens: Range<usize>,
+    /// The keys before this one are outside the window of all of them.
+    pub first_key: usize,
 }
 
 impl Tile {
     /// The keys that this tile's queries may see.
     pub fn keys(&self) -> Self {
-        Self { heads: self.heads.clone(), tokens: 0..self.tokens.end }
+        Self { tokens: self.first_key..self.tokens.end, ..self.clone() }
     }
 
     /// Its part of a tensor that lies token by token, as matrices with rows of `width`.
@@ -99,13 +109,24 @@ impl Blocks {
 
     /// Adds a product that has a row for each key of the tile. No earlier tile sees the last ones.
     pub fn of_keys(&mut self, graph: &mut Graph, tile: &Tile, part: Product) {
-        let sum = graph.join_with(Binary::Add, self.open, part.node);
-        let [sequences, heads, _, size] = graph.shape(sum);
-        let mut rows = |range: Range<usize>| {
-            graph.slice(sum, [0, 0, range.start, 0], [sequences, heads, range.len(), size])
+        let [sequences, heads, keys, size] = graph.shape(part.node);
+        let rows = |graph: &mut Graph, x: Id, range: Range<usize>| {
+            graph.slice(x, [0, 0, range.start, 0], [sequences, heads, range.len(), size])
         };
-        self.open = (tile.tokens.start > 0).then(|| rows(0..tile.tokens.start));
-        let finished = rows(tile.tokens.clone());
+        let mut sum = part.node;
+        if let Some(open) = self.open {
+            // With a window, this tile is the first to see its earliest keys.
+            let fresh = keys - graph.shape(open)[2];
+            let shared = rows(graph, part.node, fresh..keys);
+            sum = graph.add(open, shared);
+            if fresh > 0 {
+                let earliest = rows(graph, part.node, 0..fresh);
+                sum = graph.concat(&[earliest, sum], 2);
+            }
+        }
+        let earlier = keys - tile.tokens.len();
+        self.open = (earlier > 0).then(|| rows(graph, sum, 0..earlier));
+        let finished = rows(graph, sum, earlier..keys);
         self.prepend(graph, finished);
         self.amax = Some(graph.join_with(Binary::Add, self.amax, part.amax));
     }

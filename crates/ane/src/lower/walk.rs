@@ -3,7 +3,7 @@
 //! So each op can look at the ops that make its operands, and take their work into its own. What
 //! nothing asks for, such as a norm whose result was saved, is never lowered.
 
-use anetrain_ir::{Function, Fused, Heads, Op, Value};
+use anetrain_ir::{Function, Heads, Op, Value};
 
 use super::attention::Operands;
 use super::norm::Runs;
@@ -118,13 +118,36 @@ impl<'a> Walk<'a> {
                 let (x, earlier) = self.unmultiplied(x);
                 return vec![(x, earlier * factor)];
             }
-            Op::Fused { kind: Fused::SwiGlu, .. } => saved[0].clone(),
-            Op::FusedGrad { kind: Fused::SwiGlu, dy, .. } => {
+            Op::ScaleBy { x, factor } => self.binary([x, factor], Lowering::scale_by),
+            // All but the activations were decomposed.
+            Op::Fused { .. } => saved[0].clone(),
+            Op::FusedGrad { dy, .. } => {
                 let dy = self.value(dy);
-                let gradients = self.lowering.swiglu_grad(&dy, [&saved[0], &saved[1]]);
-                return gradients.map(|gradient| (gradient, 1.0)).into();
+                return self
+                    .lowering
+                    .gated_grad(&dy, &saved)
+                    .into_iter()
+                    .map(|it| (it, 1.0))
+                    .collect();
             }
-            Op::Fused { .. } | Op::FusedGrad { .. } => unreachable!("{} was decomposed", op.name()),
+            Op::Conv { x, weight, reversed } => {
+                let taps = self.width(weight);
+                self.binary([x, weight], |lowering, x, weight| {
+                    lowering.conv(x, weight, taps, reversed)
+                })
+            }
+            Op::ConvWeightGrad { dy, x, taps } => {
+                self.binary([dy, x], |lowering, dy, x| lowering.conv_weight_grad(dy, x, taps))
+            }
+            Op::DeltaRule { operands, heads } => {
+                self.probe_slow_decay(operands[3]);
+                let operands = operands.map(|operand| self.value(operand));
+                return vec![self.lowering.delta_rule(&operands, heads)];
+            }
+            Op::DeltaRuleGrad { dy, operands, heads } => {
+                let (operands, dy) = (operands.map(|operand| self.value(operand)), self.value(dy));
+                return self.lowering.delta_rule_grad(&dy, &operands, heads).into();
+            }
             Op::FakeQuant { x, scale } => {
                 let ty = self.function.ty(x);
                 self.binary([x, scale], |lowering, x, scale| lowering.fake_quant(x, scale, ty))
@@ -169,19 +192,12 @@ impl<'a> Walk<'a> {
                 }
                 y
             }
-            Op::AttentionGrad { dy, y, heads, .. } => {
+            Op::AttentionGrad { dy, heads, .. } => {
                 let weights =
                     self.weights_of(op).iter().map(|it| Some(self.known(it)?.node)).collect();
-                let (dy, y) = (
-                    self.value(dy),
-                    self.lowering.rewrites.means_from_result.then(|| self.value(y)),
-                );
-                let [dq, dk, dv] = self.lowering.attention_grad(
-                    &operands(&saved, heads),
-                    weights,
-                    &dy,
-                    y.as_ref(),
-                );
+                let dy = self.value(dy);
+                let [dq, dk, dv] =
+                    self.lowering.attention_grad(&operands(&saved, heads), weights, &dy);
                 return vec![(dq, query_factor(heads)), (dk, 1.0), (dv, 1.0)];
             }
         };
@@ -276,12 +292,15 @@ impl<'a> Walk<'a> {
                 let (runs, x) = (self.runs(first, size), self.value(first));
                 self.lowering.inverse_rms(&x, runs, epsilon)
             }
-            SavedKind::Gated | SavedKind::GateSlope | SavedKind::UpSlope => {
-                let (gate, up) = (self.value(first), self.value(saved.of[1]));
-                let all = self.lowering.swiglu(&gate, &up);
+            SavedKind::Gated(activation)
+            | SavedKind::GateSlope(activation)
+            | SavedKind::UpSlope(activation) => {
+                let (gate, up) =
+                    (self.negated_gate(first), saved.of.get(1).map(|&up| self.value(up)));
+                let all = self.lowering.gated(activation, &gate, up.as_ref());
                 let kinds = [SavedKind::Gated, SavedKind::GateSlope, SavedKind::UpSlope];
-                let each = kinds.map(|kind| Saved::new(kind, &saved.of));
-                self.saved.extend(each.into_iter().zip([all.gated, all.gate_slope, all.up_slope]));
+                let each = kinds.map(|kind| Saved::new(kind(activation), &saved.of));
+                self.saved.extend(each.into_iter().zip([all.result, all.gate_slope, all.up_slope]));
                 return self.saved(saved);
             }
             SavedKind::Weights { .. } => {
@@ -304,6 +323,34 @@ impl<'a> Walk<'a> {
         };
         self.saved.push((saved, node.clone()));
         node
+    }
+
+    fn negated_gate(&mut self, gate: Value) -> ScaledNode {
+        let is_narrower =
+            |op: &Op| op.as_linear().is_some_and(|(x, _)| self.width(x) < self.width(gate));
+        match self
+            .function
+            .maker(gate)
+            .filter(|op| self.constants.is_empty() && is_narrower(op))
+            .and_then(|_| self.term(gate))
+        {
+            Some(term) => self.lowering.negated_product(&term),
+            None => {
+                let gate = self.value(gate);
+                self.lowering.negated_gate(&gate)
+            }
+        }
+    }
+
+    /// Has the self-check draw a bias of `step` that decays slowly, as trained ones do. With no memory,
+    /// the result is near zero wherever a query is across its own key, and a norm of that is erratic.
+    fn probe_slow_decay(&mut self, step: Value) {
+        if let Some(&Op::AddBias { bias, .. }) = self.function.maker(step)
+            && let Some(input) = self.lowering.inputs.get_mut(bias.index())
+            && bias.index() < self.function.inputs().len() - self.constants.len()
+        {
+            input.probe = -5.0..-3.0;
+        }
     }
 
     /// `value · factor`. If RoPE makes the value, its tables take the change of scale.

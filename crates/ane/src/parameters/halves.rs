@@ -39,7 +39,7 @@ impl Magnitudes {
         })
     }
 
-    /// `is_table` holds for the embedding and the classifier.
+    /// `is_table` holds for a matrix with a row for each token id.
     pub fn scale(self, param: &Param, is_table: bool) -> Result<Scale> {
         let amax = f32::from_bits(self.amax_bits);
         let Type::Matrix(rows, columns) = param.ty else {

@@ -9,7 +9,7 @@ use half::f16;
 use super::forward::MainLane;
 use crate::buffer::{Buffer, ScaledBuffer};
 use crate::kernel::CallSite;
-use crate::lower::LOGIT_GRADIENT_SCALE;
+use crate::lower::{LOGIT_GRADIENT_SCALE, cap_slope};
 use crate::scaling::{Scale, TARGET};
 
 /// What the classifier's forward pass found.
@@ -30,12 +30,14 @@ pub struct Target {
     pub column: usize,
     pub id: u32,
     pub log_probability: f64,
+    /// The slope of any cap at its logit.
+    pub cap_slope: f32,
 }
 
 impl Target {
     /// The slope of its loss in its own logit.
     fn slope(&self) -> f32 {
-        self.log_probability.exp_m1().min(0.0) as f32
+        self.log_probability.exp_m1().min(0.0) as f32 * self.cap_slope
     }
 }
 
@@ -66,7 +68,7 @@ impl MainLane<'_, '_> {
             all.iter().rposition(|it| it.tokens >= count).expect("the first takes all");
         let target = |(index, (token, &id))| {
             let column = if classifier == 0 { token } else { index };
-            Target { token, column, id, log_probability: 0.0 }
+            Target { token, column, id, log_probability: 0.0, cap_slope: 1.0 }
         };
         let (targets, mut hidden): (Vec<Target>, _) =
             (ids.enumerate().map(target).collect(), hidden.clone());
@@ -104,6 +106,7 @@ impl MainLane<'_, '_> {
                 places.for_each(|(index, place)| logits[index] = data[place].to_f64());
             })?;
         }
+        let logit_cap = self.schedule.program.logit_cap;
         scores.shares = vec![Vec::new(); by_shard.len()];
         for (index, target) in scores.targets.iter_mut().enumerate() {
             let log_sums = || by_shard.iter().map(|shard| shard[index][1]);
@@ -113,6 +116,7 @@ impl MainLane<'_, '_> {
                 shares.push((shard[index][0] - total).exp() as f32);
             }
             target.log_probability = logits[index] - total;
+            target.cap_slope = logit_cap.map_or(1.0, |cap| cap_slope(logits[index] as f32, cap));
         }
         if !scores.targets.iter().all(|target| target.log_probability.is_finite()) {
             return Err(Error::Numeric(

@@ -1,7 +1,7 @@
 //! What a cost model expects a step to take, on the engine and on the host.
 
 use anetrain_cost::{Cost, CostModel};
-use anetrain_ir::Estimate;
+use anetrain_ir::{Call, Estimate};
 use anetrain_mil::Module;
 
 use super::schedule::EngineSchedule;
@@ -46,7 +46,12 @@ pub fn step_time(
     // The rows of the tokens and of the targets, and the gradient of the first.
     let lookups = LOOKUP_COPIES * if trains { 2.0 } else { 1.0 };
     let scatter = if trains && embedding.trainable { SCATTER_COPIES } else { 0.0 };
-    let lookups = (lookups + scatter) * copy(groups * geometry.tokens() * program.width());
+    let further_tables = program.calls.iter().flat_map(Call::tables).map(|table| {
+        let (table, scatter) = (program.param(table), trains && program.param(table).trainable);
+        (LOOKUP_COPIES + if scatter { SCATTER_COPIES } else { 0.0 }) * table.ty.width() as f64
+    });
+    let per_token = (lookups + scatter) * program.width() as f64 + further_tables.sum::<f64>();
+    let lookups = per_token * copy(groups * geometry.tokens());
     let copies = 2.0 * copied_bytes as f64 / model.host_bytes_per_second;
     let sums = SUM_COPIES * copy(groups * schedule.trained_elements());
     let update = UPDATE_COPIES * copy(schedule.trained_elements());

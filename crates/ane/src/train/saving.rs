@@ -19,7 +19,7 @@ fn ports(step: &Step) -> Vec<ValueId> {
 /// `works` has one entry for each function of the schedule. Rows have `seq` tokens.
 pub fn save(schedule: &mut Schedule, works: &mut [FunctionWork], shape: &CallShape, seq: usize) {
     let before = schedule.clone();
-    let forward_index = |step: &Step| 1 + step.callee().expect("a call").call;
+    let forward_index = |step: &Step| before.first_call() + step.callee().expect("a call").call;
     // By the index of the forward step and the place among its saves.
     let mut values: BTreeMap<(usize, usize), ValueId> = BTreeMap::new();
     let mut sources: Vec<Vec<usize>> = vec![Vec::new(); works.len()];
@@ -82,9 +82,8 @@ fn place_of<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
 /// and results that the kernels really use, which tells how long each activation lives.
 pub fn prune(schedule: &Schedule, works: &mut [FunctionWork], seq: usize) -> Schedule {
     let operands_read = |work: &FunctionWork| {
-        // With this rewrite a kernel reads all that it does without, and no other changes that.
-        let rewrites = Rewrites { means_from_result: true, ..Rewrites::default() };
-        let lowered = work.lower(Geometry { sequences: 1, seq }, rewrites);
+        // No rewrite changes what a kernel reads.
+        let lowered = work.lower(Geometry { sequences: 1, seq }, Rewrites::default());
         Subgraph::whole(&lowered.graph, false).inputs
     };
     let read: Vec<Vec<Endpoint>> = works.iter().map(operands_read).collect();

@@ -15,7 +15,9 @@ use crate::engine::Engine;
 use crate::form::Form;
 use crate::graph::{FULL_RATE_DEPTH, MOST_ROWS, padded};
 use crate::kernel_spec::{KernelSpec, Work};
-use crate::lower::{FunctionWork, Geometry, Rewrites, Shard, Tiling, is_residual};
+use crate::lower::{
+    FunctionWork, Geometry, LARGEST_LOGIT_CAP, Rewrites, Shard, Tiling, is_residual,
+};
 use crate::sharding::{Sharding, is_table};
 
 /// Layers with their weights compiled in cannot share programs, so they are joined (R10).
@@ -102,6 +104,11 @@ impl EngineSchedule {
                 "this Neural Engine takes rows of 1 to {longest} tokens, not {}; change --seq, \
                  or use --device cpu",
                 workload.seq
+            )));
+        }
+        if let Some(cap) = program.logit_cap.filter(|&cap| cap > LARGEST_LOGIT_CAP) {
+            return Err(Error::Unsupported(format!(
+                "the Neural Engine takes a cap on logits of up to {LARGEST_LOGIT_CAP}, not {cap}; use --device cpu"
             )));
         }
         let groups = workload.batch.div_ceil(shape.sequences.min(MOST_ROWS / seq).max(1));
@@ -194,7 +201,11 @@ impl EngineSchedule {
 
     fn add_classifier(&mut self, geometry: Geometry) {
         let (vocabulary, is_full) = (self.vocabulary, self.classifiers.is_empty());
-        let shard = Shard { rows: vocabulary.shard_rows, width: self.program.width() };
+        let shard = Shard {
+            rows: vocabulary.shard_rows,
+            width: self.program.width(),
+            logit_cap: self.program.logit_cap,
+        };
         let training = self.workload.optimizer.is_some();
         let trained = training && self.program.param(self.program.classifier).trainable;
         let flops_of_word = 2 * (self.workload.tokens() * shard.width) as u64;

@@ -113,7 +113,7 @@ pub fn classifier_gradient(
                 let exponentials = &data[id as usize % vocabulary.shard_rows * columns..];
                 for (target, share) in scores.targets.iter().zip(shares) {
                     let probability = exponentials[target.column].to_f32() * share;
-                    let wanted = f32::from(u8::from(target.id == id));
+                    let wanted = if target.id == id { target.cap_slope } else { 0.0 };
                     row[target.column] = (probability - wanted) * weights[target.token];
                 }
             }

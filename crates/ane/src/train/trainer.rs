@@ -114,6 +114,8 @@ impl Trainer {
         let schedule = EngineSchedule::new(&self.engine, program, workload, shape)?;
         // The old programs go first, as the engine holds only so many (R10).
         (self.main, self.side, self.kept) = (Vec::new(), Vec::new(), None);
+        // So do the old buffers, which would otherwise double the peak of memory.
+        self.buffers = Buffers::new(&schedule, |_| self.engine.buffer([1; 4]))?;
         self.tables = Tables::new(schedule.geometry);
         // Only a model that does not train has weights compiled in.
         let no_weights: Vec<Vec<f32>> = Vec::new();

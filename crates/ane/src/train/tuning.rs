@@ -23,14 +23,15 @@ const FEWEST_TOKENS: usize = 512;
 /// A choice that is estimated to gain less than this share is not worth its less proven form.
 const LEAST_GAIN: f64 = 0.002;
 
-/// The fastest schedule if nothing fuses and nothing stays on the chip. No timing of an M4 shows that
-/// much does, so only a trial may choose a shape that counts on it.
+/// The fastest schedule, chiefly if nothing fuses and nothing stays on the chip. No timing of an M4 shows
+/// that much does, so that view counts for a quarter, and only a trial may choose a shape that needs it.
 pub fn by_estimate(
     engine: &Engine,
     program: &Program,
     workload: &Workload,
 ) -> Result<EngineSchedule> {
-    best_under(&[CostModel::HARSH], engine, program, workload)
+    let (harsh, central) = (CostModel::HARSH, CostModel::CENTRAL);
+    best_under(&[harsh, harsh, harsh, central], engine, program, workload)
 }
 
 /// From the seconds of one call of each kernel.
@@ -184,11 +185,6 @@ fn best_rewrites(spec: &KernelSpec, models: &[CostModel]) -> (Rewrites, f64) {
     consider(&|it| it.rope_as_sum = has(|op| matches!(op, Op::Rope { .. })));
     let is_grouped = heads.is_some_and(|heads| heads.group() > 1);
     consider(&|it| it.shared_mask = is_grouped && spec.geometry.sequences == 1);
-    // A short row gains little, and its first token's gradient is exact only without this.
-    let is_long = heads.is_some_and(|heads| spec.geometry.seq > 2 * padded(heads.size));
-    consider(&|it| {
-        it.means_from_result = is_long && has(|op| matches!(op, Op::AttentionGrad { .. }))
-    });
     tilings.iter().for_each(|&tiling| consider(&|it| it.tiling = tiling));
     best
 }

@@ -33,7 +33,7 @@ fn long_rows_stay_on_an_m1_in_memory_that_is_linear_in_their_length() {
         width: 1024,
         hidden: 3072,
         layers: 28,
-        heads: Heads { query: 16, key_value: 8, size: 128 },
+        heads: Heads::new(16, 8, 128),
         tied: true,
         biases: false,
         head_norms: true,

@@ -2,6 +2,7 @@
 
 mod conformance;
 mod deployment;
+mod families;
 mod faults;
 mod long_axes;
 mod planning;

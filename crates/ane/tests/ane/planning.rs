@@ -17,7 +17,7 @@ const STORIES_110M: Llama = Llama {
     width: 768,
     hidden: 2048,
     layers: 12,
-    heads: Heads { query: 12, key_value: 12, size: 64 },
+    heads: Heads::new(12, 12, 64),
     tied: true,
     ..Llama::ALIGNED
 };
@@ -60,7 +60,7 @@ fn a_split_vocabulary_and_a_split_batch_keep_their_gradients() {
         width: 4,
         hidden: 4,
         layers: 1,
-        heads: Heads { query: 1, key_value: 1, size: 4 },
+        heads: Heads::new(1, 1, 4),
         tied: true,
         ..Llama::ODD
     };

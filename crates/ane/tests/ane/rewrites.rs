@@ -15,8 +15,7 @@ use crate::{assert_right_gradients, assert_same_gradients, recording_driver, str
 const LAYER_KERNELS: [&str; 4] =
     ["attention_forward", "attention_backward", "mlp_forward", "mlp_backward"];
 
-const GROUPED: Llama =
-    Llama { layers: 1, heads: Heads { query: 4, key_value: 2, size: 32 }, ..Llama::ALIGNED };
+const GROUPED: Llama = Llama { layers: 1, heads: Heads::new(4, 2, 32), ..Llama::ALIGNED };
 
 fn load(device: &dyn Device, case: &Case) -> Box<dyn Executable> {
     device.load(&case.program, &case.workload(Some(ADAMW)), &case.weights).unwrap()
@@ -47,13 +46,8 @@ fn each_rewrite_changes_the_programs_and_keeps_the_gradients_of_packed_rows() {
         (GROUPED, 1, json!({"query_block": 64, "shared_mask": true})),
         (GROUPED, 1, json!({"shared_mask": true})),
         (GROUPED, 2, json!({"head_block": 1})),
-        (GROUPED, 2, json!({"means_from_result": true})),
         (Llama::ODD, 2, json!({"saved_weights": true})),
-        (
-            GROUPED,
-            2,
-            json!({"saved_weights": true, "query_block": 64, "head_block": 1, "means_from_result": true}),
-        ),
+        (GROUPED, 2, json!({"saved_weights": true, "query_block": 64, "head_block": 1})),
         (GROUPED, 2, json!({"rope_as_sum": true})),
         (Llama { head_norms: true, biases: true, ..GROUPED }, 1, json!({"rope_as_sum": true})),
         (GROUPED, 3, json!({"joined_products": true})),
@@ -139,7 +133,7 @@ impl Driver for Hardware {
 
 #[test]
 fn hardware_that_is_slow_on_the_estimated_shape_gets_another_and_a_resume_keeps_it() {
-    let llama = Llama { heads: Heads { query: 8, key_value: 8, size: 32 }, ..Llama::ALIGNED };
+    let llama = Llama { heads: Heads::new(8, 8, 32), ..Llama::ALIGNED };
     let case = Case::new("timed", llama.program()).shaped(1, 512);
     let simulated = strict(Chip::M4, Form::Fused);
     let plan = simulated.plan(&case.program, &case.workload(Some(ADAMW))).unwrap();

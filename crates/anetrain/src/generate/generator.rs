@@ -106,8 +106,7 @@ impl<'a> Generator<'a> {
 
     /// The most tokens that the model can attend to.
     pub fn context(&self) -> usize {
-        let config = self.model.config();
-        config.context.min(config.features.sliding_window.unwrap_or(usize::MAX))
+        self.model.config().context
     }
 
     /// Continues `prompt`. If the model has to load, its cache holds `least_capacity` tokens.
@@ -128,7 +127,9 @@ impl<'a> Generator<'a> {
         if capacity < request.longest() {
             self.loaded = None;
             let wanted = request.longest().max(least_capacity).max(2 * capacity);
-            self.loaded = Some(self.load(wanted.min(request.context))?);
+            let wanted = wanted.min(self.model.config().context_for(request.longest()));
+            self.program = self.model.clone().for_length(wanted).program()?;
+            self.loaded = Some(self.load(wanted)?);
             prefill = self.load_prefill(prompt.len())?;
         }
         let sequence = self.loaded.as_mut().expect("it was just loaded");

@@ -5,7 +5,7 @@ use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
 use std::path::{Path, PathBuf};
 
 use anetrain_formats::hugging_face::{self, CONFIG, INDEX, WEIGHTS};
-use anetrain_formats::is_plain_name;
+use anetrain_formats::{PROCESSOR_FILES, is_plain_name};
 
 use super::cache::{Cache, Snapshot};
 use super::client::Client;
@@ -141,7 +141,11 @@ fn download(
     if part != Part::Tokenizer {
         // A model that we cannot run is refused before anything large is downloaded.
         client.get(&snapshot, CONFIG)?;
-        hugging_face::read_config(&snapshot.folder().join(CONFIG)).map_err(Error::download)?;
+        let config =
+            hugging_face::read_config(&snapshot.folder().join(CONFIG)).map_err(Error::download)?;
+        for name in PROCESSOR_FILES.into_iter().filter(|_| config.outer_type().is_some()) {
+            client.get_if_any(&snapshot, name)?;
+        }
     }
     for name in SMALL_FILES {
         client.get_if_any(&snapshot, name)?;

@@ -1,9 +1,9 @@
 //! Which of a run's settings a resume may change.
 
-use anetrain_models::Lora;
+use anetrain_models::{Config, Lora};
 use serde_json::Value;
 
-use super::settings::{flag, target_names};
+use super::settings::flag;
 use super::table::{OnResume, Settings, TrainOptions};
 use crate::{Error, Result};
 
@@ -13,14 +13,16 @@ impl Settings {
     pub fn resumed(
         &self,
         options: &TrainOptions,
+        config: &Config,
         rows: usize,
         ranks: usize,
     ) -> Result<(Self, Vec<String>)> {
         let mut resumed = self.clone();
         resumed.take(options, ranks);
         if !options.lora_targets.is_empty() {
-            let named = Lora::new(1, None, &options.lora_targets).map_err(Error::options)?;
-            resumed.lora_targets = target_names(&named);
+            let named =
+                Lora::new(1, None, &options.lora_targets, config).map_err(Error::options)?;
+            resumed.lora_targets = named.targets;
         }
         let (saved, mut changes, mut is_fixed) = (self.by_name(), Vec::new(), false);
         for (name, now) in &resumed.by_name() {

@@ -35,8 +35,8 @@ impl Settings {
             ..Self::default()
         };
         settings.take(options, ranks);
-        if let Some(lora) = settings.lora()? {
-            (settings.lora_alpha, settings.lora_targets) = (Some(lora.alpha), target_names(&lora));
+        if let Some(lora) = settings.lora(model)? {
+            (settings.lora_alpha, settings.lora_targets) = (Some(lora.alpha), lora.targets);
         }
         if options.steps.is_some() && options.epochs.is_some() {
             return Err(Error::options("give --steps or --epochs, not both"));
@@ -53,13 +53,15 @@ impl Settings {
         self.data = with_absolute_template(&options.data).or(self.data.clone());
     }
 
-    fn lora(&self) -> Result<Option<Lora>> {
+    fn lora(&self, model: &StoredModel) -> Result<Option<Lora>> {
         let Self { lora_rank: rank, lora_alpha: alpha, lora_targets: targets, .. } = self;
         if rank.is_none() && (alpha.is_some() || !targets.is_empty()) {
             let rule = "--lora-alpha and --lora-targets need --lora-rank, such as 8";
             return Err(Error::options(rule));
         }
-        rank.map(|rank| Lora::new(rank, *alpha, targets)).transpose().map_err(Error::options)
+        rank.map(|rank| Lora::new(rank, *alpha, targets, model.config()))
+            .transpose()
+            .map_err(Error::options)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -90,10 +92,9 @@ impl Settings {
     /// The model as the run trains it: whole, or frozen under an adapter. Any int8 scales are
     /// stand-ins until the run has calibrated.
     pub fn trainee(&self, model: &StoredModel) -> Result<StoredModel> {
-        model.config().check_length(self.seq)?;
         let scales = || model.scales.clone().unwrap_or_else(|| Scales::nominal(model.config()));
-        let model = model.clone().with_int8(self.qat.map(|_| scales()));
-        Ok(match self.lora()? {
+        let model = model.clone().for_length(self.seq).with_int8(self.qat.map(|_| scales()));
+        Ok(match self.lora(&model)? {
             Some(lora) => model.with_lora(lora.with_tokens(&self.lora_tokens))?,
             None => model.merged(),
         })
@@ -139,10 +140,6 @@ impl Settings {
         all.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|a| !a.is_empty()));
         all
     }
-}
-
-pub(super) fn target_names(lora: &Lora) -> Vec<String> {
-    lora.target_names().into_iter().map(String::from).collect()
 }
 
 pub(super) fn flag(name: &str) -> String {

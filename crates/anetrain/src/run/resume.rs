@@ -36,7 +36,8 @@ impl Earlier {
         if record.is_from_first_release() {
             record.settings.take_fields(job.options);
         }
-        let (settings, changes) = record.settings.resumed(job.options, rows, ranks.size())?;
+        let (settings, changes) =
+            record.settings.resumed(job.options, job.model.stored.config(), rows, ranks.size())?;
         // Settings decide which calls a rank makes, so this comes before anything acts on them.
         ranks.agree(&settings.shared_by_ranks())?;
         record.settings = settings;

@@ -48,7 +48,7 @@ impl Blocking {
     }
 }
 
-/// Query `t` sees keys `starts[t] ..= offset + t`, as far as there are keys.
+/// Query `t` sees keys `starts[t] ..= offset + t`, as far as there are keys and the window reaches.
 #[derive(Clone, Copy)]
 pub(crate) struct Attention<'a> {
     pub(crate) q: Panels,
@@ -79,6 +79,12 @@ impl Attention<'_> {
         (self.heads.size as f32).sqrt().recip()
     }
 
+    /// It never falls from one query to the next. A spare query past the last key still sees that key.
+    fn first_key(&self, query: usize) -> usize {
+        let last = (self.offset + query).min(self.k.rows - 1);
+        (self.starts[query] as usize).max(last - self.heads.reach(last))
+    }
+
     fn head<S: Simd>(&self, matrix: Panels, rows: &Range<usize>, head: usize) -> Panels {
         matrix.block::<S>(rows.clone(), head * self.heads.size..(head + 1) * self.heads.size)
     }
@@ -86,7 +92,7 @@ impl Attention<'_> {
     fn block<S: Simd>(&self, head: usize, index: usize) -> Block {
         let first = index * self.blocking.queries;
         let queries = first..self.q.rows.min(first + self.blocking.queries);
-        let start = self.starts[first] as usize / S::LANES * S::LANES;
+        let start = self.first_key(first) / S::LANES * S::LANES;
         let keys = start..self.k.rows.min(self.offset + queries.end);
         let [k, v] = [self.k, self.v].map(|x| self.head::<S>(x, &keys, head / self.heads.group()));
         Block { q: self.head::<S>(self.q, &queries, head), k, v, queries, keys }
@@ -101,7 +107,8 @@ impl Attention<'_> {
         vectorized!(S, {
             for panel in 0..scores.panels::<S>() {
                 let query = block.queries.start + panel * S::LANES;
-                let starts = &self.starts[query..query + S::LANES];
+                let starts: [f32; MAX_LANES] =
+                    std::array::from_fn(|lane| self.first_key(query + lane % S::LANES) as f32);
                 let first = S::load(starts.as_ptr());
                 let last = S::splat((self.offset + query) as f32) + S::load(counting.as_ptr());
                 // Every lane sees the keys between these two ranges.

@@ -4,8 +4,12 @@
 
 use std::ops::Range;
 
+use anetrain_ir::Program;
+
+use super::elementwise::sigmoid;
 use super::embedding::{gather, scatter_add};
 use super::rows::{dot, exponentiate, scale_rows};
+use crate::model::LoadedModel;
 use anetrain_kernels::Panels;
 use anetrain_kernels::pool::{Pool, share};
 use anetrain_kernels::product::{parallel, serial};
@@ -26,19 +30,22 @@ const TOTAL: usize = 2;
 const WEIGHT: usize = 3;
 
 /// The widths of the matrices of a [`Chunk`].
-fn widths((vocabulary, width): (usize, usize), token_rows: usize) -> [usize; 6] {
-    [width, vocabulary, vocabulary.div_ceil(BLOCK), vocabulary.div_ceil(BLOCK), 4, token_rows]
+fn widths(program: &Program, is_backward: bool) -> [usize; 7] {
+    let (vocabulary, blocks) = (program.vocabulary(), program.vocabulary().div_ceil(BLOCK));
+    let token_rows = if is_backward { program.token_row_ids().len() } else { 0 };
+    let slopes = if is_backward && program.logit_cap.is_some() { vocabulary } else { 0 };
+    [program.width(), vocabulary, blocks, blocks, 4, token_rows, slopes]
 }
 
-/// The floats that [`classify`] needs for a table of this shape, with so many token rows.
+/// The floats that [`classify`] needs.
 pub(crate) fn workspace(
+    program: &Program,
+    is_backward: bool,
     tokens: usize,
-    table: (usize, usize),
-    token_rows: usize,
     lanes: usize,
 ) -> usize {
     let floats = |columns| Panels::floats(tokens.min(CHUNK), columns, lanes);
-    widths(table, token_rows).map(floats).iter().sum()
+    widths(program, is_backward).map(floats).iter().sum()
 }
 
 /// What the backward pass needs, and where its gradients go.
@@ -46,16 +53,15 @@ pub(crate) struct Backward<'a> {
     /// By token: what its loss is multiplied by.
     pub(crate) weights: &'a [f32],
     pub(crate) d_hidden: Option<Panels>,
-    /// The classifier's gradient, and whether it holds anything to add to.
+    /// The classifier's gradient, and whether it holds anything to add to. If the program has token
+    /// rows, it has only those.
     pub(crate) d_table: Option<(Panels, bool)>,
-    /// If there are any, `d_table` has only the rows of these ids.
-    pub(crate) token_rows: &'a [u32],
 }
 
 /// Writes the log-probability of the target of each token in `trained`, whose targets are `targets`.
 /// Returns the sum of the squares of the classifier's gradient, if that was written.
 pub(crate) unsafe fn classify<S: Simd>(
-    pool: &Pool,
+    LoadedModel { pool, program, .. }: &LoadedModel,
     [hidden, table]: [Panels; 2],
     (trained, targets): (&[u32], &[u32]),
     backward: Option<Backward<'_>>,
@@ -67,13 +73,13 @@ pub(crate) unsafe fn classify<S: Simd>(
     }
     let mut squares = None;
     let chunks = trained.len().div_ceil(CHUNK);
-    let token_rows = backward.as_ref().map_or(&[][..], |backward| backward.token_rows);
+    let (token_rows, widths) = (program.token_row_ids(), widths(program, backward.is_some()));
     for index in 0..chunks {
         let range = share(trained.len(), S::LANES, chunks, index);
-        let chunk = Chunk::new::<S>(workspace, &targets[range.clone()], table, token_rows.len());
+        let chunk = Chunk::new::<S>(workspace, &targets[range.clone()], widths);
         let tokens = || trained[range.clone()].iter().map(|&token| token as usize);
         gather::<S>(pool, hidden, &trained[range.clone()], chunk.hidden);
-        chunk.softmax::<S>(pool, table);
+        chunk.softmax::<S>(pool, table, program.logit_cap);
         for (row, token) in tokens().enumerate() {
             let of = |column| f64::from(*chunk.per_token.element::<S>(row, column));
             log_probabilities[token] = of(TARGET_LOGIT) - of(LARGEST_LOGIT) - of(TOTAL).ln();
@@ -109,23 +115,18 @@ struct Chunk<'a> {
     per_token: Panels,
     /// The columns of `logits` that belong to token rows.
     picked: Panels,
+    /// The slope of the cap at each logit. It has no columns unless a backward pass needs it.
+    slopes: Panels,
 }
 
 impl<'a> Chunk<'a> {
-    fn new<S: Simd>(
-        mut workspace: *mut f32,
-        targets: &'a [u32],
-        table: Panels,
-        token_rows: usize,
-    ) -> Self {
-        let [hidden, logits, maxima, sums, per_token, picked] =
-            widths((table.rows, table.columns), token_rows).map(|columns| {
-                let matrix = Panels::new(workspace, targets.len(), columns, S::LANES);
-                workspace =
-                    workspace.wrapping_add(Panels::floats(targets.len(), columns, S::LANES));
-                matrix
-            });
-        Self { targets, hidden, logits, maxima, sums, per_token, picked }
+    fn new<S: Simd>(mut workspace: *mut f32, targets: &'a [u32], widths: [usize; 7]) -> Self {
+        let [hidden, logits, maxima, sums, per_token, picked, slopes] = widths.map(|columns| {
+            let matrix = Panels::new(workspace, targets.len(), columns, S::LANES);
+            workspace = workspace.wrapping_add(Panels::floats(targets.len(), columns, S::LANES));
+            matrix
+        });
+        Self { targets, hidden, logits, maxima, sums, per_token, picked, slopes }
     }
 
     /// The columns of the logits for these ids, side by side.
@@ -151,13 +152,33 @@ impl<'a> Chunk<'a> {
             .map(|(token, id)| (token, self.logits.element::<S>(token, id)))
     }
 
+    /// Turns each logit of a block into `cap · tanh(logit / cap)`.
+    unsafe fn cap<S: Simd>(&self, block: usize, cap: f32) {
+        vectorized!(S, {
+            let (one, two) = (S::splat(1.0), S::splat(2.0));
+            for panel in 0..self.logits.panels::<S>() {
+                for id in self.ids(block) {
+                    let tanh =
+                        two * sigmoid(self.logits.load::<S>(panel, id) * S::splat(2.0 / cap)) - one;
+                    self.logits.store(panel, id, tanh * S::splat(cap));
+                    if self.slopes.columns > 0 {
+                        self.slopes.store(panel, id, one - tanh * tanh);
+                    }
+                }
+            }
+        });
+    }
+
     /// Leaves in `logits` each logit's term: its exponential, less the largest in its block.
-    unsafe fn softmax<S: Simd>(&self, pool: &Pool, table: Panels) {
+    unsafe fn softmax<S: Simd>(&self, pool: &Pool, table: Panels, cap: Option<f32>) {
         let product =
             Product { transpose_b: true, ..Product::new(self.hidden, table, self.logits) };
         pool.run(self.maxima.columns, |block, _| {
             let part = product.block::<S>(0..self.targets.len(), self.ids(block), 0..table.columns);
             serial::<S>(&part);
+            if let Some(cap) = cap {
+                self.cap::<S>(block, cap);
+            }
             for (token, logit) in self.targets_in::<S>(block) {
                 *self.per_token.element::<S>(token, TARGET_LOGIT) = *logit;
             }
@@ -199,6 +220,14 @@ impl<'a> Chunk<'a> {
                 }
             });
             self.targets_in::<S>(block).for_each(|(token, logit)| *logit -= *weight(token));
+            vectorized!(S, {
+                for panel in 0..terms.panels::<S>() {
+                    for id in self.ids(block).take(self.slopes.columns) {
+                        let slope = self.slopes.load::<S>(panel, id);
+                        self.logits.store(panel, id, self.logits.load::<S>(panel, id) * slope);
+                    }
+                }
+            });
         });
     }
 }

@@ -1,5 +1,6 @@
 //! Ops that treat each element alone. Any result may be in the place of any operand of its shape.
 
+use anetrain_ir::Activation;
 use anetrain_ir::int8::round_half_away;
 
 use anetrain_kernels::Panels;
@@ -15,8 +16,14 @@ pub(crate) enum Elementwise {
     Scale(f32),
     /// The second operand is a vector, with an element for each column.
     AddBias,
+    /// The second operand is a vector of one element.
+    ScaleBy,
     Glu,
-    SwiGlu,
+    /// If `gated`, the second operand multiplies the result.
+    Activate {
+        activation: Activation,
+        gated: bool,
+    },
     /// The second operand is a vector of one element.
     FakeQuant,
 }
@@ -57,7 +64,11 @@ pub(crate) unsafe fn map<S: Simd>(
         Elementwise::Scale(factor) => write!(|panel, column, x| x * S::splat(factor)),
         Elementwise::AddBias => write!(|panel, column, x| x + S::splat(*b.element::<S>(column, 0))),
         Elementwise::Glu => write!(|panel, column, x| x * sigmoid(b.load::<S>(panel, column))),
-        Elementwise::SwiGlu => write!(|panel, column, x| x * sigmoid(x) * b.load(panel, column)),
+        Elementwise::ScaleBy => write!(|panel, column, x| x * S::splat(*b.element::<S>(0, 0))),
+        Elementwise::Activate { activation, gated } => write!(|panel, column, x| {
+            let activated = x * sigmoid(logit_and_slope(activation, x).0);
+            if gated { activated * b.load(panel, column) } else { activated }
+        }),
         Elementwise::FakeQuant => {
             let scale = *b.data;
             let inverse = round_half_away(1.0 / scale);
@@ -66,22 +77,41 @@ pub(crate) unsafe fn map<S: Simd>(
     }
 }
 
-pub(crate) unsafe fn swiglu_grad<S: Simd>(
+/// `up` is the operand that multiplied the activation, and the place for its gradient.
+pub(crate) unsafe fn activation_grad<S: Simd>(
     pool: &Pool,
-    [dy, gate, up]: [Panels; 3],
-    [d_gate, d_up]: [Panels; 2],
+    activation: Activation,
+    [dy, x, dx]: [Panels; 3],
+    up: Option<[Panels; 2]>,
 ) {
     each_vector!(pool, dy, |panel, column| {
-        let (gate, up) = (gate.load::<S>(panel, column), up.load::<S>(panel, column));
-        let (open, one) = (sigmoid(gate), S::splat(1.0));
+        let (x, one) = (x.load::<S>(panel, column), S::splat(1.0));
+        let (logit, slope) = logit_and_slope(activation, x);
+        let open = sigmoid(logit);
         let passed = dy.load::<S>(panel, column) * open;
-        d_gate.store(panel, column, passed * up * gate.mul_add(one - open, one));
-        d_up.store(panel, column, passed * gate)
+        let through_up = up.map_or(passed, |[up, _]| passed * up.load(panel, column));
+        dx.store(panel, column, through_up * (x * slope).mul_add(one - open, one));
+        if let Some([_, d_up]) = up {
+            d_up.store(panel, column, passed * x);
+        }
     });
 }
 
+/// What an activation takes the sigmoid of, and the slope of that in `x`.
 #[inline(always)]
-fn sigmoid<S: Simd>(x: S) -> S {
+fn logit_and_slope<S: Simd>(activation: Activation, x: S) -> (S, S) {
+    match activation {
+        Activation::Silu => (x, S::splat(1.0)),
+        Activation::Gelu => {
+            let [linear, cubic] = Activation::GELU_TERMS;
+            let (linear, bend) = (S::splat(linear), x * x * S::splat(cubic));
+            (x * (linear + bend), bend.mul_add(S::splat(3.0), linear))
+        }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(x: S) -> S {
     S::splat(1.0) / (S::splat(1.0) + (S::zero() - x).exp())
 }
 

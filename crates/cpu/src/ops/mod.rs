@@ -5,6 +5,8 @@
 
 pub(crate) mod attention;
 pub(crate) mod classifier;
+pub(crate) mod conv;
+pub(crate) mod delta_rule;
 pub(crate) mod elementwise;
 pub(crate) mod embedding;
 pub(crate) mod norm;

@@ -80,11 +80,16 @@ pub(crate) fn angles(rotation: &Rotation, position: u32, out: &mut [f32]) {
 }
 
 /// `out` may be `x`.
-pub(crate) unsafe fn rotate(x: Panels, angles: Panels, inverse: bool, out: Panels) {
+pub(crate) unsafe fn rotate(
+    x: Panels,
+    angles: Panels,
+    (head_size, inverse): (usize, bool),
+    out: Panels,
+) {
     x.data.copy_to(out.data, x.rows);
     let (cosines, sines) = angles.as_slice().split_at(angles.rows / 2);
     let direction = if inverse { -1.0 } else { 1.0 };
-    for head in out.as_slice().chunks_mut(angles.rows) {
+    for head in out.as_slice().chunks_mut(head_size) {
         let (lows, highs) = head.split_at_mut(cosines.len());
         for ((a, b), (cos, sin)) in lows.iter_mut().zip(highs).zip(cosines.iter().zip(sines)) {
             let sin = sin * direction;
@@ -93,7 +98,7 @@ pub(crate) unsafe fn rotate(x: Panels, angles: Panels, inverse: bool, out: Panel
     }
 }
 
-/// Attends to every row of `k` and `v`, whose spare rows are finite. Each thread has `room`
+/// Attends to the rows of `k` and `v` within the window. Their spare rows are finite. Each thread has `room`
 /// floats of the workspace: enough for a vector of scores and a panel of one head.
 pub(crate) unsafe fn attention<S: Simd>(
     pool: &Pool,
@@ -102,14 +107,18 @@ pub(crate) unsafe fn attention<S: Simd>(
     (workspace, room): (Panels, usize),
     out: Panels,
 ) {
-    let (keys, size, q) = (k.rows, heads.size, &*q.as_slice());
+    let (size, q, first) = (heads.size, &*q.as_slice(), k.rows - 1 - heads.reach(k.rows - 1));
+    // Whole panels are read, so a few keys before the window are masked.
+    let rows = first / S::LANES * S::LANES..k.rows;
+    let (keys, too_early) = (rows.len(), first - rows.start);
     pool.run(heads.query, |head, worker| {
         let shared = head / heads.group() * size;
-        let [k, v] = [k, v].map(|x| x.block::<S>(0..keys, shared..shared + size));
+        let [k, v] = [k, v].map(|x| x.block::<S>(rows.clone(), shared..shared + size));
         let scores = Panels::new(workspace.shifted(worker * room).data, keys, 1, S::LANES);
         apply::<S>(k, &q[head * size..][..size], (size as f32).sqrt().recip(), None, scores);
         let panels = scores.panels::<S>();
         Panels { rows: panels * S::LANES, ..scores }.as_slice()[keys..].fill(f32::NEG_INFINITY);
+        scores.as_slice()[..too_early].fill(f32::NEG_INFINITY);
         let sums = Panels::new(scores.vector::<S>(panels, 0), S::LANES, size, S::LANES);
         sums.clear::<S>();
         vectorized!(S, {

@@ -32,7 +32,7 @@ pub(crate) unsafe fn rotate<S: Simd>(
     pool: &Pool,
     x: Panels,
     angles: Panels,
-    inverse: bool,
+    (head_size, inverse): (usize, bool),
     out: Panels,
 ) {
     let pairs = angles.columns / 2;
@@ -40,7 +40,7 @@ pub(crate) unsafe fn rotate<S: Simd>(
         vectorized!(S, {
             let direction = S::splat(if inverse { -1.0 } else { 1.0 });
             for panel in panels {
-                for head in (0..x.columns).step_by(2 * pairs) {
+                for head in (0..x.columns).step_by(head_size) {
                     for pair in 0..pairs {
                         let cos = angles.load::<S>(panel, pair);
                         let sin = angles.load::<S>(panel, pairs + pair) * direction;
@@ -48,6 +48,9 @@ pub(crate) unsafe fn rotate<S: Simd>(
                         let (a, b) = (x.load::<S>(panel, low), x.load::<S>(panel, high));
                         out.store(panel, low, a * cos - b * sin);
                         out.store(panel, high, b * cos + a * sin);
+                    }
+                    for column in head + 2 * pairs..head + head_size {
+                        out.store(panel, column, x.load::<S>(panel, column));
                     }
                 }
             }

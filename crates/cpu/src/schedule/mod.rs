@@ -6,7 +6,9 @@ mod place;
 mod unroll;
 
 pub(crate) use anetrain_ir::ValueId;
-use anetrain_ir::{Error, Heads, ParamId, Program, Result, Rotation, Schedule, Type};
+use anetrain_ir::{
+    Activation, DeltaHeads, Error, Heads, ParamId, Program, Result, Rotation, Schedule, Type,
+};
 use anetrain_kernels::Panels;
 
 use crate::ops::attention::Blocking;
@@ -29,10 +31,14 @@ pub(crate) enum Kernel {
     NormInputGrad { epsilon: f32 },
     NormGainGrad { epsilon: f32 },
     SumTokens,
-    Rope { inverse: bool },
+    Rope { head_size: usize, inverse: bool },
     Attention(Heads),
     AttentionGrad(Heads),
-    SwiGluGrad,
+    ActivationGrad(Activation),
+    Conv { reversed: bool },
+    ConvWeightGrad,
+    DeltaRule(DeltaHeads),
+    DeltaRuleGrad(DeltaHeads),
 }
 
 /// The settings of `factor · op(a) · op(b)`.

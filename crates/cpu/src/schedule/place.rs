@@ -5,7 +5,7 @@ use std::ops::Range;
 use anetrain_ir::Program;
 
 use super::{Action, Home, Kernel, Sizes, Step, Unrolled, ValueId, floats, whole_lines};
-use crate::ops::{classifier, norm};
+use crate::ops::{classifier, delta_rule, norm};
 
 /// Hands out the lowest gap that fits, which keeps reusing memory that is still cached.
 #[derive(Default)]
@@ -37,12 +37,14 @@ impl Step {
         let Action::Compute(kernel) = &self.action else { return &[] };
         let operands = &self.operands[..];
         match kernel {
-            Kernel::Map(_) | Kernel::NormInputGrad { .. } | Kernel::SwiGluGrad => operands,
+            Kernel::Map(_) | Kernel::NormInputGrad { .. } | Kernel::ActivationGrad(_) => operands,
             Kernel::Norm { .. } | Kernel::Rope { .. } => &operands[..1],
             Kernel::Product(_) if !operands[2..].iter().any(|id| operands[..2].contains(id)) => {
                 &operands[2..]
             }
             Kernel::Product(_) | Kernel::Attention(_) | Kernel::AttentionGrad(_) => &[],
+            Kernel::Conv { .. } | Kernel::ConvWeightGrad => &[],
+            Kernel::DeltaRule(_) | Kernel::DeltaRuleGrad(_) => &[],
             Kernel::Embed | Kernel::Angles(_) | Kernel::NormGainGrad { .. } | Kernel::SumTokens => {
                 &[]
             }
@@ -103,13 +105,10 @@ impl Unrolled {
     /// The floats that a step needs for itself.
     fn workspace(&self, program: &Program, step: &Step, sizes: Sizes) -> usize {
         let Sizes { tokens, threads, lanes, .. } = sizes;
-        let table = (program.vocabulary(), program.width());
         let kernel = match &step.action {
             Action::Compute(kernel) => kernel,
-            Action::Score => return classifier::workspace(tokens, table, 0, lanes),
-            Action::ScoreGrad => {
-                return classifier::workspace(tokens, table, program.token_row_ids().len(), lanes);
-            }
+            Action::Score => return classifier::workspace(program, false, tokens, lanes),
+            Action::ScoreGrad => return classifier::workspace(program, true, tokens, lanes),
             Action::Accumulate(_) | Action::AccumulateProduct(..) => return 0,
             Action::AccumulateRows(_) | Action::Finish(_) | Action::Phase(_) => return 0,
         };
@@ -123,7 +122,10 @@ impl Unrolled {
             Kernel::AttentionGrad(heads) => {
                 sizes.blocking(heads).backward_workspace(heads, tokens, lanes)
             }
-            Kernel::Embed | Kernel::Map(_) | Kernel::SwiGluGrad | Kernel::Product(_) => 0,
+            Kernel::DeltaRule(heads) => delta_rule::workspace(heads, tokens, threads, false),
+            Kernel::DeltaRuleGrad(heads) => delta_rule::workspace(heads, tokens, threads, true),
+            Kernel::Conv { .. } | Kernel::ConvWeightGrad => 0,
+            Kernel::Embed | Kernel::Map(_) | Kernel::ActivationGrad(_) | Kernel::Product(_) => 0,
             Kernel::Norm { .. } | Kernel::NormInputGrad { .. } => 0,
             Kernel::Angles(_) | Kernel::Rope { .. } => 0,
         }

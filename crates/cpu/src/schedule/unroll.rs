@@ -28,7 +28,10 @@ pub(super) fn unroll(program: &Program, schedule: &Schedule) -> Unrolled {
                 step.results.iter().zip(results).for_each(|(&old, new)| renamed[old] = new);
                 continue;
             }
-            ir::Action::Embed => (Action::Compute(Kernel::Embed), Some("forward")),
+            ir::Action::Embed => (
+                Action::Compute(Kernel::Embed),
+                unroller.unrolled.steps.is_empty().then_some("forward"),
+            ),
             ir::Action::Score => (Action::Score, Some("classifier")),
             ir::Action::ScoreGrad => (Action::ScoreGrad, Some("classifier")),
             ir::Action::EmbedGrad(param) => (Action::AccumulateRows(param), None),
@@ -101,7 +104,7 @@ impl Unroller {
         if let Some(&(_, id)) = self.angles.iter().find(|(known, _)| known == rotation) {
             return id;
         }
-        let ty = Type::Activation(rotation.head_size());
+        let ty = Type::Activation(2 * rotation.pairs());
         let id = self.push(Action::Compute(Kernel::Angles(rotation.clone())), vec![], &[ty])[0];
         self.angles.push((rotation.clone(), id));
         id
@@ -131,6 +134,7 @@ fn kernel(op: &Op) -> Option<Kernel> {
         Op::Add(..) => Kernel::Map(Elementwise::Add),
         Op::Mul(..) => Kernel::Map(Elementwise::Mul),
         Op::Scale { factor, .. } => Kernel::Map(Elementwise::Scale(factor)),
+        Op::ScaleBy { .. } => Kernel::Map(Elementwise::ScaleBy),
         Op::AddBias { .. } => Kernel::Map(Elementwise::AddBias),
         Op::Glu { .. } => Kernel::Map(Elementwise::Glu),
         Op::FakeQuant { .. } => Kernel::Map(Elementwise::FakeQuant),
@@ -141,9 +145,15 @@ fn kernel(op: &Op) -> Option<Kernel> {
         Op::RmsNormInputGrad { epsilon, .. } => Kernel::NormInputGrad { epsilon },
         Op::RmsNormGainGrad { epsilon, .. } => Kernel::NormGainGrad { epsilon },
         Op::SumTokens(..) => Kernel::SumTokens,
-        Op::Rope { inverse, .. } => Kernel::Rope { inverse },
+        Op::Rope { ref rotation, inverse, .. } => {
+            Kernel::Rope { head_size: rotation.head_size, inverse }
+        }
         Op::Attention { heads, .. } => Kernel::Attention(heads),
         Op::AttentionGrad { heads, .. } => Kernel::AttentionGrad(heads),
+        Op::Conv { reversed, .. } => Kernel::Conv { reversed },
+        Op::ConvWeightGrad { .. } => Kernel::ConvWeightGrad,
+        Op::DeltaRule { heads, .. } => Kernel::DeltaRule(heads),
+        Op::DeltaRuleGrad { heads, .. } => Kernel::DeltaRuleGrad(heads),
         Op::Fused { .. } | Op::FusedGrad { .. } => return fused_kernel(op),
     })
 }
@@ -151,14 +161,17 @@ fn kernel(op: &Op) -> Option<Kernel> {
 /// A fused op that is not listed here runs as its decomposition.
 fn fused_kernel(op: &Op) -> Option<Kernel> {
     Some(match *op {
-        Op::Fused { kind: Fused::SwiGlu, .. } => Kernel::Map(Elementwise::SwiGlu),
-        Op::FusedGrad { kind: Fused::SwiGlu, .. } => Kernel::SwiGluGrad,
         Op::Fused { kind: Fused::Gemm { transpose_a, transpose_b, factor }, .. } => {
             Kernel::Product(Orientation { transpose_a, transpose_b, factor })
         }
         Op::Fused { kind: Fused::RmsNormInputGradPlus { epsilon }, .. } => {
             Kernel::NormInputGrad { epsilon }
         }
+        Op::Fused { kind, ref operands } => Kernel::Map(Elementwise::Activate {
+            activation: kind.activation()?,
+            gated: operands.len() == 2,
+        }),
+        Op::FusedGrad { kind, .. } => Kernel::ActivationGrad(kind.activation()?),
         _ => return None,
     })
 }

@@ -63,7 +63,7 @@ fn gradients_match_the_interpreter_across_blocks_chunks_and_threads() {
         width: 24,
         hidden: 40,
         layers: 1,
-        heads: Heads { query: 3, key_value: 1, size: 6 },
+        heads: Heads::new(3, 1, 6),
         vocabulary: 401,
         ..Llama::ODD
     };

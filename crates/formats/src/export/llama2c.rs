@@ -36,18 +36,20 @@ pub fn llama2c(model: &StoredModel, out: &Path) -> Result<()> {
 
 /// The format stores sizes only. Everything else is fixed in `run.c`.
 fn misfits(config: &Config) -> Vec<String> {
-    let Features { qkv_bias, output_bias, ffn_bias, head_norms, sliding_window } = config.features;
+    let Features { qkv_bias, output_bias, ffn_bias, head_norms, .. } = config.features;
+    let is_llama = matches!(config.family.gguf, "llama" | "qwen2" | "qwen3");
     let (heads, base, epsilon) = (config.heads, config.rope.base, config.epsilon);
     let head_size =
         format!("a `head_dim` of {} where the format implies width / heads", heads.size);
     let checks = [
+        (!is_llama, format!("the layers of {}", config.family.model_type)),
         (qkv_bias || output_bias || ffn_bias, "biases".into()),
         (head_norms, "q/k norms".into()),
         (heads.query * heads.size != config.width, head_size),
         (base != 10_000.0, format!("a RoPE base (`rope_theta`) of {base} in place of 10000")),
         (config.rope.scaling != RopeScaling::None, "RoPE scaling".into()),
         (epsilon != 1e-5, format!("an `rms_norm_eps` of {epsilon:e} in place of 1e-5")),
-        (sliding_window.is_some_and(|window| window < config.context), "a sliding window".into()),
+        (config.window().is_some(), "a sliding window".into()),
     ];
     checks.into_iter().filter_map(|(fails, cause)| fails.then_some(cause)).collect()
 }
@@ -80,7 +82,7 @@ fn write_rope_tables(model: &StoredModel, output: &mut Output) -> Result<()> {
         return Ok(output.put(&tables.source.bytes(tables.offset, 4 * tables.elements())?)?);
     }
     let config = model.config();
-    let rotation = config.rope.rotation(config.heads.size);
+    let rotation = config.rope.rotation(config.heads.size, 0);
     for cosines in [true, false] {
         for position in 0..config.context as u32 {
             for pair in 0..rotation.frequencies.len() {

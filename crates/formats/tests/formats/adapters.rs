@@ -9,13 +9,13 @@ use anetrain_ir::{Param, ParamId, Weights};
 use anetrain_models::{EMBEDDING, Lora};
 use serde_json::{Value, json};
 
-use crate::fixture::{Fixture, WEIGHTS, fails, logits, values};
+use crate::fixture::{Fixture, WEIGHTS, all_linears, fails, logits, values};
 
 const SETTINGS: &str = "adapter/adapter_config.json";
 const FINGERPRINT: &str = "adapter/base_fingerprint.json";
 
 fn lora(tokens: &[u32]) -> Lora {
-    Lora::new(4, Some(64.0), &[]).unwrap().with_tokens(tokens)
+    all_linears(4, Some(64.0)).with_tokens(tokens)
 }
 
 /// Saves `adapter` as if training had moved all that trains.

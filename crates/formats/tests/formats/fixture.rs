@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anetrain_formats::{Error, Result, StoredModel};
 use anetrain_ir::{Device, Reference};
-use anetrain_models::{Config, Lora};
+use anetrain_models::{Config, Lora, preset};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
@@ -14,6 +14,11 @@ use serde_json::Value;
 pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
 pub const WEIGHTS: &str = "base/model.safetensors";
+
+/// An adapter for any Llama.
+pub fn all_linears(rank: usize, alpha: Option<f32>) -> Lora {
+    Lora::new(rank, alpha, &[], &preset("tiny").unwrap()).unwrap()
+}
 
 /// Holds `base`, a Hugging Face folder that also fits llama2.c's format.
 pub struct Fixture(tempfile::TempDir);
@@ -41,7 +46,7 @@ impl Fixture {
 
     /// Saves `adapter`, at rank 4 and alpha 64 and with every factor nonzero.
     pub fn save_adapter(&self, base: StoredModel) {
-        let model = base.with_lora(Lora::new(4, Some(64.0), &[]).unwrap()).unwrap();
+        let model = base.with_lora(all_linears(4, Some(64.0))).unwrap();
         let program = model.program().unwrap();
         let wave = |count| (0..count).map(|i| (i as f32).cos() / 10.0).collect();
         let weights: Vec<Vec<f32>> = program.params.iter().map(|p| wave(p.elements())).collect();

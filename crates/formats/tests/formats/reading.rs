@@ -2,10 +2,12 @@ use std::fs;
 
 use anetrain_formats::{StoredModel, export};
 use anetrain_ir::Type;
-use anetrain_models::{CLASSIFIER, CustomLayer, EMBEDDING, FINAL_NORM, Init, Lora, Scales};
+use anetrain_models::{CLASSIFIER, CustomLayer, EMBEDDING, FINAL_NORM, Init, Scales};
 use serde_json::json;
 
-use crate::fixture::{Fixture, Tensors, WEIGHTS, fails, logits, maderix, open, values};
+use crate::fixture::{
+    Fixture, Tensors, WEIGHTS, all_linears, fails, logits, maderix, open, values,
+};
 
 #[test]
 fn a_name_that_is_no_model_never_starts_from_random_weights() {
@@ -99,7 +101,7 @@ fn an_adapter_gives_the_same_logits_reloaded_and_merged() {
     };
     let [merged, unadapted] = [adapted.clone().merged(), base].each_ref().map(distance);
     assert!(merged < 1e-6 && unadapted > 0.01, "{merged} and {unadapted}");
-    fails(adapted.with_lora(Lora::new(8, None, &[]).unwrap()), &["--lora-rank 4 --lora-alpha 64"]);
+    fails(adapted.with_lora(all_linears(8, None)), &["--lora-rank 4 --lora-alpha 64"]);
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! Growing the tables, and finding the rows that were never trained.
 
 use anetrain_formats::{Float, StoredModel, export};
-use anetrain_models::{CLASSIFIER, EMBEDDING, Lora};
+use anetrain_models::{CLASSIFIER, EMBEDDING};
 
-use crate::fixture::{Fixture, WEIGHTS, fails, values};
+use crate::fixture::{Fixture, WEIGHTS, all_linears, fails, values};
 
 const WIDTH: usize = 16;
 
@@ -69,7 +69,7 @@ fn token_rows_train_faster_in_proportion_to_the_classifiers_elements() {
     let fixture = Fixture::new(false);
     let factor = |size: f32| {
         fixture.edit_tensors(WEIGHTS, |all| all.get_mut(CLASSIFIER).unwrap().1.fill(size));
-        let lora = Lora::new(1, None, &[]).unwrap().with_tokens(&[1]);
+        let lora = all_linears(1, None).with_tokens(&[1]);
         let program = fixture.open("base").unwrap().with_lora(lora).unwrap().program().unwrap();
         program.token_rows.unwrap().adam_rate_factor
     };

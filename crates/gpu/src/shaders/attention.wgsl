@@ -1,7 +1,7 @@
 // What both attention kernels share. Each keeps a running maximum and sum, so that the scores
 // never reach memory. The host defines SIZE, the channels in a head.
 
-struct Shape { q: View, y: View, pairs: u32, query_heads: u32, key_heads: u32, scale: f32 }
+struct Shape { q: View, y: View, pairs: u32, query_heads: u32, key_heads: u32, reach: u32, scale: f32 }
 
 @group(0) @binding(1) var<uniform> shape: Shape;
 @group(0) @binding(2) var<storage> x: array<f32>;
@@ -22,9 +22,9 @@ fn cached(key: u32, head: u32) -> u32 {
     return (key * shape.key_heads + head / (shape.query_heads / shape.key_heads)) * QUADS;
 }
 
-// The first cached token of the example that `token` belongs to.
+// The first cached token that `token` sees: it is in the same example, and at most `reach` back.
 fn first_key(token: u32) -> u32 {
-    return span.base + token - tokens[token].position;
+    return span.base + token - min(tokens[token].position, shape.reach);
 }
 
 fn write_quad(token: u32, head: u32, quad: u32, value: vec4<f32>) {

@@ -8,6 +8,7 @@ const SCALE = 2u;
 const SWIGLU = 3u;
 const GLU = 4u;
 const FAKE_QUANT = 5u;
+const SCALE_BY = 6u;
 
 @group(0) @binding(1) var<uniform> shape: Shape;
 @group(0) @binding(2) var<storage> a: array<f32>;
@@ -46,6 +47,7 @@ fn main(thread: Thread) {
         case ADD: { result = left + b[right]; }
         case MUL: { result = left * b[right]; }
         case SCALE: { result = left * shape.factor; }
+        case SCALE_BY: { result = left * b[0]; }
         case SWIGLU: { result = left / (1.0 + exp(min(-left, 80.0))) * b[right]; }
         case GLU: { result = left / (1.0 + exp(min(-b[right], 80.0))); }
         case FAKE_QUANT, default: { result = fake_quantize(left, b[0], b[1]); }

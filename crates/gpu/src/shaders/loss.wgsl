@@ -1,6 +1,7 @@
 // The cross-entropy of each pick. A workgroup takes one row of logits.
 
-struct Shape { logits: View }
+// A `cap` of zero is none.
+struct Shape { logits: View, cap: f32 }
 
 @group(0) @binding(1) var<uniform> shape: Shape;
 @group(0) @binding(2) var<storage> picks: array<vec2<u32>>;
@@ -11,6 +12,15 @@ const THREADS = 128u;
 
 // A maximum, and the sum of the exponentials of the differences from it.
 var<workgroup> partials: array<vec2<f32>, THREADS>;
+
+fn logit(row: u32, id: u32) -> f32 {
+    let raw = logits[at(shape.logits, row, id)];
+    if shape.cap == 0.0 {
+        return raw;
+    }
+    // Metal's fast tanh gives NaN for large arguments.
+    return shape.cap * tanh(clamp(raw / shape.cap, -15.0, 15.0));
+}
 
 fn merge(a: vec2<f32>, b: vec2<f32>) -> vec2<f32> {
     let peak = max(a.x, b.x);
@@ -25,7 +35,7 @@ fn main(thread: Thread) {
     }
     var own = vec2(LOWEST, 0.0);
     for (var id = thread.lane; id < shape.logits.width; id += THREADS) {
-        own = merge(own, vec2(logits[at(shape.logits, row, id)], 1.0));
+        own = merge(own, vec2(logit(row, id), 1.0));
     }
     partials[thread.lane] = own;
     workgroupBarrier();
@@ -33,6 +43,6 @@ fn main(thread: Thread) {
         for (var other = 1u; other < THREADS; other++) {
             own = merge(own, partials[other]);
         }
-        losses[row] = own.x - logits[at(shape.logits, row, picks[row].y)] + log(own.y);
+        losses[row] = own.x - logit(row, picks[row].y) + log(own.y);
     }
 }

@@ -1,6 +1,6 @@
 // RoPE on its own, where no attention takes it in.
 
-struct Shape { x: View, y: View, pairs: u32 }
+struct Shape { x: View, y: View, size: u32, pairs: u32 }
 
 @group(0) @binding(1) var<uniform> shape: Shape;
 @group(0) @binding(2) var<storage> x: array<f32>;
@@ -12,6 +12,6 @@ struct Shape { x: View, y: View, pairs: u32 }
 fn main(thread: Thread) {
     let own = token_and_item(thread, shape.x.width);
     if own.x < span.tokens && own.y < shape.x.width {
-        y[at(shape.y, own.x, own.y)] = turned(shape.x, own.x, own.y, shape.pairs);
+        y[at(shape.y, own.x, own.y)] = turned(shape.x, own.x, own.y, shape.size, shape.pairs);
     }
 }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 pub use passes::Buffers;
 
-use crate::{Function, Op, Operand, ParamId, Placement, Program, Skip, Type, Workload};
+use crate::{Call, Function, Op, Operand, ParamId, Placement, Program, Skip, Type, Workload};
 
 /// A value that passes between steps: an index into [`Schedule::types`]. The parameters come
 /// first, so a parameter's id is also its value's.
@@ -15,7 +15,7 @@ pub type ValueId = usize;
 /// What a step does.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    /// Looks the tokens up in its operand, the embedding.
+    /// Looks the tokens up in its operand. The embedding is first, and any other tables follow at once.
     Embed,
     /// Runs a function.
     Call(Callee),
@@ -100,10 +100,16 @@ impl Schedule {
         let mut schedule = Self { functions, types, steps: Vec::new() };
         let hidden_type = Type::Activation(program.width());
         let mut hidden = schedule.push(Action::Embed, vec![program.embedding.0], &[hidden_type])[0];
+        for table in program.calls.iter().flat_map(Call::tables) {
+            let rows = Type::Activation(program.param(table).ty.width());
+            schedule.push(Action::Embed, vec![table.0], &[rows]);
+        }
+        let (first_call, mut lookups) = (schedule.steps.len(), 1..);
         for (index, call) in program.calls.iter().enumerate() {
             let skipped = call.skips.iter().map(|skip| match *skip {
                 Skip::Embedding => schedule.steps[0].results[0],
-                Skip::Output { call, output } => schedule.steps[1 + call].results[output],
+                Skip::Lookup(_) => schedule.steps[lookups.next().expect("no end")].results[0],
+                Skip::Output { call, output } => schedule.steps[first_call + call].results[output],
             });
             let params = call.params.iter().map(|param| param.0);
             let operands = [hidden].into_iter().chain(params).chain(skipped).collect();
@@ -128,7 +134,7 @@ impl Schedule {
             }
         }
         let mut schedule = Self::forward_with(program, functions, |function| forward_of[function]);
-        let forward = schedule.steps.clone();
+        let (forward, first_call) = (schedule.steps.clone(), schedule.first_call());
         let last_additions = last_additions(program, &forward);
         let finish = |schedule: &mut Self, step: usize| {
             for &param in last_additions[step].iter().rev() {
@@ -143,7 +149,7 @@ impl Schedule {
         finish(&mut schedule, forward.len() - 1);
 
         for (index, call) in program.calls.iter().enumerate().skip(first).rev() {
-            let Step { operands: inputs, results: outputs, .. } = &forward[1 + index];
+            let Step { operands: inputs, results: outputs, .. } = &forward[first_call + index];
             let derivative = &derivatives[call.function];
             let fetch = |operand: &Operand| match *operand {
                 Operand::Gradient(output) => gradients[&outputs[output]],
@@ -164,7 +170,15 @@ impl Schedule {
                     earlier.map_or(gradient, |earlier| schedule.add(&callee, [earlier, gradient]));
                 gradients.insert(value, sum);
             }
-            finish(&mut schedule, 1 + index);
+            finish(&mut schedule, first_call + index);
+        }
+
+        for (index, lookup) in forward[..first_call].iter().enumerate().skip(1).rev() {
+            let table = ParamId(lookup.operands[0]);
+            if program.param(table).trainable {
+                schedule.push(Action::EmbedGrad(table), vec![gradients[&lookup.results[0]]], &[]);
+            }
+            finish(&mut schedule, index);
         }
 
         if let Some(embedding) = program.trained_embedding() {
@@ -197,6 +211,11 @@ impl Schedule {
             self.functions.len() - 1
         });
         self.call(Callee { function, trained: Vec::new(), ..of.clone() }, terms.into())[0]
+    }
+
+    /// The index of the first step after the lookups.
+    pub fn first_call(&self) -> usize {
+        self.steps.iter().take_while(|step| step.action == Action::Embed).count()
     }
 
     /// The steps of the forward pass, and those of the backward pass.

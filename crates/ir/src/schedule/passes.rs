@@ -56,10 +56,10 @@ impl Schedule {
     /// suits a device which compiles weights in, so that layers cannot share programs. A function
     /// takes its activations first, and then its parameters.
     pub fn join(self, most: usize, name: &str) -> Self {
-        let calls = 1..self.steps.len() - 1;
+        let calls = self.first_call()..self.steps.len() - 1;
         let length = calls.len().div_ceil(most).max(1);
         let last_uses = self.last_uses();
-        let (mut functions, mut steps) = (Vec::new(), vec![self.steps[0].clone()]);
+        let (mut functions, mut steps) = (Vec::new(), self.steps[..calls.start].to_vec());
         for start in calls.clone().step_by(length) {
             let end = calls.end.min(start + length);
             let group = &self.steps[start..end];

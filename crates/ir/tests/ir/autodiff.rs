@@ -106,13 +106,13 @@ fn rope_matches_differences() {
 
 #[test]
 fn attention_matches_differences() {
-    let grouped = Heads { query: 6, key_value: 2, size: 3 };
+    let grouped = Heads::new(6, 2, 3);
     let types = [X, Matrix(18, 4), Matrix(6, 4), Matrix(6, 4), Matrix(4, 18)];
     assert_gradients(&build(&types, |v| {
         let [q, keys, values] = [1, 2, 3].map(|index| v[0].linear(v[index]));
         q.attention(keys, values, grouped).linear(v[4])
     }));
-    let plain = Heads { query: 2, key_value: 2, size: 2 };
+    let plain = Heads::new(2, 2, 2);
     assert_gradients(&build(&[X], |v| v[0].attention(v[0], v[0], plain)));
 }
 

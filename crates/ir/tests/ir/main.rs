@@ -18,7 +18,7 @@ fn build(inputs: &[Type], body: impl for<'b> FnOnce(&[Expr<'b>]) -> Expr<'b>) ->
 }
 
 fn rotation(frequencies: &[f32]) -> Rotation {
-    Rotation { frequencies: frequencies.into() }
+    Rotation::new(frequencies.into())
 }
 
 /// Irregular values between -1 and 1.

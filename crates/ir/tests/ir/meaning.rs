@@ -54,7 +54,7 @@ fn gelu_is_the_tanh_form() {
 
 #[test]
 fn attention_is_causal_scaled_and_confined_to_an_example() {
-    let heads = Heads { query: 1, key_value: 1, size: 2 };
+    let heads = Heads::new(1, 1, 2);
     let layer = build(&[Activation(2); 3], |v| v[0].attention(v[1], v[2], heads));
     // The second token scores the keys 0 and ln 3, so it weighs them 1 to 3.
     let q = [9.0, 9.0, SQRT_2, 0.0, 9.0, 9.0];
@@ -65,7 +65,7 @@ fn attention_is_causal_scaled_and_confined_to_an_example() {
 
 #[test]
 fn neighbouring_query_heads_share_a_key_head() {
-    let heads = Heads { query: 6, key_value: 2, size: 1 };
+    let heads = Heads::new(6, 2, 1);
     let types = [Activation(6), Activation(2), Activation(2)];
     let layer = build(&types, |v| v[0].attention(v[1], v[2], heads));
     assert_gives(

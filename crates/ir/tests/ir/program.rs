@@ -12,7 +12,7 @@ use crate::{build, noise, rotation};
 fn program() -> Program {
     let layer = build(&[Activation(4), Vector(4), Matrix(2, 4)], |v| {
         let normed = v[0].rms_norm(v[1], 1e-5);
-        let (keys, heads) = (normed.linear(v[2]), Heads { query: 2, key_value: 1, size: 2 });
+        let (keys, heads) = (normed.linear(v[2]), Heads::new(2, 1, 2));
         v[0] + normed.attention(keys.rope(&rotation(&[1.0])), keys, heads)
     });
     let params =
@@ -29,6 +29,7 @@ fn program() -> Program {
         embedding: ParamId(0),
         calls: vec![call("first", 2), call("second", 3)],
         classifier: ParamId(0),
+        logit_cap: None,
         token_rows: None,
     }
 }
@@ -61,7 +62,7 @@ fn with_skips() -> Program {
     let maker = Builder::new("maker");
     let (x, w) = (maker.input(Activation(4)), maker.input(Matrix(2, 4)));
     program.functions.push(maker.finish_all(&[x * x, x.linear(w)]).unwrap());
-    let heads = Heads { query: 2, key_value: 1, size: 2 };
+    let heads = Heads::new(2, 1, 2);
     let types = [Activation(4), Activation(2), Activation(4)];
     program.functions.push(build(&types, |v| v[0].attention(v[1], v[1], heads) * v[2]));
     let skips = vec![Skip::Output { call: 0, output: 1 }, Skip::Embedding];

@@ -15,7 +15,7 @@ fn refusal(inputs: &[Type], body: impl for<'b> FnOnce(&[Expr<'b>]) -> Expr<'b>) 
 
 #[test]
 fn each_op_refuses_operands_that_do_not_fit_and_names_itself() {
-    let heads = |query, key_value, size| Heads { query, key_value, size };
+    let heads = |query, key_value, size| Heads::new(query, key_value, size);
     let refusals = [
         ("add", refusal(&[X, Activation(5)], |v| v[0] + v[1])),
         ("mul", refusal(&[X, Vector(6)], |v| v[0] * v[1])),

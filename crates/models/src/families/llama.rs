@@ -1,24 +1,19 @@
 //! Llama 2, Llama 3 and SmolLM.
 
-use super::{Family, Features};
-use crate::Result;
+use super::Family;
 use crate::fields::Fields;
+use crate::{Config, Result};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "llama",
     class: "LlamaForCausalLM",
     gguf: "llama",
-    context: 2048,
-    head_size: None,
-    features,
+    defaults: r#"{"max_position_embeddings": 2048}"#,
+    describe,
+    ..Family::LLAMA_LIKE
 };
 
-fn features(config: Fields<'_>, _layers: usize) -> Result<Features> {
-    let attention_bias = config.flag("attention_bias")?;
-    Ok(Features {
-        qkv_bias: attention_bias,
-        output_bias: attention_bias,
-        ffn_bias: config.flag("mlp_bias")?,
-        ..Features::default()
-    })
+pub(super) fn describe(fields: Fields<'_>, config: &mut Config) -> Result<()> {
+    config.features.ffn_bias = fields.flag("mlp_bias")?;
+    super::attention_bias(fields, config)
 }

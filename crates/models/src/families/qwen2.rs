@@ -2,40 +2,28 @@
 
 use serde_json::Value;
 
-use super::{Family, Features, sliding_window};
-use crate::fields::{Fields, brief};
-use crate::{Error, Result};
+use super::{Family, slide, sliding_layers};
+use crate::fields::Fields;
+use crate::{Config, Result};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen2",
     class: "Qwen2ForCausalLM",
     gguf: "qwen2",
-    context: 32_768,
-    head_size: None,
-    features,
+    defaults: r#"{"max_position_embeddings": 32768, "sliding_window": 4096}"#,
+    describe,
+    ..Family::LLAMA_LIKE
 };
 
-fn features(config: Fields<'_>, layers: usize) -> Result<Features> {
-    Ok(Features { qkv_bias: true, sliding_window: window(config, layers)?, ..Features::default() })
+fn describe(fields: Fields<'_>, config: &mut Config) -> Result<()> {
+    config.features.qkv_bias = true;
+    window(fields, config)
 }
 
 /// Qwen configs name a window even when no layer uses it.
-pub(super) fn window(config: Fields<'_>, layers: usize) -> Result<Option<usize>> {
-    let some_layer_slides = match config.get("layer_types").and_then(Value::as_array) {
-        Some(types) => {
-            let known = |kind: &&Value| *kind == "full_attention" || *kind == "sliding_attention";
-            if let Some(other) = types.iter().find(|kind| !known(kind)) {
-                return Err(Error::Unsupported(format!(
-                    "`layer_types` holds {}; use a model with only \"full_attention\"",
-                    brief(other)
-                )));
-            }
-            types.iter().any(|kind| kind == "sliding_attention")
-        }
-        None => {
-            config.get("max_window_layers").and_then(Value::as_u64).unwrap_or(28) < layers as u64
-        }
-    };
-    let is_used = some_layer_slides && config.flag("use_sliding_window")?;
-    if is_used { sliding_window(config) } else { Ok(None) }
+pub(super) fn window(fields: Fields<'_>, config: &mut Config) -> Result<()> {
+    let first = fields.get("max_window_layers").and_then(Value::as_u64).unwrap_or(28);
+    let slides = sliding_layers(fields, config, |layer| layer as u64 >= first)?;
+    let is_used = fields.flag("use_sliding_window")?;
+    slide(fields, config, |layer| is_used && slides[layer])
 }

@@ -1,25 +1,20 @@
 //! Qwen3: a norm on each query and key head, and a head size of its own.
 
-use super::{Family, Features, qwen2};
-use crate::Result;
+use super::Family;
 use crate::fields::Fields;
+use crate::{Config, Result};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen3",
     class: "Qwen3ForCausalLM",
     gguf: "qwen3",
-    context: 32_768,
-    head_size: Some(128),
-    features,
+    defaults: r#"{"max_position_embeddings": 32768, "head_dim": 128, "sliding_window": 4096}"#,
+    describe,
+    ..Family::LLAMA_LIKE
 };
 
-fn features(config: Fields<'_>, layers: usize) -> Result<Features> {
-    let attention_bias = config.flag("attention_bias")?;
-    Ok(Features {
-        qkv_bias: attention_bias,
-        output_bias: attention_bias,
-        head_norms: true,
-        sliding_window: qwen2::window(config, layers)?,
-        ..Features::default()
-    })
+fn describe(fields: Fields<'_>, config: &mut Config) -> Result<()> {
+    config.features.head_norms = true;
+    super::attention_bias(fields, config)?;
+    super::qwen2::window(fields, config)
 }

@@ -11,9 +11,10 @@ use super::prompting;
 use crate::{Error, Result};
 
 const LLAMA3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-/// Mistral's Tekken splits at changes of case, which these classes of letters give away.
-const TEKKEN_START: &str =
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|";
+const QWEN35_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Mistral's Tekken and Phi-4-mini's GPT-4o split at changes of case, which these classes of letters give away.
+const CASED_START: &str =
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+";
 
 /// Adds the tokenizer for a model of `size` ids, and returns what the user should know.
 pub(super) fn describe(
@@ -54,7 +55,7 @@ fn describe_byte_level(header: &mut Header, json: &Value, merges: &[String]) -> 
     // With no merges, every way of splitting gives the same ids.
     let splitting = if merges.is_empty() { Some("gpt-2") } else { splitting(json) };
     let splitting = splitting.ok_or_else(|| {
-        refuse("its `pre_tokenizer` is not that of GPT-2, SmolLM, Llama 3, Qwen or Tekken")
+        refuse("its `pre_tokenizer` is not that of GPT-2, GPT-4o, SmolLM, Llama 3, Qwen or Tekken")
     })?;
     header.key("tokenizer.ggml.model", "gpt2");
     header.key("tokenizer.ggml.pre", splitting);
@@ -128,7 +129,11 @@ fn splitting(json: &Value) -> Option<&'static str> {
         ([split], false) => match split["pattern"]["Regex"].as_str()? {
             LLAMA3_SPLIT => Some("llama-bpe"),
             pattern if pattern == LLAMA3_SPLIT.replace("{1,3}", "") => Some("qwen2"),
-            pattern => pattern.starts_with(TEKKEN_START).then_some("tekken"),
+            QWEN35_SPLIT => Some("qwen35"),
+            pattern => match pattern.strip_prefix(CASED_START)? {
+                rest if rest.starts_with('|') => Some("tekken"),
+                rest => (rest.starts_with("(?i:'s|") && rest.contains("{1,3}")).then_some("gpt-4o"),
+            },
         },
         _ => None,
     }

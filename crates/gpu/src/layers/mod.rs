@@ -1,8 +1,10 @@
 //! Allocates a program's buffers, and binds each step of each call to them.
 
+mod recurrent;
+
 use std::sync::Arc;
 
-use anetrain_ir::{Action, Heads, Program, Rotation, Value};
+use anetrain_ir::{Action, Heads, ParamId, Program, Rotation, Value};
 use wgpu::Buffer;
 
 use crate::context::Context;
@@ -92,7 +94,7 @@ impl<'a> Binder<'a> {
             let function = match &step.action {
                 Action::Call(callee) => callee.function,
                 Action::Embed => {
-                    self.embed(&mut sequence, &buffer(&step.results[0]));
+                    self.embed(&mut sequence, ParamId(step.operands[0]), &buffer(&step.results[0]));
                     continue;
                 }
                 Action::Score => return (sequence, buffer(&step.operands[0])),
@@ -112,13 +114,13 @@ impl<'a> Binder<'a> {
         unreachable!("a forward pass ends with the score")
     }
 
-    fn embed(&mut self, sequence: &mut Sequence, hidden: &Buffer) {
-        let table = self.tensor(vec![Source::Param(self.program.embedding)], Packing::Stacked);
-        let y = View::whole(self.program.width());
+    fn embed(&mut self, sequence: &mut Sequence, table: ParamId, rows: &Buffer) {
+        let y = View::whole(self.program.param(table).ty.width());
+        let table = self.tensor(vec![Source::Param(table)], Packing::Stacked);
         for shard in &self.tensors[table].shards {
             let words = shape(&[y], &[shard.first_row, shard.rows], &[]);
             let grid = Grid::per_item(Kernel::Embed, y.stride / 4);
-            sequence.push(&[grid], &words, &[&self.tokens, &shard.buffer, hidden]);
+            sequence.push(&[grid], &words, &[&self.tokens, &shard.buffer, rows]);
         }
     }
 
@@ -140,10 +142,17 @@ impl<'a> Binder<'a> {
             }
             Step::Rope { x, ref rotation, inverse } => {
                 let (angles, pairs) = self.angles(Some(rotation), inverse);
-                let words = shape(&[x.view, y.1], &[pairs], &[]);
+                let words = shape(&[x.view, y.1], &[rotation.head_size, pairs], &[]);
                 let grid = Grid::per_item(Kernel::Rope, x.view.width);
                 let source = &frame.buffers[x.buffer];
                 sequence.push(&[grid], &words, &[source, &self.tokens, &angles, y.0]);
+            }
+            Step::Conv { x, weight, taps } => {
+                let weight = self.vector(frame, weight, Packing::Vector);
+                self.conv(sequence, frame.operand(x), &weight, taps, y);
+            }
+            Step::DeltaRule(operands, heads) => {
+                self.delta_rule(sequence, operands.map(|x| frame.operand(x)), heads, y)
             }
         }
     }
@@ -202,7 +211,11 @@ impl<'a> Binder<'a> {
         sequence.push(&[grid], &words, &[k.0, &self.tokens, &angles, v.0, &keys, &values]);
         let (angles, pairs) = self.angles(op.q.1.as_ref(), false);
         let scale = (heads.size as f32).sqrt().recip();
-        let words = shape(&[q.1, y.1], &[pairs, heads.query, heads.key_value], &[scale]);
+        let words = shape(
+            &[q.1, y.1],
+            &[pairs, heads.query, heads.key_value, heads.reach(self.sizes.capacity)],
+            &[scale],
+        );
         let grids = attention_grids(heads, &context.limits);
         sequence.push(&grids, &words, &[q.0, &self.tokens, &angles, &keys, &values, y.0]);
         self.caches.push(Cache { heads, keys, values });
@@ -230,6 +243,9 @@ impl<'a> Binder<'a> {
             Elementwise::Glu(gate) => (4, of(gate), 0.0),
             Elementwise::FakeQuant(scale) => {
                 (5, (self.vector(frame, scale, Packing::Scale), every_row), 0.0)
+            }
+            Elementwise::ScaleBy(factor) => {
+                (6, (self.vector(frame, factor, Packing::Vector), every_row), 0.0)
             }
         };
         let words = shape(&[a.view, b.1, y.1], &[code], &[factor]);

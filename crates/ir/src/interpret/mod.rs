@@ -1,5 +1,7 @@
 //! What each op means, in plain f64 loops. Nothing here is meant to be fast.
 
+mod recurrent;
+
 use crate::{Function, Heads, Op, Result, Type, Value, int8};
 
 /// Runs `function` on row-major `inputs`, for as many tokens as there are `positions`.
@@ -66,7 +68,7 @@ fn evaluate(
     let first = operands[0];
     let result = match *op {
         Op::Add(..) | Op::AddBias { .. } => first.zip(operands[1], |a, b| a + b),
-        Op::Mul(..) => first.zip(operands[1], |a, b| a * b),
+        Op::Mul(..) | Op::ScaleBy { .. } => first.zip(operands[1], |a, b| a * b),
         Op::Scale { factor, .. } => first.data.iter().map(|x| x * f64::from(factor)).collect(),
         Op::Glu { .. } => first.zip(operands[1], |x, gate| x / (1.0 + (-gate).exp())),
         Op::MatMul { transpose_a, transpose_b, .. } => {
@@ -87,9 +89,13 @@ fn evaluate(
         Op::Rope { ref rotation, inverse, .. } => {
             let half = rotation.frequencies.len();
             let turn = |index: usize| {
-                let (sin, cos) = rotation.sin_cos(positions[index / first.width], index % half);
+                let channel = index % rotation.head_size;
+                if channel >= 2 * half {
+                    return first.data[index];
+                }
+                let (sin, cos) = rotation.sin_cos(positions[index / first.width], channel % half);
                 let sin = if inverse { -sin } else { sin };
-                let partner = if index % (2 * half) < half {
+                let partner = if channel < half {
                     -first.data[index + half]
                 } else {
                     first.data[index - half]
@@ -100,6 +106,14 @@ fn evaluate(
         }
         Op::Attention { heads, .. } => attention(first, operands[1], operands[2], heads, positions),
         Op::AttentionGrad { heads, .. } => return attention_grad(operands, heads, positions),
+        Op::Conv { reversed, .. } => recurrent::convolve(first, operands[1], reversed, positions),
+        Op::ConvWeightGrad { taps, .. } => {
+            recurrent::weight_grad(first, operands[1], taps, positions)
+        }
+        Op::DeltaRule { heads, .. } => recurrent::delta_rule(operands, heads, positions),
+        Op::DeltaRuleGrad { heads, .. } => {
+            return recurrent::delta_rule_grad(operands, heads, positions);
+        }
         Op::Fused { .. } | Op::FusedGrad { .. } => {
             let parts = function.decomposition(op).expect("a verified node");
             let inputs = operands.iter().map(|rows| rows.data.to_vec()).collect();
@@ -175,7 +189,7 @@ fn attention_weights(
     position: u32,
 ) -> Vec<(usize, f64)> {
     let (token, head) = at;
-    let seen = token - position as usize..token + 1;
+    let seen = token - heads.reach(position as usize)..token + 1;
     let query = &q.data[q.head(token, head, heads.size)];
     let score = |other| {
         dot(query, &k.data[k.head(other, head / heads.group(), heads.size)])
