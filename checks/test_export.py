@@ -7,11 +7,19 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from checkpoints import FAMILIES, LATER_FAMILIES, SEQ, loss_on, random_model, relative_error, write_tokens
+from checkpoints import (
+    FAMILIES,
+    LATER_FAMILIES,
+    SEQ,
+    loss_on,
+    random_model,
+    relative_error,
+    write_tokens,
+)
 from mil_oracle import infer_package
 from mil_replay import replay
 from safetensors.torch import load_file
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 TEXT = "First Citizen: we're 12345 strong,\n\n  and don't FEAR the café's naïve 東京 king!\tGo."
@@ -207,6 +215,30 @@ def test_llama_cpp_gets_the_ids_and_logits_of_each_family(
     assert relative_error(logits, model(torch.tensor([ids])).logits[0, -1]) < tolerance
     vectors = [tensor for tensor in gguf.GGUFReader(out).tensors if len(tensor.shape) == 1]
     assert {tensor.tensor_type.name for tensor in vectors} == {"F32"}
+
+
+def test_an_added_token_that_has_no_row_is_left_out_of_a_gguf(export, tokenizers, tmp_path):
+    """As Gemma 3's token for images is."""
+    tokenizer = Tokenizer.from_file(str(tokenizers["llama"]))
+    random_model("gemma3", vocab_size=tokenizer.get_vocab_size()).save_pretrained(tmp_path / "in")
+    tokenizer.add_special_tokens(["<image>"])
+    tokenizer.save(str(tmp_path / "in/tokenizer.json"))
+    assert (
+        their_ids(export(tmp_path / "in", "gguf", "out.gguf"), TEXT) == tokenizer.encode(TEXT).ids
+    )
+
+
+@pytest.mark.parametrize("name", ["out.gguf", "Phi-3.gguf"])
+@pytest.mark.parametrize("strips", [False, True])
+def test_the_spaces_after_phi_3s_special_tokens_do_not_depend_on_the_files_name(
+    export, tokenizers, tmp_path, name, strips
+):
+    tokenizer, text = Tokenizer.from_file(str(tokenizers["llama"])), "<|user|>\nFirst"
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"] * strips)
+    tokenizer.add_special_tokens([AddedToken("<|user|>", rstrip=strips)])
+    random_model("phi3", vocab_size=509).save_pretrained(tmp_path / "in")
+    tokenizer.save(str(tmp_path / "in/tokenizer.json"))
+    assert their_ids(export(tmp_path / "in", "gguf", name), text) == tokenizer.encode(text).ids
 
 
 def test_q8_0_has_the_bytes_of_the_reference_quantiser(export):

@@ -15,6 +15,7 @@ from checkpoints import (
 )
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
+from test_export import TEXT, their_logits
 from test_generate import SETUPS, assert_greedy, greedy
 from test_models import ONE_PLAIN_STEP, RATE, gradient_errors
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -22,6 +23,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoTokenizer,
     PreTrainedTokenizerFast,
 )
 
@@ -167,7 +169,9 @@ def test_an_adapter_gets_pefts_gradients_and_goes_back_to_peft(
     data = ("--data", tmp_path / "ids.bin", "--seq", SEQ)
     anetrain("train", "--model", tmp_path / "base", *data, *lora, *fresh)
     for kind in ["peft", "hf"]:
-        anetrain("export", "--model", tmp_path / "fresh", "--format", kind, "--out", tmp_path / kind)
+        anetrain(
+            "export", "--model", tmp_path / "fresh", "--format", kind, "--out", tmp_path / kind
+        )
     expected = loss_on(PeftModel.from_pretrained(base(), tmp_path / "peft"), windows).item()
     assert expected < loss_on(base(), windows).item() - 0.01
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
@@ -205,7 +209,9 @@ def test_examples_that_share_a_row_get_their_own_losses(anetrain, tmp_path, fami
     for example in anetrain.json("tokenize", *options):
         ids, trained = torch.tensor(example["token_ids"]), torch.tensor(example["trained"][1:])
         logits = model(ids[None, :-1]).logits[0]
-        total += torch.nn.functional.cross_entropy(logits[trained], ids[1:][trained], reduction="sum")
+        total += torch.nn.functional.cross_entropy(
+            logits[trained], ids[1:][trained], reduction="sum"
+        )
         count += trained.sum()
     for device, tolerance in [("cpu", 1e-5), ("sim:m1", 1e-3), ("gpu", 1e-3)]:
         step = ("--steps", 1, "--batch", 1, "--val-fraction", 0, "--out", tmp_path / device[:3])
@@ -234,6 +240,38 @@ def test_cached_decoding_equals_a_full_pass(anetrain, tmp_path, family, setup):
         assert answer["prompt_tokens"] == len(ids)
         assert_greedy(model, ids, answer["token_ids"], tolerance)
         messages.append({"role": "assistant", "content": answer["text"]})
+
+
+def test_a_mistral_that_lists_its_layer_types_is_a_ministral(run, windows, tmp_path):
+    model = random_model("ministral")
+    model.save_pretrained(tmp_path / "start")
+    config = tmp_path / "start/config.json"
+    config.write_text(config.read_text().replace('"ministral"', '"mistral"'))
+    assert run("eval", "start") == pytest.approx(loss_on(model, windows).item(), rel=1e-5)
+
+
+def test_a_short_prompt_gets_the_short_rope_after_a_long_one(anetrain, tmp_path):
+    model, tokenizer = save_with_tokenizer("phi3", tmp_path)
+    rows = [json.dumps({"prompt": prompt}) for prompt in ["long " * 9, "abcde"]]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    data = ("--data", tmp_path / "rows.jsonl", "--prompt-field", "prompt")
+    options = ("--chat-template", "none", "--temperature", 0, "--max-tokens", 8)
+    answer = anetrain.json("generate", "--model", tmp_path, *data, *options)[1]
+    assert_greedy(model, tokenizer.encode("abcde"), answer["token_ids"], 1e-5)
+
+
+@pytest.mark.parametrize("lora", [(), ("--lora-rank", 4)], ids=["full", "lora"])
+def test_gemma_4s_tables_all_grow_for_the_tokens_of_a_chat(anetrain, run, windows, tmp_path, lora):
+    _, tokenizer = save_with_tokenizer("gemma4", tmp_path / "base")
+    (tmp_path / "base/chat_template.jinja").unlink()
+    turns = [{"role": "user", "content": "Say it"}, {"role": "assistant", "content": "It"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
+    data = ("--data", tmp_path / "chats.jsonl", "--val-fraction", 0, "--steps", 2, *lora)
+    anetrain("train", "--model", tmp_path / "base", *data, "--out", tmp_path / "tuned")
+    anetrain("export", "--model", tmp_path / "tuned", "--format", "hf", "--out", tmp_path / "hf")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    assert model.model.embed_tokens_per_layer.num_embeddings == len(tokenizer) + 2
+    assert run("eval", "tuned") == pytest.approx(loss_on(model, windows).item(), rel=1e-5)
 
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -280,6 +318,25 @@ def test_a_text_model_is_tuned_inside_its_vision_model(anetrain, run, windows, t
     anetrain("export", "--model", tmp_path / "lora", "--format", "peft", "--out", tmp_path / "peft")
     adapted = PeftModel.from_pretrained(load("base"), tmp_path / "peft")
     assert relative_error(adapted(windows).logits, tuned(windows).logits) < 1e-5
+
+
+def test_granite_4s_published_weights(anetrain, shared, tmp_path):
+    name, text = "ibm-granite/granite-4.0-350m", (shared / "data/tinyshakespeare.txt").read_text()
+    (tmp_path / "text.txt").write_text(text[:400])
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    [example] = anetrain.json("tokenize", "--model", name, "--data", tmp_path / "text.txt")
+    with torch.no_grad():
+        expected = loss_on(model, torch.tensor([example["token_ids"]])).item()
+    for device, tolerance in [("cpu", 1e-5), ("sim:m1", 3e-3)]:
+        options = ("--data", tmp_path / "text.txt", "--seq", 128, "--device", device)
+        loss = anetrain.json("eval", "--model", name, *options)[-1]["loss"]
+        assert loss == pytest.approx(expected, rel=tolerance), device
+
+    # Its activations pass 65,504, so a file in f16 would give no logits at all.
+    anetrain("export", "--model", name, "--format", "gguf", "--out", tmp_path / "out.gguf")
+    ids, logits = their_logits(tmp_path / "out.gguf", TEXT)
+    assert ids == AutoTokenizer.from_pretrained(name).encode(TEXT)
+    assert relative_error(logits, model(torch.tensor([ids])).logits[0, -1]) < 0.03
 
 
 def test_each_published_config_plans_with_its_work_on_the_engine(anetrain, shared):

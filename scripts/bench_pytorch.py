@@ -14,24 +14,7 @@ from statistics import median
 from typing import Any
 
 from benchmarking import bench, parser, print_header, print_row
-
-SIZES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "vocab_size",
-)
-
-# The shapes of anetrain's presets. Both sides read one config.json, so they cannot differ.
-MODELS = {
-    "stories15m": ("llama", 288, 768, 6, 6, 6, 48, 32_000),
-    "stories110m": ("llama", 768, 2048, 12, 12, 12, 64, 32_000),
-    "smollm2-135m": ("llama", 576, 1536, 30, 9, 3, 64, 49_152),
-    "qwen3-0.6b": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151_936),
-}
+from published_sizes import CONFIGS
 
 
 @dataclass(frozen=True)
@@ -59,17 +42,15 @@ ROWS = {
     "smollm2": Row("smollm2-135m"),
     "lora": Row("smollm2-135m", lora_rank=8),
     "qwen3": Row("qwen3-0.6b", steps=1, large=True),
+    "gemma3": Row("gemma-3-270m", lora_rank=8),
+    "lfm2": Row("lfm2-350m", lora_rank=8),
+    "qwen3.5": Row("qwen3.5-0.8b", lora_rank=8, steps=1),
 }
 
 
 def write_config(row: Row, folder: Path) -> None:
-    family, *sizes = MODELS[row.model]
-    config = dict(zip(SIZES, sizes, strict=True)) | {
-        "model_type": family,
-        "max_position_embeddings": row.seq,
-        "rms_norm_eps": 1e-5,
-        "tie_word_embeddings": True,
-    }
+    """Both sides read this one file, so they cannot differ."""
+    config = CONFIGS[row.model] | {"max_position_embeddings": row.seq}
     (folder / "config.json").write_text(json.dumps(config))
 
 

@@ -23,6 +23,15 @@ pub struct Partition {
     pub rounds: usize,
 }
 
+/// See [`Partition::own_surfaces`].
+pub struct OwnSurface {
+    /// That of its largest view.
+    pub shape: Shape,
+    pub views: Vec<(Endpoint, Shape)>,
+    /// The last subgraph that reads it.
+    busy_until: usize,
+}
+
 impl Partition {
     /// `whole` is what [`KernelSpec::lower`] gave.
     pub fn new(spec: &KernelSpec, whole: &Lowered, form: Option<Form>) -> Self {
@@ -93,7 +102,7 @@ impl Partition {
 
     /// The buffers that a runner needs of its own, but for packed inputs: values between subgraphs,
     /// and one sequence's part of each port if there are rounds.
-    pub fn own_buffers(&self) -> HashMap<Endpoint, Shape> {
+    fn own_buffers(&self) -> HashMap<Endpoint, Shape> {
         let is_own = |endpoint: &Endpoint| match *endpoint {
             Endpoint::Input(index) => {
                 self.rounds > 1 && self.lowered.inputs[index].span != Span::Whole
@@ -103,6 +112,36 @@ impl Partition {
         };
         let endpoints = self.subgraphs.iter().flat_map(|it| it.inputs.iter().chain(&it.outputs));
         endpoints.copied().filter(is_own).map(|endpoint| (endpoint, self.shape(endpoint))).collect()
+    }
+
+    /// The surfaces for those, each with the endpoints that view it. Values between subgraphs share one
+    /// if they never live at once, or else the many programs of a long row would take quadratic memory.
+    pub fn own_surfaces(&self) -> Vec<OwnSurface> {
+        let (mut own, mut surfaces) = (self.own_buffers(), Vec::<OwnSurface>::new());
+        for (index, subgraph) in self.subgraphs.iter().enumerate() {
+            for &endpoint in subgraph.inputs.iter().chain(&subgraph.outputs) {
+                let Some(shape) = own.remove(&endpoint) else { continue };
+                let is_inner = matches!(endpoint, Endpoint::Inner(_));
+                let last_reader =
+                    self.subgraphs.iter().rposition(|it| it.inputs.contains(&endpoint));
+                let busy_until = last_reader.filter(|_| is_inner).unwrap_or(usize::MAX);
+                let free = surfaces.iter_mut().filter(|it| is_inner && it.busy_until < index);
+                match free.min_by_key(|it| bytes_of(it.shape).abs_diff(bytes_of(shape))) {
+                    Some(surface) => {
+                        surface.shape =
+                            std::cmp::max_by_key(surface.shape, shape, |&it| bytes_of(it));
+                        surface.views.push((endpoint, shape));
+                        surface.busy_until = busy_until;
+                    }
+                    None => surfaces.push(OwnSurface {
+                        shape,
+                        views: vec![(endpoint, shape)],
+                        busy_until,
+                    }),
+                }
+            }
+        }
+        surfaces
     }
 
     /// The bytes of activations that the host copies in one call.

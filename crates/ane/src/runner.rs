@@ -48,7 +48,7 @@ impl From<DriverError> for Failure {
 pub struct Runner {
     pub partition: Partition,
     programs: Vec<Loaded>,
-    /// See [`Partition::own_buffers`].
+    /// See [`Partition::own_surfaces`].
     own: HashMap<Endpoint, Buffer>,
 }
 
@@ -80,8 +80,11 @@ impl Runner {
 
     pub fn load(&mut self, engine: &Engine) -> Result<(), Failure> {
         self.reload(engine)?;
-        for (endpoint, shape) in self.partition.own_buffers() {
-            self.own.insert(endpoint, engine.buffer(shape)?);
+        for surface in self.partition.own_surfaces() {
+            let buffer = engine.buffer(surface.shape)?;
+            self.own.extend(
+                surface.views.iter().map(|&(endpoint, shape)| (endpoint, buffer.viewed(shape))),
+            );
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anetrain_ane_sys::{DriverError, ErrorKind};
 use anetrain_ir::{Error, Result};
+use half::f16;
 
 use crate::buffer::{Buffer, ScaledBuffer, amax_of};
 use crate::compare::relative_error;
@@ -15,7 +16,7 @@ use crate::engine::Engine;
 use crate::form::Form;
 use crate::kernel::{CallSite, Kernel, Ports};
 use crate::kernel_spec::KernelSpec;
-use crate::lower::{Feed, Input, Lowered};
+use crate::lower::{Feed, Input, Lowered, Span};
 use crate::partition::Partition;
 use crate::runner::{Failure, Runner};
 use crate::scaling::Range;
@@ -178,10 +179,17 @@ impl Probe {
                 return mismatch(format!("result {index} differs from the CPU's by {percent:.0}%"));
             }
         }
-        for (amax_output, &expected) in ports.amax_outputs.iter().zip(&self.expected_amaxes) {
-            // A form that runs one sequence at a time adds up a weight gradient's amaxes.
-            let (actual, rounds) = (amax_output.amax()?, runner.partition.rounds as f32);
-            if !(0.8 * expected..=1.25 * rounds * expected).contains(&actual) {
+        let spans = &runner.partition.lowered.spans[self.results.len()..];
+        for ((amax_output, &expected), &span) in
+            ports.amax_outputs.iter().zip(&self.expected_amaxes).zip(spans)
+        {
+            // A form that runs one sequence at a time adds up a weight gradient's amaxes, which may cancel.
+            let is_summed = span == Span::Whole && runner.partition.rounds > 1;
+            let (actual, most) =
+                (amax_output.amax()?, if is_summed { f32::MAX } else { 1.25 * expected });
+            // A product drops what is subnormal (R36).
+            let subnormal = f16::MIN_POSITIVE.to_f32();
+            if !(0.8 * expected - subnormal..=most + subnormal).contains(&actual) {
                 return mismatch(format!(
                     "it reports a magnitude of {actual} where the CPU finds {expected}"
                 ));
@@ -208,5 +216,5 @@ fn random(engine: &Engine, input: &Input, seed: u64) -> Result<ScaledBuffer> {
         let bits = mix(mix(mix((seed << 48) + (row * width + column) as u64))) >> 40;
         low + (high - low) * bits as f32 / (1 << 24) as f32
     })?;
-    Ok(buffer.unscaled(half::f16::from_f32(amax_of(&[low, high])).to_f32()))
+    Ok(buffer.unscaled(f16::from_f32(amax_of(&[low, high])).to_f32()))
 }

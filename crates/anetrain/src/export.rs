@@ -25,7 +25,8 @@ pub enum Format {
     HuggingFace,
     /// A folder with the LoRA adapter alone, for PEFT, in the same types.
     Peft,
-    /// A file for llama.cpp and Ollama, in f16 (the default), f32, bf16 or int8, which is Q8_0.
+    /// A file for llama.cpp and Ollama, in f16, bf16, f32 or int8, which is Q8_0. The default is f16
+    /// for Llama, Mistral, Qwen2 and Qwen3, and bf16 for other families.
     Gguf,
     /// A file for llama2.c, in f32.
     Llama2c,
@@ -103,8 +104,11 @@ impl Model {
         }
         // A Core ML package is built whole, and the other formats are streamed.
         memory::check_export(model, u64::from(format == Format::CoreMl))?;
-        let is_half = matches!(format, Format::Gguf | Format::CoreMl);
-        let dtype = options.dtype.unwrap_or(if is_half { Dtype::F16 } else { Dtype::F32 });
+        let dtype = options.dtype.unwrap_or(match format {
+            Format::Gguf if !model.config().family.fits_f16 => Dtype::Bf16,
+            Format::Gguf | Format::CoreMl => Dtype::F16,
+            Format::HuggingFace | Format::Peft | Format::Llama2c => Dtype::F32,
+        });
         match (format, dtype.float()) {
             (Format::HuggingFace, Some(float)) => export::hugging_face(model, out, float)?,
             (Format::Peft, Some(float)) => export::peft(model, out, float)?,

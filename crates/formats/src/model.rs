@@ -238,7 +238,7 @@ impl ModelWeights<'_> {
         let adapted = model.adapter.as_ref().and_then(|adapter| adapter.tensors.get(name));
         match (adapted, model.base.as_ref().filter(|base| base.tensors.contains_key(name))) {
             (Some(stored), _) => stored.read(name, into)?,
-            (None, Some(base)) => base.read(name, model.lora().is_some(), into)?,
+            (None, Some(base)) => model.read_stored(base, name, into)?,
             (None, None) => {
                 self.inits.get(name).ok_or_else(|| unknown(name))?.fill(name, model.seed, into)
             }

@@ -4,6 +4,7 @@
 use anetrain_ir::Batch;
 use anetrain_models::{CLASSIFIER, Config, EMBEDDING, Init};
 
+use crate::base::Base;
 use crate::peft_tables::Change;
 use crate::{Result, StoredModel};
 
@@ -89,10 +90,21 @@ impl StoredModel {
         if let (Some(change), Some(adapter)) = (change, &self.adapter) {
             change.add_factors(table, &adapter.lora, stored)?;
         }
-        if !new.is_empty() {
-            let mean = mean_row(stored, width);
-            new.chunks_mut(width).for_each(|row| row.copy_from_slice(&mean));
+        fill_with_mean(stored, width, new);
+        Ok(())
+    }
+
+    /// Reads a parameter of a layer. One with a row for each id is cut or grown to the vocabulary.
+    pub(crate) fn read_stored(&self, base: &Base, name: &str, into: &mut [f32]) -> Result<()> {
+        let (tensor, is_adapted) = (&base.tensors[name], self.lora().is_some());
+        if tensor.elements() == into.len() {
+            return base.read(name, is_adapted, into);
         }
+        let mut stored = vec![0.0; tensor.elements()];
+        base.read(name, is_adapted, &mut stored)?;
+        let (kept, new) = into.split_at_mut(stored.len().min(into.len()));
+        kept.copy_from_slice(&stored[..kept.len()]);
+        fill_with_mean(&stored, tensor.shape[1], new);
         Ok(())
     }
 
@@ -112,6 +124,13 @@ pub(crate) fn gather(table: &[f32], ids: &[u32], into: &mut [f32]) {
     let width = into.len() / ids.len();
     for (&id, row) in ids.iter().zip(into.chunks_mut(width)) {
         row.copy_from_slice(&table[id as usize * width..][..width]);
+    }
+}
+
+fn fill_with_mean(table: &[f32], width: usize, new_rows: &mut [f32]) {
+    if !new_rows.is_empty() {
+        let mean = mean_row(table, width);
+        new_rows.chunks_mut(width).for_each(|row| row.copy_from_slice(&mean));
     }
 }
 

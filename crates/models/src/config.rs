@@ -72,6 +72,10 @@ impl Config {
         let family = text.text("model_type")?.map_or(Ok(named), Family::named)?;
         let mut config = Self::of_text_model(family, text.0.clone())?;
         config.tied = if whole.get(TIED).is_some() { whole.flag(TIED)? } else { outer.tied };
+        if outer.model_type == "gemma3" {
+            // `transformers` applies the cap only in Gemma 3's own text model.
+            config.features.logit_cap = None;
+        }
         config.outer = Some(json);
         Ok(config)
     }
@@ -160,6 +164,9 @@ impl Config {
         json[TIED] = tied.into();
         let text = if self.outer.is_some() { &mut json[TEXT_CONFIG] } else { &mut json };
         text["vocab_size"] = vocabulary.into();
+        if self.features.layer_embedding.is_some() {
+            text["vocab_size_per_layer_input"] = vocabulary.into();
+        }
         if let Some(alias) = text.get_mut("tie_embedding") {
             *alias = tied.into();
         }

@@ -82,7 +82,8 @@ impl std::fmt::Display for Lora {
 }
 
 fn targets_named<'a>(name: &str, all: &'a [String]) -> Result<Vec<&'a String>> {
-    let module = name.trim_start_matches("self_attn.").trim_start_matches("mlp.");
+    let blocks = ["self_attn.", "linear_attn.", "conv.", "mlp.", "feed_forward.", "shared_mlp."];
+    let module = blocks.iter().find_map(|block| name.strip_prefix(block)).unwrap_or(name);
     let matches = |linear: &&String| {
         matches!(name, "all" | "all-linear")
             || *linear == module

@@ -95,7 +95,7 @@ fn first_legal_form(engine: &Engine, spec: &KernelSpec, on_cpu: bool) -> Result<
 /// The buffers that a kernel adds to its caller's. `tables` are those that others have added.
 fn kernel_buffers(lowered: &Lowered, partition: &Partition, tables: &mut Vec<Table>) -> Vec<Shape> {
     let mut shapes = lowered.amax_shapes();
-    shapes.extend(partition.own_buffers().into_values());
+    shapes.extend(partition.own_surfaces().iter().map(|surface| surface.shape));
     shapes.extend(partition.subgraphs.iter().filter_map(|it| Some(it.packing.as_ref()?.shape)));
     shapes.extend(partition.subgraphs.iter().filter_map(|it| it.stacked_shape()));
     for input in &lowered.inputs {

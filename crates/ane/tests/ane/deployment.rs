@@ -156,7 +156,11 @@ fn weights_that_are_compiled_in_get_no_surface_and_cannot_be_read() {
 pub fn assert_core_ml_gives_the_right_logits(case: &Case, seq: usize) {
     let vocabulary = case.program.vocabulary();
     let (sample, tokens) = (random_tokens(seq, vocabulary, 3), random_tokens(seq, vocabulary, 4));
-    let module = core_ml_module(&case.program, &case.weights, &sample).unwrap();
+    let module = core_ml_module(&case.program, &case.weights, &sample);
+    if ["delta_rule", "hybrid", "logit_cap", "lookups"].iter().any(|it| case.name.starts_with(it)) {
+        return assert!(matches!(module, Err(Error::Unsupported(_))), "{}", case.name);
+    }
+    let module = module.unwrap();
     let simulator = Simulator::behind_core_ml(Chip::M1);
     let model = simulator.load(&module.program.to_string(), module.blob.as_deref()).unwrap();
     let surface = |port: &Port| simulator.surface(port.bytes()).unwrap();

@@ -43,8 +43,9 @@ fn the_memory_of_a_window_and_of_a_scan_is_linear_in_the_row() {
         let bytes = |seq| {
             let workload = case.clone().shaped(1, seq).workload(Some(ADAMW));
             let plan = strict(Chip::M1, Form::Fused).plan(&case.program, &workload).unwrap();
-            plan.memory.iter().map(|(_, bytes)| *bytes as f64).sum::<f64>()
+            plan.memory.iter().find(|(purpose, _)| *purpose == "activations").unwrap().1 as f64
         };
-        assert!(bytes(8192) < 4.6 * bytes(2048), "{}", case.name);
+        let [short, long] = [8192, 16_384].map(bytes);
+        assert!(long < 2.2 * short, "{}: {short} to {long}", case.name);
     }
 }

@@ -124,10 +124,10 @@ impl<'a> Generator<'a> {
 
         let capacity = self.loaded.as_ref().map_or(0, |loaded| loaded.capacity);
         let mut prefill = None;
-        if capacity < request.longest() {
+        let most = self.model.config().context_for(request.longest());
+        if !(request.longest()..=most).contains(&capacity) {
             self.loaded = None;
-            let wanted = request.longest().max(least_capacity).max(2 * capacity);
-            let wanted = wanted.min(self.model.config().context_for(request.longest()));
+            let wanted = request.longest().max(least_capacity).max(2 * capacity).min(most);
             self.program = self.model.clone().for_length(wanted).program()?;
             self.loaded = Some(self.load(wanted)?);
             prefill = self.load_prefill(prompt.len())?;

@@ -10,6 +10,7 @@ pub(super) const FAMILY: Family = Family {
     model_type: "gemma4_text",
     class: "Gemma4ForCausalLM",
     gguf: "gemma4",
+    fits_f16: false,
     defaults: r#"{
         "vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216,
         "num_hidden_layers": 30, "num_attention_heads": 8, "num_key_value_heads": 4,

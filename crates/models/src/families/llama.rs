@@ -8,6 +8,7 @@ pub(super) const FAMILY: Family = Family {
     model_type: "llama",
     class: "LlamaForCausalLM",
     gguf: "llama",
+    fits_f16: true,
     defaults: r#"{"max_position_embeddings": 2048}"#,
     describe,
     ..Family::LLAMA_LIKE

@@ -1,19 +1,15 @@
-//! Mistral: a Llama that never has biases, and may have a sliding window on every layer.
+//! Mistral: a Llama that never has biases, and may have a sliding window.
 
-use super::{Family, slide};
-use crate::fields::Fields;
-use crate::{Config, Result};
+use super::Family;
 
 pub(super) const FAMILY: Family = Family {
     model_type: "mistral",
     class: "MistralForCausalLM",
     gguf: "llama",
+    fits_f16: true,
     defaults: r#"{"max_position_embeddings": 131072, "sliding_window": 4096}"#,
-    describe,
+    // `transformers` reads a Mistral that has `layer_types` as a Ministral.
+    describe: super::ministral::FAMILY.describe,
     outer: Some(super::ministral3::OUTER),
     ..Family::LLAMA_LIKE
 };
-
-fn describe(fields: Fields<'_>, config: &mut Config) -> Result<()> {
-    slide(fields, config, |_| true)
-}

@@ -46,6 +46,9 @@ pub struct Family {
     pub(crate) class: &'static str,
     /// Its architecture in llama.cpp.
     pub gguf: &'static str,
+    /// Whether its published models are known to run in llama.cpp from f16 weights. That rounds each
+    /// product's input to f16 too, which overflows in Gemma and Granite.
+    pub fits_f16: bool,
     /// What `transformers` takes for keys that a config leaves out, as a JSON object.
     pub(crate) defaults: &'static str,
     /// Changes a config that has been read as a plain Llama's.
@@ -72,6 +75,7 @@ impl Family {
         model_type: "",
         class: "",
         gguf: "",
+        fits_f16: false,
         defaults: "{}",
         describe: llama::describe,
         outer: None,

@@ -10,6 +10,7 @@ pub(super) const FAMILY: Family = Family {
     model_type: "qwen2",
     class: "Qwen2ForCausalLM",
     gguf: "qwen2",
+    fits_f16: true,
     defaults: r#"{"max_position_embeddings": 32768, "sliding_window": 4096}"#,
     describe,
     ..Family::LLAMA_LIKE

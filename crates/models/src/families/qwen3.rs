@@ -8,6 +8,7 @@ pub(super) const FAMILY: Family = Family {
     model_type: "qwen3",
     class: "Qwen3ForCausalLM",
     gguf: "qwen3",
+    fits_f16: true,
     defaults: r#"{"max_position_embeddings": 32768, "head_dim": 128, "sliding_window": 4096}"#,
     describe,
     ..Family::LLAMA_LIKE

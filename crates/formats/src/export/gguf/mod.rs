@@ -43,7 +43,10 @@ pub fn gguf(
     let (mut header, mut notices) = (Header::default(), Vec::new());
     header.key(MARK, 1u32);
     header.key("general.architecture", config.family.gguf);
-    header.key("general.name", &*out.file_stem().unwrap_or_default().to_string_lossy());
+    header.key(
+        "general.name",
+        &*vocabulary::model_name(&out.file_stem().unwrap_or_default().to_string_lossy(), tokenizer),
+    );
     header.key("general.file_type", ty.file_code());
     header.key("general.quantization_version", 2u32);
     notices.extend(keys::describe_model(&mut header, config));
@@ -73,6 +76,9 @@ pub fn gguf(
     }
     let divisors = keys::rope_divisors(config);
     divisors.iter().for_each(|(name, values)| header.tensor(name, &[values.len()], F32));
+    if ty == GgufType::Float(Float::F16) && !config.family.fits_f16 {
+        notices.push("This family's activations may overflow f16 in llama.cpp. If its text is garbage, use bf16.".into());
+    }
     if config.outer_type().is_some() {
         notices.push(
             "The file holds the text model. For images, use the base's own `mmproj` file.".into(),

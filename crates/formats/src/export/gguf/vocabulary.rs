@@ -29,9 +29,14 @@ pub(super) fn describe(
         return Ok(vec![notice.into()]);
     };
     let Vocabulary { style, mut pieces, merges } = tokenizer.vocabulary().map_err(refuse)?;
-    if pieces.len() > size {
+    // Gemma 3's tokenizer has a token for images that its text models have no row for.
+    let is_added =
+        |piece: &Piece| matches!(piece.kind, PieceKind::Control | PieceKind::UserDefined);
+    if !pieces.iter().skip(size).all(is_added) {
         return Err(refuse(format!("it has {} ids, and the model only {size}", pieces.len())));
     }
+    let left_out: Vec<String> =
+        pieces.drain(size.min(pieces.len())..).map(|piece| piece.text).collect();
     pieces.extend((pieces.len()..size).map(Piece::unused));
     let json: Value = serde_json::from_str(tokenizer.json()).map_err(refuse)?;
     if !is_normalized_alike(&json, style) {
@@ -48,7 +53,30 @@ pub(super) fn describe(
     if let Some(id) = pieces.iter().position(|piece| piece.kind == PieceKind::Unknown) {
         header.key("tokenizer.ggml.unknown_token_id", id as u32);
     }
-    Ok(prompting::describe(header, tokenizer))
+    let mut notices = prompting::describe(header, tokenizer);
+    if !left_out.is_empty() {
+        notices.push(format!(
+            "The model has no rows for the added tokens {left_out:?}, so they are left out."
+        ));
+    }
+    Ok(notices)
+}
+
+/// The model's name in a file with this stem. llama.cpp drops the spaces after special tokens exactly if
+/// that names Phi-3, and then needs some tokens of Phi-3's.
+pub(super) fn model_name(stem: &str, tokenizer: Option<&Tokenizer>) -> String {
+    let json: Value =
+        tokenizer.and_then(|it| serde_json::from_str(it.json()).ok()).unwrap_or_default();
+    let added = json["added_tokens"].as_array().map_or(&[][..], Vec::as_slice);
+    let has = |text: &&str| added.iter().any(|token| token["content"] == *text);
+    let strips = added.iter().any(|token| token["rstrip"] == true)
+        && ["</s>", "<unk>", "<s>", "<|endoftext|>"].iter().all(has);
+    let lower = stem.to_lowercase();
+    match (strips, lower.contains("phi3") || lower.contains("phi-3")) {
+        (true, false) => format!("{stem} (phi3)"),
+        (false, true) => lower.replace("phi3", "phi 3").replace("phi-3", "phi 3"),
+        _ => stem.into(),
+    }
 }
 
 fn describe_byte_level(header: &mut Header, json: &Value, merges: &[String]) -> Result<()> {
@@ -127,7 +155,9 @@ fn splitting(json: &Value) -> Option<&'static str> {
         ([], true) => Some("gpt-2"),
         ([digits], true) if digits["individual_digits"] == true => Some("smollm"),
         ([split], false) => match split["pattern"]["Regex"].as_str()? {
-            LLAMA3_SPLIT => Some("llama-bpe"),
+            // Under Llama 3's name, llama.cpp takes a word that is a token whole, with no merging.
+            LLAMA3_SPLIT if json["model"]["ignore_merges"] == true => Some("llama-bpe"),
+            LLAMA3_SPLIT => Some("dbrx"),
             pattern if pattern == LLAMA3_SPLIT.replace("{1,3}", "") => Some("qwen2"),
             QWEN35_SPLIT => Some("qwen35"),
             pattern => match pattern.strip_prefix(CASED_START)? {
