@@ -3,7 +3,7 @@
 use anetrain_ane::Form;
 use anetrain_ane_sys::Chip;
 use anetrain_conformance::{ADAMW, Case, delta_rule, windowed};
-use anetrain_ir::{DeltaHeads, Device};
+use anetrain_ir::{DeltaHeads, Device, Plan};
 use serde_json::{Value, json};
 
 use crate::{assert_right_gradients, strict};
@@ -37,15 +37,24 @@ fn a_scan_over_many_chunks_runs_as_several_programs() {
     assert_right_gradients(&*executable, &case);
 }
 
+fn plans_of_a_row_and_of_one_twice_as_long(case: &Case) -> [Plan; 2] {
+    [8192, 16_384].map(|seq| {
+        let workload = case.clone().shaped(1, seq).workload(Some(ADAMW));
+        strict(Chip::M1, Form::Fused).plan(&case.program, &workload).unwrap()
+    })
+}
+
 #[test]
-fn the_memory_of_a_window_and_of_a_scan_is_linear_in_the_row() {
-    for case in [windowed("window", 100), delta_rule("scan", HEADS, -3.0)] {
-        let bytes = |seq| {
-            let workload = case.clone().shaped(1, seq).workload(Some(ADAMW));
-            let plan = strict(Chip::M1, Form::Fused).plan(&case.program, &workload).unwrap();
-            plan.memory.iter().find(|(purpose, _)| *purpose == "activations").unwrap().1 as f64
-        };
-        let [short, long] = [8192, 16_384].map(bytes);
-        assert!(long < 2.2 * short, "{}: {short} to {long}", case.name);
-    }
+fn a_window_takes_work_that_is_linear_in_the_row() {
+    let plans = plans_of_a_row_and_of_one_twice_as_long(&windowed("window", 100));
+    let [short, long] = plans.map(|plan| plan.estimate.unwrap().engine_ms);
+    assert!(long < 2.2 * short, "{short} to {long}");
+}
+
+#[test]
+fn a_scan_takes_memory_that_is_linear_in_the_row() {
+    let plans = plans_of_a_row_and_of_one_twice_as_long(&delta_rule("scan", HEADS, -3.0));
+    let [short, long] =
+        plans.map(|plan| plan.memory.iter().map(|(_, bytes)| *bytes as f64).sum::<f64>());
+    assert!(long < 2.2 * short, "{short} to {long}");
 }

@@ -139,7 +139,7 @@ fn hardware_that_is_slow_on_the_estimated_shape_gets_another_and_a_resume_keeps_
     let plan = simulated.plan(&case.program, &case.workload(Some(ADAMW))).unwrap();
     let estimated: Vec<String> = plan.sources.into_iter().map(|(_, text)| text).collect();
     let driver =
-        Faulty::new(Arc::new(Simulator::new(Chip::M4)), Fault::Slow(Duration::from_millis(400)))
+        Faulty::new(Arc::new(Simulator::new(Chip::M4)), Fault::Slow(Duration::from_secs(1)))
             .only(move |text| text.contains("softmax(") && estimated.iter().any(|it| it == text));
     let options = AneOptions { strict: true, ..AneOptions::default() };
     let timed = load(&Ane::new(Arc::new(Hardware(driver)), options), &case);
