@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from commands import ROOT
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,7 +82,9 @@ def tokenize(anetrain, data, tokenizer):
 
 @pytest.fixture(scope="module")
 def instruct():
-    return Path(snapshot_download(INSTRUCT, allow_patterns=["*.json"]))
+    names = ["config", "generation_config", "special_tokens_map", "tokenizer_config", "tokenizer"]
+    files = [hf_hub_download(INSTRUCT, f"{name}.json") for name in names]
+    return Path(files[0]).parent
 
 
 @pytest.fixture(scope="module")

@@ -162,7 +162,8 @@ def test_training_for_int8_rounds_and_passes_gradients_straight_through(
     firsts = [
         name for name in linears if name.endswith(("q_proj", "o_proj", "gate_proj", "n_proj"))
     ]
-    scales |= {f"{name}.input_scale": 1 / 64 for name in firsts}
+    # The error of flipped codes grows with the root of this step.
+    scales |= {f"{name}.input_scale": 1 / 128 for name in firsts}
     (tmp_path / "start/int8_scales.json").write_text(json.dumps({"version": 1, "scales": scales}))
     round_linears(model, scales)
     expected = loss_on(model, windows)
