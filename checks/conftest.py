@@ -32,6 +32,22 @@ def anetrain():
     return Anetrain(ANETRAIN)
 
 
+@pytest.fixture
+def runner(anetrain, tmp_path):
+    """Makes a function that runs a command on `ids.bin`, and returns its last loss."""
+
+    def runner(seq, *when_training):
+        def run(command, model, *options):
+            data = ("--data", tmp_path / "ids.bin", "--seq", seq)
+            out = ("--out", tmp_path / "run", *when_training) if command == "train" else ()
+            lines = anetrain.json(command, "--model", tmp_path / model, *data, *out, *options)
+            return [line["loss"] for line in lines if "loss" in line][-1]
+
+        return run
+
+    return runner
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Other people's models, data and MIL files, which the repository does not hold."""

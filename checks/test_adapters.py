@@ -22,16 +22,8 @@ TEXT = " ".join(f"w{index % 7} <new> w{10 + index % 5} <end>" for index in range
 
 
 @pytest.fixture
-def run(anetrain, tmp_path):
-    """Runs a command on `ids.bin`, and returns its last loss."""
-
-    def run(command, model, *options):
-        data = ("--data", tmp_path / "ids.bin", "--seq", SEQ)
-        out = ("--out", tmp_path / "run") if command == "train" else ()
-        lines = anetrain.json(command, "--model", tmp_path / model, *data, *out, *options)
-        return [line["loss"] for line in lines if "loss" in line][-1]
-
-    return run
+def run(runner):
+    return runner(SEQ)
 
 
 def open_base(tmp_path, vocabulary=None):

@@ -38,16 +38,9 @@ def windows(tmp_path):
 
 
 @pytest.fixture
-def run(anetrain, tmp_path):
-    """Runs a command on the windows, and returns its last loss. Nothing may leave the device."""
-
-    def run(command, model, *options):
-        data = ("--data", tmp_path / "ids.bin", "--seq", SEQ)
-        out = ("--out", tmp_path / "run", "--strict") if command == "train" else ()
-        lines = anetrain.json(command, "--model", tmp_path / model, *data, *out, *options)
-        return [line["loss"] for line in lines if "loss" in line][-1]
-
-    return run
+def run(runner):
+    """Nothing may leave the device."""
+    return runner(SEQ, "--strict")
 
 
 @pytest.fixture

@@ -26,16 +26,8 @@ def windows(tmp_path):
 
 
 @pytest.fixture
-def run(anetrain, tmp_path):
-    """Runs a command on the windows, and returns its last object that has a loss."""
-
-    def run(command, model, *options):
-        data = ("--data", tmp_path / "ids.bin", "--seq", SEQ)
-        out = ("--out", tmp_path / "run") if command == "train" else ()
-        lines = anetrain.json(command, "--model", tmp_path / model, *data, *out, *options)
-        return [line["loss"] for line in lines if "loss" in line][-1]
-
-    return run
+def run(runner):
+    return runner(SEQ)
 
 
 def gradient_errors(parameters, stepped, rate=RATE):

@@ -11,7 +11,7 @@ use crate::lower::{ChunkMask, Geometry, Span, Table, Turn};
 pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column: usize) -> f32 {
     let flag = |holds: bool| f32::from(u8::from(holds));
     let sin_cos = |turn: &Turn, channel: usize| {
-        let pairs = turn.rotation.frequencies.len();
+        let pairs = turn.rotation.pairs();
         let (sin, cos) = match channel % padded(turn.rotation.head_size) < 2 * pairs {
             true => turn.rotation.sin_cos(positions[column], channel % pairs),
             false => (0.0, 1.0),
@@ -32,7 +32,7 @@ pub fn element(table: &Table, seq: usize, positions: &[u32], row: usize, column:
         Table::Cosines(ref turn) => sin_cos(turn, row).1,
         Table::Sines(ref turn) => sin_cos(turn, row).0,
         Table::Turns(ref turn) => {
-            let (pairs, (sin, cos)) = (turn.rotation.frequencies.len(), sin_cos(turn, row));
+            let (pairs, (sin, cos)) = (turn.rotation.pairs(), sin_cos(turn, row));
             [cos, -sin, sin, cos][row / pairs]
         }
         Table::QuarterTurn { size, pairs, .. } => {

@@ -36,7 +36,7 @@ struct Turn {
 impl Turn {
     /// Adds the bias to each row and turns it by its position. If `centres`, takes the bias away.
     fn apply(&self, rows: &mut [f32], positions: &[u32], centres: bool) {
-        let (size, pairs) = (self.rotation.head_size, self.rotation.frequencies.len());
+        let (size, pairs) = (self.rotation.head_size, self.rotation.pairs());
         for (row, &position) in rows.chunks_mut(self.bias.len()).zip(positions) {
             if !centres {
                 let unturned = row

@@ -62,17 +62,16 @@ impl Lowering {
             *term = self.graph.mul(*term, tap);
         }
         let sum = self.graph.fold(Binary::Add, &terms);
-        let bounds = [&x, &by_tap].map(|it| self.bound(it));
+        let bound = self.bound_of_product([&x, &by_tap]).times(taps as f32);
         let y = x.derived(self.columns_as_channels(sum, channels), &x.exponent + &by_tap.exponent);
-        let y = y.within(self.scaling.product_of(bounds).times(taps as f32));
+        let y = y.within(bound);
         self.limit(&y, PRODUCT_TARGET)
     }
 
     pub fn conv_weight_grad(&mut self, dy: &ScaledNode, x: &ScaledNode, taps: usize) -> ScaledNode {
         let (x, channels, size) = (self.bounded(x), self.graph.shape(x.node)[1], padded(taps));
         let dy = self.rescale(dy, 1.0, TARGET);
-        let (bounds, exponent) = ([&x, &dy].map(|it| self.bound(it)), &x.exponent + &dy.exponent);
-        let of_terms = self.scaling.product_of(bounds);
+        let (of_terms, exponent) = (self.bound_of_product([&x, &dy]), &x.exponent + &dy.exponent);
         self.scaling.limit(of_terms, exponent.clone(), PRODUCT_TARGET);
         let (dy, identity) = (
             self.columns_as_channels(dy.node, self.geometry.tokens()),

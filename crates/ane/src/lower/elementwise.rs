@@ -80,9 +80,9 @@ impl Lowering {
 
     /// `a · b`, which the two bounds keep in range with no report of its own.
     pub fn bounded_mul(&mut self, a: &ScaledNode, b: &ScaledNode, target: i32) -> ScaledNode {
-        let bounds = [a, b].map(|x| self.bound(x));
+        let bound = self.bound_of_product([a, b]);
         let product = a.derived(self.graph.mul(a.node, b.node), &a.exponent + &b.exponent);
-        let product = product.within(self.scaling.product_of(bounds));
+        let product = product.within(bound);
         self.limit(&product, target)
     }
 

@@ -209,6 +209,12 @@ impl Lowering {
         })
     }
 
+    /// The bound of an elementwise product.
+    pub fn bound_of_product(&mut self, operands: [&ScaledNode; 2]) -> Bound {
+        let bounds = operands.map(|x| self.bound(x));
+        self.scaling.product_of(bounds)
+    }
+
     /// Makes an amax output of `amax`, which has the magnitudes of a tensor at `exponent`.
     pub fn report(&mut self, amax: Id, exponent: Exponent, span: Span) -> Bound {
         if let Some(&(.., bound)) = self.amax_outputs.iter().find(|(node, ..)| *node == amax) {

@@ -101,8 +101,7 @@ impl Lowering {
         let terms: Vec<Term> = terms.iter().map(|term| self.thin_at(term, &sum.exponent)).collect();
         let mut bound = self.bound(sum);
         for Term { x, w, depth, .. } in &terms {
-            let bounds = [x, w].map(|operand| self.bound(operand));
-            let own = self.scaling.product_of(bounds).times(*depth as f32);
+            let own = self.bound_of_product([x, w]).times(*depth as f32);
             bound = self.scaling.sum_of([bound, own]);
         }
         let addend = self.joined(&terms).node;

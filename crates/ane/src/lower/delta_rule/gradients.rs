@@ -107,8 +107,7 @@ impl Lowering {
         let [d_states, d_solved] = self.scan_back(&chunks, zeros, weights, &dy);
         let exponent = &states.exponent + &dy.exponent;
         for pair in [[&states, &d_states], [&updates, &d_solved]] {
-            let bounds = pair.map(|x| self.bound(x));
-            let of_terms = self.scaling.product_of(bounds);
+            let of_terms = self.bound_of_product(pair);
             self.scaling.limit(of_terms, exponent.clone(), PRODUCT_TARGET);
         }
         let [lower, strict, upper] =

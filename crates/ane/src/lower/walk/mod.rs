@@ -109,8 +109,7 @@ impl<'a> Walk<'a> {
     }
 
     fn op(&mut self, op: &Op, result: Value) -> Vec<(ScaledNode, f32)> {
-        let saved = Saved::useful_to(self.function, op);
-        let saved: Vec<ScaledNode> = saved.into_iter().map(|saved| self.saved(saved)).collect();
+        let saved = self.saved_for(op);
         let node = match *op {
             Op::Add(a, b) => self.sum([a, b]),
             Op::AddBias { x: a, bias: b } => self.binary([a, b], Lowering::add),
@@ -265,8 +264,7 @@ impl<'a> Walk<'a> {
 
     fn norm_gradient(&mut self, op: &Op, addend: Option<&ScaledNode>) -> ScaledNode {
         let &Op::RmsNormInputGrad { dy, x, gain, .. } = op else { unreachable!("another op") };
-        let saved = Saved::useful_to(self.function, op);
-        let saved: Vec<ScaledNode> = saved.into_iter().map(|saved| self.saved(saved)).collect();
+        let saved = self.saved_for(op);
         let (runs, dy, gain) = (self.runs(x, self.width(gain)), self.value(dy), self.value(gain));
         self.lowering.rms_norm_input_grad(&dy, [&saved[0], &saved[1]], &gain, runs, addend)
     }

@@ -17,6 +17,11 @@ impl Walk<'_> {
         self.saved.iter().find(|(known, _)| known == saved).map(|(_, node)| node)
     }
 
+    /// Each tensor that is [`Saved::useful_to`] the op.
+    pub(super) fn saved_for(&mut self, op: &Op) -> Vec<ScaledNode> {
+        Saved::useful_to(self.function, op).into_iter().map(|saved| self.saved(saved)).collect()
+    }
+
     /// The operand that holds `saved` if there is one, and else what computes it.
     pub fn saved(&mut self, saved: Saved<Value>) -> ScaledNode {
         if let Some(node) = self.known(&saved) {
