@@ -133,8 +133,9 @@ impl Driver for Hardware {
 
 #[test]
 fn hardware_that_is_slow_on_the_estimated_shape_gets_another_and_a_resume_keeps_it() {
-    let llama = Llama { heads: Heads::new(8, 8, 32), ..Llama::ALIGNED };
-    let case = Case::new("timed", llama.program()).shaped(1, 512);
+    // Scores of this size stay on the chip only in smaller tiles, so the candidates' attention differs.
+    let llama = Llama { heads: Heads::new(12, 12, 64), ..Llama::ALIGNED };
+    let case = Case::new("timed", llama.program()).shaped(4, 256);
     let simulated = strict(Chip::M4, Form::Fused);
     let plan = simulated.plan(&case.program, &case.workload(Some(ADAMW))).unwrap();
     let estimated: Vec<String> = plan.sources.into_iter().map(|(_, text)| text).collect();
@@ -146,6 +147,11 @@ fn hardware_that_is_slow_on_the_estimated_shape_gets_another_and_a_resume_keeps_
 
     let mut resumed = load(&simulated, &case);
     assert_ne!(state_of(&*resumed)["shape"], state_of(&*timed)["shape"]);
+    let attention = |executable: &dyn Executable| {
+        let shape = &state_of(executable)["shape"];
+        [&shape["sequences"], &shape["rewrites"]["attention_forward"]].map(Value::clone)
+    };
+    assert_ne!(attention(&*resumed), attention(&*timed));
     resumed.restore_state(&timed.save_state()).unwrap();
     assert_eq!(state_of(&*resumed)["shape"], state_of(&*timed)["shape"]);
     resumed.accumulate(&case.batch(1), 1.0, None).unwrap();
