@@ -36,6 +36,7 @@ def main() -> None:
     for name in ("--batch", "--seq", "--threads", "--lora-rank"):
         parser.add_argument(name, type=int, required=True)
     parser.add_argument("--mode", choices=["eager", "compiled"], required=True)
+    parser.add_argument("--precision", choices=["f32", "bf16"], required=True)
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
@@ -50,8 +51,9 @@ def main() -> None:
     optimizer = torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.95), fused=True)
 
     def loss(inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits = model(input_ids=inputs, use_cache=False).logits
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=args.precision == "bf16"):
+            logits = model(input_ids=inputs, use_cache=False).logits
+            return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     forward = torch.compile(loss) if args.mode == "compiled" else loss
     for _ in sys.stdin:

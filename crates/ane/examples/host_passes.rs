@@ -9,6 +9,7 @@ fn main() -> anetrain_ir::Result<()> {
         ("add to rows", times.scatter),
         ("sum gradients", times.sum),
         ("update", times.update),
+        ("unpack int4", times.unpack),
     ] {
         println!(
             "{name:14} {:6.1} ms  {:.2} copies",

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anetrain_ir::{Error, Optimizer, Param, ParamId, Result, Slot, Type, Update};
+use anetrain_ir::{
+    Affine, Error, Float, Optimizer, Param, ParamId, Result, Slot, Storage, Type, Update,
+};
 use anetrain_mil_eval::HostDriver;
 use rayon::prelude::*;
 
 use crate::AneOptions;
 use crate::engine::Engine;
 use crate::graph::padded;
-use crate::parameters::Parameter;
+use crate::parameters::{Parameter, SharedSurface};
 use crate::sharding::Sharding;
 
 /// The shortest of several timings of each pass.
@@ -26,6 +28,8 @@ pub struct HostPasses {
     pub sum: Duration,
     /// AdamW, with the rewrite of the fp16 weights.
     pub update: Duration,
+    /// Writing 4-bit weights into fp16 surfaces.
+    pub unpack: Duration,
 }
 
 /// Times the passes on `count` matrices of this shape. `rows` is a multiple of 32.
@@ -42,11 +46,28 @@ pub fn time_host_passes(rows: usize, columns: usize, count: usize) -> Result<Hos
         parameter.write(Slot::Weight(ParamId(0)), weights)?;
         parameters.push(parameter);
     }
+    let storage = Storage::Affine(Affine { bits: 4, group: 32, float: Float::Bf16 });
+    let frozen = Param { trainable: false, storage, ..param.clone() };
+    let sharding = Sharding::new(param.ty, usize::MAX);
+    let matrices: Vec<Vec<f32>> = source.chunks(rows * columns).map(<[f32]>::to_vec).collect();
+    // Each takes the one surface from the one before.
+    let surface = SharedSurface::new(engine.buffer(sharding.shape(param.ty))?);
+    let load = |index| {
+        Parameter::load_rotating(
+            ParamId(index),
+            &frozen,
+            false,
+            sharding,
+            &matrices,
+            vec![surface.clone()],
+        )
+    };
+    let quantized: Vec<Parameter> = (0..count).map(load).collect::<Result<_>>()?;
     // 7,919 is prime, so this visits the rows out of order.
     let tokens: Vec<u32> = (0..rows).map(|row| (row * 7919 % rows) as u32).collect();
     let token_rows: Vec<_> = tokens.iter().map(|&token| Some(token as usize)).collect();
     let hidden = engine.buffer([1, padded(columns), 1, rows])?;
-    let mut best = [Duration::MAX; 5];
+    let mut best = [Duration::MAX; 6];
     for step in 1..=6 {
         let mut time = |pass: usize, work: &mut dyn FnMut(&mut Parameter) -> Result<()>| {
             let start = Instant::now();
@@ -67,7 +88,9 @@ pub fn time_host_passes(rows: usize, columns: usize, count: usize) -> Result<Hos
         time(3, &mut |table| table.accumulate_rows(&token_rows, &hidden.unscaled(1.0), 1.0))?;
         let update = Update { step, learning_rate: 1e-5, weight_decay: 0.1, gradient_scale: 1.0 };
         time(4, &mut |it| it.begin_update(update).and_then(|()| it.finish_update()))?;
+        let mut in_turn = quantized.iter();
+        time(5, &mut |_| in_turn.next().expect("one for each parameter").unpack(0))?;
     }
-    let [copy, lookup, sum, scatter, update] = best;
-    Ok(HostPasses { copy, lookup, scatter, sum, update })
+    let [copy, lookup, sum, scatter, update, unpack] = best;
+    Ok(HostPasses { copy, lookup, scatter, sum, update, unpack })
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anetrain_ane::{Ane, AneOptions, Form};
 use anetrain_ane_sys::{Chip, Driver, DriverError, apple};
+use anetrain_kernels::Bf16Unit;
 
 use crate::options::from_names;
 use crate::{Error, Result};
@@ -31,7 +32,7 @@ impl DeviceKind {
     pub const AUTO: Self = Self(Kind::Auto);
     /// Apple's Neural Engine.
     pub const ANE: Self = Self(Kind::Ane);
-    /// The CPU, in fp32.
+    /// The CPU.
     pub const CPU: Self = Self(Kind::Cpu);
     /// The GPU, through Metal or Vulkan.
     pub const GPU: Self = Self(Kind::Gpu);
@@ -111,10 +112,26 @@ from_names!(WeightGrads, "place", {
     "auto" => Auto, "ane" => Ane, "cpu" => Cpu,
 }, Error, Error::options);
 
+/// The operands of the CPU's matrix products. Sums, trained weights and the optimizer's state stay in f32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Precision {
+    /// As they are.
+    #[default]
+    F32,
+    /// Rounded to bf16, which is faster on a processor with AVX-512 BF16.
+    Bf16,
+}
+
+from_names!(Precision, "precision", { "f32" => F32, "bf16" => Bf16 }, Error, Error::options);
+
 /// How a device is used. Start from `DeviceOptions::default()`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct DeviceOptions {
+    /// The operands of the CPU's products.
+    pub precision: Precision,
     /// Where the Neural Engine's self-check starts.
     pub ane_form: AneForm,
     /// Fails rather than move a Neural Engine program to the CPU.
@@ -146,12 +163,26 @@ impl Device {
     pub fn with_options(kind: DeviceKind, options: &DeviceOptions) -> Result<Self> {
         let mut notice = None;
         let inner = match kind.0 {
-            Kind::Cpu => cpu(),
+            Kind::Cpu => cpu(options),
             Kind::Gpu => gpu(&mut notice)?,
             Kind::Ane | Kind::Sim(_) => ane(driver(kind)?, options),
             Kind::Auto => return Ok(automatic(apple::open(), options)),
         };
-        Ok(Self { inner, kind, notice, request: (kind, options.clone()) })
+        Ok(Self { inner, kind, notice, request: (kind, options.clone()) }.noting_precision())
+    }
+
+    /// Adds to the notice if bf16 was asked for, and gains nothing here.
+    fn noting_precision(mut self) -> Self {
+        let notice = match (self.request.1.precision, self.kind) {
+            (Precision::F32, _) => return self,
+            (Precision::Bf16, DeviceKind::CPU) if Bf16Unit::best() != Bf16Unit::None => return self,
+            (Precision::Bf16, DeviceKind::CPU) => {
+                "This processor has no AVX-512 BF16, so --precision bf16 rounds as it would there, and is no faster.".into()
+            }
+            (Precision::Bf16, kind) => format!("--precision is for the CPU, and has no effect on {kind}."),
+        };
+        self.notice = Some(self.notice.into_iter().chain([notice]).collect::<Vec<_>>().join(" "));
+        self
     }
 
     /// The device that was opened, which is never [`DeviceKind::AUTO`].
@@ -164,8 +195,8 @@ impl Device {
         matches!(self.kind.0, Kind::Sim(_))
     }
 
-    /// One line for the user, if [`DeviceKind::AUTO`] had to settle for the CPU, or if the GPU
-    /// is a software one.
+    /// One line for the user, if [`DeviceKind::AUTO`] had to settle for the CPU, if the GPU is a
+    /// software one, or if [`Precision::Bf16`] gains nothing.
     pub fn notice(&self) -> Option<&str> {
         self.notice.as_deref()
     }
@@ -179,13 +210,13 @@ impl fmt::Debug for Device {
 
 /// The Neural Engine if it opened and no other process has it, and else the CPU.
 pub fn automatic(engine: Result<Arc<dyn Driver>, DriverError>, options: &DeviceOptions) -> Device {
-    let on_cpu = |notice| (cpu(), DeviceKind::CPU, Some(notice));
+    let on_cpu = |notice| (cpu(options), DeviceKind::CPU, Some(notice));
     let (inner, kind, notice) = match engine.map(|driver| driver.claim().map(|()| driver)) {
         Ok(Ok(driver)) => (ane(driver, options), DeviceKind::ANE, None),
         Ok(Err(holder)) => on_cpu(format!("Using the CPU, as {holder}.")),
         Err(reason) => on_cpu(format!("Using the CPU, with no Neural Engine: {reason}.")),
     };
-    Device { inner, kind, notice, request: (DeviceKind::AUTO, options.clone()) }
+    Device { inner, kind, notice, request: (DeviceKind::AUTO, options.clone()) }.noting_precision()
 }
 
 /// The simulator for `sim`, and Apple's driver for `auto` and `ane`.
@@ -227,8 +258,9 @@ fn ane(driver: Arc<dyn Driver>, options: &DeviceOptions) -> Box<dyn anetrain_ir:
     ))
 }
 
-fn cpu() -> Box<dyn anetrain_ir::Device> {
-    Box::new(anetrain_cpu::Cpu::new(rayon::current_num_threads()))
+fn cpu(options: &DeviceOptions) -> Box<dyn anetrain_ir::Device> {
+    let cpu = anetrain_cpu::Cpu::new(rayon::current_num_threads());
+    Box::new(if options.precision == Precision::Bf16 { cpu.in_bf16() } else { cpu })
 }
 
 #[cfg(feature = "gpu")]

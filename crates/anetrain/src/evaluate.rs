@@ -84,7 +84,11 @@ impl Model {
         options: &EvalOptions,
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<Score> {
-        let (device, mut model) = (&*device.inner, self.stored.clone().merged());
+        let mut model = match options.quantize {
+            Some(_) => self.stored.clone().merged(),
+            None => self.for_inference(device)?,
+        };
+        let device = &*device.inner;
         let reader = self.clone().with_template(&options.data)?;
         let mut reading = reader.reading(&options.data, options.text_field.as_deref());
         reading.train_on_prompts = options.train_on_prompts;

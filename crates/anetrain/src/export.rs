@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anetrain_data::{DataOptions, Dataset};
 use anetrain_formats::Float;
-use anetrain_formats::export::{self, GgufType};
+use anetrain_formats::export::{self, GgufType, MlxType};
 use anetrain_ir::Weights;
 
 use crate::int8::{Calibration, quantized};
 use crate::options::{from_names, positive};
-use crate::{Error, Model, Result, memory};
+use crate::{BaseDtype, Error, Model, Result, memory};
 
 /// The tokens that a Core ML package takes, unless another length is given.
 const CORE_ML_SEQ: usize = 128;
@@ -25,13 +25,16 @@ pub enum Format {
     HuggingFace,
     /// A folder with the LoRA adapter alone, for PEFT, in the same types.
     Peft,
-    /// A file for llama.cpp and Ollama, in f16, bf16, f32 or int8, which is Q8_0. The default is f16
+    /// A file for llama.cpp and Ollama, in f16, bf16, f32, int8, which is Q8_0, or int4, which is Q4_K_M. The default is f16
     /// for Llama, Mistral, Qwen2 and Qwen3, and bf16 for other families.
     Gguf,
     /// A file for llama2.c, in f32.
     Llama2c,
     /// An `.mlpackage` of the forward pass at a fixed length, in f16 (the default) or int8.
     CoreMl,
+    /// A folder for mlx-lm, in any type. The default is that of a quantised base, and else bf16. With
+    /// [`ExportOptions::adapter`] it has the LoRA adapter alone.
+    Mlx,
 }
 
 /// The type of the exported weights.
@@ -44,14 +47,16 @@ pub enum Dtype {
     F16,
     /// Brain floating point.
     Bf16,
-    /// Q8_0 in GGUF; int8 weights and activations in Core ML.
+    /// Q8_0 in GGUF; groups of 8-bit weights in MLX; int8 weights and activations in Core ML.
     Int8,
+    /// Q4_K_M in GGUF; groups of 4-bit weights in MLX.
+    Int4,
 }
 
 from_names!(Format, "format", {
-    "hf" => HuggingFace, "peft" => Peft, "gguf" => Gguf, "llama2c" => Llama2c, "coreml" => CoreMl,
+    "hf" => HuggingFace, "peft" => Peft, "gguf" => Gguf, "llama2c" => Llama2c, "coreml" => CoreMl, "mlx" => Mlx,
 });
-from_names!(Dtype, "type", { "f32" => F32, "f16" => F16, "bf16" => Bf16, "int8" => Int8 });
+from_names!(Dtype, "type", { "f32" => F32, "f16" => F16, "bf16" => Bf16, "int8" => Int8, "int4" => Int4 });
 
 impl Dtype {
     fn float(self) -> Option<Float> {
@@ -59,7 +64,7 @@ impl Dtype {
             Self::F32 => Some(Float::F32),
             Self::F16 => Some(Float::F16),
             Self::Bf16 => Some(Float::Bf16),
-            Self::Int8 => None,
+            Self::Int8 | Self::Int4 => None,
         }
     }
 }
@@ -69,9 +74,13 @@ impl Dtype {
 #[command(about = None, long_about = None)]
 #[non_exhaustive]
 pub struct ExportOptions {
-    /// f32, f16, bf16 or int8 [default: f16 for gguf and coreml, else f32].
+    /// f32, f16, bf16, int8 or int4 [default: f16 or bf16 for gguf, f16 for coreml, bf16 or a quantised
+    /// base's own for mlx, else f32].
     #[arg(long, value_name = "TYPE")]
     pub dtype: Option<Dtype>,
+    /// MLX only: write the LoRA adapter alone, for mlx-lm's --adapter-path.
+    #[arg(long)]
+    pub adapter: bool,
     /// Core ML only: the fixed number of tokens [default: 128].
     #[arg(long, value_name = "S", value_parser = positive::<usize>, help_heading = "Core ML")]
     pub seq: Option<usize>,
@@ -87,7 +96,8 @@ pub struct ExportOptions {
 }
 
 impl Model {
-    /// Writes the model to `out`, with its adapter merged unless the format is [`Format::Peft`].
+    /// Writes the model to `out`, with its adapter merged unless the format is [`Format::Peft`] or
+    /// [`ExportOptions::adapter`] is set.
     /// Returns what a user should be told about the result.
     ///
     /// `out` appears whole or not at all. If it exists, it must be empty or an earlier export.
@@ -102,18 +112,23 @@ impl Model {
         if format != Format::CoreMl && (options.seq.is_some() || options.data.is_some()) {
             return refuse("--seq and --data apply to `--format coreml` only; leave them out");
         }
+        if options.adapter && !matches!(format, Format::Mlx | Format::Peft) {
+            return refuse(
+                "--adapter applies to `--format mlx`; for PEFT's adapter use `--format peft`",
+            );
+        }
         // A Core ML package is built whole, and the other formats are streamed.
         memory::check_export(model, u64::from(format == Format::CoreMl))?;
         let dtype = options.dtype.unwrap_or(match format {
             Format::Gguf if !model.config().family.fits_f16 => Dtype::Bf16,
             Format::Gguf | Format::CoreMl => Dtype::F16,
-            Format::HuggingFace | Format::Peft | Format::Llama2c => Dtype::F32,
+            Format::HuggingFace | Format::Peft | Format::Llama2c | Format::Mlx => Dtype::F32,
         });
         match (format, dtype.float()) {
             (Format::HuggingFace, Some(float)) => export::hugging_face(model, out, float)?,
             (Format::Peft, Some(float)) => export::peft(model, out, float)?,
             (Format::HuggingFace | Format::Peft, None) => {
-                let rule = "hf and peft take --dtype f32, f16 or bf16; for int8 use gguf or coreml";
+                let rule = "hf and peft take --dtype f32, f16 or bf16; to quantise, use gguf, mlx or coreml";
                 return refuse(rule);
             }
             (Format::Llama2c, Some(Float::F32)) => export::llama2c(model, out)?,
@@ -121,18 +136,44 @@ impl Model {
                 return refuse("llama2c is f32 only; leave --dtype out, or use gguf");
             }
             (Format::Gguf, float) => {
-                let ty = float.map_or(GgufType::Q8_0, GgufType::Float);
+                let quantized =
+                    if dtype == Dtype::Int4 { GgufType::Q4_K_M } else { GgufType::Q8_0 };
+                let ty = float.map_or(quantized, GgufType::Float);
                 return Ok(export::gguf(model, tokenizer.as_ref(), out, ty)?);
             }
-            (Format::CoreMl, Some(Float::F16) | None) => return core_ml(self, out, dtype, options),
+            (Format::Mlx, Some(float)) if options.adapter => {
+                return Ok(export::mlx_adapter(model, out, float)?);
+            }
+            (Format::Mlx, None) if options.adapter => {
+                return refuse(
+                    "an adapter takes --dtype f32, f16 or bf16; leave --adapter out to merge and quantise it",
+                );
+            }
+            (Format::Mlx, float) => {
+                let quantized =
+                    if dtype == Dtype::Int4 { BaseDtype::Int4 } else { BaseDtype::Int8 };
+                let ty = float.map_or(MlxType::Quantized(quantized), MlxType::Float);
+                return Ok(export::mlx(
+                    model,
+                    out,
+                    options.dtype.map_or(MlxType::AsTheBase, |_| ty),
+                )?);
+            }
+            (Format::CoreMl, _) if matches!(dtype, Dtype::F16 | Dtype::Int8) => {
+                return core_ml(self, out, dtype, options);
+            }
             (Format::CoreMl, _) => return refuse("coreml takes --dtype f16 or int8; choose one"),
         }
-        Ok(limits_of(format, self))
+        Ok(limits_of(format, self, self.is_quantized()?))
     }
 }
 
 /// What a format's own program will not take from the export.
-fn limits_of(format: Format, Model { stored: model, tokenizer, .. }: &Model) -> Vec<String> {
+fn limits_of(
+    format: Format,
+    Model { stored: model, tokenizer, .. }: &Model,
+    is_quantized: bool,
+) -> Vec<String> {
     let chats = tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.chat_template().is_some());
     let has_new_tokens = model.lora().is_some_and(|lora| !lora.tokens.is_empty());
     let limits = [
@@ -145,6 +186,11 @@ fn limits_of(format: Format, Model { stored: model, tokenizer, .. }: &Model) -> 
             "The adapter has tokens that its base never learnt. Load it with \
              AutoPeftModelForCausalLM, and give `generate` the tokenizer's eos_token_id: PEFT \
              would take the base's.",
+        ),
+        (
+            format == Format::Peft && is_quantized,
+            "The adapter was trained on a quantised base, which PEFT does not have. For the model as it \
+             was trained, export as hf.",
         ),
         (
             format == Format::Llama2c && chats,

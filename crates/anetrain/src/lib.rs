@@ -50,10 +50,11 @@ mod store;
 mod tokenize;
 
 pub use anetrain_data::{DataOptions, HoldOut};
+pub use anetrain_formats::BaseDtype;
 pub use anetrain_ir::{Batch, Estimate};
 pub use anetrain_kernels::default_threads;
 pub use answers::{Answer, AnswerOptions, Answering, Matches};
-pub use device::{AneForm, Device, DeviceKind, DeviceOptions, WeightGrads};
+pub use device::{AneForm, Device, DeviceKind, DeviceOptions, Precision, WeightGrads};
 pub use error::{Error, ErrorKind, Result};
 pub use evaluate::{EvalOptions, Score};
 pub use export::{Dtype, ExportOptions, Format};

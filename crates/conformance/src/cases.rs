@@ -3,8 +3,8 @@
 //! A layer adds its input back only where that is the point, so that nothing dilutes an error.
 
 use anetrain_ir::{
-    Batch, Expr, Float, Fused, Heads, Op, Optimizer, Param, ParamId, Program, Skip, TokenRows,
-    Type, Workload,
+    Batch, Expr, Float, Fused, Heads, Op, Optimizer, Param, ParamId, Program, Skip, Storage,
+    TokenRows, Type, Workload,
 };
 
 use crate::family_cases::family_cases;
@@ -301,7 +301,7 @@ fn stored_in(storage: Float) -> Case {
     let mut case = Case::new(&format!("stored_in_{}", storage.name()), program);
     for (param, values) in case.program.params.iter_mut().zip(&mut case.weights) {
         if !param.trainable {
-            param.storage = storage;
+            param.storage = Storage::Float(storage);
             // Both types hold the multiples of 1/64 that are under 4.
             values.iter_mut().for_each(|value| *value = (*value * 64.0).round() / 64.0);
         }

@@ -15,6 +15,7 @@ use crate::pass::{Pass, Tokens};
 use crate::recurrence::Recurrence;
 use crate::schedule::{Action, Kernel, Sizes, Step, Unrolled, ValueId};
 use anetrain_kernels::Panels;
+use anetrain_kernels::matrix_vector::{self, Target};
 use anetrain_kernels::memory::Memory;
 use anetrain_kernels::simd::{Simd, with_isa};
 
@@ -48,9 +49,9 @@ pub(crate) struct CachedDecoder<M> {
 
 impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
     pub(crate) fn new(model: M, capacity: usize) -> Result<Self> {
-        let (program, lanes) = (&model.program, model.isa.lanes());
-        let tokens = capacity.min(CHUNK).next_multiple_of(lanes);
-        let sizes = Sizes { tokens, ..Sizes::new(1, capacity, model.pool.threads(), lanes)? };
+        let (program, layout) = (&model.program, model.isa.layout());
+        let tokens = capacity.min(CHUNK).next_multiple_of(layout.lanes);
+        let sizes = Sizes { tokens, ..Sizes::new(1, capacity, model.pool.threads(), layout)? };
         let schedule = Unrolled::decoding(program, sizes);
 
         let attentions = schedule.steps.iter().filter_map(|step| match step.action {
@@ -59,13 +60,13 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
         });
         let channels = |heads: Heads| heads.key_value * heads.size;
         let vectors = [program.width(), program.vocabulary()];
-        let floats = (vectors.iter().map(|&length| Panels::floats(length, 1, lanes)))
-            .chain(attentions.clone().map(|it| 2 * Panels::floats(capacity, channels(it), lanes)));
+        let floats = (vectors.iter().map(|&length| layout.floats(length, 1)))
+            .chain(attentions.clone().map(|it| 2 * layout.floats(capacity, channels(it))));
         let memory = Memory::new(floats.sum(), "the keys and values")?;
         let mut used = 0;
         let mut take = |rows: usize, columns: usize| {
-            let matrix = Panels::new(memory.at(used), rows, columns, lanes);
-            used += Panels::floats(rows, columns, lanes);
+            let matrix = Panels::new(memory.at(used), rows, columns, layout);
+            used += layout.floats(rows, columns);
             matrix
         };
         let [hidden, logits] = vectors.map(|length| take(length, 1));
@@ -143,7 +144,7 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
         let from = self.pass().tensor(id);
         let (first, apart) = match self.is_one_token() {
             true => (from.data, 1),
-            false => (from.element::<S>(token, 0), S::LANES),
+            false => (from.element::<S>(token, 0), from.column_step::<S>()),
         };
         (0..from.columns).for_each(|column| *to.add(column * stride) = *first.add(column * apart));
     }
@@ -154,7 +155,7 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
         for (&id, cached) in step.operands[1..].iter().zip([keys, values]) {
             for token in 0..count {
                 let row = cached.element::<S>(self.position + token, 0);
-                self.copy_token::<S>(id, token, row, S::LANES);
+                self.copy_token::<S>(id, token, row, cached.column_step::<S>());
             }
         }
         let [k, v] = [keys, values].map(|cached| Panels { rows: self.position + count, ..cached });
@@ -174,9 +175,14 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
     }
 
     unsafe fn classify<S: Simd>(&self, step: &Step, logits: &mut [f32]) {
-        let table = self.pass().tensor(step.operands[1]);
+        let table = self.pass().weight(step.operands[1]);
         self.copy_token::<S>(step.operands[0], self.tokens.ids.len() - 1, self.hidden.data, 1);
-        one_token::linear::<S>(&self.model.pool, [self.hidden, table], 1.0, None, self.logits);
+        matrix_vector::parallel::<S>(
+            &self.model.pool,
+            table,
+            self.hidden.as_slice(),
+            Target::new(self.logits),
+        );
         logits.copy_from_slice(self.logits.as_slice());
     }
 
@@ -210,7 +216,7 @@ impl<M: Deref<Target = LoadedModel>> Decoder for CachedDecoder<M> {
         self.check(tokens, logits, self.position)?;
         let end = self.position + tokens.len();
         for chunk in tokens.chunks(CHUNK) {
-            self.tokens.continue_example(chunk, self.position, self.sizes.lanes);
+            self.tokens.continue_example(chunk, self.position, self.sizes.layout.lanes);
             let logits = (self.position + chunk.len() == end).then_some(&mut *logits);
             // SAFETY: the ids were checked, and the tokens fit the arena and the caches.
             with_isa!(self.model.isa, S => unsafe { self.advance::<S>(logits) });

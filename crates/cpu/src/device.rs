@@ -5,22 +5,30 @@ use anetrain_ir::{
 };
 use anetrain_kernels::optimizer::OptimizerState;
 use anetrain_kernels::simd::Isa;
+use anetrain_kernels::{Bf16Unit, Layout, Precision};
 
 use crate::decoder::CachedDecoder;
-use crate::model::{LoadedModel, WeightOffsets};
+use crate::model::LoadedModel;
+use crate::offsets::WeightOffsets;
 use crate::trainer::{Schedules, Trainer};
 
-/// Trains, evaluates and generates in fp32. Whatever it loads has threads of its own.
+/// Trains, evaluates and generates. Whatever it loads has threads of its own.
 #[derive(Clone, Copy, Debug)]
 pub struct Cpu {
     pub(crate) threads: usize,
     pub(crate) isa: Isa,
+    pub(crate) precision: Precision,
 }
 
 impl Cpu {
-    /// A device with the widest vectors of this processor. It has at least one thread.
+    /// A device in f32, with the widest vectors of this processor. It has at least one thread.
     pub fn new(threads: usize) -> Self {
-        Self { threads: threads.max(1), isa: Isa::best() }
+        Self { threads: threads.max(1), isa: Isa::best(), precision: Precision::F32 }
+    }
+
+    /// The same, with the operands of its large products rounded to bf16.
+    pub fn in_bf16(self) -> Self {
+        Self { precision: Precision::Bf16(Bf16Unit::best()), ..self }
     }
 }
 
@@ -30,7 +38,7 @@ impl Device for Cpu {
     }
 
     fn plan(&self, program: &Program, workload: &Workload) -> Result<Plan> {
-        plan(self.threads, self.isa.lanes(), program, workload)
+        plan(self.threads, self.isa.layout(), program, workload)
     }
 
     fn load(
@@ -39,7 +47,7 @@ impl Device for Cpu {
         workload: &Workload,
         weights: &dyn Weights,
     ) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Trainer::load(self.isa, self.threads, program, workload, weights)?))
+        Ok(Box::new(Trainer::load(self, program, workload, weights)?))
     }
 
     fn load_decoder(
@@ -49,20 +57,20 @@ impl Device for Cpu {
         weights: &dyn Weights,
     ) -> Result<Box<dyn Decoder>> {
         program.verify()?;
-        let model = LoadedModel::load(self.isa, self.threads, program, weights)?;
+        let model = LoadedModel::load(self, program, weights)?;
         Ok(whole_decoder(program, CachedDecoder::new(Box::new(model), capacity)?))
     }
 }
 
-/// The cost of a workload with vectors of `lanes` floats, which this processor need not have.
+/// The cost of a workload in a `layout` that this processor need not have.
 pub(crate) fn plan(
     threads: usize,
-    lanes: usize,
+    layout: Layout,
     program: &Program,
     workload: &Workload,
 ) -> Result<Plan> {
-    let schedules = Schedules::new(threads, lanes, program, workload)?;
-    let offsets = WeightOffsets::new(program, lanes);
+    let schedules = Schedules::new(threads, layout, program, workload)?;
+    let offsets = WeightOffsets::new(program, layout);
     let [gradients, state] = workload
         .optimizer
         .map_or([0; 2], |optimizer| OptimizerState::floats(optimizer, offsets.trained));

@@ -2,7 +2,8 @@
 //!
 //! [`Cpu`] unrolls the IR's schedule into a list of kernels with planned memory (`schedule`), and
 //! runs them (`pass`) on a pool of threads. `ops` has the kernels other than products. Every matrix
-//! stays in the one layout that products read, [`anetrain_kernels::Panels`].
+//! stays in the one layout that products read, [`anetrain_kernels::Panels`], and a frozen one in its
+//! storage type.
 //!
 //! Internal to anetrain: nothing here is a stable interface.
 
@@ -12,6 +13,7 @@ mod decoder;
 mod device;
 mod loan;
 mod model;
+mod offsets;
 mod ops;
 mod pass;
 mod recurrence;

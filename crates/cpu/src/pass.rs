@@ -8,10 +8,11 @@ use crate::ops::delta_rule::{Channels, DeltaRule};
 use crate::ops::elementwise::Elementwise;
 use crate::ops::{conv, elementwise, embedding, norm, one_token, rope};
 use crate::schedule::{Home, Kernel, Orientation, Sizes, Step, Unrolled, ValueId, view};
+use anetrain_kernels::matrix_vector::{self, Target};
 use anetrain_kernels::memory::Memory;
+use anetrain_kernels::product::{self, Product};
 use anetrain_kernels::simd::Simd;
-use anetrain_kernels::tile::Product;
-use anetrain_kernels::{Panels, product};
+use anetrain_kernels::{Panels, Weight};
 
 /// What kernels know about each token. The lists are padded to whole panels, so that every row of
 /// an activation is computed alike and stays finite.
@@ -64,10 +65,18 @@ pub(crate) struct Pass<'a> {
 impl Pass<'_> {
     pub(crate) fn tensor(&self, id: ValueId) -> Panels {
         let tensor = self.schedule.values[id];
-        let (tokens, lanes) = (self.tokens.positions.len(), self.sizes.lanes);
+        let (tokens, layout) = (self.tokens.positions.len(), self.sizes.layout);
         match tensor.home {
+            Home::Weight(param) => self.model.floats(param),
+            Home::Arena(offset) => view(self.arena.at(offset), tensor.ty, tokens, layout),
+        }
+    }
+
+    /// The right operand of a product, or a table.
+    pub(crate) fn weight(&self, id: ValueId) -> Weight {
+        match self.schedule.values[id].home {
             Home::Weight(param) => self.model.weight(param),
-            Home::Arena(offset) => view(self.arena.at(offset), tensor.ty, tokens, lanes),
+            Home::Arena(_) => Weight::Floats(self.tensor(id)),
         }
     }
 
@@ -75,7 +84,7 @@ impl Pass<'_> {
     pub(crate) fn one_token_tensor(&self, id: ValueId) -> Panels {
         let tensor = self.tensor(id);
         if self.schedule.values[id].ty.is_activation() {
-            Panels::new(tensor.data, tensor.columns, 1, self.sizes.lanes)
+            Panels::new(tensor.data, tensor.columns, 1, self.sizes.layout)
         } else {
             tensor
         }
@@ -87,12 +96,17 @@ impl Pass<'_> {
 
     /// The step's workspace, as a vector of no length.
     pub(crate) fn workspace(&self, step: &Step) -> Panels {
-        view(self.arena.at(step.workspace), Type::Vector(0), 0, self.sizes.lanes)
+        view(self.arena.at(step.workspace), Type::Vector(0), 0, self.sizes.layout)
     }
 
-    pub(crate) fn product(&self, step: &Step, orientation: Orientation, out: Panels) -> Product {
+    pub(crate) fn product(
+        &self,
+        step: &Step,
+        orientation: Orientation,
+        out: Panels,
+    ) -> Product<Weight> {
         let Orientation { transpose_a, transpose_b, factor } = orientation;
-        let [a, b] = self.tensors(&step.operands);
+        let (a, b) = (self.tensor(step.operands[0]), self.weight(step.operands[1]));
         let addend = step.operands.get(2).map(|&id| self.tensor(id));
         Product { a, transpose_a, b, transpose_b, factor, addend, out, measure: false }
     }
@@ -121,7 +135,9 @@ impl Pass<'_> {
         let operand = |index: usize| self.tensor(operands[index]);
         let (out, workspace) = (self.tensor(step.results[0]), self.workspace(step));
         match *kernel {
-            Kernel::Embed => embedding::gather::<S>(pool, operand(0), &self.tokens.ids, out),
+            Kernel::Embed => {
+                embedding::gather::<S>(pool, self.weight(operands[0]), &self.tokens.ids, out)
+            }
             Kernel::Angles(ref rotation) => {
                 rope::angles::<S>(pool, rotation, &self.tokens.positions, out)
             }
@@ -129,7 +145,11 @@ impl Pass<'_> {
                 elementwise::map::<S>(pool, map, operand(0), operand(operands.len() - 1), out)
             }
             Kernel::Product(orientation) => {
-                _ = product::parallel::<S>(pool, &self.product(step, orientation, out))
+                _ = product::parallel::<S>(
+                    pool,
+                    &self.product(step, orientation, out),
+                    self.model.precision,
+                )
             }
             Kernel::Norm { epsilon } => {
                 norm::rms_norm::<S>(pool, operand(0), operand(1), epsilon, out)
@@ -192,12 +212,11 @@ impl Pass<'_> {
         let (pool, out) = (&self.model.pool, self.one_token_tensor(step.results[0]));
         let operand = |index: usize| self.one_token_tensor(step.operands[index]);
         match *kernel {
-            Kernel::Embed => {
-                let (table, id) = (operand(0), self.tokens.ids[0] as usize);
-                for (column, out) in out.as_slice().iter_mut().enumerate() {
-                    *out = *table.element::<S>(id, column);
-                }
-            }
+            Kernel::Embed => self.weight(step.operands[0]).copy_row::<S>(
+                self.tokens.ids[0] as usize,
+                out.data,
+                1,
+            ),
             Kernel::Angles(ref rotation) => {
                 one_token::angles(rotation, self.tokens.positions[0], out.as_slice())
             }
@@ -207,7 +226,8 @@ impl Pass<'_> {
             }
             Kernel::Product(Orientation { factor, .. }) => {
                 let addend = step.operands.get(2).map(|&id| self.one_token_tensor(id));
-                one_token::linear::<S>(pool, [operand(0), operand(1)], factor, addend, out);
+                let (w, x) = (self.weight(step.operands[1]), operand(0).as_slice());
+                matrix_vector::parallel::<S>(pool, w, x, Target { factor, addend, out });
             }
             Kernel::Norm { epsilon } => one_token::rms_norm(operand(0), operand(1), epsilon, out),
             Kernel::Rope { head_size, inverse } => {

@@ -67,7 +67,7 @@ impl Recurrence {
                     DeltaRule { heads, operands, positions, workspace: pass.workspace(step) };
                 rule.forward::<S>(
                     &pass.model.pool,
-                    Some(Panels::new(state.at(0), 0, 1, S::LANES)),
+                    Some(Panels::new(state.at(0), 0, 1, S::LAYOUT)),
                     out,
                 );
             }

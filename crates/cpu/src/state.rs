@@ -6,7 +6,8 @@ use anetrain_ir::{Optimizer, ParamId, Result, Slot, Update};
 use anetrain_kernels::optimizer::{GRADIENT, GradientStatus, OptimizerState};
 use anetrain_kernels::{Panels, sum_of_squares};
 
-use crate::model::{LoadedModel, WeightOffsets};
+use crate::model::LoadedModel;
+use crate::offsets::WeightOffsets;
 
 /// The floats in one task of a pass over the state.
 const RUN: usize = 1 << 16;
@@ -28,10 +29,10 @@ impl State {
         Ok(Self { optimizer, buffers, status: vec![GradientStatus::Stale; params] })
     }
 
-    /// The memory of a slot that has passed [`Slot::check`].
+    /// The memory of a slot that has passed [`Slot::check`], and is no packed weight.
     pub(crate) fn slot(&self, model: &LoadedModel, slot: Slot) -> Panels {
         match slot {
-            Slot::Weight(id) => model.weight(id),
+            Slot::Weight(id) => model.floats(id),
             Slot::Gradient(id) => model.param_in(self.buffers.address(GRADIENT), id),
             Slot::State(id, name) => model.param_in(self.buffers.address(name), id),
         }

@@ -8,13 +8,15 @@ use anetrain_ir::{
 };
 use anetrain_kernels::memory::Memory;
 use anetrain_kernels::optimizer::GradientStatus;
-use anetrain_kernels::simd::{Isa, Simd, with_isa};
-use anetrain_kernels::tile::Product;
-use anetrain_kernels::{Panels, product};
+use anetrain_kernels::product::{self, Product};
+use anetrain_kernels::simd::{Simd, with_isa};
+use anetrain_kernels::{Layout, Weight};
 
+use crate::Cpu;
 use crate::decoder::CachedDecoder;
 use crate::loan::LentGradient;
-use crate::model::{LoadedModel, WeightOffsets};
+use crate::model::LoadedModel;
+use crate::offsets::WeightOffsets;
 use crate::ops::classifier::{Backward, classify};
 use crate::ops::elementwise::{Elementwise, map};
 use crate::ops::embedding;
@@ -37,12 +39,12 @@ pub(crate) struct Schedules {
 impl Schedules {
     pub(crate) fn new(
         threads: usize,
-        lanes: usize,
+        layout: Layout,
         program: &Program,
         workload: &Workload,
     ) -> Result<Self> {
         program.verify()?;
-        let sizes = Sizes::new(workload.batch, workload.seq, threads, lanes)?;
+        let sizes = Sizes::new(workload.batch, workload.seq, threads, layout)?;
         let schedule = Schedule::of(program, workload);
         let training = workload.optimizer.map(|_| Unrolled::new(program, &schedule, sizes));
         Ok(Self {
@@ -117,21 +119,20 @@ struct Training<'a, 's> {
 
 impl Trainer {
     pub(crate) fn load(
-        isa: Isa,
-        threads: usize,
+        cpu: &Cpu,
         program: &Program,
         workload: &Workload,
         weights: &dyn Weights,
     ) -> Result<Self> {
-        let schedules = Schedules::new(threads, isa.lanes(), program, workload)?;
+        let schedules = Schedules::new(cpu.threads, cpu.isa.layout(), program, workload)?;
         let arena = Memory::new(schedules.arena_floats(), "the activations")?;
-        let offsets = WeightOffsets::new(program, isa.lanes());
+        let offsets = WeightOffsets::new(program, cpu.isa.layout());
         let new_state = |optimizer| State::new(&offsets, program.params.len(), optimizer);
         let state = workload.optimizer.map(new_state);
         let tokens = workload.tokens();
         Ok(Self {
             state: state.transpose()?,
-            model: LoadedModel::load(isa, threads, program, weights)?,
+            model: LoadedModel::load(cpu, program, weights)?,
             workload: *workload,
             tokens: Tokens::with_capacity(schedules.sizes.tokens),
             schedules,
@@ -150,7 +151,7 @@ impl Trainer {
     fn take_batch(&mut self, batch: &Batch) -> Result<()> {
         batch.check(&self.workload, self.model.program.vocabulary())?;
         self.kept = None;
-        self.tokens.take_batch(batch, self.schedules.sizes.lanes);
+        self.tokens.take_batch(batch, self.schedules.sizes.layout.lanes);
         let Targets { tokens, ids, log_probabilities, .. } = &mut self.targets;
         tokens.clear();
         ids.clear();
@@ -205,11 +206,11 @@ impl Trainer {
         }
     }
 
-    fn slot(&self, slot: Slot, length: usize) -> Result<Panels> {
+    fn slot(&self, slot: Slot, length: usize) -> Result<Weight> {
         slot.check(&self.model.program, &self.workload, length)?;
-        Ok(match &self.state {
-            Some(state) => state.slot(&self.model, slot),
-            None => self.model.weight(slot.param()),
+        Ok(match (slot, &self.state) {
+            (Slot::Weight(_), _) | (_, None) => self.model.weight(slot.param()),
+            (_, Some(state)) => Weight::Floats(state.slot(&self.model, slot)),
         })
     }
 
@@ -231,7 +232,8 @@ unsafe fn run_step<S: Simd>(
     let Targets { tokens, ids, weights, log_probabilities } = targets;
     let model = pass.model;
     let mut classify = |backward| {
-        let (operands, workspace) = (pass.tensors(&step.operands), pass.workspace(step).data);
+        let operands = (pass.tensor(step.operands[0]), pass.weight(step.operands[1]));
+        let workspace = pass.workspace(step).data;
         classify::<S>(model, operands, (tokens, ids), backward, workspace, log_probabilities)
     };
     match (&step.action, training) {
@@ -270,8 +272,11 @@ impl Training<'_, '_> {
                 let (gradient, addend) = state.gradient(model, param);
                 let product =
                     Product { addend, measure: true, ..pass.product(step, orientation, gradient) };
-                state.status[param.0] =
-                    GradientStatus::Measured(product::parallel::<S>(pool, &product));
+                state.status[param.0] = GradientStatus::Measured(product::parallel::<S>(
+                    pool,
+                    &product,
+                    model.precision,
+                ));
             }
             Action::AccumulateRows(param) => {
                 state.zero_if_stale(model, param);
@@ -307,7 +312,7 @@ impl Training<'_, '_> {
 impl Executable for Trainer {
     fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
         // SAFETY: `slot` checks that the slot exists and has this length.
-        unsafe { self.model.write(data, self.slot(slot, data.len())?) };
+        unsafe { self.model.write_param(slot.param(), data, self.slot(slot, data.len())?) };
         self.kept = None;
         if let Slot::Weight(_) = slot {
             self.model.place_token_rows();
@@ -324,7 +329,7 @@ impl Executable for Trainer {
         match (slot, status) {
             (Slot::Gradient(_), Some(GradientStatus::Stale)) => into.fill(0.0),
             // SAFETY: `slot` checked that the slot exists and has this length.
-            _ => unsafe { self.model.read(from, into) },
+            _ => unsafe { self.model.read_param(from, into) },
         }
         Ok(())
     }

@@ -9,10 +9,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anetrain_disk as disk;
+use anetrain_ir::Type;
 use anetrain_models::Config;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::Xxh3;
 
+use crate::kept::blocks;
 use crate::llama2c::ROPE_TABLES;
 use crate::outer_model::Surroundings;
 use crate::tensors::{StoredTensor, Tensors};
@@ -66,22 +68,10 @@ impl Base {
         self.read_whole(self.config.final_norm())
     }
 
-    /// Fills `into` with a tensor that the base has. `is_adapted` says that its hash will be wanted.
-    pub fn read(&self, name: &str, is_adapted: bool, into: &mut [f32]) -> Result<()> {
-        let stored = &self.tensors[name];
-        stored.read(name, into)?;
-        if !is_adapted && self.expected.is_none() {
-            return Ok(());
-        }
-        let hash = format!("{:016x}", xxh3_64(bytemuck::cast_slice(into)));
-        if let Some((fingerprint, path)) = &self.expected
-            && fingerprint.tensors[name] != hash
-        {
-            return Err(changed(path, stored, name));
-        }
-        // A save records what the run started from, even if the file has been written to since.
-        self.seen().entry(name.into()).or_insert(hash);
-        Ok(())
+    /// Starts on a tensor that the base has. `is_adapted` says that its hash will be wanted.
+    pub fn reader<'a>(&'a self, name: &'a str, is_adapted: bool) -> Reader<'a> {
+        let hasher = (is_adapted || self.expected.is_some()).then(Xxh3::new);
+        Reader { base: self, name, tensor: &self.tensors[name], done: 0, hasher }
     }
 
     /// Writes the fingerprint into an adapter's folder. It reads only the tensors with no hash yet.
@@ -101,7 +91,13 @@ impl Base {
     }
 
     fn read_whole(&self, name: &str) -> Result<()> {
-        self.read(name, true, &mut vec![0.0; self.tensors[name].elements()])
+        let mut reader = self.reader(name, true);
+        let (elements, width) =
+            (reader.tensor.elements(), reader.tensor.shape.last().copied().unwrap_or(1));
+        for block in blocks(Type::Matrix(elements / width, width)) {
+            reader.read(&mut vec![0.0; block.len()])?;
+        }
+        reader.finish()
     }
 
     fn seen(&self) -> MutexGuard<'_, BTreeMap<String, String>> {
@@ -109,11 +105,51 @@ impl Base {
     }
 }
 
+/// Reads a tensor from start to end, a few rows at a time.
+pub(crate) struct Reader<'a> {
+    base: &'a Base,
+    name: &'a str,
+    pub tensor: &'a StoredTensor,
+    done: usize,
+    hasher: Option<Xxh3>,
+}
+
+impl Reader<'_> {
+    pub fn read(&mut self, into: &mut [f32]) -> Result<()> {
+        self.tensor.read_from(self.name, self.done, into).map(|()| self.advance(into))
+    }
+
+    /// Also makes `words` the same values in the tensor's own type.
+    pub fn read_words(&mut self, words: &mut Vec<u32>, into: &mut [f32]) -> Result<()> {
+        self.tensor.read_words(self.name, self.done, words, into).map(|()| self.advance(into))
+    }
+
+    fn advance(&mut self, values: &[f32]) {
+        self.done += values.len();
+        self.hasher.iter_mut().for_each(|hasher| hasher.update(bytemuck::cast_slice(values)));
+    }
+
+    /// Holds the whole tensor to any fingerprint.
+    pub fn finish(self) -> Result<()> {
+        let Some(hash) = self.hasher.map(|hasher| format!("{:016x}", hasher.digest())) else {
+            return Ok(());
+        };
+        if let Some((fingerprint, path)) = &self.base.expected
+            && fingerprint.tensors[self.name] != hash
+        {
+            return Err(changed(path, self.tensor, self.name));
+        }
+        // A save records what the run started from, even if the file has been written to since.
+        self.base.seen().entry(self.name.into()).or_insert(hash);
+        Ok(())
+    }
+}
+
 /// `stored` is any tensor of the file to name.
 fn changed(fingerprint: &Path, stored: &StoredTensor, tensor: &str) -> Error {
     Error::Refused(format!(
         "the adapter's base has changed since the adapter was trained: {} differs in {tensor}. \
-         Set `base_model_name_or_path` in its adapter_config.json to the original base, or delete \
+         Name the original base in its adapter_config.json, or delete \
          {} to use it on this one all the same",
         stored.source.path.display(),
         fingerprint.display()

@@ -11,7 +11,7 @@ use crate::float::CHUNK;
 use crate::layout::{self, Joined};
 use crate::outer_model::{Spelling, Surroundings};
 use crate::tensors::{StoredTensor, Tensors, check_complete};
-use crate::{Error, Float, Result, safetensors};
+use crate::{Error, Float, Result, mlx, safetensors};
 
 /// The file that describes the model.
 pub const CONFIG: &str = "config.json";
@@ -41,10 +41,12 @@ pub(crate) fn read(folder: &Path) -> Result<(Config, Tensors, Surroundings)> {
     // Old files hold RoPE's frequencies, which `transformers` also ignores.
     tensors.retain(|name, _| !name.ends_with(".rotary_emb.inv_freq"));
     let surroundings = Surroundings::take(&mut tensors, &config);
+    let (_, declared) = Architecture::new(config.clone()).build()?;
+    mlx::join_quantized(&mut tensors, &declared)?;
+    mlx::undo_conversion(&mut tensors, &config);
     if config.tied {
         tie(&mut tensors)?;
     }
-    let (_, declared) = Architecture::new(config.clone()).build()?;
     layout::split(&mut tensors, &declared)?;
     let stored = declared.iter().filter(|it| it.place.is_some());
     check_complete(folder, &tensors, &stored.map(|it| &it.param).collect::<Vec<_>>())?;
@@ -120,6 +122,15 @@ pub(crate) fn equal(embedding: &StoredTensor, classifier: &StoredTensor) -> Resu
     Ok(true)
 }
 
+/// As a config spells it.
+pub(crate) fn dtype_name(float: Float) -> &'static str {
+    match float {
+        Float::F32 => "float32",
+        Float::F16 => "float16",
+        Float::Bf16 => "bfloat16",
+    }
+}
+
 pub(crate) fn write(
     folder: &Path,
     architecture: &Architecture,
@@ -127,12 +138,7 @@ pub(crate) fn write(
     weights: &dyn Weights,
     float: Float,
 ) -> Result<()> {
-    let dtype = match float {
-        Float::F32 => "float32",
-        Float::F16 => "float16",
-        Float::Bf16 => "bfloat16",
-    };
-    disk::write_json(&folder.join(CONFIG), &architecture.config.to_json(dtype))?;
+    disk::write_json(&folder.join(CONFIG), &architecture.config.to_json(dtype_name(float)))?;
     let spelling = surroundings.spelling.unwrap_or(Spelling::of(&architecture.config));
     let mut tensors = Joined::all(&architecture.build()?.1, |_| true);
     tensors.iter_mut().for_each(|tensor| tensor.name = spelling.spell(&tensor.name));

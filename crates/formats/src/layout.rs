@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use anetrain_ir::{ParamId, Weights};
+use anetrain_ir::{ParamId, Program, Weights};
 use anetrain_models::{Declared, Part, Place};
 
 use crate::Result;
-use crate::tensors::{StoredTensor, Tensors, shape};
+use crate::tensors::{Tensors, shape};
 
 /// Puts each of these parameters in `tensors` in place of the tensor that it lies in.
 pub(crate) fn split<'a>(
@@ -19,10 +19,9 @@ pub(crate) fn split<'a>(
         let Some(whole) = tensors.get(&place.tensor) else { continue };
         whole.expect_shape(&place.tensor, &place.shape)?;
         let part = (whole.elements() > param.elements()).then(|| place.part.clone());
-        parts.insert(
-            param.name.clone(),
-            StoredTensor { shape: shape(param.ty), part, ..whole.clone() },
-        );
+        let mut stored = whole.clone();
+        (stored.shape, stored.part) = (shape(param.ty), part);
+        parts.insert(param.name.clone(), stored);
         wholes.insert(&place.tensor);
     }
     tensors.retain(|name, _| !wholes.contains(name));
@@ -56,6 +55,56 @@ impl Joined {
             all[index].parts.push((ParamId(id), part.clone()));
         }
         all
+    }
+
+    /// Likewise for all of them, where each parameter that `is_apart` is a tensor of its own.
+    pub fn with_some_apart(declared: &[Declared], is_apart: impl Fn(&str) -> bool) -> Vec<Self> {
+        let mut all = Self::all(declared, |it| !is_apart(&it.param.name));
+        let apart = declared.iter().enumerate().filter(|(_, it)| is_apart(&it.param.name));
+        all.extend(
+            apart.map(|(id, it)| {
+                Self::whole(it.param.name.clone(), shape(it.param.ty), ParamId(id))
+            }),
+        );
+        all
+    }
+
+    pub fn renamed(&self, name: String) -> Self {
+        Self { name, shape: self.shape.clone(), parts: self.parts.clone() }
+    }
+
+    /// All of its parameters have one width and one type.
+    pub fn first_param(&self) -> ParamId {
+        self.parts[0].0
+    }
+
+    /// Gives `each` the values in order, a few rows at a time if they can be read so.
+    pub fn each_block(
+        &self,
+        weights: &dyn Weights,
+        each: &mut dyn FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let [(only, _)] = self.parts[..] else { return each(&self.values(weights)?) };
+        let mut outcome = Ok(());
+        weights.read_blocks(only, self.elements(), &mut |values| {
+            if outcome.is_ok() {
+                outcome = each(values);
+            }
+        })?;
+        outcome
+    }
+
+    /// Its words, in the storage type that its parameters have in `program`.
+    pub fn words(&self, weights: &dyn Weights, program: &Program) -> Result<Vec<u32>> {
+        let storage = program.param(self.first_param()).storage;
+        let mut whole = vec![0; storage.words(self.elements())];
+        for (id, Part { period, taken }) in &self.parts {
+            let mut words = Vec::new();
+            weights.read_words(*id, program.param(*id), &mut |block| words.extend(block))?;
+            let taken = storage.words(taken.start)..storage.words(taken.end);
+            Part { period: storage.words(*period), taken }.scatter(&words, &mut whole);
+        }
+        Ok(whole)
     }
 
     pub fn elements(&self) -> usize {

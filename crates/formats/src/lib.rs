@@ -6,14 +6,18 @@
 //! Internal to anetrain: nothing here is a stable interface.
 
 mod base;
+mod base_dtype;
 mod error;
 pub mod export;
 mod float;
 pub mod hugging_face;
+mod kept;
 mod layout;
 mod llama2c;
 mod maderix;
+mod mlx;
 mod model;
+mod model_weights;
 mod open;
 mod outer_model;
 mod peft;
@@ -30,7 +34,9 @@ mod vocabulary;
 
 pub use anetrain_disk::is_plain_name;
 pub use anetrain_ir::Float;
+pub use base_dtype::BaseDtype;
 pub use error::{Error, Result};
-pub use model::{Kind, ModelWeights, StoredModel, Trained};
+pub use model::{Kind, StoredModel};
+pub use model_weights::{ModelWeights, Trained, TrainedOn};
 pub use open::{Resolver, is_hub_id};
 pub use side_files::{PROCESSOR_FILES, SideFiles};

@@ -1,19 +1,14 @@
 //! A model whose weights are still in their files, or not yet drawn.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anetrain_ir::{self as ir, Executable, Float, ParamId, Program, Slot, Weights};
-use anetrain_models::{
-    Architecture, CLASSIFIER, CUSTOM_PREFIX, Config, CustomLayer, Declared, EMBEDDING, Init, Lora,
-    Scales,
-};
+use anetrain_ir::{Param, Program};
+use anetrain_models::{Architecture, CUSTOM_PREFIX, Config, CustomLayer, Lora, Scales};
 
 use crate::base::Base;
 use crate::peft::Adapter;
-use crate::vocabulary::gather;
-use crate::{Error, Result, SideFiles};
+use crate::{BaseDtype, Error, Result, SideFiles};
 
 /// Where a model's base came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +49,11 @@ pub struct StoredModel {
     pub(crate) source: Option<PathBuf>,
     /// An adapter from a file. While the architecture has no LoRA, it is merged as weights are read.
     pub(crate) adapter: Option<Arc<Adapter>>,
+    pub(crate) base_dtype: BaseDtype,
+    /// See [`StoredModel::assuming_its_files`].
+    pub(crate) assumes_files: bool,
+    /// Whether nothing trains, even with no adapter.
+    pub(crate) is_frozen: bool,
     pub(crate) byte_tokens: bool,
     pub(crate) seed: u64,
 }
@@ -73,6 +73,9 @@ impl StoredModel {
             revision: None,
             source: None,
             adapter: None,
+            base_dtype: BaseDtype::Auto,
+            assumes_files: false,
+            is_frozen: false,
             byte_tokens: false,
             seed,
         }
@@ -117,6 +120,16 @@ impl StoredModel {
     pub fn merged(mut self) -> Self {
         self.architecture.lora = None;
         self
+    }
+
+    /// The model for scoring and generating, whose weights can then stay in their files' types.
+    pub fn frozen(self) -> Self {
+        Self { is_frozen: true, ..self }
+    }
+
+    /// The base alone, in the adapted model's shape.
+    pub(crate) fn without_adapter(self) -> Self {
+        Self { adapter: None, ..self.merged() }
     }
 
     /// Freezes the base and adds an adapter, or continues the model's own if it is the same kind.
@@ -164,17 +177,12 @@ impl StoredModel {
     /// The program for devices to run.
     pub fn program(&self) -> Result<Program> {
         let (mut program, _) = self.architecture.build()?;
-        // Token rows, and new rows for a larger vocabulary, are values that no file's type holds.
-        let changes_tables = program.token_rows.is_some() || self.adapter.is_some();
-        for param in program.params.iter_mut().filter(|param| !param.trainable) {
-            let is_changed = changes_tables && [EMBEDDING, CLASSIFIER].contains(&&*param.name);
-            let stored = self.base.as_ref().and_then(|base| base.tensors.get(&param.name));
-            let is_replaced =
-                self.adapter.as_ref().is_some_and(|it| it.tensors.contains_key(&param.name));
-            let exact = stored.filter(|it| {
-                it.factor == 1.0 && it.elements() == param.elements() && !is_changed && !is_replaced
-            });
-            param.storage = exact.map_or(Float::F32, |stored| stored.float);
+        for index in 0..program.params.len() {
+            let param = &program.params[index];
+            if !param.trainable || self.is_frozen && self.lora().is_none() {
+                let storage = self.storage(&program, param);
+                program.params[index] = Param { trainable: false, storage, ..param.clone() };
+            }
         }
         let of_base = self.base.iter().map(|base| &base.tensors);
         let stored = of_base.chain(self.adapter.iter().map(|adapter| &adapter.tensors));
@@ -188,84 +196,5 @@ impl StoredModel {
             })?)?;
         }
         Ok(program)
-    }
-
-    /// The values of the parameters of `program`, which [`StoredModel::program`] gave.
-    pub fn weights<'a>(&'a self, program: &'a Program) -> ModelWeights<'a> {
-        let named = |(_, declared): (Program, Vec<Declared>)| {
-            declared.into_iter().map(|it| (it.param.name, it.init)).collect()
-        };
-        // If the architecture does not build, each read says that its parameter is unknown.
-        let inits = self.architecture.build().map(named).unwrap_or_default();
-        ModelWeights { model: self, program, inits }
-    }
-}
-
-/// A [`StoredModel`]'s weights, each read from its file or drawn when it is asked for.
-pub struct ModelWeights<'a> {
-    model: &'a StoredModel,
-    program: &'a Program,
-    inits: HashMap<String, Init>,
-}
-
-impl ModelWeights<'_> {
-    /// The values of the parameter with this name.
-    pub fn named(&self, name: &str) -> Result<Vec<f32>> {
-        let param = self.program.params.iter().find(|param| param.name == name);
-        let mut values = vec![0.0; param.ok_or_else(|| unknown(name))?.elements()];
-        self.fill(name, &mut values)?;
-        Ok(values)
-    }
-
-    fn fill(&self, name: &str, into: &mut [f32]) -> Result<()> {
-        let model = self.model;
-        let tables = [EMBEDDING, CLASSIFIER];
-        if let Some(table) = tables.into_iter().find(|table| Lora::token_rows_of(table) == name) {
-            let mut values = vec![0.0; model.config().vocabulary * model.config().width];
-            model.read_table(table, &mut values)?;
-            gather(&values, self.program.token_row_ids(), into);
-            return Ok(());
-        }
-        match (tables.contains(&name), model.lora()) {
-            (true, Some(_)) => model.read_frozen_table(name, into),
-            (true, None) => model.read_table(name, into),
-            (false, _) => self.fill_layer(name, into),
-        }
-    }
-
-    fn fill_layer(&self, name: &str, into: &mut [f32]) -> Result<()> {
-        let model = self.model;
-        let adapted = model.adapter.as_ref().and_then(|adapter| adapter.tensors.get(name));
-        match (adapted, model.base.as_ref().filter(|base| base.tensors.contains_key(name))) {
-            (Some(stored), _) => stored.read(name, into)?,
-            (None, Some(base)) => model.read_stored(base, name, into)?,
-            (None, None) => {
-                self.inits.get(name).ok_or_else(|| unknown(name))?.fill(name, model.seed, into)
-            }
-        }
-        match &model.adapter {
-            Some(adapter) if model.lora().is_none() => adapter.merge_into(name, into),
-            _ => Ok(()),
-        }
-    }
-}
-
-fn unknown(name: &str) -> Error {
-    Error::Refused(format!("the model has no parameter named {name}"))
-}
-
-impl Weights for ModelWeights<'_> {
-    fn read(&self, param: ParamId, into: &mut [f32]) -> ir::Result<()> {
-        let name = &self.program.param(param).name;
-        self.fill(name, into).map_err(|error| ir::Error::Weights(error.to_string()))
-    }
-}
-
-/// The weights that a device holds at present.
-pub struct Trained<'a>(pub &'a dyn Executable);
-
-impl Weights for Trained<'_> {
-    fn read(&self, param: ParamId, into: &mut [f32]) -> ir::Result<()> {
-        self.0.read(Slot::Weight(param), into)
     }
 }

@@ -10,7 +10,8 @@ use crate::base::Base;
 use crate::outer_model::Surroundings;
 use crate::source::Source;
 use crate::{
-    Error, Kind, Result, SideFiles, StoredModel, hugging_face, llama2c, maderix, peft, scales,
+    BaseDtype, Error, Kind, Result, SideFiles, StoredModel, hugging_face, llama2c, maderix, peft,
+    scales,
 };
 
 /// Turns a hub id, which may end in `@revision`, into a folder that holds the model, or into the
@@ -127,6 +128,9 @@ fn open_weights(
         let (config, tensors);
         (config, tensors, surroundings) = hugging_face::read(path)?;
         notices.extend(config.outer_type().map(|outer| {
+            if surroundings.spelling.is_none() {
+                return format!("This is the text model of a {outer} checkpoint for MLX. Exports lack its other parts, such as the one for images.");
+            }
             format!(
                 "This is the text model of a {outer} checkpoint. Its other parts, such as the one for \
                  images, do not train, and Hugging Face exports hold them unchanged."
@@ -183,15 +187,17 @@ fn open_adapter(folder: &Path, seed: u64, resolve: Resolver<'_>) -> Result<Store
         open_weights(&folder.join(peft::BASE), None, None, seed)?
     } else {
         let name = settings.base_model_name_or_path.as_deref().filter(|name| !name.is_empty());
+        let key = settings.base_key();
         let name = name.ok_or_else(|| {
-            Error::file(&config, "`base_model_name_or_path` is missing; set it to the base model")
+            Error::file(&config, format!("`{key}` is missing; set it to the base model"))
         })?;
-        let beside = folder.join(name);
+        // A relative name may start at the adapter, here, or where mlx-lm ran: above the adapter.
+        let places = [folder.join(name), name.into(), folder.join("..").join(name)];
+        let place = places.iter().find(|place| place.exists()).unwrap_or(&places[1]);
         let revision = settings.revision.as_deref().filter(|revision| !revision.is_empty());
-        let located =
-            locate(if beside.exists() { &beside } else { name.as_ref() }, revision, resolve);
+        let located = locate(place, revision, resolve);
         let (path, reference) = located.map_err(|error| {
-            let advice = "if the base has moved, correct `base_model_name_or_path`";
+            let advice = format!("if the base has moved, correct `{key}`");
             Error::file(&config, format!("cannot open the adapter's base ({advice}): {error}"))
         })?;
         open_weights(&path, Some(reference), Some(folder), seed)?
@@ -200,6 +206,7 @@ fn open_adapter(folder: &Path, seed: u64, resolve: Resolver<'_>) -> Result<Store
     model.architecture.config = config;
     model.architecture.lora = Some(adapter.lora.clone());
     model.adapter = Some(Arc::new(adapter));
+    model.base_dtype = BaseDtype::read(folder)?;
     model.take_side_files(folder)?;
     // The base's scales were for other weights.
     model.scales = scales::read(folder, model.config())?;

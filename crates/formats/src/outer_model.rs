@@ -10,14 +10,17 @@ use crate::tensors::Tensors;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Spelling([&'static str; 2]);
 
-const PLAIN: Spelling = Spelling(["model.", "lm_head."]);
+const ADAPTED: &str = "base_model.model.";
+const PLAIN: Spelling = Spelling::PLAIN;
+const OLDER: Spelling = Spelling::OLDER;
 /// The modules of a loaded model in `transformers`, after which PEFT names its tensors.
 const LOADED: Spelling = Spelling(["model.language_model.", "lm_head."]);
-/// The published files of Gemma 3 and Mistral 3.
-const OLDER: Spelling = Spelling(["language_model.model.", "language_model.lm_head."]);
-const ADAPTED: &str = "base_model.model.";
 
 impl Spelling {
+    pub const PLAIN: Self = Self(["model.", "lm_head."]);
+    /// The published files of Gemma 3 and Mistral 3, and mlx-lm's.
+    pub const OLDER: Self = Self(["language_model.model.", "language_model.lm_head."]);
+
     /// That of a loaded model with this config.
     pub fn of(config: &Config) -> Self {
         if config.outer_type().is_some() { LOADED } else { PLAIN }
@@ -49,6 +52,7 @@ impl Surroundings {
     pub fn take(tensors: &mut Tensors, config: &Config) -> Self {
         let spells_it = |spelling: &Spelling| tensors.contains_key(&spelling.spell(EMBEDDING));
         let spelling = [LOADED, OLDER].into_iter().find(spells_it).unwrap_or(PLAIN);
+        let is_from_mlx = tensors.values().any(|tensor| tensor.is_from_mlx);
         let mut others = Tensors::new();
         for (name, stored) in std::mem::take(tensors) {
             // Qwen3.5 has a head that predicts further tokens, which `transformers` does not load either.
@@ -60,7 +64,12 @@ impl Surroundings {
                 _ => others.insert(name, stored),
             };
         }
-        Self { spelling: Some(spelling), tensors: others }
+        // MLX names, orders and quantises the rest in ways that `transformers` does not read.
+        if is_from_mlx {
+            Self::default()
+        } else {
+            Self { spelling: Some(spelling), tensors: others }
+        }
     }
 }
 

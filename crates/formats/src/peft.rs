@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::outer_model::respell_adapter;
 use crate::peft_tables::{MERGE, Tables};
 use crate::tensors::{Tensors, check_complete, without_part};
-use crate::{Error, Result, layout, safetensors};
+use crate::{Error, Result, layout, mlx, safetensors};
 
 pub(crate) const CONFIG: &str = "adapter_config.json";
 pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
@@ -38,6 +38,9 @@ pub(crate) struct Settings {
     pub base_model_name_or_path: Option<String>,
     /// A branch, tag or commit of a base on the hub.
     pub revision: Option<String>,
+    /// The key that names the base, if this is another format's config.
+    #[serde(skip)]
+    base_key: Option<&'static str>,
     #[serde(flatten)]
     options: Map<String, Value>,
 }
@@ -51,7 +54,20 @@ pub(crate) struct Adapter {
 }
 
 impl Settings {
+    /// `options` is an object of PEFT's.
+    pub fn of_another_format(base: Option<String>, base_key: &'static str, options: Value) -> Self {
+        let options = options.as_object().cloned().unwrap_or_default();
+        Self { base_model_name_or_path: base, revision: None, base_key: Some(base_key), options }
+    }
+
+    pub fn base_key(&self) -> &'static str {
+        self.base_key.unwrap_or("base_model_name_or_path")
+    }
+
     pub fn read(folder: &Path) -> Result<Self> {
+        if mlx::adapter::is_in(folder) {
+            return mlx::adapter::settings(folder);
+        }
         let path = folder.join(CONFIG);
         let settings: Self = disk::read_json(&path)?;
         // Other starts, such as PiSSA, also change the base's weights.
@@ -102,12 +118,15 @@ impl Settings {
 
 /// The adapter, and the config of its base with the adapter's tables.
 pub(crate) fn read(folder: &Path, settings: &Settings, base: &Config) -> Result<(Adapter, Config)> {
-    let path = folder.join(WEIGHTS);
+    let is_from_mlx = mlx::adapter::is_in(folder);
+    let path = folder.join(if is_from_mlx { mlx::adapter::WEIGHTS } else { WEIGHTS });
     if !path.exists() {
         let problem = format!("there is no {WEIGHTS}; save the adapter again with PEFT");
         return Err(Error::file(folder, problem));
     }
-    let mut tensors = respell_adapter(safetensors::read(&path)?);
+    let tensors =
+        if is_from_mlx { mlx::adapter::tensors(folder, base) } else { safetensors::read(&path) };
+    let mut tensors = respell_adapter(tensors?);
     let (tables, config) = Tables::take(folder, settings, &mut tensors, base)?;
     let lora_on = |targets: &[String]| {
         settings
@@ -138,13 +157,21 @@ pub(crate) fn read(folder: &Path, settings: &Settings, base: &Config) -> Result<
     Ok((Adapter { lora: lora.with_tokens(&tables.token_ids()), tensors, tables }, config))
 }
 
+/// The names of A and B for a weight of the base, or for a part of one.
+fn factors_for(weight: &str) -> Option<[String; 2]> {
+    let (tensor, part) = without_part(weight);
+    let [a, b] = Lora::factors_of(tensor.strip_suffix(".weight")?);
+    Some([a, b + part])
+}
+
 impl Adapter {
+    pub fn has_factors_for(&self, weight: &str) -> bool {
+        factors_for(weight).is_some_and(|[a, _]| self.tensors.contains_key(&a))
+    }
+
     /// Adds `scaling · B · A` to the base's tensor `name`, if the adapter has factors for it.
     pub fn merge_into(&self, name: &str, weight: &mut [f32]) -> Result<()> {
-        let (tensor, part) = without_part(name);
-        let Some(module) = tensor.strip_suffix(".weight") else { return Ok(()) };
-        let [a, b] = Lora::factors_of(module);
-        let b = b + part;
+        let Some([a, b]) = factors_for(name) else { return Ok(()) };
         let read = |name: &str| self.tensors.get(name).map(|stored| stored.values(name));
         if let (Some(a), Some(b)) = (read(&a).transpose()?, read(&b).transpose()?) {
             add_product(&self.lora, &a, &b, weight);

@@ -234,17 +234,17 @@ impl Change {
         Ok(())
     }
 
-    /// Puts any trained rows into `values`, the table of this name.
-    pub fn place_rows(&self, table: &str, width: usize, values: &mut [f32]) -> Result<()> {
+    /// Gives `each` the id and the values of any trained rows of the table of this name.
+    pub fn each_row(&self, table: &str, mut each: impl FnMut(usize, &[f32])) -> Result<()> {
         let Some((ids, stored)) = &self.rows else { return Ok(()) };
-        for (&id, row) in ids.iter().zip(stored.values(table)?.chunks(width)) {
-            values[id as usize * width..][..width].copy_from_slice(row);
+        for (&id, row) in ids.iter().zip(stored.values(table)?.chunks(stored.shape[1])) {
+            each(id as usize, row);
         }
         Ok(())
     }
 }
 
-fn transposed(matrix: &[f32], columns: usize) -> Vec<f32> {
+pub(crate) fn transposed(matrix: &[f32], columns: usize) -> Vec<f32> {
     (0..columns).flat_map(|column| matrix[column..].iter().step_by(columns)).copied().collect()
 }
 

@@ -54,7 +54,7 @@ fn drop_bits(value: f32, count: u32, noise: u16) -> f32 {
 
 /// The values are their own seed. The same model thus always gives the same file, while a model
 /// that is tuned and exported again gets new noise, so that errors do not pile up in one place.
-fn noise_for(values: &[f32]) -> Vec<u16> {
+pub(crate) fn noise_for(values: &[f32]) -> Vec<u16> {
     let mut noise = vec![0; values.len()];
     let mut generator = ChaCha8Rng::seed_from_u64(xxh3_64(bytemuck::cast_slice(values)));
     generator.fill_bytes(bytemuck::cast_slice_mut(&mut noise));

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::layout::Joined;
 use crate::source::Source;
-use crate::tensors::{StoredTensor, Tensors};
+use crate::tensors::{Element, StoredTensor, Tensors, unreadable_type};
 use crate::{Float, Result};
 
 /// A header takes about 100 bytes a tensor.
@@ -39,6 +39,7 @@ pub(crate) fn read(path: &Path) -> Result<Tensors> {
         let cause = format!("{} bytes, where its header implies {expected}", source.length);
         return Err(damaged(cause));
     }
+    let format = metadata.metadata().as_ref().and_then(|notes| notes.get("format"));
     let mut tensors = Tensors::new();
     // Sorted, so that an error always names the same tensor.
     for (name, info) in BTreeMap::from_iter(metadata.tensors()) {
@@ -46,16 +47,58 @@ pub(crate) fn read(path: &Path) -> Result<Tensors> {
             Dtype::F32 => Float::F32,
             Dtype::F16 => Float::F16,
             Dtype::BF16 => Float::Bf16,
-            other => {
-                return Err(source.problem(format!(
-                    "the tensor {name:?} has type {other:?}; use a model in f32, f16 or bf16"
-                )));
-            }
+            Dtype::U32 => Float::F32,
+            other => return Err(source.problem(unreadable_type(&name, &format!("{other:?}")))),
         };
         let offset = 8 + header + info.data_offsets.0 as u64;
-        tensors.insert(name, StoredTensor::new(&source, offset, float, info.shape.clone()));
+        let mut stored = StoredTensor::new(&source, offset, float, info.shape.clone());
+        if info.dtype == Dtype::U32 {
+            stored.element = Element::Codes;
+        }
+        stored.is_from_mlx = format.is_some_and(|format| format == "mlx");
+        tensors.insert(name, stored);
     }
     Ok(tensors)
+}
+
+/// A tensor in a file's header.
+pub(crate) struct Entry {
+    name: String,
+    dtype: &'static str,
+    shape: Vec<usize>,
+    bytes: usize,
+}
+
+impl Entry {
+    pub fn floats(name: String, float: Float, shape: Vec<usize>) -> Self {
+        Self {
+            name,
+            dtype: float.name(),
+            bytes: shape.iter().product::<usize>() * float.bytes(),
+            shape,
+        }
+    }
+
+    pub fn words(name: String, shape: Vec<usize>) -> Self {
+        Self { dtype: "U32", ..Self::floats(name, Float::F32, shape) }
+    }
+}
+
+/// Starts a file for the program that `format` names. The tensors' data must follow in their order.
+pub(crate) fn create(path: &Path, format: &str, entries: &[Entry]) -> Result<Output> {
+    let (mut header, mut end) = (json!({ "__metadata__": { "format": format } }), 0);
+    for Entry { name, dtype, shape, bytes } in entries {
+        header[name] =
+            json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + bytes] });
+        end += bytes;
+    }
+    let mut header = header.to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    let mut output = Output::create(path, path)?;
+    output.put(&(header.len() as u64).to_le_bytes())?;
+    output.put(&header)?;
+    Ok(output)
 }
 
 /// Writes `tensors` from `weights` in the type `float`, and then `copied` as they are stored.
@@ -66,27 +109,25 @@ pub(crate) fn write(
     float: Float,
     copied: &Tensors,
 ) -> Result<()> {
-    let (mut header, mut end) = (json!({ "__metadata__": { "format": "pt" } }), 0);
-    let own = tensors.iter().map(|it| (&it.name, &it.shape, float));
-    for (name, shape, float) in
-        own.chain(copied.iter().map(|(name, it)| (name, &it.shape, it.float)))
-    {
-        let range = [end, end + shape.iter().product::<usize>() * float.bytes()];
-        header[name] = json!({ "dtype": float.name(), "shape": shape, "data_offsets": range });
-        end = range[1];
-    }
-    let mut header = header.to_string().into_bytes();
-    header.resize(header.len().next_multiple_of(8), b' ');
-
-    let mut output = Output::create(path, path)?;
-    output.put(&(header.len() as u64).to_le_bytes())?;
-    output.put(&header)?;
+    let own = tensors.iter().map(|it| Entry::floats(it.name.clone(), float, it.shape.clone()));
+    let as_stored = |(name, it): (&String, &StoredTensor)| match it.element {
+        Element::Float(float) => Entry::floats(name.clone(), float, it.shape.clone()),
+        Element::Codes | Element::Affine(..) => Entry::words(name.clone(), it.shape.clone()),
+    };
+    let entries: Vec<Entry> = own.chain(copied.iter().map(as_stored)).collect();
+    let mut output = create(path, "pt", &entries)?;
     for tensor in tensors {
-        crate::float::write(float, &tensor.name, &tensor.values(weights)?, &mut output)?;
+        let mut write =
+            |values: &[f32]| crate::float::write(float, &tensor.name, values, &mut output);
+        // The noise of rounding depends on where a tensor is cut, and is to be the same in every format.
+        if float == Float::F32 {
+            tensor.each_block(weights, &mut write)?
+        } else {
+            write(&tensor.values(weights)?)?
+        }
     }
-    for stored in copied.values() {
-        output
-            .put(&stored.source.bytes(stored.offset, stored.elements() * stored.float.bytes())?)?;
+    for (stored, entry) in copied.values().zip(&entries[tensors.len()..]) {
+        output.put(&stored.source.bytes(stored.offset, entry.bytes)?)?;
     }
     Ok(output.finish()?)
 }

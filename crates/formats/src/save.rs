@@ -7,7 +7,7 @@ use anetrain_ir::{Program, Weights};
 use anetrain_models::{Architecture, Scales};
 
 use crate::outer_model::Surroundings;
-use crate::{Float, Result, StoredModel, hugging_face, peft, scales};
+use crate::{BaseDtype, Float, Result, StoredModel, hugging_face, peft, scales};
 
 impl StoredModel {
     /// Atomically replaces `folder` with this model at other `weights`, in f32: an adapter if it
@@ -34,24 +34,27 @@ impl StoredModel {
             let surroundings = self.base.as_ref().map_or(&none, |base| &base.surroundings);
             return hugging_face::write(folder, &self.architecture, surroundings, weights, float);
         };
-        let base = match (&self.reference, &self.base) {
-            (Some(reference), Some(base)) => {
-                base.write_fingerprint(folder)?;
-                reference.clone()
-            }
-            (None, _) | (_, None) => {
-                self.write_base(&folder.join(peft::BASE))?;
-                let base = std::path::absolute(destination.join(peft::BASE));
-                base.map_err(disk::Error::writing(destination))?.to_string_lossy().into_owned()
-            }
-        };
+        let base = self.refer_to_base(folder, destination)?;
         self.write_adapter(folder, lora, &base, program, weights, float)
+    }
+
+    /// Writes what an adapter in `folder` needs to find its very base again, and returns the base's name.
+    pub(crate) fn refer_to_base(&self, folder: &Path, destination: &Path) -> Result<String> {
+        self.base_dtype.write(folder)?;
+        if let (Some(reference), Some(base)) = (&self.reference, &self.base) {
+            base.write_fingerprint(folder)?;
+            return Ok(reference.clone());
+        }
+        self.write_base(&folder.join(peft::BASE))?;
+        let base = std::path::absolute(destination.join(peft::BASE));
+        Ok(base.map_err(disk::Error::writing(destination))?.to_string_lossy().into_owned())
     }
 
     fn write_base(&self, folder: &Path) -> Result<()> {
         std::fs::create_dir(folder).map_err(disk::Error::writing(folder))?;
         let architecture = Architecture::new(self.base_config().clone());
-        let base = Self { architecture, adapter: None, ..self.clone() };
+        let base =
+            Self { architecture, adapter: None, base_dtype: BaseDtype::Auto, ..self.clone() };
         let program = base.program()?;
         base.write(folder, folder, &program, &base.weights(&program), Float::F32)
     }

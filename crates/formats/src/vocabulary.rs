@@ -1,12 +1,13 @@
 //! The rows of the embedding and the classifier: reading them, adding more, and finding those that
 //! were never trained.
 
-use anetrain_ir::Batch;
+use std::collections::HashMap;
+
+use anetrain_ir::{Affine, Batch, Param, Type};
 use anetrain_models::{CLASSIFIER, Config, EMBEDDING, Init};
 
-use crate::base::Base;
 use crate::peft_tables::Change;
-use crate::{Result, StoredModel};
+use crate::{BaseDtype, Result, StoredModel};
 
 /// A row is untrained if it has a twin within this share of a typical row's distance from the mean.
 ///
@@ -41,12 +42,16 @@ impl StoredModel {
         if self.is_random() || candidates.is_empty() {
             return Ok(Vec::new());
         }
+        let as_stored = Self { base_dtype: BaseDtype::Auto, ..self.clone() };
         let (mut untrained, mut values) = (Vec::new(), vec![0.0; vocabulary * width]);
         for table in [EMBEDDING, CLASSIFIER].into_iter().take(if tied { 1 } else { 2 }) {
-            self.read_table(table, &mut values)?;
+            as_stored.read_table(table, &mut values)?;
             let adapted = self.change_to(table).map_or(&[][..], Change::token_ids);
             let is_new = |id: u32| id as usize >= self.stored_rows(table) && !adapted.contains(&id);
-            let rows = Rows::new(&values, width);
+            let mut rows = Rows::new(&values, width);
+            if let Some(affine) = as_stored.kept_type(&self.stored_table(table)).affine() {
+                rows.limit += quantization_noise(&values, width, affine);
+            }
             untrained.extend(candidates.iter().filter(|&&id| is_new(id) || rows.has_twin(id)));
         }
         untrained.sort_unstable();
@@ -71,21 +76,18 @@ impl StoredModel {
     /// Fills `into` with [`EMBEDDING`] or [`CLASSIFIER`], with all of an adapter's changes.
     pub(crate) fn read_table(&self, table: &str, into: &mut [f32]) -> Result<()> {
         self.read_frozen_table(table, into)?;
-        let place = |change: &Change| change.place_rows(table, self.config().width, into);
-        self.change_to(table).map_or(Ok(()), place)
+        let place =
+            |id: usize, row: &[f32]| into[id * row.len()..][..row.len()].copy_from_slice(row);
+        self.change_to(table).map_or(Ok(()), |change| change.each_row(table, place))
     }
 
     /// Like [`StoredModel::read_table`], without an adapter's trained rows.
     pub(crate) fn read_frozen_table(&self, table: &str, into: &mut [f32]) -> Result<()> {
         let (width, change) = (self.config().width, self.change_to(table));
         let (stored, new) = into.split_at_mut(self.stored_rows(table) * width);
-        match (change.and_then(|change| change.whole.as_ref()), &self.base) {
-            (Some(whole), _) => whole.read(table, stored)?,
-            (None, Some(base)) => {
-                let name = if base.config.tied { EMBEDDING } else { table };
-                base.read(name, self.lora().is_some(), stored)?;
-            }
-            (None, None) => Init::Random(self.config().deviation).fill(table, self.seed, stored),
+        match change.and_then(|change| change.whole.as_ref()) {
+            Some(whole) => whole.read(table, stored)?,
+            None => self.fill_kept(&self.stored_table(table), self.table_init(), stored)?,
         }
         if let (Some(change), Some(adapter)) = (change, &self.adapter) {
             change.add_factors(table, &adapter.lora, stored)?;
@@ -94,18 +96,56 @@ impl StoredModel {
         Ok(())
     }
 
-    /// Reads a parameter of a layer. One with a row for each id is cut or grown to the vocabulary.
-    pub(crate) fn read_stored(&self, base: &Base, name: &str, into: &mut [f32]) -> Result<()> {
-        let (tensor, is_adapted) = (&base.tensors[name], self.lora().is_some());
-        if tensor.elements() == into.len() {
-            return base.read(name, is_adapted, into);
+    /// The rows of a table for these ids, with all of an adapter's changes. It holds the whole table
+    /// only if the adapter changes that.
+    pub(crate) fn read_rows(&self, table: &str, ids: &[u32], into: &mut [f32]) -> Result<()> {
+        let Config { vocabulary, width, .. } = *self.config();
+        if self.adapter.as_ref().is_some_and(|adapter| adapter.tables.are_whole()) {
+            let mut values = vec![0.0; vocabulary * width];
+            self.read_table(table, &mut values)?;
+            gather(&values, ids, into);
+            return Ok(());
         }
-        let mut stored = vec![0.0; tensor.elements()];
-        base.read(name, is_adapted, &mut stored)?;
+        let mut rows: HashMap<usize, &mut [f32]> =
+            ids.iter().map(|&id| id as usize).zip(into.chunks_mut(width)).collect();
+        let mut sums = RowSums::new(width);
+        self.read_kept(&self.stored_table(table), self.table_init(), &mut |block| {
+            sums.add(block.values);
+            for (id, values) in (block.start / width..).zip(block.values.chunks(width)) {
+                rows.get_mut(&id).into_iter().for_each(|row| row.copy_from_slice(values));
+            }
+        })?;
+        let (mean, stored_rows) = (sums.mean(), self.stored_rows(table));
+        rows.iter_mut()
+            .filter(|(id, _)| **id >= stored_rows)
+            .for_each(|(_, row)| row.copy_from_slice(&mean));
+        let place = |id: usize, values: &[f32]| {
+            rows.get_mut(&id).into_iter().for_each(|row| row.copy_from_slice(values))
+        };
+        self.change_to(table).map_or(Ok(()), |change| change.each_row(table, place))
+    }
+
+    /// Reads a parameter of a layer. One with a row for each id is cut or grown to the vocabulary.
+    pub(crate) fn read_resized(&self, param: &Param, init: Init, into: &mut [f32]) -> Result<()> {
+        let in_base = self.in_base(param);
+        if in_base.ty == param.ty {
+            return self.fill_kept(param, init, into);
+        }
+        let mut stored = vec![0.0; in_base.elements()];
+        self.fill_kept(&in_base, init, &mut stored)?;
         let (kept, new) = into.split_at_mut(stored.len().min(into.len()));
         kept.copy_from_slice(&stored[..kept.len()]);
-        fill_with_mean(&stored, tensor.shape[1], new);
+        fill_with_mean(&stored, param.ty.width(), new);
         Ok(())
+    }
+
+    /// A table in the shape that the base has.
+    fn stored_table(&self, table: &str) -> Param {
+        Param::new(table, Type::Matrix(self.base_config().vocabulary, self.config().width), false)
+    }
+
+    fn table_init(&self) -> Init {
+        Init::Random(self.config().deviation)
     }
 
     fn change_to(&self, table: &str) -> Option<&Change> {
@@ -135,11 +175,43 @@ fn fill_with_mean(table: &[f32], width: usize, new_rows: &mut [f32]) {
 }
 
 fn mean_row(table: &[f32], width: usize) -> Vec<f32> {
-    let mut sums = vec![0.0; width];
-    for row in table.chunks(width) {
-        sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
+    let mut sums = RowSums::new(width);
+    sums.add(table);
+    sums.mean()
+}
+
+struct RowSums {
+    sums: Vec<f64>,
+    count: usize,
+}
+
+impl RowSums {
+    fn new(width: usize) -> Self {
+        Self { sums: vec![0.0; width], count: 0 }
     }
-    sums.into_iter().map(|sum| (sum / (table.len() / width) as f64) as f32).collect()
+
+    fn add(&mut self, rows: &[f32]) {
+        for row in rows.chunks(self.sums.len()) {
+            self.sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
+            self.count += 1;
+        }
+    }
+
+    fn mean(&self) -> Vec<f32> {
+        self.sums.iter().map(|sum| (sum / self.count as f64) as f32).collect()
+    }
+}
+
+/// The expected square of the distance between two copies of a row that were quantised apart. Each
+/// value has twice the error of rounding, whose mean square is a twelfth of the step's.
+fn quantization_noise(table: &[f32], width: usize, Affine { bits, group, .. }: Affine) -> f32 {
+    let squared_step = |values: &[f32]| {
+        let (low, high) =
+            values.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
+        f64::from((high - low) / ((1 << bits) - 1) as f32).powi(2)
+    };
+    let mean = table.chunks(group).map(squared_step).sum::<f64>() / (table.len() / group) as f64;
+    (mean * width as f64 / 6.0) as f32
 }
 
 /// A table, and what it takes to tell whether two of its rows are twins.

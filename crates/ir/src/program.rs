@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::{
-    Derivative, Error, Float, Function, Op, Result, Schedule, TokenRows, Type, autodiff,
+    Affine, Derivative, Error, Function, Op, Result, Schedule, Storage, TokenRows, Type, autodiff,
     differentiate, passes,
 };
 
@@ -20,20 +20,32 @@ pub struct Param {
     pub ty: Type,
     /// A frozen parameter has no gradient and no optimizer state.
     pub trainable: bool,
-    /// A type that holds every value exactly, in which [`crate::Weights::read_raw`] gives them. It
-    /// is f32 for a parameter that trains.
-    pub storage: Float,
+    /// A type that holds every value exactly, in which [`crate::Weights::read_words`] gives them. Only
+    /// a frozen matrix has another than f32.
+    pub storage: Storage,
 }
 
 impl Param {
     /// A parameter in f32.
     pub fn new(name: impl Into<String>, ty: Type, trainable: bool) -> Self {
-        Self { name: name.into(), ty, trainable, storage: Float::F32 }
+        Self { name: name.into(), ty, trainable, storage: Storage::F32 }
     }
 
     /// The number of elements.
     pub fn elements(&self) -> usize {
         self.ty.elements(0)
+    }
+
+    /// Whether a frozen parameter of this shape can be kept in `storage`.
+    pub fn fits(&self, storage: Storage) -> bool {
+        let is_matrix =
+            matches!(self.ty, Type::Matrix(_, columns) if columns.is_multiple_of(storage.unit()));
+        storage == Storage::F32 || storage.affine().is_none_or(Affine::is_known) && is_matrix
+    }
+
+    /// The size of its values in their storage type.
+    pub fn stored_bytes(&self) -> u64 {
+        4 * self.storage.words(self.elements()) as u64
     }
 }
 
@@ -115,6 +127,11 @@ impl Program {
         self.param(self.embedding).ty.width()
     }
 
+    /// Whether any weight is quantised.
+    pub fn is_quantized(&self) -> bool {
+        self.params.iter().any(|param| param.storage.affine().is_some())
+    }
+
     /// The first call that the backward pass must reach: nothing before it trains.
     pub fn first_trained_call(&self) -> usize {
         if self.trained_embedding().is_some() {
@@ -154,8 +171,14 @@ impl Program {
             require(names.insert(name), || format!("two parameters are named {name}"))?;
             let is_weight = !param.ty.is_activation() && param.elements() > 0;
             require(is_weight, || format!("parameter {name} cannot have shape {}", param.ty))?;
-            let is_exact = !param.trainable || param.storage == Float::F32;
+            let is_exact = !param.trainable || param.storage == Storage::F32;
             require(is_exact, || format!("parameter {name} trains, so it must be kept in f32"))?;
+            require(param.fits(param.storage), || {
+                format!(
+                    "parameter {name} has shape {}, which {} cannot hold",
+                    param.ty, param.storage
+                )
+            })?;
         }
         let ty = |id: ParamId| self.params.get(id.0).map(|param| param.ty);
         let tables = matches!(ty(self.embedding), Some(Type::Matrix(..)))

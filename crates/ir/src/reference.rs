@@ -58,8 +58,9 @@ impl Interpreter {
     fn new(program: &Program, source: &dyn Weights, schedule: Schedule) -> Result<Self> {
         let mut values = vec![Vec::new(); schedule.types.len()];
         for (id, param) in program.each_param() {
-            let mut weight = vec![0.0; param.elements()];
-            param.storage.widen(&source.read_raw(id, param)?, &mut weight);
+            let (mut words, mut weight) = (Vec::new(), vec![0.0; param.elements()]);
+            source.read_words(id, param, &mut |block| words.extend(block))?;
+            param.storage.widen(&words, &mut weight);
             values[id.0] = weight.into_iter().map(f64::from).collect();
         }
         let mut model = Self { program: program.clone(), schedule, values };

@@ -1,59 +1,31 @@
-//! Where a device gets a program's weights from, and the types that they are stored in.
-
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use half::{bf16, f16};
+//! Where a device gets a program's weights from.
 
 use crate::{Param, ParamId, Result};
 
-/// A floating-point type that weights are stored in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
-#[strum(serialize_all = "UPPERCASE")]
-pub enum Float {
-    /// IEEE single precision.
-    F32,
-    /// IEEE half precision.
-    F16,
-    /// The upper half of an f32.
-    Bf16,
-}
-
-impl Float {
-    /// The size of one value.
-    pub fn bytes(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
-    }
-
-    /// As safetensors spells it.
-    pub fn name(self) -> &'static str {
-        self.into()
-    }
-
-    /// Fills `into` from the bits of as many values of this type. An f32 takes two words.
-    pub fn widen(self, bits: &[u16], into: &mut [f32]) {
-        match self {
-            Self::F32 => bytemuck::cast_slice_mut(into).copy_from_slice(bits),
-            Self::F16 => bits.reinterpret_cast::<f16>().convert_to_f32_slice(into),
-            Self::Bf16 => {
-                let widen = |bits: u16| f32::from_bits(u32::from(bits) << 16);
-                into.iter_mut().zip(bits).for_each(|(value, &bits)| *value = widen(bits));
-            }
-        }
-    }
-}
-
-/// The first values of a program's parameters. A device asks for one at a time, so that no
-/// second copy of a model need exist.
+/// The first values of a program's parameters. A device asks for one at a time, or for a few of its
+/// rows at a time, so that no second copy of a model need exist.
 pub trait Weights {
     /// Fills `into`, which has the parameter's length.
     fn read(&self, id: ParamId, into: &mut [f32]) -> Result<()>;
 
-    /// The bits of the values of `param`, whose id this is, in its storage type.
-    fn read_raw(&self, id: ParamId, param: &Param) -> Result<Vec<u16>> {
-        let values = self.values(id, param)?;
-        Ok(match param.storage {
-            Float::F32 => bytemuck::cast_slice(&values).to_vec(),
-            Float::F16 => values.iter().map(|&value| f16::from_f32(value).to_bits()).collect(),
-            Float::Bf16 => values.iter().map(|&value| bf16::from_f32(value).to_bits()).collect(),
+    /// Gives `each` the parameter's `elements` values in order, in blocks of whole rows. Every block
+    /// but the last has a multiple of [`BLOCK_ROWS`].
+    fn read_blocks(
+        &self,
+        id: ParamId,
+        elements: usize,
+        each: &mut dyn FnMut(&[f32]),
+    ) -> Result<()> {
+        let mut values = vec![0.0; elements];
+        self.read(id, &mut values).map(|()| each(&values))
+    }
+
+    /// Likewise for the words of its storage type. `param` is the parameter with this id.
+    fn read_words(&self, id: ParamId, param: &Param, each: &mut dyn FnMut(&[u32])) -> Result<()> {
+        self.read_blocks(id, param.elements(), &mut |values| {
+            let mut words = vec![0; param.storage.words(values.len())];
+            param.storage.pack(values, &mut words);
+            each(&words);
         })
     }
 
@@ -63,6 +35,9 @@ pub trait Weights {
         self.read(id, &mut values).map(|()| values)
     }
 }
+
+/// See [`Weights::read_blocks`].
+pub const BLOCK_ROWS: usize = 32;
 
 impl Weights for Vec<Vec<f32>> {
     fn read(&self, id: ParamId, into: &mut [f32]) -> Result<()> {

@@ -31,12 +31,8 @@ unsafe extern "C" {
 
 /// A matrix's transpose flag and leading dimension, if BLAS can describe it.
 fn describe(matrix: Strided, rows: usize, columns: usize) -> Option<(c_int, c_int)> {
-    let (flag, leading) = match (matrix.row_stride, matrix.column_stride) {
-        (stride, 1) if stride >= columns => (PLAIN, stride),
-        (1, stride) if stride >= rows => (TRANSPOSED, stride),
-        _ => return None,
-    };
-    Some((flag, leading.try_into().ok()?))
+    let (is_transposed, leading) = matrix.leading_dimension(rows, columns)?;
+    Some((if is_transposed { TRANSPOSED } else { PLAIN }, leading.try_into().ok()?))
 }
 
 /// Lets BLAS use other threads for the calls that this thread makes, or keeps it to this one.
@@ -58,16 +54,15 @@ pub fn set_threaded(is_threaded: bool) {
     }
 }
 
-/// Writes or adds `a · b` to the row-major `out`. Returns false, having done nothing, if BLAS
+/// Writes or adds `factor · a · b` to the row-major `out`. Returns false, having done nothing, if BLAS
 /// cannot describe the operands.
 ///
 /// # Safety
 /// The matrices must be valid as `[m, k]`, `[k, n]` and `[m, n]`, none of them empty.
 pub unsafe fn sgemm(
     [m, n, k]: [usize; 3],
-    a: Strided,
-    b: Strided,
-    out: Strided,
+    factor: f32,
+    [a, b, out]: [Strided; 3],
     accumulate: bool,
 ) -> bool {
     let layouts = [describe(a, m, k), describe(b, k, n), describe(out, m, n)];
@@ -78,7 +73,7 @@ pub unsafe fn sgemm(
     };
     let beta = if accumulate { 1.0 } else { 0.0 };
     cblas_sgemm(
-        ROW_MAJOR, flag_a, flag_b, m, n, k, 1.0, a.data, lda, b.data, ldb, beta, out.data, ldc,
+        ROW_MAJOR, flag_a, flag_b, m, n, k, factor, a.data, lda, b.data, ldb, beta, out.data, ldc,
     );
     true
 }

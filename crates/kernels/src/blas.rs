@@ -1,70 +1,66 @@
-//! Products of panels through a BLAS, which needs each block copied to column-major order.
+//! Products of column-major matrices through a BLAS, which reads and writes them where they lie.
 
 use crate::Panels;
-use crate::memory::{BLOCK, scratch_blocks};
-use crate::panels::{Strided, unpack};
+use crate::panels::Strided;
+use crate::product::Product;
 use crate::simd::{Simd, vectorized};
-use crate::tile::Product;
-
-/// A product with a side shorter than this does not repay its copies.
-#[cfg(target_os = "macos")]
-pub const SMALLEST: usize = 32;
-
-/// The signature of `accelerate::sgemm`.
-type Sgemm = unsafe fn([usize; 3], Strided, Strided, Strided, bool) -> bool;
 
 /// Computes `product`. Returns the sum of squares that it asks for, or 0.
-pub unsafe fn multiply<S: Simd>(product: &Product, sgemm: Sgemm) -> f64 {
-    let blocks = |length: usize| {
-        (0..length).step_by(BLOCK).map(move |start| start..length.min(start + BLOCK))
-    };
-    let [left, right, sums] = scratch_blocks();
-    let mut squares = 0.0;
-    for rows in blocks(product.out.rows) {
-        for columns in blocks(product.out.columns) {
-            let part = |depth| product.block::<S>(rows.clone(), columns.clone(), depth);
-            let height = rows.len().next_multiple_of(S::LANES);
-            if height > rows.len() {
-                sums.write_bytes(0, height * columns.len());
-            }
-            // `outᵀ = bᵀ · aᵀ` is row-major where `out` is column-major.
-            let sums = Strided::row_major(sums, height);
-            for depth in blocks(product.depth()) {
-                let (shape, adds) = ([columns.len(), rows.len(), depth.len()], depth.start > 0);
-                let Product { a, transpose_a, b, transpose_b, .. } = part(depth);
-                let (a, b) =
-                    (turned::<S>(a, transpose_a, left), turned::<S>(b, transpose_b, right));
-                assert!(sgemm(shape, b, a, sums, adds), "BLAS takes any column-major block");
-            }
-            squares += finish::<S>(&part(0..product.depth()), sums);
+pub(crate) unsafe fn multiply<S: Simd>(product: &Product) -> f64 {
+    let Product { a, transpose_a, b, transpose_b, factor, addend, out, measure } = *product;
+    let (columns, height) = out.runs::<S>();
+    // A transposed operand has nothing for the spare rows, which would else keep what was there.
+    let rows = if transpose_a { out.rows } else { height };
+    for column in 0..columns {
+        let to = out.vector::<S>(0, column);
+        match addend {
+            Some(addend) if addend.data == out.data => break,
+            Some(addend) => addend.vector::<S>(0, column).copy_to_nonoverlapping(to, height),
+            None => to.add(rows).write_bytes(0, height - rows),
         }
     }
-    squares
+    // `outᵀ = bᵀ · aᵀ` is row-major where `out` is column-major.
+    let turned = |matrix: Panels, transposed: bool| {
+        let turned = Strided::row_major(matrix.data, matrix.stride);
+        if transposed { turned.transposed() } else { turned }
+    };
+    let operands = [turned(b, transpose_b), turned(a, transpose_a), turned(out, false)];
+    sgemm([columns, rows, product.depth()], factor, operands, addend.is_some());
+    if measure { sum_of_squares::<S>(out) } else { 0.0 }
 }
 
-/// Copies `matrix` to `room`, and returns the transpose of the operand that it stands for.
-unsafe fn turned<S: Simd>(matrix: Panels, transposed: bool, room: *mut f32) -> Strided {
-    let copy = Strided::row_major(room, matrix.rows.next_multiple_of(S::LANES)).transposed();
-    unpack::<S>(matrix, copy);
-    if transposed { copy } else { copy.transposed() }
-}
-
-/// Writes the product's result, given the transpose of `op(a) · op(b)`.
-unsafe fn finish<S: Simd>(product: &Product, sums: Strided) -> f64 {
+unsafe fn sum_of_squares<S: Simd>(matrix: Panels) -> f64 {
     vectorized!(S, {
-        let (factor, mut total) = (S::splat(product.factor), 0.0);
-        for panel in 0..product.out.panels::<S>() {
+        let mut total = 0.0;
+        for column in 0..matrix.columns {
             let mut squares = S::zero();
-            for column in 0..product.out.columns {
-                let mut value = S::load(sums.at(column, panel * S::LANES).data) * factor;
-                if let Some(addend) = product.addend {
-                    value = value + addend.load(panel, column);
-                }
-                product.out.store(panel, column, value);
+            for panel in 0..matrix.panels::<S>() {
+                let value = matrix.load::<S>(panel, column);
                 squares = value.mul_add(value, squares);
             }
             total += f64::from(squares.sum());
         }
-        if product.measure { total } else { 0.0 }
+        total
     })
+}
+
+#[cfg(target_os = "macos")]
+unsafe fn sgemm(shape: [usize; 3], factor: f32, operands: [Strided; 3], adds: bool) {
+    // Every thread of the pool has a part of its own.
+    crate::accelerate::set_threaded(false);
+    let is_done = crate::accelerate::sgemm(shape, factor, operands, adds);
+    assert!(is_done, "BLAS takes any column-major matrix");
+}
+
+/// Stands in for Accelerate in tests, and refuses the leading dimensions that a BLAS refuses.
+#[cfg(not(target_os = "macos"))]
+unsafe fn sgemm([m, n, k]: [usize; 3], factor: f32, [a, b, out]: [Strided; 3], adds: bool) {
+    for (matrix, rows, columns) in [(a, m, k), (b, k, n), (out, m, n)] {
+        assert!(matrix.leading_dimension(rows, columns).is_some());
+    }
+    for (row, column) in (0..m * n).map(|at| (at / n, at % n)) {
+        let terms = (0..k).map(|i| *a.at(row, i).data * *b.at(i, column).data);
+        let to = out.at(row, column).data;
+        *to = factor * terms.sum::<f32>() + if adds { *to } else { 0.0 };
+    }
 }

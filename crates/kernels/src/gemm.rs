@@ -9,8 +9,8 @@ use crate::Panels;
 use crate::accelerate::sgemm;
 use crate::memory::{BLOCK, scratch_blocks};
 use crate::panels::{Strided, pack, unpack};
+use crate::product::{Product, multiply};
 use crate::simd::{Isa, MAX_LANES, Simd, with_isa};
-use crate::tile::{Product, multiply};
 
 /// A view of a matrix whose element `(r, c)` is `data[r * row_stride + c * column_stride]`.
 #[derive(Clone, Copy, Debug)]
@@ -94,7 +94,7 @@ pub fn gemm(a: Matrix<'_>, b: Matrix<'_>, out: &mut [f32], out_stride: usize) {
     crate::accelerate::set_threaded(true);
     #[cfg(target_os = "macos")]
     // SAFETY: `new` checked the shapes.
-    if unsafe { sgemm([a.rows, b.columns, a.columns], a.raw(), b.raw(), gemm.out, false) } {
+    if unsafe { sgemm([a.rows, b.columns, a.columns], 1.0, [a.raw(), b.raw(), gemm.out], false) } {
         return;
     }
     gemm.run_on(Isa::best(), rayon::current_num_threads());
@@ -147,7 +147,7 @@ impl<'a> Gemm<'a> {
     unsafe fn block<S: Simd>(&self, rows: Range<usize>, columns: Range<usize>) {
         let scratch = scratch_blocks();
         let part =
-            |index: usize, rows, columns| Panels::new(scratch[index], rows, columns, S::LANES);
+            |index: usize, rows, columns| Panels::new(scratch[index], rows, columns, S::LAYOUT);
 
         let sum = part(0, columns.len(), rows.len());
         for start in (0..self.a.columns).step_by(BLOCK) {

@@ -2,7 +2,9 @@
 //!
 //! [`simd`] has one vector type for each instruction set, so that a kernel is written once.
 //! [`product`] multiplies matrices in the layout of [`Panels`] on a [`pool`] of threads, and
-//! [`gemm()`] does the same for plain slices. [`fixed_point_gemm`] sums as the Neural Engine does.
+//! [`gemm()`] does the same for plain slices. A frozen [`Weight`] may be [`Packed`] in fewer bits, and
+//! [`matrix_vector`] applies one to a single token.
+//! [`fixed_point_gemm`] sums as the Neural Engine does.
 //!
 //! Unless it says otherwise, every `unsafe fn` has one contract. Each [`Panels`] that it is given is
 //! laid out for its vector type, has the shape that the function's comment gives, and lies in memory
@@ -15,23 +17,34 @@
 
 #[cfg(target_os = "macos")]
 mod accelerate;
-#[cfg(any(test, target_os = "macos"))]
+#[cfg(target_arch = "x86_64")]
+mod bf16;
 mod blas;
 mod cores;
 mod fixed_point;
 mod gemm;
+pub mod matrix_vector;
 pub mod memory;
 pub mod optimizer;
+mod packed;
 pub mod panels;
 pub mod peak;
 pub mod pool;
+mod precision;
 pub mod product;
 pub mod recurrent;
 pub mod simd;
-pub mod tile;
+mod staged;
+mod tile;
+mod upcoming;
+mod weight;
 
 pub use cores::default_threads;
 pub use fixed_point::fixed_point_gemm;
 pub use gemm::{Matrix, gemm};
 pub use optimizer::sum_of_squares;
-pub use panels::Panels;
+pub use packed::{Packed, TokenRows};
+pub use panels::{Layout, Panels};
+pub use precision::{Bf16Unit, Precision};
+pub use tile::TILE_PANELS;
+pub use weight::Weight;

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use anetrain_ir::{Error, Result};
 use memmap2::{MmapMut, MmapRaw};
 
-use crate::simd::{LINE, MAX_LANES};
+use crate::simd::LINE;
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -46,9 +46,11 @@ impl Memory {
 /// The most rows, columns and depth packed at once. Three such blocks share the caches.
 pub const BLOCK: usize = 384;
 
-/// This thread's room for three packed blocks.
+/// The floats of one such block in any layout.
+pub(crate) const PART: usize = (BLOCK + 32) * BLOCK;
+
+/// This thread's room for three packed blocks, which follow one another.
 pub fn scratch_blocks() -> [*mut f32; 3] {
-    const PART: usize = (BLOCK + MAX_LANES) * BLOCK;
     thread_local!(static SCRATCH: RefCell<Vec<f32>> = RefCell::new(vec![0.0; 3 * PART + LINE]));
     let scratch = SCRATCH.with_borrow_mut(Vec::as_mut_ptr);
     [0, 1, 2].map(|index| scratch.wrapping_add(scratch.align_offset(4 * LINE) + index * PART))

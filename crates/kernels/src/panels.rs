@@ -3,12 +3,45 @@
 //! A matrix is cut into panels of as many rows as a vector has lanes, and a panel holds one vector
 //! for each column. For activations a lane is a token, so norms, RoPE and softmax need no sums
 //! across lanes and no tails. Products read this layout as it is, in both orientations.
+//!
+//! On a Mac a column's vectors follow one another, in place of a panel's. That is a column-major
+//! matrix, which Accelerate reads and writes where it lies.
 
 use std::ops::Range;
 
 use crate::simd::{Simd, vectorized};
 
-/// A matrix whose element `(r, c)` is at `data[r / LANES * stride + c * LANES + r % LANES]`.
+/// How an instruction set lays its matrices out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub lanes: usize,
+    pub is_column_major: bool,
+}
+
+impl Layout {
+    /// The floats that [`Panels::new`] needs.
+    #[inline]
+    pub fn floats(self, rows: usize, columns: usize) -> usize {
+        let runs = if self.is_column_major { columns } else { rows.div_ceil(self.lanes) };
+        runs.saturating_mul(self.stride(rows, columns))
+    }
+
+    /// Panels or columns a multiple of 1 KiB apart would compete for a few cache sets, so those are spaced.
+    #[inline]
+    fn stride(self, rows: usize, columns: usize) -> usize {
+        let (lanes, packed) = (self.lanes, columns.saturating_mul(self.lanes));
+        match self.is_column_major {
+            // An odd number of Apple's cache lines.
+            true if rows >= 256 => (rows.div_ceil(32) | 1) * 32,
+            true => rows.next_multiple_of(lanes),
+            false if packed.is_multiple_of(256) => packed + lanes * lanes / 2,
+            false => packed,
+        }
+    }
+}
+
+/// A matrix whose element `(r, c)` is at `data[r / LANES * stride + c * LANES + r % LANES]`, or at
+/// `data[c * stride + r]` if it is column-major.
 ///
 /// The last panel is whole in memory. In weights and gradients its spare rows are zero. A vector
 /// is a matrix of one column.
@@ -28,21 +61,14 @@ unsafe impl Sync for Panels {}
 impl Panels {
     /// A matrix with the usual stride.
     #[inline]
-    pub fn new(data: *mut f32, rows: usize, columns: usize, lanes: usize) -> Self {
-        Self { data, rows, columns, stride: Self::stride_for(columns, lanes) }
+    pub fn new(data: *mut f32, rows: usize, columns: usize, layout: Layout) -> Self {
+        Self { data, rows, columns, stride: layout.stride(rows, columns) }
     }
 
-    /// The floats that [`Panels::new`] needs.
-    #[inline]
-    pub fn floats(rows: usize, columns: usize, lanes: usize) -> usize {
-        rows.div_ceil(lanes).saturating_mul(Self::stride_for(columns, lanes))
-    }
-
-    /// Panels a multiple of 1 KiB apart would compete for a few cache sets, so those are spaced.
-    #[inline]
-    fn stride_for(columns: usize, lanes: usize) -> usize {
-        let packed = columns.saturating_mul(lanes);
-        if packed.is_multiple_of(256) { packed + lanes * lanes / 2 } else { packed }
+    /// The floats from a panel's vector for one column to that for the next.
+    #[inline(always)]
+    pub fn column_step<S: Simd>(self) -> usize {
+        if S::COLUMN_MAJOR { self.stride } else { S::LANES }
     }
 
     #[inline(always)]
@@ -53,7 +79,8 @@ impl Panels {
     /// The address of a panel's vector for one column.
     #[inline(always)]
     pub fn vector<S: Simd>(self, panel: usize, column: usize) -> *mut f32 {
-        self.data.wrapping_add(panel * self.stride + column * S::LANES)
+        let panel_step = if S::COLUMN_MAJOR { S::LANES } else { self.stride };
+        self.data.wrapping_add(panel * panel_step + column * self.column_step::<S>())
     }
 
     #[inline(always)]
@@ -84,8 +111,16 @@ impl Panels {
 
     /// Sets every element to zero, spare rows included.
     pub unsafe fn clear<S: Simd>(self) {
-        for panel in 0..self.panels::<S>() {
-            self.vector::<S>(panel, 0).write_bytes(0, self.columns * S::LANES);
+        let (runs, floats) = self.runs::<S>();
+        (0..runs).for_each(|run| self.data.add(run * self.stride).write_bytes(0, floats));
+    }
+
+    /// Its memory is so many runs, `stride` apart, of so many floats.
+    #[inline(always)]
+    pub fn runs<S: Simd>(self) -> (usize, usize) {
+        match S::COLUMN_MAJOR {
+            true => (self.columns, self.panels::<S>() * S::LANES),
+            false => (self.panels::<S>(), self.columns * S::LANES),
         }
     }
 
@@ -119,6 +154,15 @@ impl Strided {
         Self { data: self.data, row_stride: self.column_stride, column_stride: self.row_stride }
     }
 
+    /// Whether a row-major BLAS takes the matrix as transposed, and its leading dimension there.
+    pub(crate) fn leading_dimension(self, rows: usize, columns: usize) -> Option<(bool, usize)> {
+        match (self.row_stride, self.column_stride) {
+            (stride, 1) if stride >= columns => Some((false, stride)),
+            (1, stride) if stride >= rows => Some((true, stride)),
+            _ => None,
+        }
+    }
+
     /// The part that begins at this element.
     #[inline(always)]
     pub fn at(self, row: usize, column: usize) -> Self {
@@ -150,9 +194,10 @@ unsafe fn copy<S: Simd, const PACK: bool>(plain: Strided, panels: Panels) {
                 let (from, to) = if PACK { (outside, inside) } else { (inside, outside) };
                 S::load(from).store(to);
             } else if whole && plain.column_stride == 1 && column + S::LANES <= panels.columns {
+                let step = panels.column_step::<S>();
                 match PACK {
-                    true => S::transpose(outside, plain.row_stride, inside, S::LANES),
-                    false => S::transpose(inside, S::LANES, outside, plain.row_stride),
+                    true => S::transpose(outside, plain.row_stride, inside, step),
+                    false => S::transpose(inside, step, outside, plain.row_stride),
                 }
                 column += S::LANES - 1;
             } else {
@@ -171,6 +216,7 @@ unsafe fn copy<S: Simd, const PACK: bool>(plain: Strided, panels: Panels) {
 }
 
 /// Writes `fromᵀ` and zeroes its spare rows. `to` has room for the spare rows of `from` as columns.
+/// Neither is column-major.
 #[inline(always)]
 pub unsafe fn transpose<S: Simd>(from: Panels, to: Panels) {
     let (whole, spare) = (from.columns / S::LANES, from.columns % S::LANES);

@@ -86,9 +86,7 @@ impl Shared {
 
     /// Makes the last allocation that this thread will need.
     fn start(&self) {
-        if cfg!(target_os = "macos") {
-            crate::memory::scratch_blocks();
-        }
+        crate::memory::scratch_blocks();
         self.started.fetch_add(1, Release);
     }
 

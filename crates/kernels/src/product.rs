@@ -1,155 +1,193 @@
-//! Shares a product among threads. Each element is summed by one task, in one order.
+//! A matrix product, its sharing among threads, and the choice of the kernel for each part.
+//! Each element is summed by one task, in one order.
 
+use std::ops::Range;
+
+use crate::memory::BLOCK;
 use crate::pool::{Pool, share};
 use crate::simd::Simd;
-use crate::tile::{Product, TILE_PANELS};
+use crate::tile::TILE_PANELS;
+use crate::upcoming::Upcoming;
+use crate::weight::{Operand, RUN};
+use crate::{Bf16Unit, Panels, Precision, Weight, blas, staged, tile};
 
 /// The fewest multiplications worth a task of their own.
 const GRAIN: usize = 1 << 17;
 
-/// The rows and columns that a task aims for.
-#[inline]
-fn task_shape(product: &Product) -> [usize; 2] {
-    if cfg!(target_os = "macos") {
-        // Accelerate works on copies, whose cost is least for squares.
-        [crate::memory::BLOCK; 2]
-    } else if product.transpose_a {
-        // Wide, so that each transposed strip is used often, and low, so that the sums stay cached.
-        [48, 1024]
-    } else {
-        // High, so that a weight comes from memory once, and narrow, so that it then stays cached.
-        [528, 96]
+/// A product with a shorter side, such as an adapter's, stays in f32: rounding would cost more than it saves.
+const SHORTEST_BF16_SIDE: usize = 32;
+
+/// `out = addend + factor · op(a) · op(b)`, where `op` transposes if the operand's flag is set.
+#[derive(Clone, Copy, Debug)]
+pub struct Product<B = Panels> {
+    pub a: Panels,
+    pub transpose_a: bool,
+    pub b: B,
+    pub transpose_b: bool,
+    pub factor: f32,
+    /// Has the shape and stride of `out`, and may be `out`.
+    pub addend: Option<Panels>,
+    pub out: Panels,
+    /// Whether to return the sum of the squares of `out`, taken while it is in registers.
+    pub measure: bool,
+}
+
+impl<B: Operand> Product<B> {
+    /// `out = a · b`.
+    #[inline]
+    pub fn new(a: Panels, b: B, out: Panels) -> Self {
+        let (transpose_a, transpose_b) = (false, false);
+        Self { a, transpose_a, b, transpose_b, factor: 1.0, addend: None, out, measure: false }
+    }
+
+    /// The length of each sum, which is never 0.
+    #[inline]
+    pub fn depth(&self) -> usize {
+        if self.transpose_a { self.a.rows } else { self.a.columns }
+    }
+
+    /// The product that gives a part of `out` from a part of the depth. Each range starts at a
+    /// multiple of the lanes, and one of a packed weight's columns at a multiple of 32.
+    #[inline(always)]
+    pub fn block<S: Simd>(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        depth: Range<usize>,
+    ) -> Self {
+        #[inline(always)]
+        fn part<S: Simd, M: Operand>(
+            matrix: M,
+            transposed: bool,
+            rows: &Range<usize>,
+            columns: &Range<usize>,
+        ) -> M {
+            let (rows, columns) = if transposed { (columns, rows) } else { (rows, columns) };
+            matrix.part::<S>(rows.clone(), columns.clone())
+        }
+        let addend = if depth.start == 0 { self.addend } else { Some(self.out) };
+        Self {
+            a: part::<S, _>(self.a, self.transpose_a, &rows, &depth),
+            b: part::<S, _>(self.b, self.transpose_b, &depth, &columns),
+            addend: addend.map(|addend| part::<S, _>(addend, false, &rows, &columns)),
+            out: part::<S, _>(self.out, false, &rows, &columns),
+            measure: self.measure && depth.end == self.depth(),
+            ..*self
+        }
+    }
+
+    /// The same product, with `b` in another form.
+    #[inline(always)]
+    pub(crate) fn with_b<C>(&self, b: C) -> Product<C> {
+        let Self { a, transpose_a, transpose_b, factor, addend, out, measure, .. } = *self;
+        Product { a, transpose_a, b, transpose_b, factor, addend, out, measure }
+    }
+
+    /// The precision for all parts of this product, where `wanted` was asked for.
+    pub fn precision(&self, wanted: Precision) -> Precision {
+        let shortest = self.out.rows.min(self.out.columns).min(self.depth());
+        if shortest < SHORTEST_BF16_SIDE { Precision::F32 } else { wanted }
+    }
+}
+
+/// `0..length` in ranges of `size`, of which the last may be shorter.
+pub(crate) fn ranges(length: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    (0..length).step_by(size).map(move |start| start..length.min(start + size))
+}
+
+/// How a product is cut into tasks, in rows and columns.
+struct Tasks {
+    /// The size that a task aims for.
+    shape: [usize; 2],
+    /// It is a multiple of this.
+    unit: [usize; 2],
+}
+
+impl Tasks {
+    fn of<S: Simd>(product: &Product<Weight>, precision: Precision) -> Self {
+        // Whole tiles, once there are so many that uneven shares do not matter.
+        let rows =
+            if product.out.rows >= 64 * S::LANES { TILE_PANELS * S::LANES } else { S::LANES };
+        let (shape, unit) = match (precision, product.b) {
+            _ if S::COLUMN_MAJOR => ([BLOCK; 2], [S::LANES, RUN]),
+            // Wide, as each task converts all of its rows of the left operand.
+            (Precision::Bf16(unit), _) if unit != Bf16Unit::None => ([512, 2048], [RUN; 2]),
+            // Several blocks of the weight, so that the next can be fetched beside the work on this one.
+            (Precision::Bf16(_), _) | (_, Weight::Packed(_)) => ([528, 384], [rows, RUN]),
+            // Wide, so that each transposed strip is used often, and low, so that the sums stay cached.
+            _ if product.transpose_a => ([48, 1024], [rows, S::LANES]),
+            // High, so that a weight comes from memory once, and narrow, so that it then stays cached.
+            _ => ([528, 96], [rows, S::LANES]),
+        };
+        Self { shape, unit }
+    }
+
+    /// Into how many parts to cut the rows and the columns. Each part has at least one unit.
+    fn cuts(&self, product: &Product<Weight>, threads: usize) -> [usize; 2] {
+        let (shape, depth) = ([product.out.rows, product.out.columns], product.depth());
+        let most = [0, 1].map(|axis| shape[axis].div_ceil(self.unit[axis]));
+        let mut cuts = [0, 1].map(|axis| shape[axis].div_ceil(self.shape[axis]));
+
+        let wanted = (shape[0] * shape[1] * depth / GRAIN).min(threads);
+        while cuts[0] * cuts[1] < wanted && cuts != most {
+            let is_high = cuts[0] < most[0] && shape[0] / cuts[0] > 2 * shape[1] / cuts[1];
+            cuts[usize::from(!is_high && cuts[1] < most[1])] += 1;
+        }
+        // A last round that only some threads take part in matters when the rounds are few.
+        let axis = usize::from(!product.transpose_a && most[1] > cuts[1]);
+        let comes_out_even = |&count: &usize| (count * cuts[1 - axis]).is_multiple_of(threads);
+        if wanted == threads && cuts[0] * cuts[1] < 16 * threads {
+            cuts[axis] = (cuts[axis]..=most[axis].min(2 * cuts[axis]))
+                .find(comes_out_even)
+                .unwrap_or(cuts[axis]);
+        }
+        cuts
     }
 }
 
 /// Computes `product`. Returns the sum of squares that it asks for, or 0.
-pub unsafe fn parallel<S: Simd>(pool: &Pool, product: &Product) -> f64 {
-    let (rows, columns) = (product.out.rows, product.out.columns);
-    // Whole tiles, once there are so many that uneven shares do not matter.
-    let row_unit = if rows >= 64 * S::LANES { TILE_PANELS * S::LANES } else { S::LANES };
-    let [down, across] = cuts(product, [row_unit, S::LANES], pool.threads());
+pub unsafe fn parallel<S: Simd>(
+    pool: &Pool,
+    product: &Product<Weight>,
+    precision: Precision,
+) -> f64 {
+    let precision = product.precision(precision);
+    let tasks = Tasks::of::<S>(product, precision);
+    let [down, across] = tasks.cuts(product, pool.threads());
     pool.sum(down * across, |task| {
-        let rows = share(rows, row_unit, down, task / across);
-        let columns = share(columns, S::LANES, across, task % across);
-        serial::<S>(&product.block::<S>(rows, columns, 0..product.depth()))
+        let rows = share(product.out.rows, tasks.unit[0], down, task / across);
+        let columns = share(product.out.columns, tasks.unit[1], across, task % across);
+        serial::<S>(&product.block::<S>(rows, columns, 0..product.depth()), precision)
     })
 }
 
-/// Into how many parts to cut the rows and the columns. Each part has at least one of its `units`.
-fn cuts(product: &Product, units: [usize; 2], threads: usize) -> [usize; 2] {
-    let (shape, depth) = ([product.out.rows, product.out.columns], product.depth());
-    let most = [0, 1].map(|axis| shape[axis].div_ceil(units[axis]));
-    let mut cuts = [0, 1].map(|axis| shape[axis].div_ceil(task_shape(product)[axis]));
-
-    let wanted = (shape[0] * shape[1] * depth / GRAIN).min(threads);
-    while cuts[0] * cuts[1] < wanted && cuts != most {
-        let is_high = cuts[0] < most[0] && shape[0] / cuts[0] > 2 * shape[1] / cuts[1];
-        cuts[usize::from(!is_high && cuts[1] < most[1])] += 1;
+/// Likewise on this thread, in exactly this precision.
+pub unsafe fn serial<S: Simd>(product: &Product<Weight>, precision: Precision) -> f64 {
+    match (precision, product.b) {
+        (Precision::F32, Weight::Floats(b)) => multiply::<S>(&product.with_b(b)),
+        (Precision::F32, Weight::Packed(_)) => staged::multiply::<S>(product, false),
+        #[cfg(target_arch = "x86_64")]
+        (Precision::Bf16(unit), _)
+            if unit != Bf16Unit::None && S::LAYOUT == crate::bf16::LAYOUT =>
+        {
+            crate::bf16::multiply(product, unit)
+        }
+        (Precision::Bf16(_), _) => staged::multiply::<S>(product, true),
     }
-    // A last round that only some threads take part in matters when the rounds are few.
-    let axis = usize::from(!product.transpose_a && most[1] > cuts[1]);
-    let comes_out_even = |&count: &usize| (count * cuts[1 - axis]).is_multiple_of(threads);
-    if wanted == threads && cuts[0] * cuts[1] < 16 * threads {
-        cuts[axis] = (cuts[axis]..=most[axis].min(2 * cuts[axis]))
-            .find(comes_out_even)
-            .unwrap_or(cuts[axis]);
-    }
-    cuts
 }
 
-/// Computes `product` on this thread, in the fastest way that the system has.
-pub unsafe fn serial<S: Simd>(product: &Product) -> f64 {
-    #[cfg(target_os = "macos")]
-    if product.out.rows.min(product.out.columns).min(product.depth()) >= crate::blas::SMALLEST {
-        // Every thread of the pool has a part of its own.
-        crate::accelerate::set_threaded(false);
-        return crate::blas::multiply::<S>(product, crate::accelerate::sgemm);
+/// Likewise on this thread, in f32.
+pub unsafe fn multiply<S: Simd>(product: &Product) -> f64 {
+    multiply_fetching::<S>(product, &mut Upcoming::default())
+}
+
+pub(crate) unsafe fn multiply_fetching<S: Simd>(product: &Product, upcoming: &mut Upcoming) -> f64 {
+    if S::COLUMN_MAJOR {
+        blas::multiply::<S>(product)
+    } else {
+        tile::multiply::<S>(product, upcoming)
     }
-    crate::tile::multiply::<S>(product)
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Panels;
-    use crate::memory::Memory;
-    use crate::panels::{Strided, pack};
-    use crate::simd::{Isa, with_isa};
-
-    /// Small integers, whose products are exact in any order.
-    fn entry(seed: usize, row: usize, column: usize) -> f32 {
-        ((row * row + seed * column + row * column) % 7) as f32 - 3.0
-    }
-
-    unsafe fn filled<S: Simd>(
-        seed: usize,
-        shape: [usize; 2],
-        transposed: bool,
-    ) -> (Memory, Panels) {
-        let mut plain: Vec<f32> =
-            (0..shape[0] * shape[1]).map(|at| entry(seed, at / shape[1], at % shape[1])).collect();
-        let plain = Strided::row_major(plain.as_mut_ptr(), shape[1]);
-        let (plain, [rows, columns]) =
-            if transposed { (plain.transposed(), [shape[1], shape[0]]) } else { (plain, shape) };
-        let memory = Memory::new(Panels::floats(rows, columns, S::LANES), "a test").unwrap();
-        let panels = Panels::new(memory.at(0), rows, columns, S::LANES);
-        pack::<S>(plain, panels);
-        (memory, panels)
-    }
-
-    unsafe fn plain_sgemm(
-        [m, n, k]: [usize; 3],
-        a: Strided,
-        b: Strided,
-        out: Strided,
-        add: bool,
-    ) -> bool {
-        for (r, c) in (0..m * n).map(|at| (at / n, at % n)) {
-            let sum: f32 = (0..k).map(|i| *a.at(r, i).data * *b.at(i, c).data).sum();
-            *out.at(r, c).data = sum + if add { *out.at(r, c).data } else { 0.0 };
-        }
-        true
-    }
-
-    unsafe fn check<S: Simd>([m, n, k]: [usize; 3], multiply: impl Fn(&Product) -> f64) {
-        let exact = |r, c| {
-            entry(3, r, c) + 2.0 * (0..k).map(|i| entry(1, r, i) * entry(2, i, c)).sum::<f32>()
-        };
-        let expected: Vec<f32> = (0..m * n).map(|at| exact(at / n, at % n)).collect();
-        for (transpose_a, transpose_b) in
-            [(false, false), (false, true), (true, false), (true, true)]
-        {
-            let (_a, a) = filled::<S>(1, [m, k], transpose_a);
-            let (_b, b) = filled::<S>(2, [k, n], transpose_b);
-            let (_out, out) = filled::<S>(3, [m, n], false);
-            let addend = Some(out);
-            let squares = multiply(&Product {
-                a,
-                transpose_a,
-                b,
-                transpose_b,
-                factor: 2.0,
-                addend,
-                out,
-                measure: true,
-            });
-            let actual: Vec<f32> = (0..m * n).map(|at| *out.element::<S>(at / n, at % n)).collect();
-            assert_eq!(actual, expected, "{} at {m} × {n} × {k}", std::any::type_name::<S>());
-            assert!((squares / crate::sum_of_squares(&expected) - 1.0).abs() < 1e-6);
-        }
-    }
-
-    #[test]
-    fn tiles_and_blas_give_the_exact_product_in_every_orientation() {
-        let pool = Pool::new(3).unwrap();
-        for isa in Isa::available() {
-            for shape in [[1, 1, 1], [61, 35, 403], [1030, 9, 17], [20, 1030, 5], [96, 64, 64]] {
-                // SAFETY: `check` gives each product matrices of the right shapes.
-                with_isa!(isa, S => unsafe {
-                    check::<S>(shape, |product| parallel::<S>(&pool, product));
-                    check::<S>(shape, |product| crate::blas::multiply::<S>(product, plain_sgemm));
-                });
-            }
-        }
-    }
-}
+mod tests;

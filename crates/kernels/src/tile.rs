@@ -4,11 +4,12 @@
 //! broadcast does not care which way its matrix lies, so one copy of a weight serves both `x · wᵀ`
 //! and `dy · w`. Only a transposed left operand is copied, a cache's worth at a time.
 
-use std::ops::Range;
-
 use crate::Panels;
 use crate::panels::transpose;
+use crate::product::Product;
 use crate::simd::{LINE, MAX_LANES, Simd, prefetch, vectorized};
+use crate::upcoming::Upcoming;
+use crate::weight::RUN;
 
 /// The panels in a register tile.
 pub const TILE_PANELS: usize = 3;
@@ -16,62 +17,16 @@ pub const TILE_PANELS: usize = 3;
 /// The most depth in one pass. A tile's left operand then stays in the first-level cache.
 const DEPTH: usize = 256;
 
-/// `out = addend + factor · op(a) · op(b)`, where `op` transposes if the operand's flag is set.
-#[derive(Clone, Copy, Debug)]
-pub struct Product {
-    pub a: Panels,
-    pub transpose_a: bool,
-    pub b: Panels,
-    pub transpose_b: bool,
-    pub factor: f32,
-    /// Has the shape and stride of `out`, and may be `out`.
-    pub addend: Option<Panels>,
-    pub out: Panels,
-    /// Whether to return the sum of the squares of `out`, taken while it is in registers.
-    pub measure: bool,
+/// The lines of upcoming weights to ask for with each tile: as many as a core has in flight.
+const LINES_A_TILE: usize = 12;
+
+/// The depth of each pass but the last. It does not depend on how a weight is kept, so nor do the bits.
+pub(crate) fn pass_depth(depth: usize) -> usize {
+    depth.div_ceil(depth.div_ceil(DEPTH)).next_multiple_of(RUN)
 }
 
-impl Product {
-    /// `out = a · b`.
-    #[inline]
-    pub fn new(a: Panels, b: Panels, out: Panels) -> Self {
-        let (transpose_a, transpose_b) = (false, false);
-        Self { a, transpose_a, b, transpose_b, factor: 1.0, addend: None, out, measure: false }
-    }
-
-    /// The length of each sum, which is never 0.
-    #[inline]
-    pub fn depth(&self) -> usize {
-        if self.transpose_a { self.a.rows } else { self.a.columns }
-    }
-
-    /// The product that gives a part of `out` from a part of the depth. Each range starts at a
-    /// multiple of the lanes.
-    #[inline(always)]
-    pub fn block<S: Simd>(
-        &self,
-        rows: Range<usize>,
-        columns: Range<usize>,
-        depth: Range<usize>,
-    ) -> Self {
-        let part = |matrix: Panels, transposed, rows: &Range<usize>, columns: &Range<usize>| {
-            let (rows, columns) = if transposed { (columns, rows) } else { (rows, columns) };
-            matrix.block::<S>(rows.clone(), columns.clone())
-        };
-        let addend = if depth.start == 0 { self.addend } else { Some(self.out) };
-        Self {
-            a: part(self.a, self.transpose_a, &rows, &depth),
-            b: part(self.b, self.transpose_b, &depth, &columns),
-            addend: addend.map(|addend| part(addend, false, &rows, &columns)),
-            out: part(self.out, false, &rows, &columns),
-            measure: self.measure && depth.end == self.depth(),
-            ..*self
-        }
-    }
-}
-
-/// Computes `product`. Returns the sum of squares that it asks for, or 0.
-pub unsafe fn multiply<S: Simd>(product: &Product) -> f64 {
+/// Computes `product`, and fetches what is `upcoming`. Returns the sum of squares that it asks for, or 0.
+pub(crate) unsafe fn multiply<S: Simd>(product: &Product, upcoming: &mut Upcoming) -> f64 {
     /// Room for one transposed strip of the left operand.
     #[repr(align(64))]
     struct Turned(#[expect(dead_code)] [f32; TILE_PANELS * MAX_LANES * (DEPTH + MAX_LANES)]);
@@ -79,7 +34,7 @@ pub unsafe fn multiply<S: Simd>(product: &Product) -> f64 {
     let turned = turned.as_mut_ptr().cast::<f32>();
 
     let (depth, out) = (product.depth(), product.out);
-    let pass = depth.div_ceil(depth.div_ceil(DEPTH)).next_multiple_of(S::LANES);
+    let pass = pass_depth(depth);
     let mut squares = 0.0;
     for start in (0..depth).step_by(pass) {
         let mut row = 0;
@@ -104,12 +59,12 @@ pub unsafe fn multiply<S: Simd>(product: &Product) -> f64 {
                 (strip.a, strip.transpose_a) = (to, false);
             }
             squares += match (panels, strip.transpose_b) {
-                (1, false) => sweep::<S, 1, false>(&strip),
-                (2, false) => sweep::<S, 2, false>(&strip),
-                (_, false) => sweep::<S, 3, false>(&strip),
-                (1, true) => sweep::<S, 1, true>(&strip),
-                (2, true) => sweep::<S, 2, true>(&strip),
-                (_, true) => sweep::<S, 3, true>(&strip),
+                (1, false) => sweep::<S, 1, false>(&strip, upcoming),
+                (2, false) => sweep::<S, 2, false>(&strip, upcoming),
+                (_, false) => sweep::<S, 3, false>(&strip, upcoming),
+                (1, true) => sweep::<S, 1, true>(&strip, upcoming),
+                (2, true) => sweep::<S, 2, true>(&strip, upcoming),
+                (_, true) => sweep::<S, 3, true>(&strip, upcoming),
             };
             row = end;
         }
@@ -119,10 +74,14 @@ pub unsafe fn multiply<S: Simd>(product: &Product) -> f64 {
 
 /// Computes a product that is `PANELS` high, a tile at a time.
 #[inline(never)]
-unsafe fn sweep<S: Simd, const PANELS: usize, const TRANSPOSE_B: bool>(strip: &Product) -> f64 {
+unsafe fn sweep<S: Simd, const PANELS: usize, const TRANSPOSE_B: bool>(
+    strip: &Product,
+    upcoming: &mut Upcoming,
+) -> f64 {
     vectorized!(S, {
         let (mut column, mut squares) = (0, 0.0);
         while column + S::TILE_COLUMNS <= strip.out.columns {
+            upcoming.fetch(LINES_A_TILE);
             squares += tile::<S, PANELS, TRANSPOSE_B>(strip, column, S::TILE_COLUMNS);
             column += S::TILE_COLUMNS;
         }

@@ -5,7 +5,8 @@ use serde_json::{Map, Value, json};
 
 use crate::fields::{Fields, required};
 use crate::{
-    Attention, Error, Family, Features, LayerSpec, Linear, Mixer, Result, Rope, RopeScaling,
+    Attention, Error, Family, Features, FileTypes, LayerSpec, Linear, Mixer, Result, Rope,
+    RopeScaling,
 };
 
 const TEXT_CONFIG: &str = "text_config";
@@ -52,6 +53,8 @@ pub struct Config {
     pub longest: usize,
     /// The standard deviation of a random start.
     pub deviation: f32,
+    /// The types of the weights that it came with.
+    pub file_types: FileTypes,
     json: Map<String, Value>,
     /// The config of a vision-language model that this is the text model of.
     outer: Option<Map<String, Value>>,
@@ -60,17 +63,17 @@ pub struct Config {
 impl Config {
     /// Checks a parsed `config.json`.
     pub fn from_json(json: Value) -> Result<Self> {
-        let Value::Object(json) = json else {
+        let Value::Object(mut json) = json else {
             return Err(Error::Invalid("a model's config must be a JSON object".into()));
         };
+        let file_types = FileTypes::take(&mut json)?;
         let whole = Fields(&json);
-        refuse_quantization(whole)?;
         let named = Family::named(required("model_type", whole.text("model_type")?)?)?;
         let Some((text, outer)) = whole.object(TEXT_CONFIG)?.zip(named.outer) else {
-            return Self::of_text_model(named, json);
+            return Self::of_text_model(named, json, file_types);
         };
         let family = text.text("model_type")?.map_or(Ok(named), Family::named)?;
-        let mut config = Self::of_text_model(family, text.0.clone())?;
+        let mut config = Self::of_text_model(family, text.0.clone(), file_types)?;
         config.tied = if whole.get(TIED).is_some() { whole.flag(TIED)? } else { outer.tied };
         if outer.model_type == "gemma3" {
             // `transformers` applies the cap only in Gemma 3's own text model.
@@ -80,7 +83,11 @@ impl Config {
         Ok(config)
     }
 
-    fn of_text_model(family: &'static Family, json: Map<String, Value>) -> Result<Self> {
+    fn of_text_model(
+        family: &'static Family,
+        json: Map<String, Value>,
+        file_types: FileTypes,
+    ) -> Result<Self> {
         let complete = with_defaults(family, &json);
         let fields = Fields(&complete);
         refuse_other_mathematics(fields, family)?;
@@ -105,6 +112,7 @@ impl Config {
             specs: vec![LayerSpec { mixer: Mixer::Attention(attention), hidden }; layers],
             longest: 0,
             deviation: fields.positive("initializer_range")?.unwrap_or(0.02),
+            file_types,
             json,
             outer: None,
         };
@@ -170,7 +178,11 @@ impl Config {
         if let Some(alias) = text.get_mut("tie_embedding") {
             *alias = tied.into();
         }
-        Ok(Self { longest: self.longest, ..Self::from_json(json)? })
+        Ok(Self {
+            longest: self.longest,
+            file_types: self.file_types.clone(),
+            ..Self::from_json(json)?
+        })
     }
 
     /// The `model_type` of the vision-language model that this is the text model of.
@@ -260,15 +272,6 @@ fn heads(fields: Fields<'_>, width: usize) -> Result<Heads> {
         )));
     }
     Ok(Heads::new(query, key_value, size))
-}
-
-fn refuse_quantization(fields: Fields<'_>) -> Result<()> {
-    if fields.get("quantization_config").is_some() {
-        let rule = "the model has a `quantization_config`, and anetrain reads only f32, f16 and \
-                    bf16 weights; use the model that it was quantised from";
-        return Err(Error::Unsupported(rule.into()));
-    }
-    Ok(())
 }
 
 /// Options of other families and of near relatives, which share a `model_type` at times.

@@ -17,6 +17,11 @@ impl Init {
     /// Fills a parameter. The values depend on the seed and the name alone, so they do not change
     /// with the order of reading, the device or the other parameters.
     pub fn fill(self, name: &str, seed: u64, into: &mut [f32]) {
+        self.fill_from(name, seed, 0, into);
+    }
+
+    /// Likewise for its elements from `start` on.
+    pub fn fill_from(self, name: &str, seed: u64, start: usize, into: &mut [f32]) {
         match self {
             Self::Constant(value) => into.fill(value),
             Self::Random(deviation) => {
@@ -24,6 +29,7 @@ impl Init {
                 key[..16].copy_from_slice(&xxh3_128(name.as_bytes()).to_le_bytes());
                 key[16..24].copy_from_slice(&seed.to_le_bytes());
                 let mut generator = ChaCha8Rng::from_seed(key);
+                generator.set_word_pos(start as u128);
                 // The difference of two uniform numbers has variance 1/6. It trains as well as a
                 // normal does, at a fraction of the cost.
                 let step = deviation * 6f32.sqrt() / 65_536.0;

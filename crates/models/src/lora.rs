@@ -62,6 +62,11 @@ impl Lora {
         ["A", "B"].map(|factor| format!("base_model.model.{module}.lora_{factor}.weight"))
     }
 
+    /// Whether the parameter with this name is an adapter's: a factor, or token rows.
+    pub fn owns(param: &str) -> bool {
+        param.starts_with("base_model.model.")
+    }
+
     /// The reverse of [`Lora::factors_of`].
     pub fn module_of(factor: &str) -> Option<&str> {
         Some(factor.strip_prefix("base_model.model.")?.split_once(".lora_")?.0)

@@ -36,7 +36,7 @@ impl Part {
     }
 
     /// Copies a parameter's `values` to their places in the `whole` tensor.
-    pub fn scatter(&self, values: &[f32], whole: &mut [f32]) {
+    pub fn scatter<T: Copy>(&self, values: &[T], whole: &mut [T]) {
         for (run, values) in whole.chunks_mut(self.period).zip(values.chunks(self.taken.len())) {
             run[self.taken.clone()].copy_from_slice(values);
         }

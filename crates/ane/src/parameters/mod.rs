@@ -6,12 +6,13 @@
 //! update beside the next forward pass.
 
 mod halves;
+mod packed;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anetrain_ir::{
-    Error, Loan, Optimizer, Param, ParamId, Program, Result, Slot, Type, Update, Weights,
+    Error, Loan, Optimizer, Param, ParamId, Program, Result, Slot, Storage, Type, Update, Weights,
 };
 use anetrain_kernels::optimizer::{GRADIENT, GradientStatus, OptimizerState};
 use anetrain_kernels::sum_of_squares;
@@ -24,6 +25,8 @@ use crate::graph::padded;
 use crate::sharding::{Sharding, is_table};
 use halves::Magnitudes;
 pub use halves::weight_scale;
+use packed::PackedWeight;
+pub use packed::SharedSurface;
 
 /// All but those that are compiled in.
 pub type Parameters = BTreeMap<ParamId, Parameter>;
@@ -38,15 +41,28 @@ pub struct Parameter {
     training: Option<Mutex<Training>>,
 }
 
+#[derive(Default)]
 struct CurrentWeights {
     shards: Vec<ScaledBuffer>,
     /// Empty for a frozen matrix, which lives only in fp16. Attention on the host needs a large bias
     /// in full.
     master: Vec<f32>,
+    /// Set if its shards lie in surfaces that it shares, and hold it only after [`Parameter::unpack`].
+    packed: Option<PackedWeight>,
     /// An update that is yet to be made. Whoever first needs the parameter makes it.
     due: Option<Update>,
     /// Why the last update left the weights unusable.
     failure: Option<String>,
+}
+
+impl CurrentWeights {
+    fn rescale_packed(&mut self, param: &Param, is_table: bool) -> Result<()> {
+        let Some(packed) = &self.packed else { return Ok(()) };
+        for (index, shard) in self.shards.iter_mut().enumerate() {
+            shard.scale = packed.scale(index, param, is_table)?;
+        }
+        Ok(())
+    }
 }
 
 struct Training {
@@ -72,7 +88,7 @@ impl Parameter {
         let shards = (0..sharding.count()).map(shard).collect::<Result<_>>()?;
         let is_kept = training.is_some() || matches!(param.ty, Type::Vector(_));
         let master = vec![0.0; if is_kept { param.elements() } else { 0 }];
-        let weights = Mutex::new(CurrentWeights { shards, master, due: None, failure: None });
+        let weights = Mutex::new(CurrentWeights { shards, master, ..Default::default() });
         Ok(Self { param: param.clone(), sharding, is_table: false, weights, training })
     }
 
@@ -87,8 +103,55 @@ impl Parameter {
     ) -> Result<Self> {
         let mut parameter = Self::new(engine, program.param(id), sharding, optimizer)?;
         parameter.is_table = is_table(program, id);
-        parameter.write(Slot::Weight(id), &weights.values(id, program.param(id))?)?;
+        let Self { param, is_table, weights: current, .. } = &mut parameter;
+        if param.storage == Storage::F32 {
+            parameter.write(Slot::Weight(id), &weights.values(id, program.param(id))?)?;
+            return Ok(parameter);
+        }
+        let packed = PackedWeight::read(id, param, sharding, weights, Vec::new())?;
+        for (index, shard) in
+            current.get_mut().unwrap_or_else(PoisonError::into_inner).shards.iter_mut().enumerate()
+        {
+            shard.scale = packed.scale(index, param, *is_table)?;
+            packed.unpack(index, shard)?;
+        }
         Ok(parameter)
+    }
+
+    /// A frozen matrix that stays in its storage type, with a shared surface for each shard or for none.
+    pub fn load_rotating(
+        id: ParamId,
+        param: &Param,
+        is_table: bool,
+        sharding: Sharding,
+        weights: &dyn Weights,
+        surfaces: Vec<SharedSurface>,
+    ) -> Result<Self> {
+        let param = param.clone();
+        let shards = surfaces.iter().map(|surface| surface.buffer.unscaled(0.0)).collect();
+        let packed = Some(PackedWeight::read(id, &param, sharding, weights, surfaces)?);
+        let mut weights = CurrentWeights { shards, packed, ..Default::default() };
+        weights.rescale_packed(&param, is_table)?;
+        Ok(Self { param, sharding, is_table, weights: Mutex::new(weights), training: None })
+    }
+
+    /// Whether its surfaces are shared.
+    pub fn rotates(&self) -> bool {
+        self.param.storage.affine().is_some() && self.lock_weights().packed.is_some()
+    }
+
+    /// Puts a shard of such a parameter in its surface.
+    pub fn unpack(&self, shard: usize) -> Result<()> {
+        let weights = self.lock_weights();
+        weights
+            .packed
+            .as_ref()
+            .map_or(Ok(()), |packed| packed.occupy(shard, &weights.shards[shard]))
+    }
+
+    /// Lets these rows stand in for such a table's own.
+    pub fn set_token_rows(&mut self, ids: &[u32], rows: &[f32]) {
+        self.lock_weights().packed.iter_mut().for_each(|packed| packed.set_token_rows(ids, rows));
     }
 
     /// The surfaces, once any update has been made.
@@ -110,6 +173,10 @@ impl Parameter {
         let mut weights = self.lock_weights();
         self.make_update(&mut weights);
         match slot {
+            Slot::Weight(_) if weights.packed.is_some() => {
+                weights.packed.iter_mut().for_each(|packed| packed.write(data));
+                weights.rescale_packed(&self.param, self.is_table)?;
+            }
             Slot::Weight(_) => {
                 for (index, shard) in weights.shards.iter_mut().enumerate() {
                     let values = &data[self.sharding.elements_of(index)];
@@ -150,7 +217,9 @@ impl Parameter {
         let Sharding { columns, shard_rows, .. } = self.sharding;
         let weights = self.current_weights()?;
         for (row, into) in rows.into_iter().zip(into.chunks_mut(columns)) {
-            if !weights.master.is_empty() {
+            if let Some(packed) = &weights.packed {
+                packed.widen(row..row + 1, into);
+            } else if !weights.master.is_empty() {
                 into.copy_from_slice(&weights.master[row * columns..][..columns]);
             } else {
                 let ScaledBuffer { buffer, scale } = &weights.shards[row / shard_rows];

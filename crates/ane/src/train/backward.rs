@@ -8,7 +8,7 @@
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Instant;
 
-use anetrain_ir::{Action, Activity, Batch, Error, Lend, ParamId, Result, Step};
+use anetrain_ir::{Action, Activity, Batch, Callee, Error, Lend, ParamId, Result, Step};
 
 use super::buffers::Buffers;
 use super::forward::{MainLane, Pass};
@@ -67,16 +67,15 @@ struct Backward<'a, 'k, 's> {
     finishing: Vec<ParamId>,
 }
 
-/// Runs both lanes, the side lane on `side_pool` if there is one. Returns the exponent of the
+/// Runs both lanes. Returns the exponent of the
 /// gradient that leaves the classifier, and what the side lane spent its time on.
 pub fn run<'a>(
     lane: MainLane<'a, '_>,
     side: &mut [Kernel],
-    side_pool: Option<&rayon::ThreadPool>,
     weights: &TokenWeights,
     lend: Lend<'_, 'a>,
 ) -> Result<(i32, Vec<Activity>)> {
-    let MainLane { buffers, parameters, .. } = lane;
+    let MainLane { buffers, parameters, side_pool, .. } = lane;
     let (jobs, queue) = sync_channel(0);
     std::thread::scope(|scope| {
         let run = move || run_jobs(queue, side, buffers, parameters, weights.largest);
@@ -127,12 +126,9 @@ impl<'a> Backward<'a, '_, '_> {
         for step in schedule.ir.halves().1 {
             match step.action {
                 Action::ScoreGrad => exponent = self.score_grad(step)?,
-                Action::Call(ref callee) if step.trains() => self.send(Some(Job {
-                    kernel: schedule.kernel_of[&callee.function],
-                    site: CallSite { index: callee.call, name: &callee.name },
-                    operands: self.lane.operands(step)?,
-                    sums: callee.trained.iter().map(|&id| (id, 0)).collect(),
-                }))?,
+                Action::Call(ref callee) if step.trains() => {
+                    self.send_weight_grads(step, callee)?
+                }
                 Action::Call(ref callee) => self.lane.call(step, callee, Pass::Backward)?,
                 Action::EmbedGrad(id) => {
                     // The side lane may be adding to a tied table, and the order decides the bits.
@@ -147,6 +143,26 @@ impl<'a> Backward<'a, '_, '_> {
             }
         }
         self.send(None).map(|()| exponent)
+    }
+
+    fn send_weight_grads(&mut self, step: &Step, callee: &'a Callee) -> Result<()> {
+        let schedule = self.lane.schedule;
+        let function = &schedule.ir.functions[callee.function];
+        let is_read = |id: ParamId| {
+            let mut inputs = step.operands.iter().zip(function.inputs());
+            inputs.any(|(&operand, &input)| operand == id.0 && function.use_count(input) > 0)
+        };
+        let mut rotating = self.lane.shards_of_call(callee.call);
+        rotating.retain(|&(id, _)| is_read(id));
+        self.lane.with_weights(&rotating, &Vec::new(), |_| Ok(()))?;
+        self.send(Some(Job {
+            kernel: schedule.kernel_of[&callee.function],
+            site: CallSite { index: callee.call, name: &callee.name },
+            operands: self.lane.operands(step)?,
+            sums: callee.trained.iter().map(|&id| (id, 0)).collect(),
+        }))?;
+        // Another layer's weights must not take over a surface that the job still reads.
+        if rotating.is_empty() { Ok(()) } else { self.send(None) }
     }
 
     /// Runs the classifier's backward pass, and returns the exponent of the hidden state's gradient.

@@ -60,6 +60,17 @@ impl MainLane<'_, '_> {
         })
     }
 
+    fn run_on_shard(
+        &mut self,
+        kernel: usize,
+        shard: usize,
+        operands: &[ScaledBuffer],
+        into: &[Buffer],
+    ) -> Result<Vec<ScaledBuffer>> {
+        let [now, next] = [shard, shard + 1].map(|shard| self.shards_of_classifier(shard));
+        self.with_weights(&now, &next, |lane| lane.kernels[kernel].run(site(shard), operands, into))
+    }
+
     /// Takes the narrowest classifier that has a column for each target, and gathers its input.
     fn gather(&self, hidden: &ScaledBuffer) -> Result<Scores> {
         let ids = self.group.targets.iter().enumerate().filter(|(_, id)| **id != Batch::UNTRAINED);
@@ -93,8 +104,9 @@ impl MainLane<'_, '_> {
         {
             let into: Vec<Buffer> =
                 buffers.classified.iter().chain(buffers.exponentials.get(shard)).cloned().collect();
-            let kernel = &mut self.kernels[kernels.forward_by_shard[shard]];
-            let results = kernel.run(site(shard), &[scores.hidden.clone(), weight], &into)?;
+            let operands = [scores.hidden.clone(), weight];
+            let results =
+                self.run_on_shard(kernels.forward_by_shard[shard], shard, &operands, &into)?;
             let (largest, sums) = (results[0].to_vec()?, results[1].to_vec()?);
             let of_target = |&Target { column, .. }: &Target| {
                 let largest = f64::from(largest[column]);
@@ -189,8 +201,8 @@ impl MainLane<'_, '_> {
             let sum = &sums[(shards.len() - 1 - shard) % 2];
             let into: Vec<Buffer> =
                 [sum].into_iter().chain(buffers.d_logits.get(shard % 2)).cloned().collect();
-            let kernel = &mut self.kernels[kernels.backward.expect("the workload trains")];
-            let mut results = kernel.run(site(shard), &operands, &into)?.into_iter();
+            let kernel = kernels.backward.expect("the workload trains");
+            let mut results = self.run_on_shard(kernel, shard, &operands, &into)?.into_iter();
             gradient = results.next().expect("the first result is the sum");
             if let Some(d_logits) = results.next() {
                 d_logits.buffer.write(|data| {

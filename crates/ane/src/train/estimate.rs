@@ -4,6 +4,7 @@ use anetrain_cost::{Cost, CostModel};
 use anetrain_ir::{Call, Estimate};
 use anetrain_mil::Module;
 
+use super::rotation::Rotation;
 use super::schedule::EngineSchedule;
 
 /// What the host's passes take, as multiples of one copy of their data in f32. They were measured by
@@ -12,6 +13,7 @@ const LOOKUP_COPIES: f64 = 9.3;
 const SCATTER_COPIES: f64 = 4.8;
 const SUM_COPIES: f64 = 1.5;
 const UPDATE_COPIES: f64 = 3.4;
+const UNPACK_COPIES: f64 = 1.0;
 
 /// The cost of one call of a program, under each of the `models`.
 pub fn price(module: &Module, models: &[CostModel]) -> Vec<Cost> {
@@ -63,10 +65,18 @@ pub fn step_time(
         0.0
     };
     let late_update = (update - first - engine.forward / *groups as f64).max(0.0);
-    let seconds =
-        first + late_update + engine.forward + engine.backward.max(sums) + lookups + copies;
-    let passes =
-        [("lookups", lookups), ("copies", copies), ("gradient_sums", sums), ("update", update)];
+    // Quantised weights are unpacked beside each pass.
+    let unpack = UNPACK_COPIES * copy(groups * Rotation::of(schedule).elements(program));
+    let unpack_again = if trains { unpack } else { 0.0 };
+    let both_passes = engine.forward.max(unpack) + engine.backward.max(sums + unpack_again);
+    let seconds = first + late_update + both_passes + lookups + copies;
+    let passes = [
+        ("lookups", lookups),
+        ("copies", copies),
+        ("gradient_sums", sums),
+        ("update", update),
+        ("unpacking", unpack + unpack_again),
+    ];
     StepTime { host_passes: passes.into_iter().filter(|(_, time)| *time > 0.0).collect(), seconds }
 }
 

@@ -44,6 +44,8 @@ pub struct MainLane<'a, 'k> {
     pub buffers: &'a Buffers<Buffer>,
     pub parameters: &'a Parameters,
     pub group: &'a RowGroup,
+    /// Threads for the work beside this lane, if the caller is one of rayon's own.
+    pub side_pool: Option<&'a rayon::ThreadPool>,
     pub kernels: &'k mut [Kernel],
     /// The calls of the program whose attention runs on the host.
     pub host_calls: &'k mut BTreeSet<usize>,
@@ -66,12 +68,23 @@ pub fn beside_updates<R>(
         parameters.values().try_for_each(Parameter::finish_update)?;
         Ok(Activity { phase: "optimizer", lane: 1, start, duration: start.elapsed() })
     };
+    beside(pool, update_all, forward).map(|(result, span)| (result, Some(span)))
+}
+
+/// Does `work` on this thread, and `other` on a second one, on `pool` if there is one.
+pub fn beside<R, O: Send>(
+    pool: Option<&rayon::ThreadPool>,
+    other: impl FnOnce() -> Result<O> + Send,
+    work: impl FnOnce() -> Result<R>,
+) -> Result<(R, O)> {
     std::thread::scope(|scope| {
-        let updates = scope.spawn(|| pool.map_or_else(update_all, |pool| pool.install(update_all)));
-        let result = forward();
-        let span: Result<Activity> =
-            updates.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        Ok((result?, Some(span?)))
+        let second = scope.spawn(move || match pool {
+            Some(pool) => pool.install(other),
+            None => other(),
+        });
+        let result = work();
+        let of_other = second.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        Ok((result?, of_other?))
     })
 }
 
@@ -93,7 +106,8 @@ impl MainLane<'_, '_> {
     /// forward pass finds that out, and the layer then stays there.
     pub fn call(&mut self, step: &Step, callee: &Callee, pass: Pass) -> Result<()> {
         if !self.host_calls.contains(&callee.call) {
-            if self.call_on_engine(step, callee, pass)? {
+            let (now, next) = (self.shards_of_call(callee.call), self.shards_after(callee, pass));
+            if self.with_weights(&now, &next, |lane| lane.call_on_engine(step, callee, pass))? {
                 return Ok(());
             }
             if self.schedule.has_constants {

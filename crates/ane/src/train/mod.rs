@@ -9,6 +9,7 @@ mod forward;
 mod group;
 mod kernels;
 mod plan;
+mod rotation;
 mod saving;
 mod schedule;
 mod state;

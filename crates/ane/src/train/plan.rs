@@ -6,6 +6,7 @@ use anetrain_mil::Module;
 
 use super::buffers::Buffers;
 use super::estimate::{ProgramCost, estimate, price};
+use super::rotation::Rotation;
 use super::schedule::EngineSchedule;
 use super::tuning;
 use crate::WeightGrads;
@@ -113,8 +114,14 @@ fn kernel_buffers(lowered: &Lowered, partition: &Partition, tables: &mut Vec<Tab
 
 fn parameter_memory(schedule: &EngineSchedule) -> Vec<(&'static str, u64)> {
     let (program, optimizer) = (&schedule.program, schedule.workload.optimizer);
-    let (mut halves, mut trained) = (0, 0);
+    let rotation = Rotation::of(schedule);
+    let (mut halves, mut quantized, mut trained) =
+        (rotation.shapes.into_iter().map(bytes_of).sum(), 0, 0);
     for (id, param) in program.each_param() {
+        if rotation.surfaces_of.contains_key(&id) {
+            quantized += param.stored_bytes();
+            continue;
+        }
         let sharding = schedule.sharding(id);
         // A constant is in its loaded program, and in the graph that can rebuild that.
         let copies = if schedule.is_compiled_in(id) { 2 } else { 1 };
@@ -125,5 +132,6 @@ fn parameter_memory(schedule: &EngineSchedule) -> Vec<(&'static str, u64)> {
     }
     let state = optimizer.map_or(0, |optimizer| optimizer.state_names().len() as u64) * trained;
     let on_host = [("weights", trained), ("gradients", trained), ("optimizer", state)];
-    [("fp16 weights", halves)].into_iter().chain(on_host).collect()
+    let quantized = (quantized > 0).then_some(("quantised weights", quantized));
+    quantized.into_iter().chain([("fp16 weights", halves)]).chain(on_host).collect()
 }

@@ -47,6 +47,8 @@ impl RowsInTable {
         let mut rows = vec![0.0; param.elements()];
         parameters[&self.rows].read(Slot::Weight(self.rows), &mut rows)?;
         let table = parameters.get_mut(&self.table).expect("a table is never compiled in");
+        let rotates = table.rotates();
+        table.set_token_rows(program.token_row_ids(), &rows);
         for (index, (shard, frozen)) in
             table.frozen_shards().iter_mut().zip(&mut self.shards).enumerate()
         {
@@ -55,6 +57,11 @@ impl RowsInTable {
             // An amax that is not finite must reach `weight_scale`, and `max` would drop a NaN.
             let scale =
                 weight_scale(param, TABLE_TARGET, amax_of(&[frozen.scale.amax, amax_of(rows)]))?;
+            if rotates {
+                // The rows go in whenever the shard is unpacked.
+                shard.scale = scale;
+                continue;
+            }
             frozen.rescale(shard, scale)?;
             let stride = shard.buffer.stride();
             shard.buffer.write(|data| {

@@ -13,6 +13,7 @@ use super::backward::{self, TokenWeights};
 use super::buffers::Buffers;
 use super::forward::{MainLane, Tape, beside_updates};
 use super::group::RowGroup;
+use super::rotation::load_parameters;
 use super::schedule::{CallShape, EngineSchedule};
 use super::state::State;
 use super::token_rows::RowsInTable;
@@ -71,14 +72,7 @@ impl Trainer {
         let program = &schedule.program;
         let mut tables = Tables::new(schedule.geometry);
         let [main, side] = kernels::both_lanes(&engine, &schedule, weights, &mut tables)?;
-        let mut parameters = Parameters::new();
-        for (id, _) in program.each_param().filter(|&(id, _)| !schedule.is_compiled_in(id)) {
-            let sharding = schedule.sharding(id);
-            parameters.insert(
-                id,
-                Parameter::load(&engine, program, id, sharding, weights, workload.optimizer)?,
-            );
-        }
+        let parameters = load_parameters(&engine, &schedule, weights)?;
         let in_table = |(table, rows)| RowsInTable::new(table, rows, &parameters);
         let token_rows = program.tables_with_rows().map(in_table).collect::<Result<_>>()?;
         let buffers = Buffers::new(&schedule, |shape| engine.buffer(shape))?;
@@ -156,35 +150,40 @@ impl Trainer {
         Ok((0..*groups).map(|index| RowGroup::new(batch, workload.seq, *geometry, index)).collect())
     }
 
+    /// The main lane, and the kernels of the side lane.
+    fn lanes<'a>(
+        &'a mut self,
+        group: &'a RowGroup,
+        tape: &'a mut Tape,
+    ) -> (MainLane<'a, 'a>, &'a mut [Kernel]) {
+        let Self { engine, schedule, buffers, parameters, main: kernels, host_calls, .. } = self;
+        let side_pool = self.side_pool.as_ref();
+        (
+            MainLane {
+                engine,
+                schedule,
+                buffers,
+                parameters,
+                group,
+                side_pool,
+                kernels,
+                host_calls,
+                tape,
+            },
+            &mut self.side,
+        )
+    }
+
     /// Runs the forward pass, and fills in the group's part of the log-probabilities.
     fn forward_group(&mut self, group: &RowGroup) -> Result<Tape> {
         let (mut tape, start) = (Tape::default(), Instant::now());
         self.tables.set_positions(&group.positions)?;
-        let Self {
-            engine,
-            schedule,
-            buffers,
-            parameters,
-            main: kernels,
-            host_calls,
-            side_pool,
-            ..
-        } = self;
-        let mut lane = MainLane {
-            engine,
-            schedule,
-            buffers,
-            parameters,
-            group,
-            kernels,
-            host_calls,
-            tape: &mut tape,
-        };
+        let (mut lane, _) = self.lanes(group, &mut tape);
         let mut spans = Vec::new();
         let mut record = |phase, start: Instant| {
             spans.push(Activity { phase, lane: 0, start, duration: start.elapsed() })
         };
-        let (scores, update) = beside_updates(parameters, side_pool.as_ref(), || {
+        let (scores, update) = beside_updates(lane.parameters, lane.side_pool, || {
             let hidden = lane.run_layers()?;
             record("forward", start);
             let start = Instant::now();
@@ -205,23 +204,12 @@ impl Trainer {
         weights: TokenWeights,
         sum: Option<&mut dyn GradientSum>,
     ) -> Result<()> {
-        let Self {
-            engine,
-            schedule,
-            buffers,
-            parameters,
-            main: kernels,
-            host_calls,
-            side,
-            side_pool,
-            ..
-        } = self;
-        let lane =
-            MainLane { engine, schedule, buffers, parameters, group, kernels, host_calls, tape };
+        let (lane, side) = self.lanes(group, tape);
+        let schedule = lane.schedule;
         let (mut exponent, mut spans) = (0, Vec::new());
         let both_lanes: BackwardPass<'_, '_> = Box::new(|lend| {
             let start = Instant::now();
-            (exponent, spans) = backward::run(lane, side, side_pool.as_ref(), &weights, lend)?;
+            (exponent, spans) = backward::run(lane, side, &weights, lend)?;
             spans.push(Activity { phase: "backward", lane: 0, start, duration: start.elapsed() });
             Ok(())
         });

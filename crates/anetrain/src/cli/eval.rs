@@ -6,7 +6,7 @@ use anetrain::{Answer, EvalOptions, Matches};
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::options::{DATA_HELP, DeviceArgs, ModelArgs};
+use super::options::{BaseArgs, DATA_HELP, DeviceArgs, ModelArgs};
 use super::{Common, Outcome, output};
 
 /// The characters that are shown of a missed prompt or answer.
@@ -21,6 +21,8 @@ const SHOWN_CHARACTERS: usize = 200;
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    base: BaseArgs,
     #[arg(long, value_name = "P", help = DATA_HELP)]
     data: PathBuf,
     /// Also answer each prompt greedily, and count the answers that equal the data's
@@ -33,8 +35,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    let model = args.model.load(common)?;
-    let device = args.device.open()?;
+    let model = args.model.load(common, &args.base)?;
+    let device =
+        if args.generate { args.device.open_to_generate(&model)? } else { args.device.open()? };
     let bar = ProgressBar::no_length().with_finish(indicatif::ProgressFinish::AndClear);
     let mut advance = |done: usize, total: usize| {
         bar.set_length(total as u64);

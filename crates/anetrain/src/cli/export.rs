@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anetrain::{ExportOptions, Format};
 use serde_json::json;
 
-use super::options::{ModelArgs, UnusedBatch, UnusedDevice};
+use super::options::{BaseArgs, ModelArgs, UnusedBatch, UnusedDevice};
 use super::{Common, Failure, Outcome, output};
 
-/// Write a model for transformers, PEFT, llama.cpp, llama2.c or Core ML
+/// Write a model for transformers, PEFT, llama.cpp, mlx-lm, llama2.c or Core ML
 #[derive(Debug, clap::Args)]
 #[command(
     after_help = "Example:\n  anetrain export --model run --format gguf --dtype int8 --out model.gguf"
@@ -16,7 +16,9 @@ use super::{Common, Failure, Outcome, output};
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// hf, peft, gguf, llama2c or coreml. An adapter is merged, except into peft
+    #[command(flatten)]
+    base: BaseArgs,
+    /// hf, peft, gguf, mlx, llama2c or coreml. An adapter is merged, except into peft or with --adapter
     #[arg(long, value_name = "F")]
     format: Format,
     /// The folder or file to write. It replaces only an earlier export
@@ -31,7 +33,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    let model = args.model.load(common)?;
+    let model = args.model.load(common, &args.base)?;
     let mut options = args.options;
     if args.format != Format::CoreMl && options.seq.take().is_some() {
         output::notice("--seq has no effect, because only `coreml` has a fixed length.");

@@ -11,7 +11,7 @@ use anetrain::{
 };
 use serde_json::{Value, json};
 
-use super::options::{DeviceArgs, ModelArgs, UnusedShape};
+use super::options::{BaseArgs, DeviceArgs, ModelArgs, UnusedShape};
 use super::{Common, Failure, Outcome, output};
 
 /// Continue a prompt, chat, or answer each row of some data
@@ -23,6 +23,8 @@ use super::{Common, Failure, Outcome, output};
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    base: BaseArgs,
     /// The text to continue, or the first message of a chat
     #[arg(long, value_name = "P", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -50,8 +52,8 @@ pub struct Args {
 
 pub fn run(args: Args, common: &Common) -> Outcome {
     check_reading(&args)?;
-    let model = args.model.load(common)?;
-    let device = args.device.open()?;
+    let model = args.model.load(common, &args.base)?;
+    let device = args.device.open_to_generate(&model)?;
     let prefill_device = args.prefill_device.map(|kind| args.device.open_as(kind)).transpose()?;
 
     let screen = Screen { json: common.json, device: &device, closed: Arc::default() };

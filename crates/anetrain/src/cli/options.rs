@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anetrain::{
-    AneForm, Device, DeviceKind, DeviceOptions, LoadOptions, Model, TrainOptions, WeightGrads,
+    AneForm, BaseDtype, Device, DeviceKind, DeviceOptions, LoadOptions, Model, Precision,
+    TrainOptions, WeightGrads,
 };
 
 use super::{Failure, Outcome, output};
@@ -85,14 +86,24 @@ pub struct ModelArgs {
 
 impl ModelArgs {
     /// Opens the model, and tells the user what there is to know about it.
-    pub fn load(&self, common: &Common) -> Outcome<Model> {
+    pub fn load(&self, common: &Common, base: &BaseArgs) -> Outcome<Model> {
         let model = Model::load_with(&self.model, &common.load_options(self.tokenizer.clone()))?;
+        let model = model.with_base_dtype(base.base_dtype)?;
         model.notices().iter().for_each(output::notice);
         Ok(model)
     }
 }
 
-pub const MODEL_HELP: &str = "A Hugging Face folder or hub id, a run folder, a llama2.c .bin, a \
+/// `--base-dtype` where nothing trains.
+#[derive(Debug, Default, clap::Args)]
+pub struct BaseArgs {
+    /// auto, f32, bf16, int8 or int4: how the weights are kept. auto is their file's own type, or the
+    /// one that a run trained on
+    #[arg(long, value_name = "TYPE", default_value_t)]
+    pub base_dtype: BaseDtype,
+}
+
+pub const MODEL_HELP: &str = "A Hugging Face or MLX folder or hub id, a run folder, a llama2.c .bin, a \
     maderix/ANE checkpoint, a config.json, or a preset: tiny, stories15m, stories42m, \
     stories110m, smollm2-135m, qwen3-0.6b";
 
@@ -110,6 +121,9 @@ pub struct DeviceArgs {
     /// works and else the CPU]
     #[arg(long, value_name = "D")]
     pub device: Option<DeviceKind>,
+    /// f32 or bf16: the operands of the CPU's products, in training, scoring and prefill [default: f32]
+    #[arg(long, value_name = "TYPE")]
+    pub precision: Option<Precision>,
     /// auto, plain or packed: where the Neural Engine's self-check starts [default: auto]
     #[arg(long, value_name = "FORM")]
     pub ane_form: Option<AneForm>,
@@ -124,10 +138,22 @@ impl DeviceArgs {
         self.open_as(self.device.unwrap_or_default())
     }
 
+    /// Likewise to generate with. The Neural Engine would hold a quantised model in fp16, and so read
+    /// up to four times the bytes for each token, so `auto` takes the CPU for one.
+    pub fn open_to_generate(&self, model: &Model) -> Outcome<Device> {
+        let is_automatic = self.device.unwrap_or_default() == DeviceKind::AUTO;
+        if is_automatic && model.is_quantized()? {
+            output::notice("Using the CPU, which decodes a quantised model without widening it.");
+            return self.open_as(DeviceKind::CPU);
+        }
+        self.open()
+    }
+
     /// Opens another one, with the same options.
     pub fn open_as(&self, kind: DeviceKind) -> Outcome<Device> {
         let mut options = DeviceOptions::default();
         (options.ane_form, options.strict) = (self.ane_form.unwrap_or_default(), self.strict);
+        options.precision = self.precision.unwrap_or_default();
         open_device(kind, &options)
     }
 }
@@ -160,6 +186,7 @@ impl TrainingArgs {
         let (kind, mut options) = earlier.unwrap_or_default();
         options.ane_form = self.device.ane_form.unwrap_or(options.ane_form);
         options.weight_grads = self.weight_grads.unwrap_or(options.weight_grads);
+        options.precision = self.device.precision.unwrap_or(options.precision);
         options.strict |= self.device.strict;
         (self.device.device.unwrap_or(kind), options)
     }

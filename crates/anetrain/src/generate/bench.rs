@@ -18,8 +18,8 @@ pub struct Rates {
     pub decode: Vec<Duration>,
     /// The mean of all repetitions. Its energy is for a decoded token, with its share of the prompt.
     pub power: Option<Power>,
-    /// How many weights one decoded token reads: all but an embedding that is only looked up.
-    pub weights_per_token: u64,
+    /// The bytes of the weights that one decoded token reads: all but an embedding that is only looked up.
+    pub bytes_per_token: u64,
     /// What the devices want the user to know.
     pub notices: Vec<String>,
 }
@@ -62,7 +62,7 @@ impl Generator<'_> {
             meter.mean(repeats as f64 * new_tokens as f64 / start.elapsed().as_secs_f64());
         let is_read = |&(id, _): &(_, _)| id != program.embedding || id == program.classifier;
         let read = program.each_param().filter(is_read);
-        rates.weights_per_token = read.map(|(_, param)| param.elements() as u64).sum();
+        rates.bytes_per_token = read.map(|(_, param)| param.stored_bytes()).sum();
         rates.notices = prefill.map(|mut prefill| prefill.take_notices()).unwrap_or_default();
         rates.notices.extend(sequence.decoder.take_notices());
         Ok(rates)

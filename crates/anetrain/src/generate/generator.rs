@@ -44,7 +44,7 @@ impl Model {
         device: &'a Device,
         options: &GenerateOptions,
     ) -> Result<Generator<'a>> {
-        let model = self.stored.clone().merged();
+        let model = self.for_inference(device)?;
         Ok(Generator {
             program: model.program()?,
             model,

@@ -10,15 +10,16 @@ use machine::available;
 pub use machine::peak_use;
 
 use crate::options::Settings;
-use crate::{Error, Optimizer, Result};
+use crate::{BaseDtype, Error, Optimizer, Result};
 
 /// The size of a parameter, or of its gradient, in f32.
 pub(crate) fn f32_bytes(param: &Param) -> u64 {
     4 * param.elements() as u64
 }
 
+/// In the type that it is kept in.
 fn largest_tensor(program: &Program) -> u64 {
-    program.params.iter().map(f32_bytes).max().unwrap_or(0)
+    program.params.iter().map(Param::stored_bytes).max().unwrap_or(0)
 }
 
 /// The device's plan, and the one tensor that passes through the host in a load or a save.
@@ -41,7 +42,11 @@ pub(crate) fn check_scoring(
     workload: &Workload,
 ) -> Result<()> {
     let needed = needed(device, &model.program()?, workload)?;
-    check("scoring", needed, "lower --batch or --seq, or choose a smaller --model")
+    check(
+        "scoring",
+        needed,
+        "lower --batch or --seq, add --base-dtype int4, or choose a smaller --model",
+    )
 }
 
 fn check(work: &str, needed: u64, remedy: &str) -> Result<()> {
@@ -86,7 +91,9 @@ pub(crate) fn check_training(
         }
     }
     let remedy = match ways.as_str() {
-        "" => "No --batch, --seq, --recompute or --lora-rank would fit; choose a smaller --model",
+        "" => {
+            "No --batch, --seq, --recompute, --lora-rank or --base-dtype would fit; choose a smaller --model"
+        }
         _ => "Any of these would fit:",
     };
     Err(Error::memory(format!(
@@ -103,6 +110,10 @@ fn ways_to_train(settings: &Settings) -> Vec<Settings> {
     let mut ways = vec![settings.clone()];
     if settings.lora_rank.is_none_or(|rank| rank > 8) {
         ways.push(Settings { lora_rank: Some(8), ..settings.clone() });
+    }
+    if settings.base_dtype != BaseDtype::Int4 {
+        let lora_rank = settings.lora_rank.or(Some(8));
+        ways.push(Settings { lora_rank, base_dtype: BaseDtype::Int4, ..settings.clone() });
     }
     if settings.lora_rank.is_none() && settings.optimizer == Optimizer::AdamW {
         ways.push(Settings { optimizer: Optimizer::Sgd, ..settings.clone() });
@@ -130,6 +141,7 @@ fn options_between(old: &Settings, new: &Settings, ranks: usize) -> String {
     let accum = new.accum.div_ceil(ranks);
     let options = [
         (new.lora_rank != old.lora_rank).then(|| "--lora-rank 8".into()),
+        (new.base_dtype != old.base_dtype).then(|| "--base-dtype int4".into()),
         (new.optimizer != old.optimizer).then(|| "--optimizer sgd".into()),
         (new.batch != old.batch).then(|| format!("--batch {} --accum {accum}", new.batch)),
         (new.recompute != old.recompute).then(|| "--recompute".into()),

@@ -6,12 +6,13 @@ mod tokenizer;
 use std::path::{Path, PathBuf};
 
 use anetrain_formats::{Kind, StoredModel};
+use anetrain_ir::Storage;
 use anetrain_models::preset;
 use anetrain_text::Tokenizer;
 
 use crate::store::layout;
 use crate::store::record::Record;
-use crate::{Error, Result};
+use crate::{BaseDtype, Device, DeviceKind, Error, Result};
 
 /// How to open a model. Start from `LoadOptions::default()`.
 #[derive(Clone, Debug, Default)]
@@ -46,7 +47,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a Hugging Face folder or hub id, a run folder, an adapter, a llama2.c `.bin`, a
+    /// Opens a Hugging Face or MLX folder or hub id, a run folder, an adapter, a llama2.c `.bin`, a
     /// maderix/ANE checkpoint, a `config.json`, or a preset such as `tiny`. Only the last two have
     /// random weights. A hub model is downloaded unless it is in the cache.
     pub fn load(name: impl AsRef<Path>) -> Result<Self> {
@@ -67,6 +68,9 @@ impl Model {
         };
         let mut stored =
             StoredModel::open(latest.as_deref().unwrap_or(name), options.seed, &resolve)?;
+        if options.skip_weights && stored.kind == Kind::Config && !name.exists() {
+            stored = stored.assuming_its_files();
+        }
         stored.copy_base_if(layout::is_saved_by_a_run);
         // The run is this folder, or the one above for `run/best`. Weights serve without a record.
         let run =
@@ -79,6 +83,31 @@ impl Model {
         let source = (lasting, tokenizer.map(lasting_name));
         let model = Self { name: given, stored, tokenizer: None, source, tuned_joined };
         if options.skip_tokenizer { Ok(model) } else { model.with_some_tokenizer(tokenizer) }
+    }
+
+    /// Keeps the frozen weights in `dtype` wherever the model is then scored, run, exported or given
+    /// an adapter. [`BaseDtype::Auto`] changes nothing.
+    pub fn with_base_dtype(mut self, dtype: BaseDtype) -> Result<Self> {
+        self.stored = self.stored.with_base_dtype(dtype)?;
+        Ok(self)
+    }
+
+    /// Whether its frozen weights are quantised, in their files or by [`Model::with_base_dtype`].
+    pub fn is_quantized(&self) -> Result<bool> {
+        Ok(self.stored.clone().frozen().program()?.is_quantized())
+    }
+
+    /// The model as `device` scores and generates with it. An adapter stays apart wherever merging it
+    /// would widen the base: on the CPU, and on a quantised base on the Neural Engine.
+    pub(crate) fn for_inference(&self, device: &Device) -> Result<StoredModel> {
+        let apart = self.stored.clone().frozen();
+        let program = apart.program()?;
+        let stays_apart = match device.kind() {
+            DeviceKind::CPU => program.params.iter().any(|param| param.storage != Storage::F32),
+            DeviceKind::GPU => false,
+            _ => program.is_quantized(),
+        };
+        Ok(if stays_apart { apart } else { apart.merged() })
     }
 
     /// The number of channels in the hidden state.

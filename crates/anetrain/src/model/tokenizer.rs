@@ -188,7 +188,8 @@ impl Model {
             config[key] = size.into();
         }
         let config = Config::from_json(config).map_err(Error::model)?;
-        self.stored = StoredModel::random(config, self.stored.seed());
+        self.stored = StoredModel::random(config, self.stored.seed())
+            .with_base_dtype(self.stored.base_dtype())?;
         Ok(())
     }
 

@@ -59,6 +59,11 @@ impl Settings {
             let rule = "--lora-alpha and --lora-targets need --lora-rank, such as 8";
             return Err(Error::options(rule));
         }
+        if rank.is_none() && self.base_dtype.rounds() {
+            let rule =
+                "is for frozen weights, and here all of them train; add --lora-rank, such as 8";
+            return Err(Error::options(format!("--base-dtype {} {rule}", self.base_dtype)));
+        }
         rank.map(|rank| Lora::new(rank, *alpha, targets, model.config()))
             .transpose()
             .map_err(Error::options)
@@ -95,7 +100,9 @@ impl Settings {
         let scales = || model.scales.clone().unwrap_or_else(|| Scales::nominal(model.config()));
         let model = model.clone().for_length(self.seq).with_int8(self.qat.map(|_| scales()));
         Ok(match self.lora(&model)? {
-            Some(lora) => model.with_lora(lora.with_tokens(&self.lora_tokens))?,
+            Some(lora) => model
+                .with_base_dtype(self.base_dtype)?
+                .with_lora(lora.with_tokens(&self.lora_tokens))?,
             None => model.merged(),
         })
     }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anetrain_data::{DataOptions, HoldOut};
+use anetrain_formats::BaseDtype;
 use serde::{Deserialize, Serialize};
 
 use super::schedule::Schedule;
@@ -180,6 +181,10 @@ training_options! {
         #[arg(long, value_name = "N", help_heading = "Saving and evaluating")]
         sample_tokens: usize = 64, Free;
 
+        /// auto, f32, bf16, int8 or int4: how the weights that LoRA freezes are kept [default: auto,
+        /// their file's own type].
+        #[arg(long, value_name = "TYPE", help_heading = "Memory and speed")]
+        base_dtype: BaseDtype = BaseDtype::Auto, Fixed;
         /// Repeat each layer in the backward pass, to keep fewer activations.
         #[arg(long, num_args = 0, default_missing_value = "true", help_heading = "Memory and speed")]
         recompute: bool = false, Free;

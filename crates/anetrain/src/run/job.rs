@@ -6,7 +6,7 @@ use anetrain_models::Config;
 
 use crate::model::lasting_name;
 use crate::store::record::{Identity, Origin};
-use crate::{Device, Error, Model, Result, TrainOptions};
+use crate::{Device, Error, Model, Precision, Result, TrainOptions};
 
 pub(crate) struct Job<'a> {
     pub model: &'a Model,
@@ -31,6 +31,8 @@ impl Job<'_> {
             ane_form: device_options.ane_form.to_string(),
             strict: device_options.strict,
             weight_grads: device_options.weight_grads.to_string(),
+            precision: (device_options.precision != Precision::F32)
+                .then(|| device_options.precision.to_string()),
             threads: (self.threads != crate::default_threads()).then_some(self.threads),
         }
     }

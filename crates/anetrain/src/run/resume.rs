@@ -109,7 +109,10 @@ impl Earlier {
     /// What the user should know about the resume.
     pub fn notices(&self, job: &Job) -> Vec<String> {
         let changes = self.changes.iter().map(|change| format!("{change}."));
-        notice(job, self.header.as_ref()).into_iter().chain(changes).collect()
+        let precisions = [self.record.origin.precision.clone(), job.origin().precision];
+        let [then, now] = precisions.map(|precision| precision.unwrap_or("f32".into()));
+        let precision = (then != now).then(|| format!("--precision was {then} and is now {now}."));
+        notice(job, self.header.as_ref()).into_iter().chain(changes).chain(precision).collect()
     }
 
     /// Puts the checkpoint into a session that has just loaded the inputs with this `identity`.

@@ -1,12 +1,11 @@
 //! The text that a run generates at each evaluation.
 
 use anetrain_events::{Sample, size};
-use anetrain_formats::Trained;
-use anetrain_ir::{Decoder, Device};
+use anetrain_formats::{Trained, TrainedOn};
+use anetrain_ir::{Decoder, Device, Param};
 use anetrain_text::Tokenizer;
 
 use super::inputs::Inputs;
-use crate::memory::f32_bytes;
 use crate::{Error, GenerateOptions, Result, Session, generate};
 
 /// Continues one prompt from one seed, so that samples differ only as the model does.
@@ -30,7 +29,7 @@ impl SampleMaker {
     }
 
     pub fn sample(&self, session: &mut Session) -> Result<Sample> {
-        let Session { program, executable, steps, .. } = session;
+        let Session { model, program, executable, steps, .. } = session;
         let Self { tokenizer, prompt, options, .. } = self;
         let (capacity, vocabulary) = (prompt.len() + options.max_tokens, program.vocabulary());
         let shown = prompt.strip_prefix(tokenizer.around()[0]).unwrap_or(prompt);
@@ -44,12 +43,16 @@ impl SampleMaker {
             return from(decoder);
         }
         // The copy lives only as long as the sample takes, and must leave room to spare.
-        let copy: u64 = program.params.iter().map(f32_bytes).sum();
+        let copy: u64 = program.params.iter().map(Param::stored_bytes).sum();
         if copy > self.spare_bytes / 2 {
             let need = format!("on this device they need a copy of the model ({})", size(copy));
             return Err(Error::memory(format!("{need}, and memory is short")));
         }
         let host = anetrain_cpu::Cpu::new(rayon::current_num_threads());
-        from(host.load_decoder(program, capacity, &Trained(&**executable))?)
+        from(host.load_decoder(
+            program,
+            capacity,
+            &TrainedOn(Trained(&**executable), model.weights(program)),
+        )?)
     }
 }

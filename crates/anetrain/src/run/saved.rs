@@ -46,6 +46,7 @@ impl SavedRun {
     pub fn device(&self) -> Result<(DeviceKind, DeviceOptions)> {
         let origin = &self.record.origin;
         let options = DeviceOptions {
+            precision: origin.precision.as_deref().map(str::parse).transpose()?.unwrap_or_default(),
             cost_model: None,
             ane_form: origin.ane_form.parse()?,
             strict: origin.strict,

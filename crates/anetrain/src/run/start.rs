@@ -180,6 +180,9 @@ fn start_event(job: &Job, inputs: &Inputs, session: &Session, ranks: usize) -> S
     start.data = Some(inputs.summary.clone());
     start.settings = settings.by_name();
     start.settings.insert("data".into(), job.data.display().to_string().into());
+    start
+        .settings
+        .extend(job.origin().precision.map(|precision| ("precision".into(), precision.into())));
     start.settings.insert("threads".into(), job.threads.into());
     start
 }

@@ -9,7 +9,7 @@ use anetrain_disk as disk;
 use anetrain_ir::{Param, ParamId, Program, Weights};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64, xxh3_64_with_seed};
 
 use crate::options::Settings;
 use crate::{Error, Ranks, Result};
@@ -40,6 +40,9 @@ pub struct Origin {
     pub ane_form: String,
     pub strict: bool,
     pub weight_grads: String,
+    /// `None` if it was f32.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub precision: Option<String>,
     /// `None` if the run took all cores.
     pub threads: Option<usize>,
 }
@@ -147,6 +150,39 @@ impl Weights for HashedWeights<'_> {
     fn read(&self, param: ParamId, into: &mut [f32]) -> anetrain_ir::Result<()> {
         self.weights.read(param, into)?;
         self.hashes.borrow_mut()[param.0] = xxh3_64(bytemuck::cast_slice(into));
+        Ok(())
+    }
+
+    fn read_blocks(
+        &self,
+        id: ParamId,
+        elements: usize,
+        each: &mut dyn FnMut(&[f32]),
+    ) -> anetrain_ir::Result<()> {
+        let mut hasher = Xxh3::new();
+        self.weights.read_blocks(id, elements, &mut |values| {
+            hasher.update(bytemuck::cast_slice(values));
+            each(values);
+        })?;
+        self.hashes.borrow_mut()[id.0] = hasher.digest();
+        Ok(())
+    }
+
+    /// The hash is of the values, so that it does not depend on the type that they are kept in.
+    fn read_words(
+        &self,
+        id: ParamId,
+        param: &Param,
+        each: &mut dyn FnMut(&[u32]),
+    ) -> anetrain_ir::Result<()> {
+        let (storage, mut hasher, mut values) = (param.storage, Xxh3::new(), Vec::new());
+        self.weights.read_words(id, param, &mut |words| {
+            values.resize(words.len() / storage.words(storage.unit()) * storage.unit(), 0.0);
+            storage.widen(words, &mut values);
+            hasher.update(bytemuck::cast_slice(&values));
+            each(words);
+        })?;
+        self.hashes.borrow_mut()[id.0] = hasher.digest();
         Ok(())
     }
 }

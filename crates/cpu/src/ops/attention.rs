@@ -8,10 +8,10 @@ use std::ops::Range;
 use anetrain_ir::Heads;
 
 use super::rows::{dot, exponentiate, scale_rows};
-use anetrain_kernels::Panels;
 use anetrain_kernels::pool::Pool;
+use anetrain_kernels::product::{Product, multiply};
 use anetrain_kernels::simd::{MAX_LANES, Simd, vectorized};
-use anetrain_kernels::tile::{Product, TILE_PANELS, multiply};
+use anetrain_kernels::{Layout, Panels, TILE_PANELS};
 
 /// How attention is cut into tasks, and the memory that those need.
 #[derive(Clone, Copy, Debug)]
@@ -27,13 +27,13 @@ pub(crate) struct Blocking {
 
 impl Blocking {
     /// For examples of at most `span` tokens.
-    pub(crate) fn new(heads: Heads, span: usize, threads: usize, lanes: usize) -> Self {
+    pub(crate) fn new(heads: Heads, span: usize, threads: usize, layout: Layout) -> Self {
         // A block wastes the scores above its diagonal, but a large one gives deeper products.
-        let queries = (span / 20).clamp(1, 96).next_multiple_of(TILE_PANELS * lanes);
+        let queries = (span / 20).clamp(1, 96).next_multiple_of(TILE_PANELS * layout.lanes);
         let balances = |splits: &usize| {
             (heads.query * splits).is_multiple_of(threads) || heads.query * splits >= 6 * threads
         };
-        let scores = queries * (span + queries + 2 * lanes);
+        let scores = layout.floats(queries, span + queries + 2 * layout.lanes);
         Self { queries, scores, splits: (1..4).find(balances).unwrap_or(4), threads }
     }
 
@@ -41,8 +41,8 @@ impl Blocking {
         self.threads * self.scores
     }
 
-    pub(crate) fn backward_workspace(self, heads: Heads, tokens: usize, lanes: usize) -> usize {
-        let sums = Panels::floats(tokens, heads.size, lanes);
+    pub(crate) fn backward_workspace(self, heads: Heads, tokens: usize, layout: Layout) -> usize {
+        let sums = layout.floats(tokens, heads.size);
         sums.saturating_mul(2 * self.splits * heads.query)
             .saturating_add(2 * self.forward_workspace())
     }
@@ -100,7 +100,7 @@ impl Attention<'_> {
 
     /// Fills `room` with the weight that each query of the block gives to each key.
     unsafe fn weights<S: Simd>(&self, block: &Block, room: *mut f32) -> Panels {
-        let scores = Panels::new(room, block.queries.len(), block.keys.len(), S::LANES);
+        let scores = Panels::new(room, block.queries.len(), block.keys.len(), S::LAYOUT);
         let product = Product::new(block.q, block.k, scores);
         multiply::<S>(&Product { transpose_b: true, factor: self.scale(), ..product });
         let counting: [f32; MAX_LANES] = std::array::from_fn(|lane| lane as f32);
@@ -147,9 +147,8 @@ impl Attention<'_> {
         let (tokens, size) = (self.k.rows, self.heads.size);
         // A task's own sums, for keys (0) or values (1).
         let sums = |task: usize, which: usize| {
-            let offset =
-                2 * threads * scores + (2 * task + which) * Panels::floats(tokens, size, S::LANES);
-            Panels::new(workspace.shifted(offset).data, tokens, size, S::LANES)
+            let offset = 2 * threads * scores + (2 * task + which) * S::LAYOUT.floats(tokens, size);
+            Panels::new(workspace.shifted(offset).data, tokens, size, S::LAYOUT)
         };
         pool.run(self.heads.query * splits, |task, worker| {
             let (head, totals) = (task / splits, [0, 1].map(|which| sums(task, which)));
@@ -193,7 +192,7 @@ impl Attention<'_> {
         vectorized!(S, {
             let scale = S::splat(self.scale());
             for panel in 0..weights.panels::<S>() {
-                let mean = dot::<S>(dy.vector::<S>(panel, 0), y.vector::<S>(panel, 0), y.columns);
+                let mean = dot::<S>([dy, y], panel, 0..y.columns);
                 for key in 0..weights.columns {
                     let centred = d_scores.load::<S>(panel, key) - mean;
                     d_scores.store(panel, key, centred * scale * weights.load(panel, key));

@@ -10,11 +10,10 @@ use super::elementwise::sigmoid;
 use super::embedding::{gather, scatter_add};
 use super::rows::{dot, exponentiate, scale_rows};
 use crate::model::LoadedModel;
-use anetrain_kernels::Panels;
 use anetrain_kernels::pool::{Pool, share};
-use anetrain_kernels::product::{parallel, serial};
+use anetrain_kernels::product::{Product, parallel, serial};
 use anetrain_kernels::simd::{Simd, vectorized};
-use anetrain_kernels::tile::Product;
+use anetrain_kernels::{Layout, Panels, Precision, Weight};
 
 /// The most tokens in a chunk. Each chunk reads the whole classifier, and rewrites its gradient.
 const CHUNK: usize = 192;
@@ -42,9 +41,9 @@ pub(crate) fn workspace(
     program: &Program,
     is_backward: bool,
     tokens: usize,
-    lanes: usize,
+    layout: Layout,
 ) -> usize {
-    let floats = |columns| Panels::floats(tokens.min(CHUNK), columns, lanes);
+    let floats = |columns| layout.floats(tokens.min(CHUNK), columns);
     widths(program, is_backward).map(floats).iter().sum()
 }
 
@@ -61,8 +60,8 @@ pub(crate) struct Backward<'a> {
 /// Writes the log-probability of the target of each token in `trained`, whose targets are `targets`.
 /// Returns the sum of the squares of the classifier's gradient, if that was written.
 pub(crate) unsafe fn classify<S: Simd>(
-    LoadedModel { pool, program, .. }: &LoadedModel,
-    [hidden, table]: [Panels; 2],
+    LoadedModel { pool, program, precision, .. }: &LoadedModel,
+    (hidden, table): (Panels, Weight),
     (trained, targets): (&[u32], &[u32]),
     backward: Option<Backward<'_>>,
     workspace: *mut f32,
@@ -78,8 +77,8 @@ pub(crate) unsafe fn classify<S: Simd>(
         let range = share(trained.len(), S::LANES, chunks, index);
         let chunk = Chunk::new::<S>(workspace, &targets[range.clone()], widths);
         let tokens = || trained[range.clone()].iter().map(|&token| token as usize);
-        gather::<S>(pool, hidden, &trained[range.clone()], chunk.hidden);
-        chunk.softmax::<S>(pool, table, program.logit_cap);
+        gather::<S>(pool, Weight::Floats(hidden), &trained[range.clone()], chunk.hidden);
+        chunk.softmax::<S>(pool, table, program.logit_cap, *precision);
         for (row, token) in tokens().enumerate() {
             let of = |column| f64::from(*chunk.per_token.element::<S>(row, column));
             log_probabilities[token] = of(TARGET_LOGIT) - of(LARGEST_LOGIT) - of(TOTAL).ln();
@@ -90,12 +89,12 @@ pub(crate) unsafe fn classify<S: Simd>(
             let (addend, measure) = ((holds_sums || index > 0).then_some(out), index + 1 == chunks);
             let d_logits =
                 if token_rows.is_empty() { chunk.logits } else { chunk.pick::<S>(token_rows) };
-            let product = Product::new(d_logits, chunk.hidden, out);
+            let product = Product::new(d_logits, Weight::Floats(chunk.hidden), out);
             let product = Product { transpose_a: true, addend, measure, ..product };
-            squares = Some(parallel::<S>(pool, &product));
+            squares = Some(parallel::<S>(pool, &product, *precision));
         }
         if let Some(d_hidden) = backward.d_hidden {
-            parallel::<S>(pool, &Product::new(chunk.logits, table, chunk.hidden));
+            parallel::<S>(pool, &Product::new(chunk.logits, table, chunk.hidden), *precision);
             scatter_add::<S>(pool, chunk.hidden, tokens().map(Some), d_hidden);
         }
     }
@@ -122,8 +121,8 @@ struct Chunk<'a> {
 impl<'a> Chunk<'a> {
     fn new<S: Simd>(mut workspace: *mut f32, targets: &'a [u32], widths: [usize; 7]) -> Self {
         let [hidden, logits, maxima, sums, per_token, picked, slopes] = widths.map(|columns| {
-            let matrix = Panels::new(workspace, targets.len(), columns, S::LANES);
-            workspace = workspace.wrapping_add(Panels::floats(targets.len(), columns, S::LANES));
+            let matrix = Panels::new(workspace, targets.len(), columns, S::LAYOUT);
+            workspace = workspace.wrapping_add(S::LAYOUT.floats(targets.len(), columns));
             matrix
         });
         Self { targets, hidden, logits, maxima, sums, per_token, picked, slopes }
@@ -170,12 +169,19 @@ impl<'a> Chunk<'a> {
     }
 
     /// Leaves in `logits` each logit's term: its exponential, less the largest in its block.
-    unsafe fn softmax<S: Simd>(&self, pool: &Pool, table: Panels, cap: Option<f32>) {
+    unsafe fn softmax<S: Simd>(
+        &self,
+        pool: &Pool,
+        table: Weight,
+        cap: Option<f32>,
+        precision: Precision,
+    ) {
         let product =
             Product { transpose_b: true, ..Product::new(self.hidden, table, self.logits) };
         pool.run(self.maxima.columns, |block, _| {
-            let part = product.block::<S>(0..self.targets.len(), self.ids(block), 0..table.columns);
-            serial::<S>(&part);
+            let part =
+                product.block::<S>(0..self.targets.len(), self.ids(block), 0..product.depth());
+            serial::<S>(&part, product.precision(precision));
             if let Some(cap) = cap {
                 self.cap::<S>(block, cap);
             }
@@ -193,9 +199,7 @@ impl<'a> Chunk<'a> {
         pool.run(self.maxima.panels::<S>(), |panel, _| {
             vectorized!(S, {
                 let (largest, _) = exponentiate::<S>(self.maxima, panel);
-                let (factors, sums) =
-                    (self.maxima.vector::<S>(panel, 0), self.sums.vector::<S>(panel, 0));
-                let total = dot::<S>(factors, sums, self.sums.columns);
+                let total = dot::<S>([self.maxima, self.sums], panel, 0..self.sums.columns);
                 scale_rows(self.maxima, panel, S::splat(1.0) / total);
                 self.per_token.store(panel, LARGEST_LOGIT, largest);
                 self.per_token.store(panel, TOTAL, total);

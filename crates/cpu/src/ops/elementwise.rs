@@ -28,19 +28,22 @@ pub(crate) enum Elementwise {
     FakeQuant,
 }
 
-/// Runs `$body` for every panel and column of a matrix shaped like `$shape`.
+/// Runs `$body` for every panel and column of a matrix shaped like `$shape`, in the order of memory.
 macro_rules! each_vector {
-    ($pool:ident, $shape:ident, |$panel:ident, $column:ident| $body:expr) => {
-        $pool.split($shape.panels::<S>(), $shape.columns * S::LANES, |panels| {
+    ($pool:ident, $shape:ident, |$panel:ident, $column:ident| $body:expr) => {{
+        let (runs, floats) = $shape.runs::<S>();
+        $pool.split(runs, floats, |runs| {
             vectorized!(S, {
-                for $panel in panels {
-                    for $column in 0..$shape.columns {
+                for run in runs {
+                    for index in 0..floats / S::LANES {
+                        let ($panel, $column) =
+                            if S::COLUMN_MAJOR { (index, run) } else { (run, index) };
                         $body;
                     }
                 }
             })
         })
-    };
+    }};
 }
 
 pub(crate) unsafe fn map<S: Simd>(
@@ -161,8 +164,8 @@ mod tests {
                 values.iter().map(|&x| int8::fake_quantize(x, scale)).collect();
             for isa in Isa::available() {
                 let mut actual = values.clone();
-                let x = Panels::new(actual.as_mut_ptr(), actual.len(), 1, isa.lanes());
-                let scale = Panels::new(&raw mut scale, 1, 1, isa.lanes());
+                let x = Panels::new(actual.as_mut_ptr(), actual.len(), 1, isa.layout());
+                let scale = Panels::new(&raw mut scale, 1, 1, isa.layout());
                 // SAFETY: the values fill whole vectors, and only one element of the scale is read.
                 with_isa!(isa, S => unsafe { map::<S>(&pool, Elementwise::FakeQuant, x, scale, x) });
                 let wrong =

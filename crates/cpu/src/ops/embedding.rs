@@ -1,17 +1,15 @@
 //! Moves whole rows between matrices, by index.
 
-use anetrain_kernels::Panels;
 use anetrain_kernels::pool::{Pool, share};
 use anetrain_kernels::simd::Simd;
+use anetrain_kernels::{Panels, Weight};
 
 /// Row `i` of `out` becomes row `rows[i]` of `table`. Spare rows repeat the last, to stay finite.
-pub(crate) unsafe fn gather<S: Simd>(pool: &Pool, table: Panels, rows: &[u32], out: Panels) {
+pub(crate) unsafe fn gather<S: Simd>(pool: &Pool, table: Weight, rows: &[u32], out: Panels) {
     pool.split(out.panels::<S>(), 4 * out.columns * S::LANES, |panels| {
         for row in panels.start * S::LANES..panels.end * S::LANES {
             let source = rows[row.min(rows.len() - 1)] as usize;
-            for column in 0..out.columns {
-                *out.element::<S>(row, column) = *table.element::<S>(source, column);
-            }
+            table.copy_row::<S>(source, out.element::<S>(row, 0), out.column_step::<S>());
         }
     });
 }

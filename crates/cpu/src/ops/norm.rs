@@ -1,21 +1,27 @@
 //! RMS norm, its gradients, and the other sum over tokens.
 
 use super::rows::dot;
-use anetrain_kernels::Panels;
 use anetrain_kernels::pool::{Pool, share};
 use anetrain_kernels::simd::{Simd, vectorized};
+use anetrain_kernels::{Layout, Panels};
 
 /// The most partial sums over tokens. One thread adds them up, so more would not be faster.
 const PARTS: usize = 8;
 
 /// The floats that [`sum_tokens`] needs for a result of `size`.
-pub(crate) fn workspace(size: usize, lanes: usize) -> usize {
-    Panels::floats(PARTS * lanes, size, lanes)
+pub(crate) fn workspace(size: usize, layout: Layout) -> usize {
+    layout.floats(PARTS * layout.lanes, size)
 }
 
 #[inline(always)]
-unsafe fn inverse_rms<S: Simd>(run: *const f32, size: usize, epsilon: f32) -> S {
-    let mean = dot::<S>(run, run, size) / S::splat(size as f32);
+unsafe fn inverse_rms<S: Simd>(
+    x: Panels,
+    panel: usize,
+    first: usize,
+    size: usize,
+    epsilon: f32,
+) -> S {
+    let mean = dot::<S>([x, x], panel, first..first + size) / S::splat(size as f32);
     S::splat(1.0) / (mean + S::splat(epsilon)).sqrt()
 }
 
@@ -32,7 +38,7 @@ pub(crate) unsafe fn rms_norm<S: Simd>(
         vectorized!(S, {
             for panel in panels {
                 for first in (0..x.columns).step_by(gain.len()) {
-                    let factor = inverse_rms::<S>(x.vector::<S>(panel, first), gain.len(), epsilon);
+                    let factor = inverse_rms::<S>(x, panel, first, gain.len(), epsilon);
                     for (column, &gain) in (first..).zip(gain) {
                         let normed = x.load::<S>(panel, column) * factor;
                         out.store(panel, column, normed * S::splat(gain));
@@ -56,7 +62,7 @@ pub(crate) unsafe fn input_grad<S: Simd>(
         vectorized!(S, {
             for panel in panels {
                 for first in (0..x.columns).step_by(gain.len()) {
-                    let factor = inverse_rms::<S>(x.vector::<S>(panel, first), gain.len(), epsilon);
+                    let factor = inverse_rms::<S>(x, panel, first, gain.len(), epsilon);
                     let mut along = S::zero();
                     for (column, &gain) in (first..).zip(gain) {
                         let scaled = dy.load::<S>(panel, column) * S::splat(gain);
@@ -88,7 +94,7 @@ pub(crate) unsafe fn sum_tokens<S: Simd>(
 ) {
     let (size, panels) = (out.rows, dy.panels::<S>());
     let parts = pool.tasks_for(panels, dy.columns * S::LANES).min(PARTS);
-    let sums = Panels::new(workspace, parts * S::LANES, size, S::LANES);
+    let sums = Panels::new(workspace, parts * S::LANES, size, S::LAYOUT);
     pool.run(parts, |part, _| {
         let sums = sums.block::<S>(part * S::LANES..(part + 1) * S::LANES, 0..size);
         sums.clear::<S>();
@@ -96,9 +102,7 @@ pub(crate) unsafe fn sum_tokens<S: Simd>(
             for panel in share(panels, 1, parts, part) {
                 for first in (0..dy.columns).step_by(size) {
                     let factor = match normed {
-                        Some((x, epsilon)) => {
-                            inverse_rms(x.vector::<S>(panel, first), size, epsilon)
-                        }
+                        Some((x, epsilon)) => inverse_rms(x, panel, first, size, epsilon),
                         None => S::zero(),
                     };
                     for column in 0..size {

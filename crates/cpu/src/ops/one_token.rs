@@ -1,63 +1,11 @@
-//! Kernels for decoding, where an activation is one vector and time goes into reading weights.
+//! Kernels for decoding, where an activation is one vector.
 
 use anetrain_ir::{Heads, Rotation};
 
 use anetrain_kernels::Panels;
-use anetrain_kernels::pool::{Pool, share};
-use anetrain_kernels::simd::{LINE, Simd, prefetch, vectorized};
-
-/// The panels read side by side. Several streams keep more requests to memory in flight.
-const STREAMS: usize = 4;
-
-/// How far ahead of each stream to fetch, in floats.
-const AHEAD: usize = 128;
-
-/// `out = addend + factor · w · x`. `out` may be `addend`.
-pub(crate) unsafe fn linear<S: Simd>(
-    pool: &Pool,
-    [x, w]: [Panels; 2],
-    factor: f32,
-    addend: Option<Panels>,
-    out: Panels,
-) {
-    let (x, unit) = (&*x.as_slice(), STREAMS * S::LANES);
-    let tasks = pool.tasks_for(w.rows.div_ceil(unit), unit * w.columns);
-    pool.run(tasks, |task, _| {
-        let rows = share(w.rows, unit, tasks, task);
-        let part = |vector: Panels| vector.block::<S>(rows.clone(), 0..1);
-        let w = w.block::<S>(rows.clone(), 0..w.columns);
-        apply::<S>(w, x, factor, addend.map(part), part(out));
-    });
-}
-
-/// [`linear`] on this thread.
-unsafe fn apply<S: Simd>(w: Panels, x: &[f32], factor: f32, addend: Option<Panels>, out: Panels) {
-    vectorized!(S, {
-        let panels = w.panels::<S>();
-        // Each stream runs through neighbouring panels, which follow one another in memory.
-        let apart = panels.div_ceil(STREAMS);
-        for first in 0..apart {
-            let group: [usize; STREAMS] =
-                std::array::from_fn(|stream| (panels - 1).min(first + stream * apart));
-            let mut sums = [S::zero(); STREAMS];
-            for (column, &x) in x.iter().enumerate() {
-                for (sum, panel) in sums.iter_mut().zip(group) {
-                    if (column * S::LANES).is_multiple_of(LINE) {
-                        prefetch(w.vector::<S>(panel, column).wrapping_add(AHEAD));
-                    }
-                    *sum = w.load::<S>(panel, column).mul_add(S::splat(x), *sum);
-                }
-            }
-            for (panel, sum) in (first..panels).step_by(apart).zip(sums) {
-                let mut value = sum * S::splat(factor);
-                if let Some(addend) = addend {
-                    value = value + addend.load(panel, 0);
-                }
-                out.store(panel, 0, value);
-            }
-        }
-    });
-}
+use anetrain_kernels::matrix_vector::{self, Target};
+use anetrain_kernels::pool::Pool;
+use anetrain_kernels::simd::{Simd, prefetch, vectorized};
 
 /// `out` may be `x`.
 pub(crate) unsafe fn rms_norm(x: Panels, gain: Panels, epsilon: f32, out: Panels) {
@@ -114,12 +62,13 @@ pub(crate) unsafe fn attention<S: Simd>(
     pool.run(heads.query, |head, worker| {
         let shared = head / heads.group() * size;
         let [k, v] = [k, v].map(|x| x.block::<S>(rows.clone(), shared..shared + size));
-        let scores = Panels::new(workspace.shifted(worker * room).data, keys, 1, S::LANES);
-        apply::<S>(k, &q[head * size..][..size], (size as f32).sqrt().recip(), None, scores);
+        let scores = Panels::new(workspace.shifted(worker * room).data, keys, 1, S::LAYOUT);
+        let target = Target { factor: (size as f32).sqrt().recip(), ..Target::new(scores) };
+        matrix_vector::serial::<S>(k, &q[head * size..][..size], target);
         let panels = scores.panels::<S>();
         Panels { rows: panels * S::LANES, ..scores }.as_slice()[keys..].fill(f32::NEG_INFINITY);
         scores.as_slice()[..too_early].fill(f32::NEG_INFINITY);
-        let sums = Panels::new(scores.vector::<S>(panels, 0), S::LANES, size, S::LANES);
+        let sums = Panels::new(scores.vector::<S>(panels, 0), S::LANES, size, S::LAYOUT);
         sums.clear::<S>();
         vectorized!(S, {
             let mut largest = S::splat(f32::NEG_INFINITY);

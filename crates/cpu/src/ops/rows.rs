@@ -1,20 +1,21 @@
 //! Sums and scalings along the rows of one panel, which norms, attention and the loss share.
 
+use std::ops::Range;
+
 use anetrain_kernels::Panels;
 use anetrain_kernels::simd::Simd;
 
-/// For each lane, the sum of `a · b` over the columns of one panel of each.
+/// For each lane, the sum of `a · b` over some columns of one panel.
 #[inline(always)]
-pub(crate) unsafe fn dot<S: Simd>(a: *const f32, b: *const f32, columns: usize) -> S {
-    let mut sums = [S::zero(); 4];
-    for first in (0..columns / 4).map(|run| 4 * run) {
+pub(crate) unsafe fn dot<S: Simd>([a, b]: [Panels; 2], panel: usize, columns: Range<usize>) -> S {
+    let (mut sums, runs) = ([S::zero(); 4], columns.len() / 4);
+    for first in (0..runs).map(|run| columns.start + 4 * run) {
         for (index, sum) in sums.iter_mut().enumerate() {
-            let at = (first + index) * S::LANES;
-            *sum = S::load(a.add(at)).mul_add(S::load(b.add(at)), *sum);
+            *sum = a.load::<S>(panel, first + index).mul_add(b.load(panel, first + index), *sum);
         }
     }
-    for at in (columns / 4 * 4..columns).map(|column| column * S::LANES) {
-        sums[0] = S::load(a.add(at)).mul_add(S::load(b.add(at)), sums[0]);
+    for column in columns.start + 4 * runs..columns.end {
+        sums[0] = a.load::<S>(panel, column).mul_add(b.load(panel, column), sums[0]);
     }
     (sums[0] + sums[1]) + (sums[2] + sums[3])
 }

@@ -9,7 +9,7 @@ pub(crate) use anetrain_ir::ValueId;
 use anetrain_ir::{
     Activation, DeltaHeads, Error, Heads, ParamId, Program, Result, Rotation, Schedule, Type,
 };
-use anetrain_kernels::Panels;
+use anetrain_kernels::{Layout, Panels};
 
 use crate::ops::attention::Blocking;
 use crate::ops::elementwise::Elementwise;
@@ -95,20 +95,20 @@ pub(crate) struct Placed {
 /// All that the layout of a pass depends on, besides the program.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sizes {
-    /// The rows of an activation, a multiple of `lanes`.
+    /// The rows of an activation, a multiple of the lanes.
     pub(crate) tokens: usize,
     /// The most tokens that one attends to.
     pub(crate) span: usize,
     pub(crate) threads: usize,
-    pub(crate) lanes: usize,
+    pub(crate) layout: Layout,
 }
 
 impl Sizes {
     /// For `rows` of `span` tokens.
-    pub(crate) fn new(rows: usize, span: usize, threads: usize, lanes: usize) -> Result<Self> {
+    pub(crate) fn new(rows: usize, span: usize, threads: usize, layout: Layout) -> Result<Self> {
         match rows.checked_mul(span) {
             Some(tokens @ 1..=MOST_TOKENS) => {
-                Ok(Self { tokens: tokens.next_multiple_of(lanes), span, threads, lanes })
+                Ok(Self { tokens: tokens.next_multiple_of(layout.lanes), span, threads, layout })
             }
             Some(0) => Err(Error::Input("a batch or a context needs at least one token".into())),
             _ => Err(Error::Unsupported(format!(
@@ -119,29 +119,29 @@ impl Sizes {
     }
 
     pub(crate) fn blocking(self, heads: Heads) -> Blocking {
-        Blocking::new(heads, self.span, self.threads, self.lanes)
+        Blocking::new(heads, self.span, self.threads, self.layout)
     }
 
     /// What one thread needs to attend for a single token.
     pub(crate) fn one_token_room(self, heads: Heads) -> usize {
-        self.span.next_multiple_of(self.lanes) + heads.size * self.lanes
+        self.layout.floats(self.span, 1) + self.layout.floats(self.layout.lanes, heads.size)
     }
 }
 
 /// A value of this type at `data`, for `tokens` tokens.
-pub(crate) fn view(data: *mut f32, ty: Type, tokens: usize, lanes: usize) -> Panels {
+pub(crate) fn view(data: *mut f32, ty: Type, tokens: usize, layout: Layout) -> Panels {
     let (rows, columns) = dims(ty, tokens);
-    Panels::new(data, rows, columns, lanes)
+    Panels::new(data, rows, columns, layout)
 }
 
 /// The floats that [`view`] spans, rounded up to whole cache lines.
-pub(crate) fn floats(ty: Type, tokens: usize, lanes: usize) -> usize {
+pub(crate) fn floats(ty: Type, tokens: usize, layout: Layout) -> usize {
     let (rows, columns) = dims(ty, tokens);
-    whole_lines(Panels::floats(rows, columns, lanes))
+    whole_lines(layout.floats(rows, columns))
 }
 
 /// Rounds up. A size beyond any machine is capped, so that sums of sizes cannot overflow.
-fn whole_lines(floats: usize) -> usize {
+pub(crate) fn whole_lines(floats: usize) -> usize {
     floats.min(usize::MAX >> 20).next_multiple_of(anetrain_kernels::simd::LINE)
 }
 

@@ -67,7 +67,7 @@ impl Unrolled {
                         last_use[operand] = None;
                         self.values[operand].home
                     }
-                    None => Home::Arena(arena.take(floats(ty, sizes.tokens, sizes.lanes))),
+                    None => Home::Arena(arena.take(floats(ty, sizes.tokens, sizes.layout))),
                 };
             }
             let workspace = arena.take(whole_lines(self.workspace(program, step, sizes).max(1)));
@@ -104,23 +104,23 @@ impl Unrolled {
 
     /// The floats that a step needs for itself.
     fn workspace(&self, program: &Program, step: &Step, sizes: Sizes) -> usize {
-        let Sizes { tokens, threads, lanes, .. } = sizes;
+        let Sizes { tokens, threads, layout, .. } = sizes;
         let kernel = match &step.action {
             Action::Compute(kernel) => kernel,
-            Action::Score => return classifier::workspace(program, false, tokens, lanes),
-            Action::ScoreGrad => return classifier::workspace(program, true, tokens, lanes),
+            Action::Score => return classifier::workspace(program, false, tokens, layout),
+            Action::ScoreGrad => return classifier::workspace(program, true, tokens, layout),
             Action::Accumulate(_) | Action::AccumulateProduct(..) => return 0,
             Action::AccumulateRows(_) | Action::Finish(_) | Action::Phase(_) => return 0,
         };
         match *kernel {
             Kernel::NormGainGrad { .. } | Kernel::SumTokens => {
-                norm::workspace(self.values[step.results[0]].ty.width(), lanes)
+                norm::workspace(self.values[step.results[0]].ty.width(), layout)
             }
             Kernel::Attention(heads) => {
                 sizes.blocking(heads).forward_workspace().max(threads * sizes.one_token_room(heads))
             }
             Kernel::AttentionGrad(heads) => {
-                sizes.blocking(heads).backward_workspace(heads, tokens, lanes)
+                sizes.blocking(heads).backward_workspace(heads, tokens, layout)
             }
             Kernel::DeltaRule(heads) => delta_rule::workspace(heads, tokens, threads, false),
             Kernel::DeltaRuleGrad(heads) => delta_rule::workspace(heads, tokens, threads, true),

@@ -1,14 +1,20 @@
 //! The memory that a plan asks for. Matrices are padded to whole panels, so it depends on the
-//! width of a vector, and each test plans for every width whatever this processor has.
+//! width of a vector, and each test plans for every layout whatever this processor has.
 
 use anetrain_conformance::{ADAMW, Llama, with_token_rows};
 use anetrain_ir::{Param, Program, Type, Workload};
 
 use crate::device::plan;
+use anetrain_kernels::Layout;
 use anetrain_kernels::simd::Isa;
 
-/// The lanes of NEON, AVX2 and AVX-512.
-const WIDTHS: [usize; 3] = [4, 8, 16];
+/// Those of plain Rust, of AVX2 and NEON, of AVX-512, and of a Mac.
+const LAYOUTS: [Layout; 4] = [
+    Layout { lanes: 4, is_column_major: false },
+    Layout { lanes: 8, is_column_major: false },
+    Layout { lanes: 16, is_column_major: false },
+    Layout { lanes: 8, is_column_major: true },
+];
 
 const DEEP: Llama = Llama { layers: 24, ..Llama::ALIGNED };
 
@@ -16,24 +22,24 @@ fn training(batch: usize, seq: usize) -> Workload {
     Workload { batch, seq, optimizer: Some(ADAMW), recompute: false }
 }
 
-fn bytes(lanes: usize, program: &Program, workload: &Workload, purpose: &str) -> u64 {
-    let plan = plan(2, lanes, program, workload).unwrap();
+fn bytes(layout: Layout, program: &Program, workload: &Workload, purpose: &str) -> u64 {
+    let plan = plan(2, layout, program, workload).unwrap();
     plan.memory.iter().find(|(name, _)| *name == purpose).map_or(0, |&(_, bytes)| bytes)
 }
 
 #[test]
-fn the_widths_include_those_of_this_processor() {
-    assert!(Isa::available().all(|isa| WIDTHS.contains(&isa.lanes())));
+fn the_layouts_include_those_of_this_processor() {
+    assert!(Isa::available().all(|isa| LAYOUTS.contains(&isa.layout())));
 }
 
 #[test]
 fn activations_grow_linearly_with_the_sequence_and_never_hold_all_logits() {
     let program = Llama { vocabulary: 30_000, ..Llama::ALIGNED }.program();
-    for lanes in WIDTHS {
+    for layout in LAYOUTS {
         let [short, long] =
-            [4096, 16_384].map(|seq| bytes(lanes, &program, &training(1, seq), "activations"));
-        assert!(long <= 4 * short, "{short} bytes became {long} at {lanes} lanes");
-        assert!(short < 4096 * 30_000 * 4 / 8, "{short} bytes at {lanes} lanes");
+            [4096, 16_384].map(|seq| bytes(layout, &program, &training(1, seq), "activations"));
+        assert!(long <= 4 * short, "{short} bytes became {long} in {layout:?}");
+        assert!(short < 4096 * 30_000 * 4 / 8, "{short} bytes in {layout:?}");
     }
 }
 
@@ -42,11 +48,11 @@ fn recomputing_and_evaluating_each_save_their_memory() {
     let (program, workload) = (DEEP.program(), training(8, 128));
     let recomputing = Workload { recompute: true, ..workload };
     let evaluating = Workload { optimizer: None, ..workload };
-    for lanes in WIDTHS {
-        let bytes = |workload, purpose| bytes(lanes, &program, workload, purpose);
+    for layout in LAYOUTS {
+        let bytes = |workload, purpose| bytes(layout, &program, workload, purpose);
         let activations = bytes(&workload, "activations");
-        assert!(2 * bytes(&recomputing, "activations") < activations, "at {lanes} lanes");
-        assert!(10 * bytes(&evaluating, "activations") < activations, "at {lanes} lanes");
+        assert!(2 * bytes(&recomputing, "activations") < activations, "in {layout:?}");
+        assert!(10 * bytes(&evaluating, "activations") < activations, "in {layout:?}");
         assert_eq!(bytes(&evaluating, "gradients") + bytes(&evaluating, "optimizer"), 0);
     }
 }
@@ -56,18 +62,20 @@ fn recomputing_and_evaluating_each_save_their_memory() {
 #[test]
 fn a_frozen_parameter_has_no_gradient_and_no_moments() {
     let (program, workload) = (Llama { lora: Some(1), ..DEEP }.program(), training(8, 128));
-    for lanes in WIDTHS {
+    for layout in LAYOUTS {
         let padded_bytes = |param: &Param| match param.ty {
-            Type::Matrix(rows, columns) => 4 * (rows.next_multiple_of(lanes) * columns) as u64,
+            Type::Matrix(rows, columns) => {
+                4 * (rows.next_multiple_of(layout.lanes) * columns) as u64
+            }
             Type::Vector(_) | Type::Activation(_) => panic!("an adapter has only matrices"),
         };
         let trained = program.params.iter().filter(|param| param.trainable);
         let adapter: u64 = trained.map(padded_bytes).sum();
         // A panel of 64 columns or more is spaced from the next by at most an eighth of its size.
         let allowed = adapter..adapter + adapter / 8;
-        let gradients = bytes(lanes, &program, &workload, "gradients");
-        assert!(allowed.contains(&gradients), "{gradients} for {adapter} at {lanes} lanes");
-        assert_eq!(bytes(lanes, &program, &workload, "optimizer"), 2 * gradients);
+        let gradients = bytes(layout, &program, &workload, "gradients");
+        assert!(allowed.contains(&gradients), "{gradients} for {adapter} in {layout:?}");
+        assert_eq!(bytes(layout, &program, &workload, "optimizer"), 2 * gradients);
     }
 }
 
@@ -75,10 +83,10 @@ fn a_frozen_parameter_has_no_gradient_and_no_moments() {
 fn an_adapter_needs_a_tenth_of_the_optimizer_at_the_width_of_a_real_model() {
     let whole = Llama { width: 576, hidden: 1536, ..DEEP };
     let programs = [whole, Llama { lora: Some(1), ..whole }].map(|llama| llama.program());
-    for lanes in WIDTHS {
+    for layout in LAYOUTS {
         let [whole, adapted] =
-            programs.each_ref().map(|it| bytes(lanes, it, &training(8, 128), "optimizer"));
-        assert!(10 * adapted < whole, "{adapted} of {whole} bytes at {lanes} lanes");
+            programs.each_ref().map(|it| bytes(layout, it, &training(8, 128), "optimizer"));
+        assert!(10 * adapted < whole, "{adapted} of {whole} bytes in {layout:?}");
     }
 }
 
@@ -86,10 +94,10 @@ fn an_adapter_needs_a_tenth_of_the_optimizer_at_the_width_of_a_real_model() {
 fn token_rows_add_only_their_own_panel_to_the_gradients() {
     let adapted = Llama { lora: Some(1), vocabulary: 30_000, tied: true, ..DEEP }.program();
     let programs = [adapted.clone(), with_token_rows(adapted, vec![1, 2])];
-    for lanes in WIDTHS {
+    for layout in LAYOUTS {
         let [without, with] =
-            programs.each_ref().map(|it| bytes(lanes, it, &training(8, 128), "gradients"));
-        let panel = 4 * (lanes * DEEP.width) as u64;
-        assert!((panel..2 * panel).contains(&(with - without)), "at {lanes} lanes");
+            programs.each_ref().map(|it| bytes(layout, it, &training(8, 128), "gradients"));
+        let panel = 4 * (layout.lanes * DEEP.width) as u64;
+        assert!((panel..2 * panel).contains(&(with - without)), "in {layout:?}");
     }
 }

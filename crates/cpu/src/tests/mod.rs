@@ -13,7 +13,7 @@ use crate::Cpu;
 use anetrain_kernels::simd::Isa;
 
 fn on_each_instruction_set(threads: usize) -> impl Iterator<Item = Cpu> {
-    Isa::available().map(move |isa| Cpu { threads, isa })
+    Isa::available().map(move |isa| Cpu { isa, ..Cpu::new(threads) })
 }
 
 macro_rules! groups {

@@ -1,8 +1,10 @@
-//! Writes a model for other programs. Adapters are merged, except into PEFT's own format.
+//! Writes a model for other programs. Adapters are merged, except into a format for adapters.
 
 mod destination;
 mod gguf;
 mod llama2c;
+mod mlx;
+mod quantize;
 
 use std::path::Path;
 
@@ -10,6 +12,7 @@ use anetrain_ir::{ParamId, Program, Weights};
 pub use destination::export_folder;
 pub use gguf::{GgufType, gguf};
 pub use llama2c::llama2c;
+pub use mlx::{MlxType, mlx, mlx_adapter};
 
 use crate::float::CHUNK;
 use crate::{Error, Float, Result, StoredModel, rounding};

@@ -3,7 +3,7 @@
 use anetrain_ir::Type::{Activation, Matrix, Vector};
 use anetrain_ir::{
     Batch, Builder, Call, Device, Float, Function, Heads, Optimizer, Param, ParamId, Program,
-    Reference, Skip, Slot, TokenRows, Update, Workload,
+    Reference, Skip, Slot, Storage, TokenRows, Update, Workload,
 };
 
 use crate::{build, noise, rotation};
@@ -80,7 +80,7 @@ fn the_verifier_names_what_is_wrong() {
     type Spoil = fn(&mut Program);
     let faults: [(&str, Spoil); 17] = [
         ("needs at least one layer", |it| it.calls.clear()),
-        ("must be kept in f32", |it| it.params[3].storage = Float::Bf16),
+        ("must be kept in f32", |it| it.params[3].storage = Storage::Float(Float::Bf16)),
         ("an output of first is never read", |it| {
             *it = with_skips();
             it.calls.pop();

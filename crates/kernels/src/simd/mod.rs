@@ -5,6 +5,8 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
+use crate::panels::Layout;
+
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
 pub mod portable;
@@ -23,6 +25,8 @@ pub enum Isa {
     Portable,
     /// Lets tests use AVX-512's shapes on any processor. Only a test build has code for it.
     PortableWide,
+    /// Likewise for a Mac's column-major matrices.
+    PortableColumns,
     #[cfg(target_arch = "x86_64")]
     Avx2,
     #[cfg(target_arch = "x86_64")]
@@ -41,7 +45,14 @@ macro_rules! with_isa {
                 $body
             }
             #[cfg(not(test))]
-            $crate::simd::Isa::PortableWide => unreachable!("only tests choose it"),
+            $crate::simd::Isa::PortableWide | $crate::simd::Isa::PortableColumns => {
+                unreachable!("only tests choose it")
+            }
+            #[cfg(test)]
+            $crate::simd::Isa::PortableColumns => {
+                type $S = $crate::simd::portable::Portable<8, true>;
+                $body
+            }
             #[cfg(test)]
             $crate::simd::Isa::PortableWide => {
                 type $S = $crate::simd::portable::Portable<16>;
@@ -86,16 +97,18 @@ impl Isa {
     pub fn available() -> impl Iterator<Item = Isa> {
         #[cfg(target_arch = "x86_64")]
         let vector = {
-            let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-            let avx512 = avx2 && is_x86_feature_detected!("avx512f");
+            use std::arch::is_x86_feature_detected as has;
+            let avx2 = has!("avx2") && has!("fma") && has!("f16c");
+            let avx512 = avx2 && has!("avx512f") && has!("avx512bw");
             [avx2.then_some(Isa::Avx2), avx512.then_some(Isa::Avx512)]
         };
         #[cfg(target_arch = "aarch64")]
-        let vector = [Some(Isa::Neon)];
+        let vector = [std::arch::is_aarch64_feature_detected!("dotprod").then_some(Isa::Neon)];
         #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let vector = [None];
-        let wide = cfg!(target_arch = "x86_64").then_some(Isa::PortableWide);
-        wide.into_iter().chain([Isa::Portable]).chain(vector.into_iter().flatten())
+        let stand_ins = [Isa::PortableWide, Isa::PortableColumns];
+        let stand_ins = stand_ins.into_iter().filter(|_| cfg!(target_arch = "x86_64"));
+        stand_ins.chain([Isa::Portable]).chain(vector.into_iter().flatten())
     }
 
     #[inline]
@@ -103,8 +116,12 @@ impl Isa {
         Self::available().last().unwrap_or(Isa::Portable)
     }
 
-    pub fn lanes(self) -> usize {
-        if self == Isa::PortableWide { MAX_LANES } else { with_isa!(self, S => S::LANES) }
+    pub fn layout(self) -> Layout {
+        match self {
+            Isa::PortableWide => portable::Portable::<16>::LAYOUT,
+            Isa::PortableColumns => portable::Portable::<8, true>::LAYOUT,
+            _ => with_isa!(self, S => S::LAYOUT),
+        }
     }
 }
 
@@ -117,6 +134,9 @@ pub trait Simd:
     /// The columns of a product's register tile: a divisor of `LANES`, at most 8. Three vectors
     /// for each, three operands and one broadcast must fit in the registers.
     const TILE_COLUMNS: usize;
+    /// On a Mac, where products belong to Accelerate, matrices lie as that reads them.
+    const COLUMN_MAJOR: bool = cfg!(target_os = "macos");
+    const LAYOUT: Layout = Layout { lanes: Self::LANES, is_column_major: Self::COLUMN_MAJOR };
 
     /// See [`vectorized`].
     fn enter<R>(body: impl FnOnce() -> R) -> R;
@@ -155,14 +175,40 @@ pub trait Simd:
     /// `then` where `self < other`, and `otherwise` elsewhere, NaN included.
     fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
 
-    /// Shifts each lane's lowest bits into the place of the exponent.
-    fn shift_to_exponent(self) -> Self;
+    /// Shifts each lane's bits, by less than 32.
+    fn shift_left(self, bits: u32) -> Self;
+
+    /// Likewise, and zeros come in.
+    fn shift_right(self, bits: u32) -> Self;
 
     /// The bits of the nearest `i32`, with ties to even. Past that range the result is unspecified.
     fn to_integers(self) -> Self;
 
+    /// The values of lanes that hold the bits of an `i32`.
+    fn to_floats(self) -> Self;
+
     /// Adds lanes that hold the bits of integers, wrapping around.
     fn add_integers(self, other: Self) -> Self;
+
+    /// The two f16 numbers in each lane, the low one first.
+    fn widen_f16(self) -> [Self; 2];
+
+    /// Adds eight products to the `i32` in each lane: those of the lane's bytes in both `codes`,
+    /// which are under 16, with its signed bytes in both `digits`.
+    fn add_byte_products(self, codes: [Self; 2], digits: [Self; 2]) -> Self;
+
+    /// The two bf16 numbers in each lane, the low one first.
+    #[inline(always)]
+    fn widen_bf16(self) -> [Self; 2] {
+        [self.shift_left(16), self.and(Self::bits(0xffff_0000))]
+    }
+
+    /// The nearest bf16 number, with ties to even.
+    #[inline(always)]
+    fn round_to_bf16(self) -> Self {
+        let is_odd = self.shift_right(16).and(Self::bits(1));
+        self.add_integers(Self::bits(0x7fff)).add_integers(is_odd).and(Self::bits(0xffff_0000))
+    }
 
     /// Has the compiler finish this value before any later load. Left to itself, it starts loads
     /// early, runs out of registers in a product's tile, and halves the speed.
@@ -218,7 +264,7 @@ pub trait Simd:
         for coefficient in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
             series = series.mul_add(rest, Self::splat(coefficient));
         }
-        series * biased.shift_to_exponent()
+        series * biased.shift_left(f32::MANTISSA_DIGITS - 1)
     }
 
     /// `eˣ` for a score less the largest score. Below e⁻⁵⁰ it is 0: such terms are lost to
@@ -241,6 +287,22 @@ pub fn prefetch(address: *const f32) {
     // SAFETY: a prefetch never faults.
     unsafe {
         std::arch::asm!("prfm pldl1keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Likewise for a line that is needed later, and should stay out of the first-level cache till then.
+#[inline(always)]
+pub fn prefetch_far(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
 }

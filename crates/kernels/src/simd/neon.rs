@@ -1,8 +1,9 @@
-//! NEON. A vector is two registers, so that a product's tile fills the 32 that there are.
+//! NEON with its dot products of bytes. A vector is two registers, so that a product's tile fills the 32 that there are.
 
 #![expect(clippy::undocumented_unsafe_blocks, reason = "the parent module gives the one condition")]
 
 use std::arch::aarch64::*;
+use std::arch::asm;
 
 use super::{Simd, lanewise, operators};
 
@@ -38,8 +39,42 @@ unsafe fn if_less(
 }
 
 #[inline(always)]
-unsafe fn shift_to_exponent(a: float32x4_t) -> float32x4_t {
-    vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)))
+unsafe fn shift(a: float32x4_t, left: i32) -> float32x4_t {
+    vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(a), vdupq_n_s32(left)))
+}
+
+#[inline(always)]
+unsafe fn to_floats(a: float32x4_t) -> float32x4_t {
+    vcvtq_f32_s32(vreinterpretq_s32_f32(a))
+}
+
+/// The eight f16 numbers of a register.
+#[inline(always)]
+unsafe fn widen_f16(halves: uint16x8_t) -> Neon {
+    let (low, high);
+    asm!(
+        "fcvtl {low:v}.4s, {halves:v}.4h",
+        "fcvtl2 {high:v}.4s, {halves:v}.8h",
+        halves = in(vreg) halves,
+        low = out(vreg) low,
+        high = lateout(vreg) high,
+        options(pure, nomem, nostack),
+    );
+    Neon(low, high)
+}
+
+/// Rust has no stable intrinsic for it.
+#[inline]
+#[target_feature(enable = "dotprod")]
+unsafe fn add_dot(mut sums: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+    asm!(
+        "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+        inout(vreg) sums,
+        in(vreg) a,
+        in(vreg) b,
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    sums
 }
 
 #[inline(always)]
@@ -56,9 +91,14 @@ impl Simd for Neon {
     const LANES: usize = 8;
     const TILE_COLUMNS: usize = 4;
 
-    #[inline(never)]
+    #[inline(always)]
     fn enter<R>(body: impl FnOnce() -> R) -> R {
-        body()
+        #[inline(never)]
+        #[target_feature(enable = "dotprod")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        unsafe { enabled(body) }
     }
 
     #[inline(always)]
@@ -97,6 +137,30 @@ impl Simd for Neon {
         zip!(vfmaq_f32, addend, self, factor)
     }
 
+    #[inline(always)]
+    fn shift_left(self, bits: u32) -> Self {
+        unsafe { Self(shift(self.0, bits as i32), shift(self.1, bits as i32)) }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, bits: u32) -> Self {
+        unsafe { Self(shift(self.0, -(bits as i32)), shift(self.1, -(bits as i32))) }
+    }
+
+    #[inline(always)]
+    fn widen_f16(self) -> [Self; 2] {
+        unsafe {
+            let (a, b) = (vreinterpretq_u16_f32(self.0), vreinterpretq_u16_f32(self.1));
+            [widen_f16(vuzp1q_u16(a, b)), widen_f16(vuzp2q_u16(a, b))]
+        }
+    }
+
+    #[inline(always)]
+    fn add_byte_products(self, codes: [Self; 2], digits: [Self; 2]) -> Self {
+        let sums = zip!(add_dot, self, codes[0], digits[0]);
+        zip!(add_dot, sums, codes[1], digits[1])
+    }
+
     lanewise! {
         fn max(other) = vmaxq_f32;
         fn min(other) = vminq_f32;
@@ -104,7 +168,7 @@ impl Simd for Neon {
         fn and(other) = and;
         fn or(other) = or;
         fn if_less(other, then, otherwise) = if_less;
-        fn shift_to_exponent() = shift_to_exponent;
+        fn to_floats() = to_floats;
         fn to_integers() = to_integers;
         fn add_integers(other) = add_integers;
     }

@@ -1,10 +1,12 @@
-//! Lanes in plain Rust: four for processors with none of the other instruction sets, and sixteen
-//! to test the shapes that AVX-512 uses on any processor.
+//! Lanes in plain Rust: four for processors with none of the other instruction sets, and more
+//! to test AVX-512's shapes and a Mac's layout on any processor.
+
+use half::f16;
 
 use super::{Simd, lanewise, operators};
 
 #[derive(Clone, Copy)]
-pub struct Portable<const LANES: usize>([f32; LANES]);
+pub struct Portable<const LANES: usize, const COLUMN_MAJOR: bool = false>([f32; LANES]);
 
 macro_rules! zip {
     ($function:expr, $($operand:expr),+) => {
@@ -12,10 +14,11 @@ macro_rules! zip {
     };
 }
 
-operators!([const LANES: usize] Portable<LANES>: f32::add, f32::sub, f32::mul, f32::div);
+operators!([const LANES: usize, const COLUMN_MAJOR: bool] Portable<LANES, COLUMN_MAJOR>: f32::add, f32::sub, f32::mul, f32::div);
 
-impl<const LANES: usize> Simd for Portable<LANES> {
+impl<const LANES: usize, const COLUMN_MAJOR: bool> Simd for Portable<LANES, COLUMN_MAJOR> {
     const LANES: usize = LANES;
+    const COLUMN_MAJOR: bool = COLUMN_MAJOR;
     const TILE_COLUMNS: usize = if LANES == 16 { 8 } else { 4 };
 
     fn enter<R>(body: impl FnOnce() -> R) -> R {
@@ -61,12 +64,39 @@ impl<const LANES: usize> Simd for Portable<LANES> {
         self.if_less(other, self, other)
     }
 
+    #[inline(always)]
+    fn shift_left(self, bits: u32) -> Self {
+        zip!(|a: f32| f32::from_bits(a.to_bits() << bits), self)
+    }
+
+    #[inline(always)]
+    fn shift_right(self, bits: u32) -> Self {
+        zip!(|a: f32| f32::from_bits(a.to_bits() >> bits), self)
+    }
+
+    #[inline(always)]
+    fn widen_f16(self) -> [Self; 2] {
+        let low = |a: f32| f16::from_bits(a.to_bits() as u16).to_f32();
+        [zip!(low, self), zip!(low, self.shift_right(16))]
+    }
+
+    #[inline(always)]
+    fn add_byte_products(self, codes: [Self; 2], digits: [Self; 2]) -> Self {
+        let dot = |codes: f32, digits: f32| {
+            let pairs = codes.to_le_bytes().into_iter().zip(digits.to_le_bytes());
+            let products = pairs.map(|(code, digit)| i32::from(code) * i32::from(digit as i8));
+            f32::from_bits(products.sum::<i32>() as u32)
+        };
+        self.add_integers(zip!(dot, codes[0], digits[0]))
+            .add_integers(zip!(dot, codes[1], digits[1]))
+    }
+
     lanewise! {
         fn sqrt() = f32::sqrt;
         fn and(other) = |a: f32, b: f32| f32::from_bits(a.to_bits() & b.to_bits());
         fn or(other) = |a: f32, b: f32| f32::from_bits(a.to_bits() | b.to_bits());
         fn if_less(other, then, otherwise) = |a: f32, b: f32, then, otherwise| if a < b { then } else { otherwise };
-        fn shift_to_exponent() = |a: f32| f32::from_bits(a.to_bits() << 23);
+        fn to_floats() = |a: f32| a.to_bits() as i32 as f32;
         fn to_integers() = |a: f32| f32::from_bits(a.round_ties_even() as i32 as u32);
         fn add_integers(other) = |a: f32, b: f32| f32::from_bits(a.to_bits().wrapping_add(b.to_bits()));
     }

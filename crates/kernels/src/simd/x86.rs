@@ -1,5 +1,5 @@
-//! AVX2 with FMA, and AVX-512. Of the latter only the foundation is detected and used, so bitwise
-//! ops go through integers: their forms for floats belong to AVX-512DQ.
+//! AVX2 with FMA and F16C, and AVX-512. Of the latter only the foundation and BW are detected and
+//! used, so bitwise ops go through integers: their forms for floats belong to AVX-512DQ.
 
 #![expect(clippy::undocumented_unsafe_blocks, reason = "the parent module gives the one condition")]
 
@@ -23,13 +23,20 @@ macro_rules! zip {
 operators!([] Avx2: _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
 operators!([] Avx512: _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
 
+impl Avx2 {
+    #[inline(always)]
+    fn integers(self) -> __m256i {
+        unsafe { _mm256_castps_si256(self.0) }
+    }
+}
+
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_COLUMNS: usize = 4;
 
     #[inline(always)]
     fn enter<R>(body: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
@@ -98,8 +105,45 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn shift_to_exponent(self) -> Self {
-        Self(unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))) })
+    fn shift_left(self, bits: u32) -> Self {
+        Self(unsafe {
+            _mm256_castsi256_ps(_mm256_sllv_epi32(self.integers(), Self::bits(bits).integers()))
+        })
+    }
+
+    #[inline(always)]
+    fn shift_right(self, bits: u32) -> Self {
+        Self(unsafe {
+            _mm256_castsi256_ps(_mm256_srlv_epi32(self.integers(), Self::bits(bits).integers()))
+        })
+    }
+
+    #[inline(always)]
+    fn to_floats(self) -> Self {
+        Self(unsafe { _mm256_cvtepi32_ps(self.integers()) })
+    }
+
+    #[inline(always)]
+    fn widen_f16(self) -> [Self; 2] {
+        unsafe {
+            // Each half of the register gathers its low numbers and its high ones, and then they swap.
+            let order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+            let sorted = _mm256_shuffle_epi8(self.integers(), _mm256_broadcastsi128_si256(order));
+            let sorted = _mm256_permute4x64_epi64::<0b11_01_10_00>(sorted);
+            let (low, high) =
+                (_mm256_castsi256_si128(sorted), _mm256_extracti128_si256::<1>(sorted));
+            [Self(_mm256_cvtph_ps(low)), Self(_mm256_cvtph_ps(high))]
+        }
+    }
+
+    #[inline(always)]
+    fn add_byte_products(self, codes: [Self; 2], digits: [Self; 2]) -> Self {
+        unsafe {
+            let first = _mm256_maddubs_epi16(codes[0].integers(), digits[0].integers());
+            let second = _mm256_maddubs_epi16(codes[1].integers(), digits[1].integers());
+            let sums = _mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1));
+            self.add_integers(Self(_mm256_castsi256_ps(sums)))
+        }
     }
 
     #[inline(always)]
@@ -109,8 +153,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn add_integers(self, other: Self) -> Self {
-        let (a, b) = unsafe { (_mm256_castps_si256(self.0), _mm256_castps_si256(other.0)) };
-        Self(unsafe { _mm256_castsi256_ps(_mm256_add_epi32(a, b)) })
+        Self(unsafe { _mm256_castsi256_ps(_mm256_add_epi32(self.integers(), other.integers())) })
     }
 }
 
@@ -127,7 +170,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn enter<R>(body: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx2,fma")]
+        #[target_feature(enable = "avx512f,avx512bw,avx2,fma,f16c")]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
@@ -192,8 +235,41 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn shift_to_exponent(self) -> Self {
-        Self(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(self.integers())) })
+    fn shift_left(self, bits: u32) -> Self {
+        Self(unsafe {
+            _mm512_castsi512_ps(_mm512_sllv_epi32(self.integers(), Self::bits(bits).integers()))
+        })
+    }
+
+    #[inline(always)]
+    fn shift_right(self, bits: u32) -> Self {
+        Self(unsafe {
+            _mm512_castsi512_ps(_mm512_srlv_epi32(self.integers(), Self::bits(bits).integers()))
+        })
+    }
+
+    #[inline(always)]
+    fn to_floats(self) -> Self {
+        Self(unsafe { _mm512_cvtepi32_ps(self.integers()) })
+    }
+
+    #[inline(always)]
+    fn widen_f16(self) -> [Self; 2] {
+        unsafe {
+            let low = _mm512_cvtepi32_epi16(self.integers());
+            let high = _mm512_cvtepi32_epi16(self.shift_right(16).integers());
+            [Self(_mm512_cvtph_ps(low)), Self(_mm512_cvtph_ps(high))]
+        }
+    }
+
+    #[inline(always)]
+    fn add_byte_products(self, codes: [Self; 2], digits: [Self; 2]) -> Self {
+        unsafe {
+            let first = _mm512_maddubs_epi16(codes[0].integers(), digits[0].integers());
+            let second = _mm512_maddubs_epi16(codes[1].integers(), digits[1].integers());
+            let sums = _mm512_madd_epi16(_mm512_add_epi16(first, second), _mm512_set1_epi16(1));
+            self.add_integers(Self(_mm512_castsi512_ps(sums)))
+        }
     }
 
     #[inline(always)]

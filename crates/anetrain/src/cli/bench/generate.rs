@@ -9,7 +9,7 @@ use anetrain_kernels::peak::measure_memory_bandwidth;
 use serde::Serialize;
 
 use super::{SIMULATED, load_model, median};
-use crate::cli::options::{DeviceArgs, MODEL_HELP, UnusedBatch, positive};
+use crate::cli::options::{BaseArgs, DeviceArgs, MODEL_HELP, UnusedBatch, positive};
 use crate::cli::{Common, Outcome, output};
 
 /// Time prefill and decode on made-up tokens, and compare decode with the memory's bandwidth
@@ -33,6 +33,8 @@ pub struct Args {
     /// Taken so that `bench generate` can stand in for `generate`; no text is involved
     #[arg(long, hide = true)]
     tokenizer: Option<PathBuf>,
+    #[command(flatten)]
+    base: BaseArgs,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
@@ -61,8 +63,8 @@ struct Report {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    let model = load_model(&args.model, common)?;
-    let device = args.device.open()?;
+    let model = load_model(&args.model, common)?.with_base_dtype(args.base.base_dtype)?;
+    let device = args.device.open_to_generate(&model)?;
     let other = args.prefill_device.map(|kind| args.device.open_as(kind)).transpose()?;
     let prefill_device = other.as_ref().unwrap_or(&device);
     let generator =
@@ -78,7 +80,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let tokens_per_s = new_tokens as f64 / seconds(&rates.decode);
     let on_cpu = device.kind() == DeviceKind::CPU;
     let memory = on_cpu.then(|| measure_memory_bandwidth(threads)).transpose()?;
-    let weights = (rates.weights_per_token * size_of::<f32>() as u64) as f64 * tokens_per_s;
+    let weights = rates.bytes_per_token as f64 * tokens_per_s;
     let report = Report {
         time_to_first_token_ms: prefill_s * 1e3,
         prefill_tokens_per_s: prompt_tokens as f64 / prefill_s,

@@ -1,82 +1,9 @@
 //! GGUF version 3: typed keys, a table of tensors, and then their data, each piece aligned.
 
-use anetrain_disk::Output;
-use half::f16;
-
-use crate::{Error, Float, Result};
+use super::types::TensorType;
 
 const VERSION: u32 = 3;
-const ALIGNMENT: usize = 32;
-/// The weights that share one scale in Q8_0.
-pub(super) const BLOCK: usize = 32;
-
-/// How a tensor is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GgufType {
-    /// As floating-point numbers.
-    Float(Float),
-    /// In blocks of 32 int8 codes with one f16 scale.
-    Q8_0,
-}
-
-impl GgufType {
-    /// Its number as a tensor's type.
-    fn tensor_code(self) -> u32 {
-        match self {
-            Self::Float(Float::F32) => 0,
-            Self::Float(Float::F16) => 1,
-            Self::Float(Float::Bf16) => 30,
-            Self::Q8_0 => 8,
-        }
-    }
-
-    /// Its number as the type of a file that mostly holds it.
-    pub(super) fn file_code(self) -> u32 {
-        match self {
-            Self::Float(Float::F32) => 0,
-            Self::Float(Float::F16) => 1,
-            Self::Float(Float::Bf16) => 32,
-            Self::Q8_0 => 7,
-        }
-    }
-
-    fn bytes(self, elements: usize) -> usize {
-        match self {
-            Self::Float(float) => elements * float.bytes(),
-            Self::Q8_0 => elements / BLOCK * (2 + BLOCK),
-        }
-    }
-
-    pub(super) fn write(self, name: &str, values: &[f32], output: &mut Output) -> Result<()> {
-        match self {
-            Self::Float(float) => crate::float::write(float, name, values, output)?,
-            Self::Q8_0 => {
-                for block in values.as_chunks().0 {
-                    output.put(&q8_0(name, block)?)?;
-                }
-            }
-        }
-        let bytes = self.bytes(values.len());
-        Ok(output.put(&[0; ALIGNMENT][..bytes.next_multiple_of(ALIGNMENT) - bytes])?)
-    }
-}
-
-fn q8_0(name: &str, block: &[f32; BLOCK]) -> Result<[u8; 2 + BLOCK]> {
-    let peak = block.iter().fold(0f32, |peak, value| peak.max(value.abs()));
-    let scale = peak / 127.0;
-    let stored = f16::from_f32(scale);
-    if stored.is_infinite() {
-        let problem = format!("{name} holds {peak}, which overflows Q8_0; use `--dtype f32`");
-        return Err(Error::Refused(problem));
-    }
-    let inverse = if scale == 0.0 { 0.0 } else { scale.recip() };
-    let mut bytes = [0; 2 + BLOCK];
-    bytes[..2].copy_from_slice(&stored.to_le_bytes());
-    for (code, value) in bytes[2..].iter_mut().zip(block) {
-        *code = (value * inverse).round() as i8 as u8;
-    }
-    Ok(bytes)
-}
+pub(super) const ALIGNMENT: usize = 32;
 
 /// Something that a key can hold.
 pub(super) trait Item {
@@ -152,11 +79,11 @@ impl Header {
     }
 
     /// `shape` is outermost first, the reverse of the file's order.
-    pub fn tensor(&mut self, name: &str, shape: &[usize], ty: GgufType) {
+    pub fn tensor(&mut self, name: &str, shape: &[usize], ty: TensorType) {
         let bytes = self.tensors.start(name);
         (shape.len() as u32).encode(bytes);
         shape.iter().rev().for_each(|&size| (size as u64).encode(bytes));
-        ty.tensor_code().encode(bytes);
+        ty.code().encode(bytes);
         (self.data_bytes as u64).encode(bytes);
         self.data_bytes += ty.bytes(shape.iter().product()).next_multiple_of(ALIGNMENT);
     }
