@@ -24,6 +24,7 @@ class Row:
     seq: int = 256
     lora_rank: int = 0
     recompute: bool = False
+    precision: str = "f32"
     # Timed steps in each turn.
     steps: int = 2
     # Too large for two sides to stay in memory, so PyTorch starts afresh for each turn.
@@ -32,7 +33,8 @@ class Row:
     def __str__(self) -> str:
         lora = f", LoRA rank {self.lora_rank}" if self.lora_rank else ""
         recompute = ", `--recompute`" if self.recompute else ""
-        return f"{self.model}, {self.batch}×{self.seq}{lora}{recompute}"
+        precision = ", bf16" if self.precision == "bf16" else ""
+        return f"{self.model}, {self.batch}×{self.seq}{lora}{recompute}{precision}"
 
 
 ROWS = {
@@ -45,6 +47,10 @@ ROWS = {
     "gemma3": Row("gemma-3-270m", lora_rank=8),
     "lfm2": Row("lfm2-350m", lora_rank=8),
     "qwen3.5": Row("qwen3.5-0.8b", lora_rank=8, steps=1),
+    "stories110m-bf16": Row("stories110m", precision="bf16", steps=3),
+    "stories110m-lora-bf16": Row("stories110m", lora_rank=8, precision="bf16", steps=3),
+    "smollm2-bf16": Row("smollm2-135m", precision="bf16", steps=3),
+    "lora-bf16": Row("smollm2-135m", lora_rank=8, precision="bf16", steps=3),
 }
 
 
@@ -57,6 +63,7 @@ def write_config(row: Row, folder: Path) -> None:
 def time_anetrain(program: Path, row: Row, folder: Path, threads: int) -> dict[str, Any]:
     options = ["--model", folder / "config.json", "--batch", row.batch, "--seq", row.seq]
     options += ["--lora-rank", row.lora_rank] if row.lora_rank else []
+    options += ["--precision", row.precision]
     options += ["--recompute"] if row.recompute else []
     return bench(program, "train", threads, "--steps", row.steps, *options)
 
@@ -68,6 +75,7 @@ class PyTorch:
         script = Path(__file__).with_name("pytorch_steps.py")
         options = [folder, "--mode", mode, "--batch", row.batch, "--seq", row.seq]
         options += ["--threads", threads, "--lora-rank", row.lora_rank]
+        options += ["--precision", row.precision]
         self.command = [str(word) for word in [sys.executable, script, *options]]
         self.row = row
         self.process: subprocess.Popen[str] | None = None
@@ -121,7 +129,9 @@ def compare(args: argparse.Namespace, name: str, folder: Path) -> None:
     peak = median(turn["peak_gflops"] for turn in ours)
     times = [f"{time:,.0f}" for time in [ms, *their_ms]] + ["not run"] * (2 - len(peers))
     memory = [f"{mib:,.0f}", f"{their_mib:,.0f}", f"**{mib / their_mib:.2f}**"]
-    print_row([row, *times, f"**{min(their_ms) / ms:.2f}**", *memory, f"{share:.0%} of {peak:.0f}"])
+    # The peak is that of f32.
+    of_peak = f"{share:.0%} of {peak:.0f}" if row.precision == "f32" else ""
+    print_row([row, *times, f"**{min(their_ms) / ms:.2f}**", *memory, of_peak])
 
 
 def scale(args: argparse.Namespace, folder: Path) -> None:
@@ -157,8 +167,8 @@ def main() -> None:
         nargs="*",
         choices=list(ROWS),
         metavar="ROW",
-        default=list(ROWS)[:4],
-        help="the rows that also run under torch.compile (default: the first four)",
+        default=[*list(ROWS)[:4], "stories110m-bf16", "smollm2-bf16"],
+        help="the rows that also run under torch.compile (default: full training, to 135M)",
     )
     options.add_argument(
         "--scaling",

@@ -4,7 +4,8 @@
 
 The folder has train.csv and test.csv, with the columns `text` and `category`. Each case trains,
 answers the test rows in anetrain, and with --exports also in transformers (bf16) and llama.cpp
-(f16), each with its own chat template and stop tokens. A run that is finished is not repeated.
+(f16 and Q4_K_M), each with its own chat template and stop tokens. A run that is finished is not
+repeated.
 """
 
 import csv
@@ -24,6 +25,37 @@ FIELDS = ["--prompt-field", "text", "--completion-field", "category"]
 CASES = {
     "full": ["--model", INSTRUCT, "--device", "cpu"],
     "lora": ["--model", INSTRUCT, "--device", "cpu", "--lora-rank", "8"],
+    "full-bf16": ["--model", INSTRUCT, "--device", "cpu", "--precision", "bf16"],
+    "lora-bf16": [
+        "--model",
+        INSTRUCT,
+        "--device",
+        "cpu",
+        "--lora-rank",
+        "8",
+        "--precision",
+        "bf16",
+    ],
+    "lora-int8": [
+        "--model",
+        INSTRUCT,
+        "--device",
+        "cpu",
+        "--lora-rank",
+        "8",
+        "--base-dtype",
+        "int8",
+    ],
+    "lora-int4": [
+        "--model",
+        INSTRUCT,
+        "--device",
+        "cpu",
+        "--lora-rank",
+        "8",
+        "--base-dtype",
+        "int4",
+    ],
     "base-lora": ["--model", BASE, "--device", "cpu", "--lora-rank", "8"],
     "sim-lora": ["--model", INSTRUCT, "--device", "sim", "--lora-rank", "8"],
 }
@@ -97,12 +129,14 @@ def main() -> None:
         [score] = objects_of(args.anetrain, "eval", *scoring)
         print(
             f"{case}: {end['step']} steps in {end['seconds']:.0f} s, exact match "
-            f"{score['exact_match']:.4f}, {score['stopped']} of {len(rows)} stop",
+            f"{score['exact_match']:.4f}, {score['stopped']} of {len(rows)} stop, "
+            f"loss {score['loss']:.4f}",
             flush=True,
         )
         programs = [("hf", "bf16", in_transformers), ("gguf", "f16", in_llama_cpp)]
+        programs += [("gguf", "int4", in_llama_cpp)]
         for kind, dtype, answer in programs if args.exports else []:
-            out = args.runs / f"{case}.{kind}"
+            out = args.runs / f"{case}-{dtype}.{kind}"
             exporting = ["--model", run, "--format", kind, "--dtype", dtype, "--out", out]
             objects_of(args.anetrain, "export", *exporting)
             answers = zip(answer(out, chats), rows, strict=True)

@@ -3,8 +3,8 @@
 //! A layer adds its input back only where that is the point, so that nothing dilutes an error.
 
 use anetrain_ir::{
-    Batch, Expr, Float, Fused, Heads, Op, Optimizer, Param, ParamId, Program, Skip, Storage,
-    TokenRows, Type, Workload,
+    Affine, Batch, Expr, Float, Fused, Heads, Op, Optimizer, Param, ParamId, Program, Skip,
+    Storage, TokenRows, Type, Workload,
 };
 
 use crate::family_cases::family_cases;
@@ -237,6 +237,8 @@ fn models() -> Vec<Case> {
             .frozen(|name| name == "embedding" || name.starts_with("first")),
         stored_in(Float::F16),
         stored_in(Float::Bf16),
+        stored_in_groups("stored_in_groups", false),
+        stored_in_groups("stored_in_groups_and_tied", true),
         token_rows(true),
         token_rows(false),
         token_rows(true).named("token_rows_alone").frozen(|name| !name.ends_with("rows")),
@@ -297,13 +299,38 @@ fn skipping_layers() -> Case {
 
 /// An adapter on frozen weights that are kept in two bytes.
 fn stored_in(storage: Float) -> Case {
-    let program = Llama { lora: Some(2), layers: 1, ..Llama::ODD }.program();
+    let program = Llama { lora: Some(2), layers: 1, width: 26, ..Llama::ODD }.program();
     let mut case = Case::new(&format!("stored_in_{}", storage.name()), program);
     for (param, values) in case.program.params.iter_mut().zip(&mut case.weights) {
-        if !param.trainable {
+        if !param.trainable && param.fits(Storage::Float(storage)) {
             param.storage = Storage::Float(storage);
             // Both types hold the multiples of 1/64 that are under 4.
             values.iter_mut().for_each(|value| *value = (*value * 64.0).round() / 64.0);
+        }
+    }
+    case
+}
+
+/// An adapter with token rows on quantised weights. Three layers make the engine reuse its surfaces.
+fn stored_in_groups(name: &str, tied: bool) -> Case {
+    let program =
+        Llama { lora: Some(2), layers: 3, tied, vocabulary: 75, ..Llama::ALIGNED }.program();
+    let mut case = Case::new(name, with_token_rows(program, vec![1, 40, 74]));
+    let frozen =
+        case.program.params.iter_mut().zip(&mut case.weights).filter(|(param, _)| !param.trainable);
+    for (index, (param, values)) in frozen.enumerate() {
+        let bits = [4, 8, 4, 3, 8, 6, 4][index % 7];
+        let storage = Storage::Affine(Affine { bits, group: 32, float: Float::Bf16 });
+        if param.fits(storage) {
+            param.storage = storage;
+            // Each group spans all of its codes, in steps that bf16 holds, so packing changes nothing.
+            let half = (1 << (bits - 1)) as f32;
+            values.iter_mut().for_each(|value| {
+                *value = (*value * 4.0 * half).round().clamp(-half, half - 1.0) / (4.0 * half)
+            });
+            values.chunks_mut(32).for_each(|group| {
+                group[..2].copy_from_slice(&[-0.25, (half - 1.0) / (4.0 * half)])
+            });
         }
     }
     case

@@ -10,7 +10,7 @@ use half::f16;
 
 use crate::model::LoadedModel;
 use crate::ops::attention::Attention;
-use crate::ops::one_token;
+use crate::ops::cached_attention;
 use crate::pass::{Pass, Tokens};
 use crate::recurrence::Recurrence;
 use crate::schedule::{Action, Kernel, Sizes, Step, Unrolled, ValueId};
@@ -163,7 +163,7 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
         if self.is_one_token() {
             let [q, out] = [q, out].map(|id| pass.one_token_tensor(id));
             let workspace = (workspace, self.sizes.one_token_room(heads));
-            one_token::attention::<S>(pool, [q, k, v], heads, workspace, out);
+            cached_attention::attend::<S>(pool, [q, k, v], heads, workspace, out);
         } else {
             let attention = Attention {
                 offset: self.position,

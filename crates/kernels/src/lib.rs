@@ -36,6 +36,7 @@ pub mod recurrent;
 pub mod simd;
 mod staged;
 mod tile;
+mod turns;
 mod upcoming;
 mod weight;
 

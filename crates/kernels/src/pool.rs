@@ -2,7 +2,8 @@
 //!
 //! A step is thousands of jobs of some microseconds each, so idle workers spin briefly before they
 //! yield and then sleep. The caller takes tasks too, and waits only for tasks that were begun: a
-//! worker that gets no core holds nobody up. Results never depend on who ran which task.
+//! worker that gets no core holds nobody up, and `turns` keeps it from losing its core during a
+//! task. Results never depend on who ran which task.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -14,6 +15,8 @@ use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU64, AtomicUsi
 use std::thread::{self, JoinHandle};
 
 use anetrain_ir::{Error, Result};
+
+use crate::turns::Turns;
 
 /// The idle rounds spent spinning, some 0.5 ms: longer than the wait for a job's last task. To
 /// yield that soon among busy processes would lose the core for a time slice at every job.
@@ -68,8 +71,9 @@ impl Shared {
         self.unclaimed.0.load(SeqCst) > 0
     }
 
-    fn drain(&self, worker: usize) {
+    fn drain(&self, worker: usize, mut before_task: impl FnMut()) {
         while self.has_work() {
+            before_task();
             let left = self.unclaimed.0.fetch_sub(1, AcqRel);
             if left <= 0 {
                 return;
@@ -92,10 +96,10 @@ impl Shared {
 
     fn serve(&self, worker: usize) {
         self.start();
-        let mut idle = 0;
+        let (mut idle, mut turns) = (0, Turns::new());
         while !self.closing.load(Acquire) {
             if self.has_work() {
-                self.drain(worker);
+                self.drain(worker, || turns.give_way());
                 idle = 0;
             } else if idle < self.spins + YIELDS {
                 self.pause(&mut idle);
@@ -106,6 +110,9 @@ impl Shared {
                 }
                 self.sleepers.fetch_sub(1, SeqCst);
                 idle = self.spins;
+            }
+            if idle >= self.spins {
+                turns.begin();
             }
         }
     }
@@ -164,7 +171,7 @@ impl Pool {
         if shared.sleepers.load(SeqCst) > 0 {
             self.workers.iter().take(job.tasks - 1).for_each(|worker| worker.thread().unpark());
         }
-        shared.drain(0);
+        shared.drain(0, || ());
         let mut idle = 0;
         while shared.unfinished.0.load(Acquire) > 0 {
             shared.pause(&mut idle);

@@ -3,7 +3,7 @@
 use anetrain_ane::Form;
 use anetrain_ane_sys::Chip;
 use anetrain_conformance::{ADAMW, Case, Llama, read_slot, with_token_rows};
-use anetrain_ir::{Batch, Device, Executable, Reference, Slot};
+use anetrain_ir::{Affine, Batch, Device, Executable, Float, Reference, Slot, Storage};
 
 use crate::{accumulated, assert_right_gradients, strict};
 
@@ -20,6 +20,23 @@ fn rows_in_every_shard_of_a_large_vocabulary_get_their_gradients() {
     ids.dedup();
     let case = Case::new("sharded", with_token_rows(program, ids));
     assert_right_gradients(&*accumulated(&strict(Chip::M1, Form::Fused), &case).unwrap(), &case);
+}
+
+#[test]
+fn the_shards_of_a_quantised_table_take_turns_in_two_surfaces() {
+    let program = Llama { vocabulary: 40_001, width: 32, ..ADAPTED }.program();
+    let mut case = Case::new("rotating", with_token_rows(program, vec![0, 20_000, 40_000]));
+    let workload = case.workload(Some(ADAMW));
+    let device = strict(Chip::M1, Form::Fused);
+    let halves = |case: &Case| {
+        let memory = device.plan(&case.program, &workload).unwrap().memory;
+        memory.into_iter().find(|(purpose, _)| *purpose == "fp16 weights").unwrap().1
+    };
+    let (resident, table) = (halves(&case), case.program.embedding.0);
+    case.program.params[table].storage =
+        Storage::Affine(Affine { bits: 4, group: 32, float: Float::F16 });
+    assert!(2 * halves(&case) < resident);
+    assert_right_gradients(&*accumulated(&device, &case).unwrap(), &case);
 }
 
 #[test]

@@ -88,7 +88,7 @@ fn a_linear_whose_input_has_outliers_is_reported_and_left_in_floating_point() {
 fn a_type_or_option_that_a_format_lacks_is_refused() {
     let project = Project::new();
     let cases = [
-        ("hf --dtype int8", 1, "gguf or coreml"),
+        ("hf --dtype int8", 1, "gguf, mlx or coreml"),
         ("llama2c --dtype f16", 1, "f32 only"),
         ("coreml --dtype bf16", 1, "f16 or int8"),
         ("coreml --seq 100000", 1, "8192"),

@@ -12,6 +12,7 @@ mod library;
 #[cfg(feature = "hub")]
 mod mock_hub;
 mod project;
+mod quantized;
 mod session;
 mod survival;
 mod updates;

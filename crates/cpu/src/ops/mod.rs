@@ -4,6 +4,7 @@
 //! many floats as the module's `workspace` function asks for.
 
 pub(crate) mod attention;
+pub(crate) mod cached_attention;
 pub(crate) mod classifier;
 pub(crate) mod conv;
 pub(crate) mod delta_rule;

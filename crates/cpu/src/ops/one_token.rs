@@ -1,11 +1,7 @@
 //! Kernels for decoding, where an activation is one vector.
 
-use anetrain_ir::{Heads, Rotation};
-
+use anetrain_ir::Rotation;
 use anetrain_kernels::Panels;
-use anetrain_kernels::matrix_vector::{self, Target};
-use anetrain_kernels::pool::Pool;
-use anetrain_kernels::simd::{Simd, prefetch, vectorized};
 
 /// `out` may be `x`.
 pub(crate) unsafe fn rms_norm(x: Panels, gain: Panels, epsilon: f32, out: Panels) {
@@ -44,53 +40,4 @@ pub(crate) unsafe fn rotate(
             (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
         }
     }
-}
-
-/// Attends to the rows of `k` and `v` within the window. Their spare rows are finite. Each thread has `room`
-/// floats of the workspace: enough for a vector of scores and a panel of one head.
-pub(crate) unsafe fn attention<S: Simd>(
-    pool: &Pool,
-    [q, k, v]: [Panels; 3],
-    heads: Heads,
-    (workspace, room): (Panels, usize),
-    out: Panels,
-) {
-    let (size, q, first) = (heads.size, &*q.as_slice(), k.rows - 1 - heads.reach(k.rows - 1));
-    // Whole panels are read, so a few keys before the window are masked.
-    let rows = first / S::LANES * S::LANES..k.rows;
-    let (keys, too_early) = (rows.len(), first - rows.start);
-    pool.run(heads.query, |head, worker| {
-        let shared = head / heads.group() * size;
-        let [k, v] = [k, v].map(|x| x.block::<S>(rows.clone(), shared..shared + size));
-        let scores = Panels::new(workspace.shifted(worker * room).data, keys, 1, S::LAYOUT);
-        let target = Target { factor: (size as f32).sqrt().recip(), ..Target::new(scores) };
-        matrix_vector::serial::<S>(k, &q[head * size..][..size], target);
-        let panels = scores.panels::<S>();
-        Panels { rows: panels * S::LANES, ..scores }.as_slice()[keys..].fill(f32::NEG_INFINITY);
-        scores.as_slice()[..too_early].fill(f32::NEG_INFINITY);
-        let sums = Panels::new(scores.vector::<S>(panels, 0), S::LANES, size, S::LAYOUT);
-        sums.clear::<S>();
-        vectorized!(S, {
-            let mut largest = S::splat(f32::NEG_INFINITY);
-            for panel in 0..panels {
-                largest = largest.max(scores.load(panel, 0));
-            }
-            let largest = largest.to_array().into_iter().take(S::LANES).fold(f32::MIN, f32::max);
-            let mut total = S::zero();
-            for panel in 0..panels {
-                let terms = (scores.load::<S>(panel, 0) - S::splat(largest)).softmax_term();
-                total = total + terms;
-                for channel in 0..size {
-                    prefetch(v.vector::<S>(panel + 2, channel));
-                    let sum = terms.mul_add(v.load(panel, channel), sums.load(0, channel));
-                    sums.store(0, channel, sum);
-                }
-            }
-            let total = total.sum();
-            for channel in 0..size {
-                *out.element::<S>(head * size + channel, 0) =
-                    sums.load::<S>(0, channel).sum() / total;
-            }
-        });
-    });
 }

@@ -12,6 +12,7 @@ use anetrain_ir::{
 use anetrain_kernels::{Layout, Panels};
 
 use crate::ops::attention::Blocking;
+use crate::ops::cached_attention;
 use crate::ops::elementwise::Elementwise;
 
 /// Attention's mask compares token indices as f32, which is exact this far.
@@ -124,7 +125,7 @@ impl Sizes {
 
     /// What one thread needs to attend for a single token.
     pub(crate) fn one_token_room(self, heads: Heads) -> usize {
-        self.layout.floats(self.span, 1) + self.layout.floats(self.layout.lanes, heads.size)
+        cached_attention::workspace(heads, self.span, self.layout)
     }
 }
 

@@ -2,7 +2,7 @@
 //! width of a vector, and each test plans for every layout whatever this processor has.
 
 use anetrain_conformance::{ADAMW, Llama, with_token_rows};
-use anetrain_ir::{Param, Program, Type, Workload};
+use anetrain_ir::{Affine, Float, Param, Program, Storage, Type, Workload};
 
 use crate::device::plan;
 use anetrain_kernels::Layout;
@@ -99,5 +99,30 @@ fn token_rows_add_only_their_own_panel_to_the_gradients() {
             programs.each_ref().map(|it| bytes(layout, it, &training(8, 128), "gradients"));
         let panel = 4 * (layout.lanes * DEEP.width) as u64;
         assert!((panel..2 * panel).contains(&(with - without)), "in {layout:?}");
+    }
+}
+
+#[test]
+fn frozen_matrices_take_the_bits_of_their_storage_type() {
+    let adapted = Llama { width: 576, hidden: 1536, lora: Some(1), ..DEEP }.program();
+    let int4 = Storage::Affine(Affine { bits: 4, group: 32, float: Float::Bf16 });
+    for (storage, bits) in [(Storage::Float(Float::Bf16), 16), (int4, 5)] {
+        let mut program = adapted.clone();
+        let frozen =
+            program.params.iter_mut().filter(|param| !param.trainable && param.fits(storage));
+        let mut elements = 0;
+        for param in frozen {
+            param.storage = storage;
+            elements += param.elements() as u64;
+        }
+        for layout in LAYOUTS {
+            let bytes = |purpose| bytes(layout, &program, &training(1, 16), purpose);
+            // The adapter's weights take as much as their gradients.
+            let (packed, least) = (bytes("weights") - bytes("gradients"), elements * bits / 8);
+            assert!(
+                (least..least + least / 20).contains(&packed),
+                "{packed} for {least} in {layout:?}"
+            );
+        }
     }
 }

@@ -5,5 +5,6 @@ mod damage;
 mod exporting;
 mod fixture;
 mod modelfile;
+mod quantized;
 mod reading;
 mod vocabulary;

@@ -1,92 +1,135 @@
-//! A vector as integers, to multiply the nibbles of quantised weights with.
+//! A vector as integers, to multiply the codes of quantised weights with.
 //!
 //! Within each group of the weights, an element becomes a whole number of steps, written in three
 //! signed digits of base 256. That keeps 22 bits of the group's largest element, nearly all that f32
-//! has. A code of 8 bits is two nibbles, of which the high one takes 16 times the number, so the
+//! has. Without VNNI a code of 8 bits is two nibbles, of which the high one takes 16 times the number, so the
 //! number itself has 18 bits.
+//!
+//! The work is done with a group in each lane, so each group's results lie a vector apart.
 
 use anetrain_ir::Affine;
 
 use crate::memory::{PART, scratch_blocks};
-use crate::simd::{Simd, vectorized};
+use crate::simd::{MAX_LANES, Simd, vectorized};
 
-/// What multiplies one word of codes. By digit: a byte for each low nibble, and one for each high one.
-pub(super) type Word = [[u32; 2]; 3];
-
-#[derive(Clone, Copy)]
-pub(super) struct Group {
-    pub step: f32,
-    /// Of the group's elements, in steps.
-    pub sum: f32,
-}
+/// The vectors that a panel of groups starts with: their steps, and the sums of their numbers.
+const HEADER: usize = 2;
+/// Then there are so many for each word of codes: by digit, the bytes for its low and its high nibbles.
+const PER_WORD: usize = 6;
 
 /// They lie in the scratch memory of the thread that made them.
 #[derive(Clone, Copy)]
-pub(super) struct Digits<'a> {
-    groups: &'a [Group],
-    words: &'a [Word],
+pub(super) struct Digits {
+    data: *const f32,
+    /// The floats from one panel of groups to the next.
+    stride: usize,
 }
 
-impl<'a> Digits<'a> {
+/// What multiplies one group of weights, in every lane.
+#[derive(Clone, Copy)]
+pub(super) struct Group(*const f32);
+
+impl Digits {
     /// `None` if the codes are not whole nibbles, or the digits do not fit.
     pub(super) unsafe fn of<S: Simd>(x: &[f32], affine: Affine) -> Option<Self> {
-        let word_count = x.len() * affine.bits / 32;
-        if ![4, 8].contains(&affine.bits)
-            || word_count * size_of::<Word>() > 2 * PART * size_of::<f32>()
-        {
+        let (size, words) = (affine.group, affine.group * affine.bits / 32);
+        let (panels, stride) = (x.chunks(S::LANES * size), (HEADER + PER_WORD * words) * S::LANES);
+        if ![4, 8].contains(&affine.bits) || panels.len() * stride > 2 * PART {
             return None;
         }
-        let [groups, words, _] = scratch_blocks();
-        let groups = std::slice::from_raw_parts_mut(groups.cast::<Group>(), x.len() / affine.group);
-        let words = std::slice::from_raw_parts_mut(words.cast::<Word>(), word_count);
-        let parts = x.chunks(affine.group).zip(words.chunks_mut(word_count / groups.len()));
-        let parts = groups.iter_mut().zip(parts);
+        let [data, _, padded] = scratch_blocks();
+        let turned = padded.add(MAX_LANES * size);
         vectorized!(S, {
-            for (group, (x, words)) in parts {
-                *group = convert(x, affine.bits == 8, words);
+            for (panel, x) in panels.enumerate() {
+                let mut from = x.as_ptr();
+                if x.len() < S::LANES * size {
+                    from.copy_to_nonoverlapping(padded, x.len());
+                    padded.add(x.len()).write_bytes(0, S::LANES * size - x.len());
+                    from = padded;
+                }
+                for first in (0..size).step_by(S::LANES) {
+                    S::transpose(from.add(first), size, turned.add(first * S::LANES), S::LANES);
+                }
+                convert::<S>(turned, affine, data.add(panel * stride));
             }
         });
-        Some(Self { groups, words })
+        Some(Self { data, stride })
     }
 
     #[inline(always)]
-    pub(super) fn groups(self) -> impl Iterator<Item = (&'a Group, &'a [Word])> {
-        self.groups.iter().zip(self.words.chunks_exact(self.words.len() / self.groups.len()))
+    pub(super) fn group<S: Simd>(self, index: usize) -> Group {
+        Group(self.data.wrapping_add(index / S::LANES * self.stride + index % S::LANES))
     }
 }
 
-#[inline(always)]
-fn convert(x: &[f32], is_for_bytes: bool, words: &mut [Word]) -> Group {
-    // Magnitudes order as their bits do, with NaN above all, which then reaches the result.
-    let largest = x.iter().fold(0, |largest, x| largest.max(x.to_bits() & 0x7fff_ffff));
-    let step = f32::from_bits(largest) / if is_for_bytes { 1 << 18 } else { 1 << 22 } as f32;
-    let inverse = if step.is_normal() { step.recip() } else { 0.0 };
-    // Adding 1.5 · 2²³ rounds to an integer and leaves it in the low bits.
-    let rounder = 12_582_912f32;
-    let mut numbers = [0; Affine::LARGEST_GROUP];
-    for (number, x) in numbers.iter_mut().zip(x) {
-        *number = (x * inverse + rounder).to_bits().wrapping_sub(rounder.to_bits()) as i32;
+impl Group {
+    #[inline(always)]
+    pub(super) unsafe fn step<S: Simd>(self) -> S {
+        S::splat(*self.0)
     }
-    let numbers = &numbers[..x.len()];
-    if is_for_bytes {
-        for (word, numbers) in words.iter_mut().zip(numbers.as_chunks::<4>().0) {
-            *word = digits_of([*numbers, numbers.map(|number| number.wrapping_mul(16))]);
-        }
-    } else {
-        for (word, &[a, b, c, d, e, f, g, h]) in words.iter_mut().zip(numbers.as_chunks().0) {
-            *word = digits_of([[a, c, e, g], [b, d, f, h]]);
-        }
+
+    /// Of the group's elements, in steps.
+    #[inline(always)]
+    pub(super) unsafe fn sum<S: Simd>(self) -> S {
+        S::splat(*self.0.add(S::LANES))
     }
-    Group { step, sum: numbers.iter().fold(0i32, |sum, &number| sum.wrapping_add(number)) as f32 }
+
+    /// One digit's bytes for a word of codes: for their low nibbles or all of them (0), or for their high nibbles (1).
+    #[inline(always)]
+    pub(super) unsafe fn bytes<S: Simd>(self, word: usize, digit: usize, half: usize) -> S {
+        S::splat(*self.0.add((HEADER + PER_WORD * word + 2 * digit + half) * S::LANES))
+    }
 }
 
-/// From the numbers for a word's low nibbles, and for its high ones.
+/// `x` has a vector for each element of a group.
 #[inline(always)]
-fn digits_of(numbers: [[i32; 4]; 2]) -> Word {
-    // Each byte of the sum is a digit plus 128.
-    let bytes = numbers
-        .map(|four| four.map(|number| (number.wrapping_add(0x80_8080) ^ 0x80_8080).to_le_bytes()));
-    std::array::from_fn(|digit| {
-        bytes.map(|four| u32::from_le_bytes(four.map(|bytes| bytes[digit])))
-    })
+unsafe fn convert<S: Simd>(x: *const f32, affine: Affine, to: *mut f32) {
+    let (mut largest, mut spoilt) = (S::zero(), S::zero());
+    for element in 0..affine.group {
+        let x = S::load(x.add(element * S::LANES));
+        largest = largest.max(x.and(S::bits(0x7fff_ffff)));
+        // It becomes NaN if any element is not finite, which then reaches the result.
+        spoilt = x.mul_add(S::zero(), spoilt);
+    }
+    let is_for_bytes = affine.bits == 8;
+    let step = largest
+        * S::splat(1.0 / if is_for_bytes && !S::has_vnni() { 262_144.0 } else { 4_194_304.0 });
+    let inverse = step.if_less(S::splat(f32::MIN_POSITIVE), S::zero(), S::splat(1.0) / step);
+
+    let (mut sum, halves) = (S::zero(), if is_for_bytes && S::has_vnni() { 1 } else { 2 });
+    for word in 0..affine.group * affine.bits / 32 {
+        let (mut lows, mut highs) = ([S::zero(); 4], [S::zero(); 4]);
+        for byte in 0..4 {
+            let first = x.add((4 * word + byte) * (8 / affine.bits) * S::LANES);
+            let low = (S::load(first) * inverse).to_integers();
+            let high = if is_for_bytes {
+                low.shift_left(4)
+            } else {
+                (S::load(first.add(S::LANES)) * inverse).to_integers()
+            };
+            sum = sum.add_integers(if is_for_bytes { low } else { low.add_integers(high) });
+            (lows[byte], highs[byte]) = (low, high);
+        }
+        for (half, numbers) in [lows, highs].into_iter().enumerate().take(halves) {
+            for digit in 0..3 {
+                digit_of_each(numbers, digit as u32)
+                    .store(to.add((HEADER + PER_WORD * word + 2 * digit + half) * S::LANES));
+            }
+        }
+    }
+    (step + spoilt).store(to);
+    sum.to_floats().store(to.add(S::LANES));
+}
+
+/// One digit of each of four numbers, as the bytes of a word.
+#[inline(always)]
+fn digit_of_each<S: Simd>(numbers: [S; 4], digit: u32) -> S {
+    // A lower digit of 128 or more stands for a negative one, and so carries into this one.
+    let carries = S::bits(0x8080 & ((1 << (8 * digit)) - 1));
+    let mut word = S::zero();
+    for (byte, number) in (0..).zip(numbers) {
+        let digit = number.add_integers(carries).shift_right(8 * digit).and(S::bits(0xff));
+        word = word.or(digit.shift_left(8 * byte));
+    }
+    word
 }

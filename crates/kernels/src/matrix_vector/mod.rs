@@ -2,11 +2,15 @@
 
 mod digits;
 
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use anetrain_ir::{Affine, Float, Storage};
 
 use crate::memory::{BLOCK, scratch_blocks};
 use crate::packed::load_pair;
-use crate::pool::{Pool, share};
+use crate::pool::Pool;
 use crate::product::{Product, multiply, ranges};
 use crate::simd::{LINE, Simd, prefetch, vectorized};
 use crate::weight::Operand;
@@ -17,7 +21,7 @@ use digits::Digits;
 const STREAMS: usize = 4;
 
 /// How far ahead of each stream to fetch, in floats.
-const AHEAD: usize = 256;
+const AHEAD: usize = 512;
 
 /// Where a product goes: `out = addend + factor · product`. `out` may be `addend`.
 #[derive(Clone, Copy)]
@@ -32,7 +36,7 @@ impl Target {
         Self { factor: 1.0, addend: None, out }
     }
 
-    fn rows<S: Simd>(self, rows: std::ops::Range<usize>) -> Self {
+    fn rows<S: Simd>(self, rows: Range<usize>) -> Self {
         let part = |vector: Panels| vector.block::<S>(rows.clone(), 0..1);
         Self { addend: self.addend.map(part), out: part(self.out), ..self }
     }
@@ -47,36 +51,78 @@ impl Target {
     }
 }
 
+/// How a weight's panels are shared out. Each task has an equal part of its own, and the last few
+/// go to whichever is done first. A row's sum does not depend on the part that it is in.
+#[derive(Clone, Copy)]
+struct Parts {
+    tasks: usize,
+    panels: usize,
+    own: usize,
+}
+
+impl Parts {
+    fn of<S: Simd>(pool: &Pool, w: Weight) -> Self {
+        let [rows, columns] = w.shape();
+        let panels = rows.div_ceil(S::LANES);
+        let tasks = pool
+            .tasks_for(panels.div_ceil(STREAMS), STREAMS * S::LANES * columns)
+            .min(pool.threads());
+        Self { tasks, panels, own: (panels * 3 / 4 / tasks).next_multiple_of(STREAMS) }
+    }
+
+    fn own(self, task: usize) -> Range<usize> {
+        self.panels.min(task * self.own)..self.panels.min((task + 1) * self.own)
+    }
+
+    /// The next of the last few, which get smaller so that the tasks end together.
+    fn take(self, next: &AtomicUsize) -> Option<Range<usize>> {
+        let end = |first: usize| {
+            first + (self.panels - first).div_ceil(self.tasks).next_multiple_of(STREAMS)
+        };
+        let first = next
+            .fetch_update(Relaxed, Relaxed, |first| (first < self.panels).then(|| end(first)))
+            .ok()?;
+        Some(first..self.panels.min(end(first)))
+    }
+}
+
 /// Writes `w · x`. A weight with token rows takes no addend.
 pub unsafe fn parallel<S: Simd>(pool: &Pool, w: Weight, x: &[f32], target: Target) {
-    let ([rows, columns], unit) = (w.shape(), STREAMS * S::LANES);
-    let digits = match w {
-        Weight::Packed(Packed { storage: Storage::Affine(affine), .. }) => {
-            Digits::of::<S>(x, affine)
-        }
-        _ => None,
-    };
-    let tasks = pool.tasks_for(rows.div_ceil(unit), unit * columns).min(pool.threads());
-    pool.run(tasks, |task, _| {
-        let rows = share(rows, unit, tasks, task);
-        let (w, target) = (w.part::<S>(rows.clone(), 0..columns), target.rows::<S>(rows));
-        let packed = match w {
-            Weight::Floats(w) => return serial::<S>(w, x, target),
-            Weight::Packed(packed) => packed,
+    let parts = Parts::of::<S>(pool, w);
+    let unclaimed = AtomicUsize::new(parts.tasks * parts.own);
+    pool.run(parts.tasks, |task, _| {
+        // Each task makes its own digits, which is faster than fetching them from another core.
+        let digits = match w {
+            Weight::Packed(w) => w.storage.affine().and_then(|affine| Digits::of::<S>(x, affine)),
+            Weight::Floats(_) => None,
         };
-        match (packed.storage, digits) {
-            (Storage::Float(Float::Bf16), _) => of_halves::<S, true>(packed, x, target),
-            (Storage::Float(_), _) => of_halves::<S, false>(packed, x, target),
-            (Storage::Affine(affine), Some(digits)) => {
-                of_nibbles::<S>(packed, affine, digits, target)
+        let own = Some(parts.own(task)).filter(|own| !own.is_empty());
+        for panels in own.into_iter().chain(std::iter::from_fn(|| parts.take(&unclaimed))) {
+            let rows = panels.start * S::LANES..w.shape()[0].min(panels.end * S::LANES);
+            let target = target.rows::<S>(rows.clone());
+            match w.part::<S>(rows, 0..x.len()) {
+                Weight::Floats(w) => of_floats::<S>(w, x, target),
+                Weight::Packed(w) => of_packed::<S>(w, x, digits, target),
             }
-            (Storage::Affine(_), None) => return of_widened::<S>(w, x, target),
-        }
-        for (row, values) in packed.token_rows::<S>() {
-            let sum: f32 = values.zip(x).map(|(w, x)| w * x).sum();
-            *target.out.element::<S>(row, 0) = target.factor * sum;
         }
     });
+}
+
+unsafe fn of_packed<S: Simd>(w: Packed, x: &[f32], digits: Option<Digits>, target: Target) {
+    match (w.storage, digits) {
+        (Storage::Float(Float::Bf16), _) => of_halves::<S, true>(w, x, target),
+        (Storage::Float(_), _) => of_halves::<S, false>(w, x, target),
+        // A stream has a sum for every digit, and only AVX-512 has the registers for four.
+        (Storage::Affine(affine), Some(x)) if S::LANES == 16 => {
+            of_codes::<S, STREAMS>(w, affine, x, target)
+        }
+        (Storage::Affine(affine), Some(x)) => of_codes::<S, 2>(w, affine, x, target),
+        (Storage::Affine(_), None) => return of_widened::<S>(Weight::Packed(w), x, target),
+    }
+    for (row, values) in w.token_rows::<S>() {
+        let sum: f32 = values.zip(x).map(|(w, x)| w * x).sum();
+        *target.out.element::<S>(row, 0) = target.factor * sum;
+    }
 }
 
 /// Calls `$sums` with a few panels at a time, and writes the sum that it gives for each. Each stream
@@ -106,8 +152,7 @@ fn fetch_ahead<S: Simd>(vector: *const f32, index: usize) {
     }
 }
 
-/// Likewise on this thread, for a weight in f32.
-pub unsafe fn serial<S: Simd>(w: Panels, x: &[f32], target: Target) {
+unsafe fn of_floats<S: Simd>(w: Panels, x: &[f32], target: Target) {
     if S::COLUMN_MAJOR {
         let Target { factor, addend, out } = target;
         let x = Panels::new(x.as_ptr().cast_mut(), x.len(), 1, S::LAYOUT);
@@ -142,35 +187,63 @@ unsafe fn of_halves<S: Simd, const IS_BF16: bool>(w: Packed, x: &[f32], target: 
 }
 
 /// For codes of 4 or 8 bits, which are multiplied as integers and never widened.
-unsafe fn of_nibbles<S: Simd>(w: Packed, affine: Affine, x: Digits, target: Target) {
-    /// Each has a sum for every digit, so more would not fit in AVX2's or NEON's registers.
-    const STREAMS: usize = 2;
+unsafe fn of_codes<S: Simd, const STREAMS: usize>(
+    w: Packed,
+    affine: Affine,
+    x: Digits,
+    target: Target,
+) {
+    match (S::has_vnni(), affine.bits) {
+        (true, 8) => of_bytes::<S, STREAMS, true, false>(w, affine, x, target),
+        (true, _) => of_bytes::<S, STREAMS, true, true>(w, affine, x, target),
+        (false, _) => of_bytes::<S, STREAMS, false, true>(w, affine, x, target),
+    }
+}
+
+unsafe fn of_bytes<S: Simd, const STREAMS: usize, const VNNI: bool, const IN_NIBBLES: bool>(
+    w: Packed,
+    affine: Affine,
+    x: Digits,
+    target: Target,
+) {
     let (header, group_words) = (affine.header_words(), affine.group_words());
     in_streams!(STREAMS, target, |panels| {
         let (mut totals, nibbles) = ([S::zero(); STREAMS], S::bits(0x0f0f_0f0f));
-        for (index, (group, words)) in x.groups().enumerate() {
-            let first = index * group_words;
+        for index in 0..w.columns / affine.group {
+            let (group, first) = (x.group::<S>(index), index * group_words);
             let mut sums = [[S::zero(); 3]; STREAMS];
-            for (word, digits) in (first + header..).zip(words) {
+            for word in 0..group_words - header {
                 for (sums, panel) in sums.iter_mut().zip(panels) {
-                    fetch_ahead::<S>(w.vector::<S>(panel, word), word);
-                    let codes = S::load(w.vector::<S>(panel, word));
-                    let codes = [codes.and(nibbles), codes.shift_right(4).and(nibbles)];
-                    for (sum, &[low, high]) in sums.iter_mut().zip(digits) {
-                        *sum = sum.add_byte_products(codes, [S::bits(low), S::bits(high)]);
+                    let codes = w.vector::<S>(panel, first + header + word);
+                    fetch_ahead::<S>(codes, word);
+                    let codes = S::load(codes);
+                    for (digit, sum) in sums.iter_mut().enumerate() {
+                        if IN_NIBBLES {
+                            *sum = sum.add_byte_products::<VNNI>(
+                                codes.and(nibbles),
+                                group.bytes(word, digit, 0),
+                            );
+                            *sum = sum.add_byte_products::<VNNI>(
+                                codes.shift_right(4).and(nibbles),
+                                group.bytes(word, digit, 1),
+                            );
+                        } else {
+                            *sum =
+                                sum.add_byte_products::<VNNI>(codes, group.bytes(word, digit, 0));
+                        }
                     }
                 }
             }
             for ((total, [low, middle, high]), panel) in totals.iter_mut().zip(sums).zip(panels) {
-                fetch_ahead::<S>(w.vector::<S>(panel, first), first);
+                fetch_ahead::<S>(w.vector::<S>(panel, first), 0);
                 let [scale, bias] = load_pair::<S>(affine.float, w.vector::<S>(panel, first));
                 let base = S::splat(256.0);
                 let steps = high
                     .to_floats()
                     .mul_add(base, middle.to_floats())
                     .mul_add(base, low.to_floats());
-                let in_steps = scale.mul_add(steps, bias * S::splat(group.sum));
-                *total = in_steps.mul_add(S::splat(group.step), *total);
+                let in_steps = scale.mul_add(steps, bias * group.sum());
+                *total = in_steps.mul_add(group.step(), *total);
             }
         }
         totals
@@ -184,7 +257,7 @@ unsafe fn of_widened<S: Simd>(w: Weight, x: &[f32], target: Target) {
         for columns in ranges(x.len(), BLOCK / 3) {
             let block =
                 w.part::<S>(rows.clone(), columns.clone()).widened::<S>(scratch_blocks()[0]);
-            serial::<S>(block, &x[columns], target);
+            of_floats::<S>(block, &x[columns], target);
             target.addend = Some(target.out);
         }
     }

@@ -198,8 +198,9 @@ fn a_packed_weight_gives_the_product_of_its_widened_values() {
                     let (a, addend) = (Plain::fractions(1, [33, depth]), Plain::fractions(3, [33, columns]));
                     let [actual, values] = [packed, Weight::Floats(widened)].map(|b| run::<S>(&a, b, &addend, [false, transpose_b], precision));
                     // A fused multiply and add rounds once less, which only scales in f32 can show.
+                    // A BLAS sums a weight that it reads in place in one pass. The sums reach 400.
                     let is_exact = !S::COLUMN_MAJOR && storage.affine().is_none_or(|it| it.float != Float::F32);
-                    let limit = if is_exact { 0.0 } else if precision == Precision::F32 { 1e-4 } else { 1e-2 };
+                    let limit = if is_exact { 0.0 } else if precision == Precision::F32 { 1e-3 } else { 1e-2 };
                     let error = Plain { values, ..addend }.largest_difference(&actual);
                     assert!(error <= limit, "{error} for {storage:?} on {isa:?} in {precision:?}");
                 }

@@ -193,9 +193,14 @@ pub trait Simd:
     /// The two f16 numbers in each lane, the low one first.
     fn widen_f16(self) -> [Self; 2];
 
-    /// Adds eight products to the `i32` in each lane: those of the lane's bytes in both `codes`,
-    /// which are under 16, with its signed bytes in both `digits`.
-    fn add_byte_products(self, codes: [Self; 2], digits: [Self; 2]) -> Self;
+    /// Adds four products to the `i32` in each lane: those of its unsigned bytes in `codes` with its
+    /// signed ones in `digits`. The codes are under 16, unless `VNNI` is set, which needs [`Simd::has_vnni`].
+    fn add_byte_products<const VNNI: bool>(self, codes: Self, digits: Self) -> Self;
+
+    /// Whether this processor has x86's instruction for that.
+    fn has_vnni() -> bool {
+        false
+    }
 
     /// The two bf16 numbers in each lane, the low one first.
     #[inline(always)]
@@ -352,6 +357,25 @@ mod tests {
                 assert!(error < 1.5 * f64::from(f32::EPSILON), "{isa:?} at {x}: {error}");
             }
             assert!(exp(f32::NAN).is_nan());
+        }
+    }
+
+    #[test]
+    fn byte_products_are_the_same_with_vnni_and_without() {
+        fn sums<S: Simd, const VNNI: bool>() -> i32 {
+            let codes = S::bits(0x0f01_020f);
+            let digits = S::bits(0x80ff_037f);
+            vectorized!(
+                S,
+                S::bits(7).add_byte_products::<VNNI>(codes, digits).to_array()[0].to_bits() as i32
+            )
+        }
+        let expected = 7 - 15 * 128 + 15 * 127 + 2 * 3 - 1;
+        for isa in Isa::available() {
+            with_isa!(isa, S => {
+                assert_eq!(sums::<S, false>(), expected);
+                assert!(!S::has_vnni() || sums::<S, true>() == expected);
+            });
         }
     }
 }

@@ -156,9 +156,8 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn add_byte_products(self, codes: [Self; 2], digits: [Self; 2]) -> Self {
-        let sums = zip!(add_dot, self, codes[0], digits[0]);
-        zip!(add_dot, sums, codes[1], digits[1])
+    fn add_byte_products<const VNNI: bool>(self, codes: Self, digits: Self) -> Self {
+        zip!(add_dot, self, codes, digits)
     }
 
     lanewise! {

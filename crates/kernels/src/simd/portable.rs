@@ -81,14 +81,13 @@ impl<const LANES: usize, const COLUMN_MAJOR: bool> Simd for Portable<LANES, COLU
     }
 
     #[inline(always)]
-    fn add_byte_products(self, codes: [Self; 2], digits: [Self; 2]) -> Self {
+    fn add_byte_products<const VNNI: bool>(self, codes: Self, digits: Self) -> Self {
         let dot = |codes: f32, digits: f32| {
             let pairs = codes.to_le_bytes().into_iter().zip(digits.to_le_bytes());
             let products = pairs.map(|(code, digit)| i32::from(code) * i32::from(digit as i8));
             f32::from_bits(products.sum::<i32>() as u32)
         };
-        self.add_integers(zip!(dot, codes[0], digits[0]))
-            .add_integers(zip!(dot, codes[1], digits[1]))
+        self.add_integers(zip!(dot, codes, digits))
     }
 
     lanewise! {

@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C, and AVX-512. Of the latter only the foundation and BW are detected and
-//! used, so bitwise ops go through integers: their forms for floats belong to AVX-512DQ.
+//! used, so bitwise ops go through integers: their forms for floats belong to AVX-512DQ. VNNI is
+//! written in assembly, so that the code around it need not be compiled a second time with that feature.
 
 #![expect(clippy::undocumented_unsafe_blocks, reason = "the parent module gives the one condition")]
 
@@ -33,6 +34,10 @@ impl Avx2 {
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_COLUMNS: usize = 4;
+
+    fn has_vnni() -> bool {
+        is_x86_feature_detected!("avxvnni")
+    }
 
     #[inline(always)]
     fn enter<R>(body: impl FnOnce() -> R) -> R {
@@ -137,11 +142,19 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn add_byte_products(self, codes: [Self; 2], digits: [Self; 2]) -> Self {
+    fn add_byte_products<const VNNI: bool>(self, codes: Self, digits: Self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        unsafe fn add_dot(mut sums: __m256, a: __m256, b: __m256) -> __m256 {
+            asm!("{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack, preserves_flags));
+            sums
+        }
+        if VNNI {
+            return zip!(add_dot, self, codes, digits);
+        }
         unsafe {
-            let first = _mm256_maddubs_epi16(codes[0].integers(), digits[0].integers());
-            let second = _mm256_maddubs_epi16(codes[1].integers(), digits[1].integers());
-            let sums = _mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1));
+            let pairs = _mm256_maddubs_epi16(codes.integers(), digits.integers());
+            let sums = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
             self.add_integers(Self(_mm256_castsi256_ps(sums)))
         }
     }
@@ -167,6 +180,10 @@ impl Avx512 {
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const TILE_COLUMNS: usize = 8;
+
+    fn has_vnni() -> bool {
+        is_x86_feature_detected!("avx512vnni")
+    }
 
     #[inline(always)]
     fn enter<R>(body: impl FnOnce() -> R) -> R {
@@ -263,11 +280,19 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn add_byte_products(self, codes: [Self; 2], digits: [Self; 2]) -> Self {
+    fn add_byte_products<const VNNI: bool>(self, codes: Self, digits: Self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        unsafe fn add_dot(mut sums: __m512, a: __m512, b: __m512) -> __m512 {
+            asm!("vpdpbusd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+            sums
+        }
+        if VNNI {
+            return zip!(add_dot, self, codes, digits);
+        }
         unsafe {
-            let first = _mm512_maddubs_epi16(codes[0].integers(), digits[0].integers());
-            let second = _mm512_maddubs_epi16(codes[1].integers(), digits[1].integers());
-            let sums = _mm512_madd_epi16(_mm512_add_epi16(first, second), _mm512_set1_epi16(1));
+            let pairs = _mm512_maddubs_epi16(codes.integers(), digits.integers());
+            let sums = _mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
             self.add_integers(Self(_mm512_castsi512_ps(sums)))
         }
     }

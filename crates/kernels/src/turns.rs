@@ -1,0 +1,83 @@
+//! How a worker shares its core with another program.
+//!
+//! If the system takes a worker off its core in the middle of a task, every other thread waits a whole
+//! time slice for that task. So a worker offers its core between tasks, before its slice can end. If
+//! somebody keeps taking it, the worker goes on to sleep for over half of the time. The system then
+//! owes it time, and lets it finish each turn. Meanwhile the other threads take its tasks.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// Under the shortest time slice of Linux and macOS.
+const TURN: Duration = Duration::from_micros(1500);
+const NAP: Duration = Duration::from_millis(2);
+
+/// An offer that takes this long was taken up.
+const TAKEN: Duration = Duration::from_micros(500);
+
+/// The naps before the next offer, which shows whether the other program is still busy.
+const NAPS: u32 = 30;
+
+/// What to do at the end of a turn.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Sharing {
+    was_taken: bool,
+    naps_left: u32,
+}
+
+impl Sharing {
+    /// One offer that is taken may be chance. Two in a row are a busy program.
+    fn after_offer(self, is_taken: bool) -> Self {
+        Self { was_taken: is_taken, naps_left: if is_taken && self.was_taken { NAPS } else { 0 } }
+    }
+}
+
+pub(crate) struct Turns {
+    began: Instant,
+    sharing: Sharing,
+}
+
+impl Turns {
+    pub(crate) fn new() -> Self {
+        Self { began: Instant::now(), sharing: Sharing::default() }
+    }
+
+    /// The worker has just been off its core, or offered it.
+    pub(crate) fn begin(&mut self) {
+        self.began = Instant::now();
+    }
+
+    /// Gives way if the turn is over. The worker must hold no task.
+    pub(crate) fn give_way(&mut self) {
+        let now = Instant::now();
+        if now - self.began < TURN {
+            return;
+        }
+        if self.sharing.naps_left > 0 {
+            self.sharing.naps_left -= 1;
+            thread::sleep(NAP);
+        } else {
+            thread::yield_now();
+            self.sharing = self.sharing.after_offer(now.elapsed() > TAKEN);
+        }
+        self.begin();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_naps_only_while_its_offers_keep_being_taken() {
+        let naps = |offers: &[bool]| {
+            offers
+                .iter()
+                .fold(Sharing::default(), |it, &is_taken| it.after_offer(is_taken))
+                .naps_left
+        };
+        assert_eq!(naps(&[true, false, true]), 0);
+        assert_eq!(naps(&[false, true, true]), NAPS);
+        assert_eq!(naps(&[true, true, false]), 0);
+    }
+}
