@@ -45,13 +45,21 @@ def test_q4_k_m_has_the_types_of_llama_quantize_and_no_more_error(export, tmp_pa
     assert errors[0] < 1.03 * errors[1]
 
 
-def test_llama_cpp_runs_q4_k_m(export, tmp_path):
+def test_llama_cpp_reads_and_runs_q4_k_m(export, tmp_path):
     model = wide_model(
         vocab_size=save_with_tokenizer("llama", tmp_path / "in")[0].config.vocab_size
     )
     model.save_pretrained(tmp_path / "in")
-    ids, logits = their_logits(export(tmp_path / "in", "gguf", "out.gguf", "--dtype", "int4"), TEXT)
-    assert relative_error(logits, model(torch.tensor([ids])).logits[0, -1]) < 0.25
+    out, widened = (
+        export(tmp_path / "in", "gguf", "out.gguf", "--dtype", "int4"),
+        tmp_path / "w.gguf",
+    )
+    command = ["llama-quantize", "--allow-requantize", out, widened, "F32"]
+    subprocess.run(command, check=True, capture_output=True)
+    for name, values in exported_weights(widened).items():
+        assert relative_error(values, exported_weights(out)[name]) < 1e-6
+    # With quantised weights, llama.cpp rounds each product's input to 8 bits.
+    assert relative_error(*(their_logits(file, TEXT)[1] for file in [out, widened])) < 0.1
 
 
 def test_int4_has_less_error_than_mlxs_own_groups_of_32(export, tmp_path):
@@ -104,7 +112,9 @@ def test_a_light_tuning_survives_quantising(anetrain, export, tmp_path, base, ki
         read = exported_weights if kind == "gguf" else mlx_oracle.dequantized
         before = read(export(start, kind, f"before-{dtype}", *typed, *kept))
         after = read(export(tuned, kind, f"after-{dtype}", *typed))
-        return torch.cat([(after[name] - before[name]).flatten().double() for name in before])
+        return torch.cat(
+            [(after[name] - before[name]).flatten().double() for name in sorted(before)]
+        )
 
     exact, rounded = change("f32"), change(dtype)
     share = float(rounded @ exact / (exact @ exact))

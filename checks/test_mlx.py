@@ -1,11 +1,19 @@
 """Models and adapters that MLX writes, and our exports as mlx-lm runs them."""
 
-import json
+import shutil
 
 import mlx_oracle
 import pytest
 import torch
-from checkpoints import FAMILIES, LATER_FAMILIES, SEQ, loss_on, random_model, write_tokens
+from checkpoints import (
+    FAMILIES,
+    LATER_FAMILIES,
+    LONG_ROPE,
+    SEQ,
+    loss_on,
+    random_model,
+    write_tokens,
+)
 from peft import PeftModel
 from safetensors.torch import load_file
 from test_models import ONE_PLAIN_STEP, RATE, gradient_errors
@@ -23,13 +31,12 @@ OF_FAMILY = {
     "lfm2": {"block_multiple_of": 32},
     "qwen3_5": {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
     "gemma4": {"global_head_dim": 64, "hidden_size_per_layer_input": 32},
-    # mlx-lm goes by this pattern, and not by `layer_types`.
-    "gemma3": {"sliding_window_pattern": 2},
-    # mlx-lm always takes the long factors.
-    "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}},
+    # mlx-lm rounds the root of the width to bf16.
+    "gemma3": {"hidden_size": 64},
+    "phi3": {"rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.1875}},
 }
-# mlx-lm has no `ministral`, and gives a `mistral` no window.
-IN_MLX = [it for it in FAMILIES | LATER_FAMILIES if it not in ("ministral", "mistral_window")]
+# mlx-lm ignores a window that every layer has, as the export says.
+EVERY_FAMILY = [name for name in FAMILIES | LATER_FAMILIES if name != "mistral_window"]
 
 
 def grouped_model(family, **changes):
@@ -61,13 +68,10 @@ def quantize(export, tmp_path):
 
     def quantize(model, bits, dtype="bfloat16", **options):
         model.save_pretrained(tmp_path / "start")
-        # mlx-lm reads RoPE from the keys of published configs, which our export spells out.
-        export("start", "spelt", kind="hf")
-        if model.config.model_type == "qwen3_5_text":
-            config = json.loads((tmp_path / "spelt/config.json").read_text())
-            outer = {"model_type": "qwen3_5", "text_config": config}
-            (tmp_path / "spelt/config.json").write_text(json.dumps(outer))
-        mlx_oracle.convert(tmp_path / "spelt", tmp_path / "theirs", bits, dtype, **options)
+        # mlx-lm reads the keys of published configs, which `transformers` no longer writes.
+        export("start", "spelt")
+        shutil.copy(tmp_path / "spelt/config.json", tmp_path / "start")
+        mlx_oracle.convert(tmp_path / "start", tmp_path / "theirs", bits, dtype, **options)
         return tmp_path / "theirs"
 
     return quantize
@@ -131,7 +135,7 @@ def test_an_adapter_on_mixed_widths_gets_pefts_gradients(
     assert max(gradient_errors(before, after, RATE).values()) < tolerance
 
 
-@pytest.mark.parametrize("family", IN_MLX)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_each_family_gets_mlxs_loss_from_mlxs_files(
     quantize, export, run, windows, tmp_path, family
 ):
@@ -142,7 +146,7 @@ def test_each_family_gets_mlxs_loss_from_mlxs_files(
     assert run("eval", "widened") == pytest.approx(expected, rel=2e-5)
 
 
-@pytest.mark.parametrize("family", IN_MLX)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_mlx_gets_our_loss_from_each_familys_exports(export, run, windows, tmp_path, family):
     grouped_model(family).save_pretrained(tmp_path / "start")
     run("train", "start", "--lora-rank", 2, "--steps", 2, "--lr", 0.02, "--val-fraction", 0)
@@ -222,6 +226,14 @@ def test_what_cannot_cross_is_refused_with_a_way_forward(anetrain, quantize, exp
     config.write_text(config.read_text().replace('"lora",', '"dora",'))
     assert "dora" in refusal("adapters") and "mlx_lm.fuse" in refusal("adapters")
     assert "--lora-rank" in export("start", "out", "--adapter", status=1)
+    random_model("mistral_window").save_pretrained(tmp_path / "sliding")
+    assert "differ past 7 tokens" in export("sliding", "out")
+
+
+def test_groups_may_span_the_layers_parts_of_gemma_4s_second_table(quantize, run, windows):
+    theirs = quantize(grouped_model("gemma4"), 4, group=64)
+    expected = mlx_oracle.loss(mlx_oracle.load(theirs), windows)
+    assert run("eval", "theirs") == pytest.approx(expected, rel=2e-5)
 
 
 @pytest.mark.parametrize("bits", [3, 4, 8])

@@ -23,6 +23,16 @@ pub(crate) enum Element {
     Affine(Affine, Box<[StoredTensor; 2]>),
 }
 
+impl Element {
+    fn storage(&self) -> Storage {
+        match *self {
+            Self::Float(float) => Storage::Float(float),
+            Self::Codes => Storage::F32,
+            Self::Affine(affine, _) => Storage::Affine(affine),
+        }
+    }
+}
+
 /// Where a tensor lies, and how its values become those of the standard model.
 #[derive(Clone, Debug)]
 pub(crate) struct StoredTensor {
@@ -73,12 +83,8 @@ impl StoredTensor {
     /// A type that holds its values exactly. If that is packed, [`StoredTensor::read_words`] gives them.
     pub fn exact_type(&self) -> Storage {
         let is_moved = self.columns.is_some() || self.transposed_rows.is_some();
-        match self.element {
-            _ if is_moved || (self.factor, self.addend) != (1.0, 0.0) => Storage::F32,
-            Element::Float(float) => Storage::Float(float),
-            Element::Codes => Storage::F32,
-            Element::Affine(affine, _) => Storage::Affine(affine),
-        }
+        let is_changed = is_moved || (self.factor, self.addend) != (1.0, 0.0);
+        if is_changed { Storage::F32 } else { self.element.storage() }
     }
 
     /// Where some of its elements lie in the file's tensor, in runs.
@@ -174,9 +180,12 @@ impl StoredTensor {
                     float.widen(&halves, chunk);
                 }
                 Element::Affine(affine, _) => {
+                    let groups = start / affine.group * affine.group..(start + chunk.len()).next_multiple_of(affine.group);
+                    let mut values = vec![0.0; groups.len()];
                     words.clear();
-                    self.append_words(start..start + chunk.len(), &mut words)?;
-                    Storage::Affine(affine).widen(&words, chunk);
+                    self.append_words(groups, &mut words)?;
+                    Storage::Affine(affine).widen(&words, &mut values);
+                    chunk.copy_from_slice(&values[start % affine.group..][..chunk.len()]);
                 }
                 Element::Codes => return Err(self.source.problem(unreadable_type(name, "U32"))),
             }
@@ -192,7 +201,7 @@ impl StoredTensor {
 
     /// Adds the words of consecutive stored elements, which fill whole words and whole groups.
     fn append_words(&self, elements: Range<usize>, words: &mut Vec<u32>) -> Result<()> {
-        let (storage, earlier) = (self.exact_type(), words.len());
+        let (storage, earlier) = (self.element.storage(), words.len());
         words.resize(earlier + storage.words(elements.len()), 0);
         let into: &mut [u8] = bytemuck::cast_slice_mut(&mut words[earlier..]);
         let Element::Affine(affine, grids) = &self.element else {

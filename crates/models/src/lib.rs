@@ -15,6 +15,7 @@ mod init;
 mod layers;
 mod linear;
 mod lora;
+mod mlx_config;
 mod presets;
 mod rope;
 mod scales;

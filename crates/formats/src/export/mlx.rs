@@ -38,7 +38,6 @@ struct Planned {
 /// Writes a model, with any adapter merged. Returns what the user should know about it.
 pub fn mlx(model: &StoredModel, out: &Path, ty: MlxType) -> Result<Vec<String>> {
     refuse_custom_layers(model, "MLX")?;
-    refuse_unknown_family(model.config())?;
     let model = model.clone().merged();
     let (config, (program, declared)) = (model.config(), model.architecture().build()?);
     let storage_of = |param: &Param| match ty {
@@ -69,13 +68,11 @@ pub fn mlx(model: &StoredModel, out: &Path, ty: MlxType) -> Result<Vec<String>> 
             .into_iter()
             .map(plan)
             .collect();
+    let json = with_quantization(config.to_mlx_json(dtype_name(float))?, &planned);
 
     export_folder(&model, out, hugging_face::CONFIG, |folder| {
         model.files.write(folder)?;
-        disk::write_json(
-            &folder.join(hugging_face::CONFIG),
-            &config_json(config, float, &planned),
-        )?;
+        disk::write_json(&folder.join(hugging_face::CONFIG), &json)?;
         let entries: Vec<Entry> = planned.iter().flat_map(|it| it.entries(float)).collect();
         let mut output = safetensors::create(&folder.join(hugging_face::WEIGHTS), "mlx", &entries)?;
         let tuning = Tuning::of(&model)?;
@@ -92,16 +89,12 @@ pub fn mlx(model: &StoredModel, out: &Path, ty: MlxType) -> Result<Vec<String>> 
     let text_only = config
         .outer_type()
         .map(|_| "The folder holds the text model, which is all that mlx-lm runs.".into());
-    Ok(left_out.into_iter().chain(text_only).collect())
-}
-
-fn refuse_unknown_family(config: &Config) -> Result<()> {
-    if config.family.model_type == "ministral" {
-        return Err(Error::Refused(
-            "mlx-lm has no `model_type` \"ministral\"; export to `hf`".into(),
-        ));
-    }
-    Ok(())
+    let window = config.window_that_mlx_ignores().map(|window| {
+        format!(
+            "mlx-lm slides no window in this model, so its results differ past {window} tokens."
+        )
+    });
+    Ok(left_out.into_iter().chain(text_only).chain(window).collect())
 }
 
 impl Planned {
@@ -152,12 +145,8 @@ impl Planned {
     }
 }
 
-fn config_json(config: &Config, float: Float, planned: &[Planned]) -> Value {
-    let mut json = config.to_json(dtype_name(float));
-    if mlx::is_qwen3_5(config) && config.outer_type().is_none() {
-        // mlx-lm knows the family only by the name of the model that it is published inside.
-        json["model_type"] = "qwen3_5".into();
-    }
+/// The config, with the settings of whatever is quantised.
+fn with_quantization(mut json: Value, planned: &[Planned]) -> Value {
     let settings = |Affine { bits, group, .. }| json!({ "group_size": group, "bits": bits });
     let quantized = || planned.iter().filter_map(|it| Some((it.module(), it.affine?)));
     let Some((_, general)) =
@@ -180,7 +169,6 @@ fn config_json(config: &Config, float: Float, planned: &[Planned]) -> Value {
 /// Writes the model's adapter alone. Returns what the user should know about it.
 pub fn mlx_adapter(model: &StoredModel, out: &Path, float: Float) -> Result<Vec<String>> {
     refuse_custom_layers(model, "MLX")?;
-    refuse_unknown_family(model.config())?;
     let Some(lora) = model.lora() else {
         let problem =
             "the model has no LoRA adapter; leave --adapter out, or train one with --lora-rank";

@@ -23,7 +23,7 @@ pub(crate) fn spelling(config: &Config) -> Spelling {
     if is_wrapped { Spelling::OLDER } else { Spelling::PLAIN }
 }
 
-pub(crate) fn is_qwen3_5(config: &Config) -> bool {
+fn is_qwen3_5(config: &Config) -> bool {
     config.family.model_type == "qwen3_5_text"
 }
 

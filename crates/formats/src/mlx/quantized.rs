@@ -11,12 +11,9 @@ use crate::tensors::{Element, StoredTensor, Tensors};
 pub(crate) fn join_quantized(tensors: &mut Tensors, declared: &[Declared]) -> Result<()> {
     let mut columns_of = std::collections::HashMap::new();
     for Declared { param, place, .. } in declared {
-        let names = [
-            Some(param.name.clone()),
-            place.as_ref().map(|it| it.tensor.clone()),
-            super::own_name(&param.name),
-        ];
-        columns_of.extend(names.into_iter().flatten().map(|name| (name, param.ty.width())));
+        // A parameter may be some of a tensor's columns, as each layer's part of Gemma 4's second table is.
+        let whole = place.as_ref().and_then(|it| Some((it.tensor.clone(), *it.shape.last()?)));
+        columns_of.extend(whole.into_iter().chain(super::own_name(&param.name).zip(Some(param.ty.width()))));
     }
     // A tied model's file may have the table under both names.
     if let Some(&width) = columns_of.get(anetrain_models::EMBEDDING) {

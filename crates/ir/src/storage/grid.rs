@@ -28,6 +28,12 @@ impl Grid {
     /// The grid with the least squared error among a few, where a large value's error counts for more.
     #[inline(always)]
     pub fn fit(values: &[f32], top: f32) -> Self {
+        Self::fit_among(values, top, &EXTRA_STEPS)
+    }
+
+    /// Likewise among those that have so many more steps across the values' range than the codes have.
+    #[inline(always)]
+    pub fn fit_among(values: &[f32], top: f32, extra_steps: &[f32]) -> Self {
         let values = values.as_chunks::<LANES>().0;
         let (mut lows, mut highs) = (values[0], values[0]);
         for run in values {
@@ -53,7 +59,7 @@ impl Grid {
             [importance, importance * (x - middle)]
         });
         let (mut best, mut most_explained) = (spanning, 0.0);
-        for extra in EXTRA_STEPS {
+        for extra in extra_steps {
             let inverse = (top + extra) / (high - low);
             let [of_codes, of_squares, of_both] = sums(values, |x| {
                 let code = nearest((x - middle) * inverse + top / 2.0, top) - top / 2.0;

@@ -78,12 +78,19 @@ pub(super) fn q5_0(run: Run<'_>, bytes: &mut [u8]) {
     }
 }
 
+fn squared_error(values: &[f32], grid: Grid) -> f32 {
+    let mut codes = [0; SMALL];
+    grid.nearest_codes(values, &mut codes);
+    values.iter().zip(codes).map(|(value, code)| (grid.value(code.into()) - value).powi(2)).sum()
+}
+
 /// Eight groups of 32. A weight is `unit · scale · code − floor_unit · floor`, with the units in f16
 /// and each group's scale and floor in six bits.
 pub(super) fn q4_k(run: Run<'_>, bytes: &mut [u8]) {
+    let extra_steps: [f32; 13] = std::array::from_fn(|index| (index as f32 - 6.0) / 6.0);
     let mut grids = [Grid { scale: 0.0, bias: 0.0, top: 15.0 }; 8];
     for (grid, group) in grids.iter_mut().zip(run.parts(SMALL)) {
-        *grid = Grid::fit(group.anchor(), 15.0);
+        *grid = Grid::fit_among(group.anchor(), 15.0, &extra_steps);
         // A floor cannot lie above zero.
         if grid.bias > 0.0 {
             (grid.scale, grid.bias) = (grid.value(15.0) / 15.0, 0.0);
@@ -93,8 +100,19 @@ pub(super) fn q4_k(run: Run<'_>, bytes: &mut [u8]) {
     let floor_unit = put_half(-peak(grids.iter().map(|it| it.bias)) / 63.0, &mut bytes[2..]);
     let (sixes, nibbles) = bytes[4..].split_at_mut(12);
     for (index, (grid, group)) in grids.into_iter().zip(run.parts(SMALL)).enumerate() {
-        let [scale, floor] = [(grid.scale, unit), (-grid.bias, floor_unit)]
-            .map(|(value, unit)| in_units(value, unit).clamp(0.0, 63.0) as u8);
+        let grid_of = |[scale, floor]: [u8; 2]| Grid {
+            scale: unit * f32::from(scale),
+            bias: -floor_unit * f32::from(floor),
+            ..grid
+        };
+        // Each of the two may be better rounded down or up.
+        let [scales, floors] =
+            [(grid.scale, unit), (-grid.bias, floor_unit)].map(|(value, unit)| {
+                [-0.5, 0.5].map(|side| in_units(value + side * unit, unit).clamp(0.0, 63.0) as u8)
+            });
+        let pairs = scales.into_iter().flat_map(|scale| floors.map(|floor| [scale, floor]));
+        let errors = pairs.map(|pair| (pair, squared_error(group.anchor(), grid_of(pair))));
+        let [scale, floor] = errors.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are four").0;
         if index < 4 {
             (sixes[index], sixes[index + 4]) = (scale, floor);
         } else {
@@ -103,10 +121,7 @@ pub(super) fn q4_k(run: Run<'_>, bytes: &mut [u8]) {
             sixes[index] |= floor >> 4 << 6;
         }
         let mut codes = [0; SMALL];
-        group.codes(
-            Grid { scale: unit * f32::from(scale), bias: -floor_unit * f32::from(floor), ..grid },
-            &mut codes,
-        );
+        group.codes(grid_of([scale, floor]), &mut codes);
         for (byte, code) in nibbles[index / 2 * SMALL..].iter_mut().zip(codes) {
             *byte |= code << (index % 2 * 4);
         }
