@@ -202,6 +202,7 @@ impl Kernel {
         let call = |cpu: &mut Runner| self.ports.call(cpu, operands, &expected);
         call_or_rebuild(&self.engine, &self.spec.name, cpu, call)?;
         cpu.forget_requests();
+        self.engine.free_scratch();
         let mut sample = Sample { site: site.name.into(), error: 0.0, typical_token_error: 0.0 };
         let actual = self.spec.comparable(results.iter().map(|result| &result.buffer))?;
         let widths = expected.iter().map(|buffer| buffer.width);

@@ -51,7 +51,8 @@ impl Suite<'_> {
                 summed.accumulate(batch, 0.05, (index + 1 == batches.len()).then_some(&mut sum))?;
             }
 
-            let steps = Schedule::training(program, false).steps.into_iter();
+            let steps =
+                Schedule::training(program, anetrain_ir::Repeats::CheapOps).steps.into_iter();
             let order = steps.map(|step| step.action).filter(|it| matches!(it, Action::Finish(_)));
             let is_ordered = sum.order.iter().map(|&id| Action::Finish(id)).eq(order);
             ensure(is_ordered, "the gradients are not lent in the order of the schedule")?;

@@ -90,7 +90,9 @@ fn the_reference_runs_every_case() {
 #[test]
 fn the_cases_use_every_op() {
     let mut names = BTreeSet::<&str>::new();
-    for derivative in cases().iter().flat_map(|case| case.program.derivatives(false)) {
+    for derivative in
+        cases().iter().flat_map(|case| case.program.derivatives(anetrain_ir::Repeats::CheapOps))
+    {
         let written = [derivative.forward, derivative.backward];
         let fused = written.each_ref().map(|function| passes::fuse(function, &|_| true));
         for node in written.iter().chain(&fused).flat_map(Function::nodes) {

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anetrain_ir::{
-    Activity, Batch, Decoder, Executable, GradientSum, Lend, ParamId, Placement, Program, Result,
-    Schedule, Slot, Update, Weights, Workload, cross_entropy, take_forward, whole_decoder,
+    Activity, Batch, Decoder, Executable, GradientSum, Lend, ParamId, Placement, Program, Repeats,
+    Result, Schedule, Slot, Update, Weights, Workload, cross_entropy, take_forward, whole_decoder,
 };
 use anetrain_kernels::memory::Memory;
 use anetrain_kernels::optimizer::GradientStatus;
@@ -45,7 +45,11 @@ impl Schedules {
     ) -> Result<Self> {
         program.verify()?;
         let sizes = Sizes::new(workload.batch, workload.seq, threads, layout)?;
-        let schedule = Schedule::of(program, workload);
+        let schedule = match workload.optimizer {
+            // RoPE is one quick pass here.
+            Some(_) if !workload.recompute => Schedule::training(program, Repeats::CheapOpsAndRope),
+            _ => Schedule::of(program, workload),
+        };
         let training = workload.optimizer.map(|_| Unrolled::new(program, &schedule, sizes));
         Ok(Self {
             sizes,

@@ -19,6 +19,9 @@ const FILE: &str = "base_dtype.json";
 /// It also stands for the way of quantising: the groups, and [`Storage::pack`].
 const VERSION: u32 = 1;
 
+/// A narrower model loses most by quantising and needs least memory, so it takes the smaller groups.
+const WIDE: usize = 2048;
+
 /// How a model's frozen matrices are kept in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -34,7 +37,7 @@ pub enum BaseDtype {
     Bf16,
     /// Quantised to 8 bits, in groups of 64.
     Int8,
-    /// Quantised to 4 bits, in groups of 32. The embedding and the classifier take 8 bits.
+    /// Quantised to 4 bits, in groups of 32, or of 64 in a model that is 2,048 wide or more. The embedding and the classifier take 8 bits.
     Int4,
 }
 
@@ -62,14 +65,15 @@ impl BaseDtype {
 
     /// The type for a parameter that its file has in `stored`. One that is quantised already is
     /// never quantised again to as many bits or more, and one whose shape does not fit stays as it is.
-    pub(crate) fn storage(self, param: &Param, stored: Storage) -> Storage {
+    pub(crate) fn storage(self, param: &Param, stored: Storage, model_width: usize) -> Storage {
         let is_table = param.name == CLASSIFIER || param.name.contains("embed_tokens");
         let affine = |bits, group| Storage::Affine(Affine { bits, group, float: Float::Bf16 });
         let wanted: &[Storage] = match self {
             Self::Auto => &[],
             Self::F32 => &[Storage::F32],
             Self::Bf16 => &[Storage::Float(Float::Bf16)],
-            Self::Int4 if !is_table => &[affine(4, 32)],
+            Self::Int4 if !is_table && model_width < WIDE => &[affine(4, 32)],
+            Self::Int4 if !is_table => &[affine(4, 64), affine(4, 32)],
             Self::Int8 | Self::Int4 => &[affine(8, 64), affine(8, 32)],
         };
         let gains = |storage: &Storage| {

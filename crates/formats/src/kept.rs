@@ -99,7 +99,7 @@ impl StoredModel {
             }
             None => None,
         };
-        self.base_dtype.storage(param, stored.unwrap_or(Storage::F32))
+        self.base_dtype.storage(param, stored.unwrap_or(Storage::F32), self.config().width)
     }
 
     /// Gives `each` the base's values for `param`, which has the base's shape. If no file holds

@@ -180,7 +180,8 @@ impl StoredTensor {
                     float.widen(&halves, chunk);
                 }
                 Element::Affine(affine, _) => {
-                    let groups = start / affine.group * affine.group..(start + chunk.len()).next_multiple_of(affine.group);
+                    let groups = start / affine.group * affine.group
+                        ..(start + chunk.len()).next_multiple_of(affine.group);
                     let mut values = vec![0.0; groups.len()];
                     words.clear();
                     self.append_words(groups, &mut words)?;

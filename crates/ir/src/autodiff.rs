@@ -26,15 +26,39 @@ pub struct Derivative {
     pub gradient_of: Vec<usize>,
 }
 
+/// What the backward pass computes again, so that the forward pass need not save it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Repeats {
+    /// Norms, gates, and anything on weights alone.
+    CheapOps,
+    /// Those, and RoPE on what a norm gave: that norm's input is saved in any case.
+    CheapOpsAndRope,
+    /// The whole layer.
+    All,
+}
+
+impl Repeats {
+    /// The whole layer if a workload is to `recompute`, and else the cheap ops.
+    pub fn all_if(recompute: bool) -> Self {
+        if recompute { Self::All } else { Self::CheapOps }
+    }
+
+    fn includes(self, function: &Function, op: &Op) -> bool {
+        let follows_a_norm = |x| matches!(function.maker(x), Some(Op::RmsNorm { .. }));
+        match (self, op) {
+            (Self::All, _) => true,
+            (Self::CheapOpsAndRope, &Op::Rope { x, .. }) => follows_a_norm(x),
+            _ => is_cheap(function, op),
+        }
+    }
+}
+
 /// Differentiates a layer. `varies` has a flag for each input: set for an activation and for a
 /// trained parameter.
 ///
-/// The backward pass repeats cheap ops (norms, gates, anything on weights alone) rather than have
-/// their results saved. With `recompute` it repeats the whole layer, and nothing is saved.
-///
 /// # Panics
 /// If the layer would not pass [`crate::Program::verify`].
-pub fn differentiate(layer: &Function, varies: &[bool], recompute: bool) -> Derivative {
+pub fn differentiate(layer: &Function, varies: &[bool], repeats: Repeats) -> Derivative {
     let mut joint = Joint::new(layer, varies);
     let inputs = joint.function.inputs()[..varies.len()].to_vec();
     let (activations, params): (Vec<Value>, Vec<Value>) =
@@ -46,8 +70,8 @@ pub fn differentiate(layer: &Function, varies: &[bool], recompute: bool) -> Deri
     let function = &joint.function;
     let worth_saving = |value: Value| {
         let is_forward = value.index() < joint.gradients.len();
-        let is_costly = function.maker(value).is_some_and(|op| !is_cheap(function, op));
-        !recompute && is_forward && is_costly && function.ty(value).is_activation()
+        let is_costly = function.maker(value).is_some_and(|op| !repeats.includes(function, op));
+        is_forward && is_costly && function.ty(value).is_activation()
     };
     let backward_nodes = function.nodes_needed(&gradients, worth_saving);
     let mut read: Vec<Value> = backward_nodes.iter().flat_map(|node| node.op.operands()).collect();

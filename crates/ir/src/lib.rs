@@ -31,7 +31,7 @@ mod token_rows;
 mod weights;
 mod whole_decoder;
 
-pub use autodiff::{Derivative, Operand, differentiate};
+pub use autodiff::{Derivative, Operand, Repeats, differentiate};
 pub use batch::Batch;
 pub use builder::{Builder, Expr};
 pub use decoder::{Decoder, KvCache, check_caches, check_capacity, check_feed};

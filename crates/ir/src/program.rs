@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use crate::{
-    Affine, Derivative, Error, Function, Op, Result, Schedule, Storage, TokenRows, Type, autodiff,
-    differentiate, passes,
+    Affine, Derivative, Error, Function, Op, Repeats, Result, Schedule, Storage, TokenRows, Type,
+    autodiff, differentiate, passes,
 };
 
 /// An index into [`Program::params`].
@@ -145,21 +145,21 @@ impl Program {
 
     /// The derivative of each function, in order. A function that is never called counts as
     /// frozen.
-    pub fn derivatives(&self, recompute: bool) -> Vec<Derivative> {
+    pub fn derivatives(&self, repeats: Repeats) -> Vec<Derivative> {
         let derive = |(index, function): (usize, &Function)| {
             let types = function.types_of(function.inputs());
             let mut varies: Vec<bool> = types.into_iter().map(Type::is_activation).collect();
             if let Some(call) = self.calls.iter().find(|call| call.function == index) {
                 varies[1..1 + call.params.len()].copy_from_slice(&self.trainable_params(call));
             }
-            differentiate(function, &varies, recompute)
+            differentiate(function, &varies, repeats)
         };
         self.functions.iter().enumerate().map(derive).collect()
     }
 
     /// The useful multiplies and adds of one forward and backward pass over `batch` rows of `seq`.
     pub fn training_flops(&self, batch: usize, seq: usize) -> u64 {
-        let parts = Schedule::training(self, false).placement(self, "", batch, seq);
+        let parts = Schedule::training(self, Repeats::CheapOps).placement(self, "", batch, seq);
         parts.iter().map(|part| part.flops).sum()
     }
 

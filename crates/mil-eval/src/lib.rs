@@ -17,3 +17,4 @@ mod steps;
 pub use driver::{Evaluator, HostDriver, refusal};
 pub use numerics::{Numerics, Products, Table, Ties};
 pub use ports::{read_port, write_port};
+pub use steps::scratch_bytes;

@@ -4,6 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use anetrain_kernels::memory::Memory;
+
+/// A buffer of this many floats goes back to the system when it is dropped. A few of each size, kept
+/// for a wide model's weights and activations, would take gigabytes.
+pub(crate) const LARGE: usize = 1 << 21;
+
 /// Free buffers, in a stack for each power of two, so that the next one is likely still cached.
 /// Pages that no tensor has reached are never touched, so rounding sizes up costs little.
 #[derive(Clone, Default)]
@@ -12,10 +18,14 @@ pub(crate) struct Pool(Arc<Mutex<BTreeMap<usize, Vec<Vec<f32>>>>>);
 impl Pool {
     /// A buffer of `length` floats that hold anything.
     pub fn take(&self, length: usize) -> Buffer {
+        // If the system refuses, the allocator below does too, in the way of any other allocation.
+        if let Some(Ok(memory)) = (length >= LARGE).then(|| Memory::new(length, "a tensor")) {
+            return Buffer { floats: Vec::new(), mapped: Some(memory), length, home: None };
+        }
         let capacity = length.next_power_of_two();
         let free = self.stacks().get_mut(&capacity).and_then(Vec::pop);
         let floats = free.unwrap_or_else(|| vec![0.0; capacity]);
-        Buffer { floats, length, home: Some(self.clone()) }
+        Buffer { floats, mapped: None, length, home: Some(self.clone()) }
     }
 
     /// Gives the free buffers back to the system. Those in use still return here.
@@ -31,13 +41,15 @@ impl Pool {
 /// Floats that go back to their pool when dropped.
 pub(crate) struct Buffer {
     floats: Vec<f32>,
+    /// In place of those, if it is large.
+    mapped: Option<Memory>,
     length: usize,
     home: Option<Pool>,
 }
 
 impl From<Vec<f32>> for Buffer {
     fn from(floats: Vec<f32>) -> Self {
-        Self { length: floats.len(), floats, home: None }
+        Self { length: floats.len(), floats, mapped: None, home: None }
     }
 }
 
@@ -54,13 +66,21 @@ impl Deref for Buffer {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        &self.floats[..self.length]
+        match &self.mapped {
+            // SAFETY: it has this many floats, and only this buffer reaches them.
+            Some(memory) => unsafe { std::slice::from_raw_parts(memory.at(0), self.length) },
+            None => &self.floats[..self.length],
+        }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [f32] {
-        &mut self.floats[..self.length]
+        match &self.mapped {
+            // SAFETY: as above.
+            Some(memory) => unsafe { std::slice::from_raw_parts_mut(memory.at(0), self.length) },
+            None => &mut self.floats[..self.length],
+        }
     }
 }
 

@@ -1,7 +1,10 @@
 //! The order of a program's work. Each input is read just before its first use, and each value is
-//! dropped after its last, so that few buffers are live and they stay in the cache.
+//! dropped after its last, so that few buffers are live and they stay in the cache. A large input, such
+//! as a weight, is read again for each use.
 
-use anetrain_mil::graph::{Graph, Value};
+use anetrain_mil::graph::{Graph, Op, Value};
+
+use crate::pool::LARGE;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Step {
@@ -46,7 +49,9 @@ fn work(graph: &Graph) -> Vec<Step> {
         let write = outputs[value.index()].map(|index| Step::Write(index, value));
         for step in computed.then_some(Step::Compute(value)).into_iter().chain(write) {
             for used in step.uses(graph) {
-                steps.extend(unread[used.index()].take().map(|index| Step::Read(index, used)));
+                let port = &mut unread[used.index()];
+                let port = if graph[used].ty.elements() >= LARGE { *port } else { port.take() };
+                steps.extend(port.map(|index| Step::Read(index, used)));
             }
             steps.push(step);
         }
@@ -63,8 +68,36 @@ fn with_drops(graph: &Graph, work: &[Step]) -> Vec<Step> {
                 steps.push(Step::Drop(used));
             }
         }
+        if let Step::Read(_, value) = step {
+            used_later[value.index()] = false;
+        }
         steps.push(step);
     }
     steps.reverse();
     steps
+}
+
+/// The most bytes that one call of a program holds on the CPU, constants aside.
+pub fn scratch_bytes(graph: &Graph) -> u64 {
+    let size = |value: Value| 4 * graph[value].ty.elements() as u64;
+    let (mut is_live, mut live, mut most) = (vec![false; graph.values.len()], 0, 0);
+    for step in steps(graph) {
+        match step {
+            Step::Read(_, value) | Step::Compute(value) if !is_live[value.index()] => {
+                is_live[value.index()] = true;
+                live += size(value);
+            }
+            Step::Drop(value) if std::mem::take(&mut is_live[value.index()]) => live -= size(value),
+            _ => {}
+        }
+        // A product makes a copy of its right operand.
+        let packed = match step {
+            Step::Compute(value) => {
+                graph.node(value).filter(|node| matches!(node.op, Op::Matmul { .. }))
+            }
+            _ => None,
+        };
+        most = most.max(live + packed.map_or(0, |node| size(node.operands[1])));
+    }
+    most
 }

@@ -45,7 +45,9 @@ impl Config {
         let is_recurrent = |spec: &LayerSpec| spec.attention().is_none();
         Ok(match (self.family.model_type, &self.rope.scaling) {
             // It runs both as a Llama, whose layers slide only if they are listed, and some other one does not.
-            ("mistral" | "ministral", _) if self.specs.iter().all(slides) => json!({ "model_type": "mistral", "layer_types": null }),
+            ("mistral" | "ministral", _) if self.specs.iter().all(slides) => {
+                json!({ "model_type": "mistral", "layer_types": null })
+            }
             ("mistral" | "ministral", _) if self.specs.iter().any(slides) => {
                 json!({ "model_type": "mistral", "layer_types": layer_types(&slides, "sliding_attention") })
             }

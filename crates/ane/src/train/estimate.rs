@@ -3,6 +3,7 @@
 use anetrain_cost::{Cost, CostModel};
 use anetrain_ir::{Call, Estimate};
 use anetrain_mil::Module;
+use anetrain_mil::graph::Graph;
 
 use super::rotation::Rotation;
 use super::schedule::EngineSchedule;
@@ -15,9 +16,13 @@ const SUM_COPIES: f64 = 1.5;
 const UPDATE_COPIES: f64 = 3.4;
 const UNPACK_COPIES: f64 = 1.0;
 
+pub fn resolved(module: &Module) -> Graph {
+    anetrain_mil::resolve(&module.program).expect("an emitted program is well typed")
+}
+
 /// The cost of one call of a program, under each of the `models`.
 pub fn price(module: &Module, models: &[CostModel]) -> Vec<Cost> {
-    let graph = anetrain_mil::resolve(&module.program).expect("an emitted program is well typed");
+    let graph = resolved(module);
     models.iter().map(|model| model.price(&graph)).collect()
 }
 

@@ -3,9 +3,10 @@
 use anetrain_cost::CostModel;
 use anetrain_ir::{Error, Plan, Program, Result, Workload};
 use anetrain_mil::Module;
+use anetrain_mil_eval::scratch_bytes;
 
 use super::buffers::Buffers;
-use super::estimate::{ProgramCost, estimate, price};
+use super::estimate::{ProgramCost, estimate, price, resolved};
 use super::rotation::Rotation;
 use super::schedule::EngineSchedule;
 use super::tuning;
@@ -21,7 +22,8 @@ use crate::partition::{Partition, file_name};
 pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<Plan> {
     let schedule = tuning::by_estimate(engine, program, workload)?;
     let (mut plan, mut tables, mut costs) = (Plan::default(), Vec::new(), Vec::new());
-    let (mut activations, mut largest) = (0, 0);
+    // The most scratch memory of any program, for each lane.
+    let (mut activations, mut scratch) = (0, [0; 2]);
     let model = engine.options.cost_model.unwrap_or(CostModel::CENTRAL);
     for (index, spec) in schedule.kernels().enumerate() {
         let on_cpu =
@@ -31,6 +33,8 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
         plan.host_activation_bytes += partition.copied_activation_bytes() * spec.calls as u64;
         for (name, module) in modules {
             plan.sources.push((file_name(&name, "mil"), module.program.to_string()));
+            let lane = &mut scratch[usize::from(index >= schedule.main.len())];
+            *lane = scratch_bytes(&resolved(&module)).max(*lane);
             let cost = price(&module, &[model])[0].times((spec.calls * partition.rounds) as f64);
             costs.push(ProgramCost { name, is_forward: schedule.is_forward(index), cost });
         }
@@ -38,8 +42,6 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
 
         let buffers = kernel_buffers(&lowered, &partition, &mut tables);
         activations += buffers.into_iter().map(bytes_of).sum::<u64>();
-        largest =
-            lowered.graph.nodes.iter().map(|node| bytes_of(node.shape)).fold(largest, u64::max);
     }
     plan.placement.extend(schedule.host_placement());
     plan.estimate = Some(estimate(&schedule, &model, &costs, plan.host_activation_bytes));
@@ -48,9 +50,8 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
         Ok(())
     })?;
 
-    // An estimate. The self-check holds several of a program's tensors in f32, and so does a
-    // simulator.
-    let scratch = largest * if engine.info.simulated { 20 } else { 10 };
+    // The check of the first batch evaluates programs of both lanes in f32, and so does a simulator.
+    let scratch = scratch.into_iter().sum();
     plan.memory = parameter_memory(&schedule);
     plan.memory.extend([("activations", activations), ("scratch", scratch)]);
     Ok(plan)

@@ -1,9 +1,9 @@
 //! The few fp16 surfaces that quantised weights take turns in.
 //!
 //! The engine reads only fp16 at run time, and a whole model in that type may not fit in memory. So
-//! each kind of layer has two sets of surfaces, and so has the classifier. While the engine works on
-//! one layer, the host unpacks the next into the other set. A weight always goes to the same surface,
-//! so layers share programs as ever, and each call finds its request already bound.
+//! each kind of layer has one set of surfaces, or two if it follows itself, as the classifier's shards
+//! do. While the engine works on one layer, the host unpacks the next into another set. A weight always
+//! goes to the same surface, so layers share programs, and each call finds its request already bound.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -49,21 +49,17 @@ impl Rotation {
                 shapes.len() - 1
             })
         };
-        let mut calls_so_far = vec![0; program.functions.len()];
+        // The function and the set of the last call that had such weights.
+        let mut before = None;
         for call in &program.calls {
             // One that two layers read could not be in the right set for both.
             let rotates =
                 |id: ParamId| is_quantized(id) && uses[&id] == 1 && !is_table(program, id);
+            let set = usize::from(before == Some((call.function, 0)));
             for (place, &id) in call.params.iter().enumerate().filter(|(_, id)| rotates(**id)) {
-                surfaces_of.insert(
-                    id,
-                    vec![surface(
-                        id,
-                        (Some(call.function), place, calls_so_far[call.function] % 2),
-                    )],
-                );
+                surfaces_of.insert(id, vec![surface(id, (Some(call.function), place, set))]);
+                before = Some((call.function, set));
             }
-            calls_so_far[call.function] += usize::from(call.params.iter().any(|&id| rotates(id)));
         }
         for (id, _) in
             program.each_param().filter(|&(id, _)| is_quantized(id) && !uses.contains_key(&id))

@@ -33,7 +33,7 @@ fn loading(case: &Case, workload: Workload) -> impl FnOnce(&Ane) {
 fn the_ir_of_both_passes_is_as_recorded() {
     for Case { name, program, .. } in models() {
         let mut text = program.to_string();
-        for derivative in program.derivatives(false) {
+        for derivative in program.derivatives(anetrain_ir::Repeats::CheapOps) {
             text += &format!("\n{}\n{}", derivative.forward, derivative.backward);
         }
         assert_snapshot!(format!("ir_{name}"), text);

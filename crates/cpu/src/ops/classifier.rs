@@ -36,6 +36,11 @@ fn widths(program: &Program, is_backward: bool) -> [usize; 7] {
     [program.width(), vocabulary, blocks, blocks, 4, token_rows, slopes]
 }
 
+/// The most tokens in a chunk of a micro-batch of so many, in whole panels.
+fn chunk_tokens(tokens: usize, lanes: usize) -> usize {
+    tokens.div_ceil(tokens.div_ceil(CHUNK)).next_multiple_of(lanes)
+}
+
 /// The floats that [`classify`] needs.
 pub(crate) fn workspace(
     program: &Program,
@@ -43,7 +48,7 @@ pub(crate) fn workspace(
     tokens: usize,
     layout: Layout,
 ) -> usize {
-    let floats = |columns| layout.floats(tokens.min(CHUNK), columns);
+    let floats = |columns| layout.floats(chunk_tokens(tokens, layout.lanes), columns);
     widths(program, is_backward).map(floats).iter().sum()
 }
 
@@ -71,7 +76,7 @@ pub(crate) unsafe fn classify<S: Simd>(
         d_hidden.clear::<S>();
     }
     let mut squares = None;
-    let chunks = trained.len().div_ceil(CHUNK);
+    let chunks = trained.len().div_ceil(chunk_tokens(hidden.rows, S::LANES));
     let (token_rows, widths) = (program.token_row_ids(), widths(program, backward.is_some()));
     for index in 0..chunks {
         let range = share(trained.len(), S::LANES, chunks, index);

@@ -43,7 +43,7 @@ pub fn mlx(model: &StoredModel, out: &Path, ty: MlxType) -> Result<Vec<String>> 
     let storage_of = |param: &Param| match ty {
         MlxType::AsTheBase => model.kept_type(param),
         MlxType::Float(float) => Storage::Float(float),
-        MlxType::Quantized(dtype) => dtype.storage(param, model.kept_type(param)),
+        MlxType::Quantized(dtype) => dtype.storage(param, model.kept_type(param), config.width),
     };
     // MLX computes in the type of the scales, so every tensor has that one.
     let float = match ty {

@@ -13,7 +13,9 @@ pub(crate) fn join_quantized(tensors: &mut Tensors, declared: &[Declared]) -> Re
     for Declared { param, place, .. } in declared {
         // A parameter may be some of a tensor's columns, as each layer's part of Gemma 4's second table is.
         let whole = place.as_ref().and_then(|it| Some((it.tensor.clone(), *it.shape.last()?)));
-        columns_of.extend(whole.into_iter().chain(super::own_name(&param.name).zip(Some(param.ty.width()))));
+        columns_of.extend(
+            whole.into_iter().chain(super::own_name(&param.name).zip(Some(param.ty.width()))),
+        );
     }
     // A tied model's file may have the table under both names.
     if let Some(&width) = columns_of.get(anetrain_models::EMBEDDING) {

@@ -6,7 +6,9 @@ use std::collections::HashMap;
 
 pub use passes::Buffers;
 
-use crate::{Call, Function, Op, Operand, ParamId, Placement, Program, Skip, Type, Workload};
+use crate::{
+    Call, Function, Op, Operand, ParamId, Placement, Program, Repeats, Skip, Type, Workload,
+};
 
 /// A value that passes between steps: an index into [`Schedule::types`]. The parameters come
 /// first, so a parameter's id is also its value's.
@@ -80,7 +82,7 @@ impl Schedule {
     /// Both passes if the workload trains, and else the forward pass. The program is verified.
     pub fn of(program: &Program, workload: &Workload) -> Self {
         match workload.optimizer {
-            Some(_) => Self::training(program, workload.recompute),
+            Some(_) => Self::training(program, Repeats::all_if(workload.recompute)),
             None => Self::forward(program),
         }
     }
@@ -122,8 +124,8 @@ impl Schedule {
     }
 
     /// The forward pass, and the backward pass as far back as anything trains.
-    pub fn training(program: &Program, recompute: bool) -> Self {
-        let (first, derivatives) = (program.first_trained_call(), program.derivatives(recompute));
+    pub fn training(program: &Program, repeats: Repeats) -> Self {
+        let (first, derivatives) = (program.first_trained_call(), program.derivatives(repeats));
         // A function that the backward pass reaches becomes two: its forward, then its backward.
         let (mut functions, mut forward_of) = (Vec::new(), Vec::new());
         for (index, derivative) in derivatives.iter().enumerate() {

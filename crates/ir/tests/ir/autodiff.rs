@@ -2,7 +2,7 @@
 
 use anetrain_ir::Type::{Activation, Matrix, Vector};
 use anetrain_ir::interpret::run;
-use anetrain_ir::{Derivative, Function, Heads, Op, Operand, Type, differentiate};
+use anetrain_ir::{Derivative, Function, Heads, Op, Operand, Repeats, Type, differentiate};
 
 use crate::{build, noise, rotation};
 
@@ -46,7 +46,7 @@ fn assert_gradients(layer: &Function) {
     for choice in 0..1usize << inputs.len() {
         let trained: Vec<usize> = (1..inputs.len()).filter(|i| choice >> i & 1 == 1).collect();
         let flags: Vec<bool> = (0..inputs.len()).map(|i| i == 0 || trained.contains(&i)).collect();
-        let derivative = differentiate(layer, &flags, choice & 1 == 1);
+        let derivative = differentiate(layer, &flags, Repeats::all_if(choice & 1 == 1));
         assert_eq!(derivative.gradient_of[1..], trained);
         for (input, actual) in [0].iter().chain(&trained).zip(backward(&derivative, &inputs, &dy)) {
             assert_eq!(actual.len(), expected[*input].len());
@@ -122,7 +122,7 @@ fn quantization_passes_its_gradient_straight_through_and_none_to_its_scale() {
     let (mut inputs, dy) = (inputs_of(&layer), noise(20, 0));
     // Fine enough that most values are clamped.
     inputs[1] = vec![1.0 / 512.0];
-    assert_eq!(backward(&differentiate(&layer, &[true; 2], false), &inputs, &dy), [dy]);
+    assert_eq!(backward(&differentiate(&layer, &[true; 2], Repeats::CheapOps), &inputs, &dy), [dy]);
 }
 
 #[test]
@@ -132,14 +132,17 @@ fn only_costly_results_are_saved_and_none_under_recomputation() {
         v[0] + normed.linear(v[2]).swiglu(normed.linear(v[3])).linear(v[4])
     });
     assert_gradients(&layer);
-    let saved =
-        |recompute| differentiate(&layer, &[true; 5], recompute).forward.outputs().len() - 1;
+    let saved = |recompute| {
+        differentiate(&layer, &[true; 5], Repeats::all_if(recompute)).forward.outputs().len() - 1
+    };
     assert_eq!([saved(false), saved(true)], [2, 0]);
 }
 
 #[test]
 fn a_frozen_weight_costs_no_product_for_its_gradient() {
     let layer = build(&[X, SQUARE], |v| v[0].linear(v[1]));
-    let flops = |trainable| differentiate(&layer, &[true, trainable], false).backward.flops(5, 5);
+    let flops = |trainable| {
+        differentiate(&layer, &[true, trainable], Repeats::CheapOps).backward.flops(5, 5)
+    };
     assert_eq!([flops(true), flops(false)], [2 * 160, 160]);
 }

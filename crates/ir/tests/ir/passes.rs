@@ -2,7 +2,7 @@
 
 use anetrain_ir::Type::{Activation, Matrix, Vector};
 use anetrain_ir::interpret::run;
-use anetrain_ir::{Function, Value, differentiate, passes};
+use anetrain_ir::{Function, Repeats, Value, differentiate, passes};
 
 use crate::{build, noise};
 
@@ -19,7 +19,7 @@ fn layer() -> Function {
 }
 
 fn backward() -> Function {
-    differentiate(&layer(), &[true; 6], false).backward
+    differentiate(&layer(), &[true; 6], Repeats::CheapOps).backward
 }
 
 fn inputs_of(function: &Function) -> Vec<Vec<f64>> {
