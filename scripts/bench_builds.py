@@ -1,9 +1,17 @@
-"""Times training steps of this build and of another in turns, and prints a Markdown table."""
+"""Times training steps of this build and of another, and prints a Markdown table.
 
+A shared host's speed drifts by more than two builds differ. So both run at once, and take turns of
+a twentieth of a second: each is stopped for half of the time, which its own clock counts.
+"""
+
+import json
+import signal
+import subprocess
+import time
 from pathlib import Path
-from statistics import median
+from statistics import mean
 
-from benchmarking import bench, parser, print_header, print_row
+from benchmarking import parser, print_header, print_row
 
 LORA = ["--lora-rank", "8"]
 ROWS = [
@@ -14,20 +22,32 @@ ROWS = [
     # Its weights are in bf16, where a preset's are in f32.
     ["HuggingFaceTB/SmolLM2-135M", *LORA],
 ]
+TURN_SECONDS = 0.05
+
+
+def in_turns(programs: list[Path], options: list[object]) -> list[float]:
+    """The mean milliseconds of a step, for each program."""
+    words = ["bench", "train", "--device", "cpu", "--json", *map(str, options)]
+    processes = [subprocess.Popen([it, *words], stdout=subprocess.PIPE) for it in programs]
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
+    while any(process.poll() is None for process in processes):
+        for process in processes:
+            process.send_signal(signal.SIGCONT)
+            time.sleep(TURN_SECONDS)
+            process.send_signal(signal.SIGSTOP)
+    reports = [json.loads(process.communicate()[0]) for process in processes]
+    return [mean(report["step_ms"]) / len(programs) for report in reports]
 
 
 def main() -> None:
-    options = parser(__doc__, rounds=3)
+    options = parser(__doc__, rounds=8)
     options.add_argument("other", type=Path, help="the other binary, such as the last release's")
     args = options.parse_args()
     print_header("A step at 1×256", "This build, ms", "The other, ms", "Speed ratio")
     for row in ROWS:
-        step = ["--model", *row, "--batch", 1, "--seq", 256, "--steps", 2]
-        times: dict[Path, list[float]] = {args.anetrain: [], args.other: []}
-        for _ in range(args.rounds):
-            for program, own in times.items():
-                own += bench(program, "train", args.threads, *step)["step_ms"]
-        ours, theirs = map(median, times.values())
+        step = ["--batch", 1, "--seq", 256, "--steps", args.rounds, "--threads", args.threads]
+        ours, theirs = in_turns([args.anetrain, args.other], ["--model", *row, *step])
         print_row([" ".join(row), f"{ours:,.0f}", f"{theirs:,.0f}", f"**{theirs / ours:.2f}**"])
 
 
