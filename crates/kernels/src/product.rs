@@ -112,8 +112,7 @@ impl Tasks {
             _ if S::COLUMN_MAJOR => ([BLOCK; 2], [S::LANES, RUN]),
             // Wide, as each task converts all of its rows of the left operand.
             (Precision::Bf16(unit), _) if unit != Bf16Unit::None => ([512, 2048], [RUN; 2]),
-            // Several blocks of the weight, so that the next can be fetched beside the work on this one.
-            (Precision::Bf16(_), _) | (_, Weight::Packed(_)) => ([528, 384], [rows, RUN]),
+            (Precision::Bf16(_), _) | (_, Weight::Packed(_)) => ([528, 96], [rows, RUN]),
             // Wide, so that each transposed strip is used often, and low, so that the sums stay cached.
             _ if product.transpose_a => ([48, 1024], [rows, S::LANES]),
             // High, so that a weight comes from memory once, and narrow, so that it then stays cached.
@@ -153,26 +152,35 @@ pub unsafe fn parallel<S: Simd>(
 ) -> f64 {
     let precision = product.precision(precision);
     let tasks = Tasks::of::<S>(product, precision);
-    let [down, across] = tasks.cuts(product, pool.threads());
-    pool.sum(down * across, |task| {
+    let threads = pool.threads();
+    let [down, across] = tasks.cuts(product, threads);
+    let part = |task: usize| {
         let rows = share(product.out.rows, tasks.unit[0], down, task / across);
         let columns = share(product.out.columns, tasks.unit[1], across, task % across);
-        serial::<S>(&product.block::<S>(rows, columns, 0..product.depth()), precision)
+        product.block::<S>(rows, columns, 0..product.depth())
+    };
+    pool.sum(down * across, |task| {
+        let likely_next = Some(task + threads).filter(|&next| next < down * across);
+        serial::<S>(&part(task), precision, likely_next.map(part).as_ref())
     })
 }
 
-/// Likewise on this thread, in exactly this precision.
-pub unsafe fn serial<S: Simd>(product: &Product<Weight>, precision: Precision) -> f64 {
+/// Likewise on this thread, in exactly this precision. It may start to fetch the weight of the `next`.
+pub unsafe fn serial<S: Simd>(
+    product: &Product<Weight>,
+    precision: Precision,
+    next: Option<&Product<Weight>>,
+) -> f64 {
     match (precision, product.b) {
         (Precision::F32, Weight::Floats(b)) => multiply::<S>(&product.with_b(b)),
-        (Precision::F32, Weight::Packed(_)) => staged::multiply::<S>(product, false),
+        (Precision::F32, Weight::Packed(_)) => staged::multiply::<S>(product, false, next),
         #[cfg(target_arch = "x86_64")]
         (Precision::Bf16(unit), _)
             if unit != Bf16Unit::None && S::LAYOUT == crate::bf16::LAYOUT =>
         {
             crate::bf16::multiply(product, unit)
         }
-        (Precision::Bf16(_), _) => staged::multiply::<S>(product, true),
+        (Precision::Bf16(_), _) => staged::multiply::<S>(product, true, next),
     }
 }
 

@@ -9,19 +9,17 @@ use crate::upcoming::Upcoming;
 use crate::{Panels, Weight};
 
 /// Computes `product`, with its operands rounded if it `rounds`. Returns the sum of squares that it asks for, or 0.
-pub(crate) unsafe fn multiply<S: Simd>(product: &Product<Weight>, rounds: bool) -> f64 {
-    let (out, depth) = (product.out, product.depth());
-    // A BLAS is fastest on large squares.
-    let width = if S::COLUMN_MAJOR { BLOCK } else { 96 };
-    let passes = ranges(depth, pass_depth(depth));
-    let parts = ranges(out.columns, width).flat_map(|columns| {
-        passes.clone().map(move |depth| product.block::<S>(0..out.rows, columns.clone(), depth))
-    });
-    let [left, right, _] = scratch_blocks();
-    let (mut parts, mut squares) = (parts.peekable(), 0.0);
+pub(crate) unsafe fn multiply<S: Simd>(
+    product: &Product<Weight>,
+    rounds: bool,
+    next: Option<&Product<Weight>>,
+) -> f64 {
+    let ([left, right, _], out) = (scratch_blocks(), product.out);
+    let after_the_last = next.and_then(|next| parts::<S>(next).next());
+    let (mut parts, mut squares) = (parts::<S>(product).peekable(), 0.0);
     while let Some(part) = parts.next() {
-        let mut upcoming =
-            parts.peek().map_or_else(Upcoming::default, |next| next.b.upcoming::<S>());
+        let following = parts.peek().or(after_the_last.as_ref());
+        let mut upcoming = following.map_or_else(Upcoming::default, |it| it.b.upcoming::<S>());
         let widened = part.b.widened::<S>(right);
         if !rounds {
             squares += multiply_fetching::<S>(&part.with_b(widened), &mut upcoming);
@@ -37,6 +35,16 @@ pub(crate) unsafe fn multiply<S: Simd>(product: &Product<Weight>, rounds: bool) 
         }
     }
     squares
+}
+
+/// The products that each take one block of the weight.
+fn parts<S: Simd>(product: &Product<Weight>) -> impl Iterator<Item = Product<Weight>> {
+    // A BLAS is fastest on large squares.
+    let (out, width) = (product.out, if S::COLUMN_MAJOR { BLOCK } else { 96 });
+    let passes = ranges(product.depth(), pass_depth(product.depth()));
+    ranges(out.columns, width).flat_map(move |columns| {
+        passes.clone().map(move |depth| product.block::<S>(0..out.rows, columns.clone(), depth))
+    })
 }
 
 /// A copy in `room`, where `from` may already lie.

@@ -40,7 +40,11 @@ pub(crate) unsafe fn attend<S: Simd>(
             let [k, v] =
                 [k, v].map(|x| x.block::<S>(rows.clone(), shared * size..(shared + 1) * size));
             let (q, out) = (q.element::<S>(head * size, 0), out.element::<S>(head * size, 0));
+            let count = (end.min((shared + 1) * heads.group()) - head).min(HEADS);
+            let next_keys =
+                (head + count < end).then(|| Panels { data: k.vector::<S>(0, size), ..k });
             let together = Together {
+                next_keys,
                 q,
                 k,
                 v,
@@ -48,7 +52,6 @@ pub(crate) unsafe fn attend<S: Simd>(
                 room: workspace.shifted(worker * room).data,
                 out,
             };
-            let count = (end.min((shared + 1) * heads.group()) - head).min(HEADS);
             match count {
                 1 => together.attend::<S, 1>(),
                 2 => together.attend::<S, 2>(),
@@ -66,6 +69,8 @@ struct Together {
     q: *const f32,
     k: Panels,
     v: Panels,
+    /// Those that this thread reads next, which are only fetched.
+    next_keys: Option<Panels>,
     /// So many keys at the start lie before the window.
     hidden: usize,
     /// Each head's scores, and then a vector of sums for each of its channels.
@@ -165,6 +170,10 @@ impl Together {
                     {
                         if panel + block < panels {
                             prefetch_far(v.vector::<S>(panel + block, channel));
+                        } else if let Some(next) = self.next_keys {
+                            prefetch_far(
+                                next.vector::<S>(panel + block - panels.max(block), channel),
+                            );
                         }
                         for (head, sums) in sums.iter_mut().enumerate() {
                             sums[side] = v

@@ -183,10 +183,13 @@ impl<'a> Chunk<'a> {
     ) {
         let product =
             Product { transpose_b: true, ..Product::new(self.hidden, table, self.logits) };
+        let threads = pool.threads();
+        let part_for =
+            |block| product.block::<S>(0..self.targets.len(), self.ids(block), 0..product.depth());
         pool.run(self.maxima.columns, |block, _| {
-            let part =
-                product.block::<S>(0..self.targets.len(), self.ids(block), 0..product.depth());
-            serial::<S>(&part, product.precision(precision));
+            let likely_next = Some(block + threads).filter(|&next| next < self.maxima.columns);
+            let part = part_for(block);
+            serial::<S>(&part, product.precision(precision), likely_next.map(part_for).as_ref());
             if let Some(cap) = cap {
                 self.cap::<S>(block, cap);
             }

@@ -18,10 +18,10 @@ use crate::{Packed, Panels, Weight};
 use digits::Digits;
 
 /// The panels read side by side. Several streams keep more requests to memory in flight.
-const STREAMS: usize = 4;
+const STREAMS: usize = 8;
 
-/// How far ahead of each stream to fetch, in floats.
-const AHEAD: usize = 512;
+/// How far ahead to fetch, in floats of all the streams together.
+const AHEAD: usize = 2048;
 
 /// Where a product goes: `out = addend + factor · product`. `out` may be `addend`.
 #[derive(Clone, Copy)]
@@ -114,7 +114,7 @@ unsafe fn of_packed<S: Simd>(w: Packed, x: &[f32], digits: Option<Digits>, targe
         (Storage::Float(_), _) => of_halves::<S, false>(w, x, target),
         // A stream has a sum for every digit, and only AVX-512 has the registers for four.
         (Storage::Affine(affine), Some(x)) if S::LANES == 16 => {
-            of_codes::<S, STREAMS>(w, affine, x, target)
+            of_codes::<S, 4>(w, affine, x, target)
         }
         (Storage::Affine(affine), Some(x)) => of_codes::<S, 2>(w, affine, x, target),
         (Storage::Affine(_), None) => return of_widened::<S>(Weight::Packed(w), x, target),
@@ -146,9 +146,9 @@ macro_rules! in_streams {
 
 /// Fetches ahead of a stream, once for each cache line.
 #[inline(always)]
-fn fetch_ahead<S: Simd>(vector: *const f32, index: usize) {
+fn fetch_ahead<S: Simd, const STREAMS: usize>(vector: *const f32, index: usize) {
     if (index * S::LANES).is_multiple_of(LINE) {
-        prefetch(vector.wrapping_add(AHEAD));
+        prefetch(vector.wrapping_add(AHEAD / STREAMS));
     }
 }
 
@@ -163,7 +163,7 @@ unsafe fn of_floats<S: Simd>(w: Panels, x: &[f32], target: Target) {
         let mut sums = [S::zero(); STREAMS];
         for (column, &x) in x.iter().enumerate() {
             for (sum, panel) in sums.iter_mut().zip(panels) {
-                fetch_ahead::<S>(w.vector::<S>(panel, column), column);
+                fetch_ahead::<S, STREAMS>(w.vector::<S>(panel, column), column);
                 *sum = w.load::<S>(panel, column).mul_add(S::splat(x), *sum);
             }
         }
@@ -177,7 +177,7 @@ unsafe fn of_halves<S: Simd, const IS_BF16: bool>(w: Packed, x: &[f32], target: 
         let mut sums = [S::zero(); STREAMS];
         for (word, x) in x.as_chunks::<2>().0.iter().enumerate() {
             for (sum, panel) in sums.iter_mut().zip(panels) {
-                fetch_ahead::<S>(w.vector::<S>(panel, word), word);
+                fetch_ahead::<S, STREAMS>(w.vector::<S>(panel, word), word);
                 let [even, odd] = load_pair::<S>(float, w.vector::<S>(panel, word));
                 *sum = odd.mul_add(S::splat(x[1]), even.mul_add(S::splat(x[0]), *sum));
             }
@@ -215,7 +215,7 @@ unsafe fn of_bytes<S: Simd, const STREAMS: usize, const VNNI: bool, const IN_NIB
             for word in 0..group_words - header {
                 for (sums, panel) in sums.iter_mut().zip(panels) {
                     let codes = w.vector::<S>(panel, first + header + word);
-                    fetch_ahead::<S>(codes, word);
+                    fetch_ahead::<S, STREAMS>(codes, word);
                     let codes = S::load(codes);
                     for (digit, sum) in sums.iter_mut().enumerate() {
                         if IN_NIBBLES {
@@ -235,7 +235,7 @@ unsafe fn of_bytes<S: Simd, const STREAMS: usize, const VNNI: bool, const IN_NIB
                 }
             }
             for ((total, [low, middle, high]), panel) in totals.iter_mut().zip(sums).zip(panels) {
-                fetch_ahead::<S>(w.vector::<S>(panel, first), 0);
+                fetch_ahead::<S, STREAMS>(w.vector::<S>(panel, first), 0);
                 let [scale, bias] = load_pair::<S>(affine.float, w.vector::<S>(panel, first));
                 let base = S::splat(256.0);
                 let steps = high
