@@ -79,7 +79,10 @@ def test_int4_has_less_error_than_mlxs_own_groups_of_32(export, tmp_path):
     ("base", "kind", "dtype"),
     [
         *((base, kind, "int4") for base in ["bf16", "int4", "mlx"] for kind in ["gguf", "mlx"]),
-        *((base, kind, "int8") for base, kind in [("int8", "mlx"), ("int4", "gguf")]),
+        *(
+            (base, kind, "int8")
+            for base, kind in [("int8", "mlx"), ("int4", "gguf"), ("int4", "mlx")]
+        ),
         ("merged before", "mlx", "int4"),
         ("mlx", "mlx", None),
     ],

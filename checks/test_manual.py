@@ -31,7 +31,9 @@ def shortened(line):
     return line
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tutorial.md", "docs/smaller-types.md", "docs/mlx.md"]
+)
 def test_the_commands_of_a_page_run_in_an_empty_folder(anetrain, page, tmp_path):
     """Every `sh` block runs, in order. A command that needs a terminal goes in a `text` block."""
     blocks = [token.content for token in tokens(ROOT / page) if token.info == "sh"]

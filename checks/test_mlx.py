@@ -1,5 +1,6 @@
 """Models and adapters that MLX writes, and our exports as mlx-lm runs them."""
 
+import json
 import shutil
 
 import mlx_oracle
@@ -245,3 +246,59 @@ def test_decoding_follows_pytorch_on_the_dequantised_weights(anetrain, quantize,
     prompt = torch.tensor([list(b"Once")])
     theirs = in_pytorch(model, folder).generate(prompt, max_new_tokens=24, do_sample=False)
     assert ours == theirs[0, 4:].tolist()
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+SLIDING = {"use_sliding_window": True, "sliding_window": 4}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "status", "message"),
+    [
+        ("qwen3", {"rope_scaling": YARN}, 0, None),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, 0, None),
+        ("llama", {"attention_bias": True, "head_dim": 16}, 0, None),
+        ("smollm3", SLIDING | {"no_rope_layer_interval": 2}, 0, None),
+        ("qwen2", SLIDING | {"max_window_layers": 1}, 0, "differ past 4 tokens"),
+        ("llama", {"rope_scaling": YARN | {"attention_factor": 1.5}}, 1, "attention_factor"),
+        ("llama", {"rope_scaling": YARN | {"truncate": False}}, 1, "scaling of RoPE"),
+        ("phi3", {"rope_scaling": YARN}, 1, "scaling of RoPE"),
+        ("qwen3", {"attention_bias": True}, 1, "attention_bias"),
+        ("qwen2", {"head_dim": 16}, 1, "head_dim"),
+    ],
+)
+def test_an_unusual_option_gives_our_loss_in_mlx_or_a_message(
+    export, run, windows, tmp_path, model_type, options, status, message
+):
+    sizes = GROUPED | {"vocab_size": 101, "num_hidden_layers": 2, "num_key_value_heads": 2}
+    rest = {"max_position_embeddings": 32, "initializer_range": 0.2, "model_type": model_type}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | rest | options))
+    said = export("config.json", "out", "--dtype", "f32", status=status)
+    if message:
+        assert message in said
+    else:
+        assert "mlx-lm" not in said
+        theirs = mlx_oracle.loss(mlx_oracle.load(tmp_path / "out"), windows)
+        assert theirs == pytest.approx(run("eval", "out"), rel=2e-5)
+
+
+def test_an_export_has_the_bits_that_were_asked_for_whatever_the_base_has(
+    quantize, export, run, windows, tmp_path
+):
+    quantize(grouped_model("qwen3"), 3)
+    for bits in [4, 8]:
+        export("theirs", "out", "--dtype", f"int{bits}")
+        config = json.loads((tmp_path / "out/config.json").read_text())
+        assert config["quantization"]["bits"] == bits
+    theirs = mlx_oracle.loss(mlx_oracle.load(tmp_path / "out"), windows)
+    assert theirs == pytest.approx(run("eval", "theirs"), rel=3e-3)
+
+
+def test_an_export_does_not_replace_one_for_another_program(export, run, tmp_path):
+    grouped_model("qwen3").save_pretrained(tmp_path / "start")
+    run("train", "start", "--lora-rank", 2, "--steps", 1)
+    for other, options in [("hf", ()), ("peft", ("--adapter",))]:
+        export("run", f"mlx-{other}", *options)
+        export("run", other, kind=other)
+        assert "another format" in export("run", f"mlx-{other}", kind=other, status=1)
+        assert "another format" in export("run", other, *options, status=1)

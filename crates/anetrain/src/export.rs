@@ -189,8 +189,8 @@ fn limits_of(
         ),
         (
             format == Format::Peft && is_quantized,
-            "The adapter was trained on a quantised base, which PEFT does not have. For the model as it \
-             was trained, export as hf.",
+            "The adapter is for a quantised base, which PEFT does not have. For that very model, export \
+             as hf.",
         ),
         (
             format == Format::Llama2c && chats,

@@ -53,23 +53,47 @@ impl StoredModel {
         if [BaseDtype::Auto, self.base_dtype].contains(&dtype) {
             return Ok(self);
         }
+        let mut params = self.architecture.build()?.0.params;
+        params.retain(|param| is_of_base(&param.name));
+        let before = self.roundings(&params);
         let trained_on = std::mem::replace(&mut self.base_dtype, dtype);
-        if self.adapter.is_some() && trained_on.rounds() {
+        let is_changed = self.roundings(&params) != before;
+        if self.adapter.is_some() && is_changed {
+            let then = if trained_on.rounds() {
+                format!("in {trained_on}")
+            } else {
+                "as published".into()
+            };
             self.notices.push(format!(
-                "The adapter was trained on its base in {trained_on}, and is now on it in {dtype}."
+                "The adapter was trained on its base {then}, and is now on it in {dtype}."
             ));
         }
-        let is_left_out = |param: &&Param| {
-            let is_large = matches!(param.ty, Type::Matrix(_, columns) if columns >= 32);
-            is_large && is_of_base(&param.name) && self.kept_type(param).affine().is_none()
-        };
-        let count = self.architecture.build()?.0.params.iter().filter(is_left_out).count();
-        if matches!(dtype, BaseDtype::Int8 | BaseDtype::Int4) && count > 0 {
-            self.notices.push(format!(
-                "{count} matrices are not quantised: {dtype} needs rows of a multiple of 32."
-            ));
+        if matches!(dtype, BaseDtype::Int8 | BaseDtype::Int4) {
+            let is_left_out = |param: &&Param| {
+                let is_large = matches!(param.ty, Type::Matrix(_, columns) if columns >= 32);
+                is_large && self.kept_type(param).affine().is_none()
+            };
+            match params.iter().filter(is_left_out).count() {
+                0 if is_changed
+                    || params.iter().all(|it| self.kept_type(it).affine().is_none()) => {}
+                0 => self.notices.push(format!(
+                    "The model is quantised already, and {dtype} would not make it smaller."
+                )),
+                count => self.notices.push(format!(
+                    "{count} matrices are not quantised: {dtype} needs rows of a multiple of 32."
+                )),
+            }
         }
         Ok(self)
+    }
+
+    /// The type that each parameter's values are rounded to, where that is not their file's.
+    fn roundings(&self, params: &[Param]) -> Vec<Option<Storage>> {
+        let rounding = |param| {
+            Some(self.kept_type(param))
+                .filter(|kept| ![Storage::F32, self.file_type(param)].contains(kept))
+        };
+        params.iter().map(rounding).collect()
     }
 
     /// What was asked for, or what the adapter was trained on.
@@ -89,9 +113,15 @@ impl StoredModel {
 
     /// The type of the base's values for this parameter.
     pub(crate) fn kept_type(&self, param: &Param) -> Storage {
+        if !is_of_base(&param.name) {
+            return Storage::F32;
+        }
+        self.base_dtype.storage(param, self.file_type(param), self.config().width)
+    }
+
+    fn file_type(&self, param: &Param) -> Storage {
         let types = &self.config().file_types;
         let stored = match &self.base {
-            _ if !is_of_base(&param.name) => return Storage::F32,
             Some(base) => base.tensors.get(self.base_name(&param.name)).map(|it| it.exact_type()),
             None if self.assumes_files => {
                 let named = [types.of_matrix(&param.name), Storage::Float(types.float)];
@@ -99,7 +129,7 @@ impl StoredModel {
             }
             None => None,
         };
-        self.base_dtype.storage(param, stored.unwrap_or(Storage::F32), self.config().width)
+        stored.unwrap_or(Storage::F32)
     }
 
     /// Gives `each` the base's values for `param`, which has the base's shape. If no file holds

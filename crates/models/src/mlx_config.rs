@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::{Attention, Config, Error, LayerSpec, Mixer, Result, RopeScaling};
+use crate::{Attention, Config, Error, Features, LayerSpec, Mixer, Result, RopeScaling};
 
 impl Config {
     /// Like [`Config::to_json`]. It refuses a model that mlx-lm would run as another.
@@ -19,13 +19,84 @@ impl Config {
             text.entry(key).or_insert(value);
         }
         text.extend(entries(self.keys_of_family(text)?));
+        self.check_for_mlx(text)?;
+        if let RopeScaling::Yarn { factor, context, .. } = self.rope.scaling {
+            for key in ["rope_scaling", "rope_parameters"] {
+                if let Some(rope) = text.get_mut(key).and_then(Value::as_object_mut) {
+                    rope.entry("factor").or_insert(factor.into());
+                    rope.insert("original_max_position_embeddings".into(), context.into());
+                }
+            }
+        }
         Ok(json)
     }
 
-    /// The sliding window, if mlx-lm would run the model without it.
-    pub fn window_that_mlx_ignores(&self) -> Option<usize> {
-        let is_everywhere = self.attentions().all(|it| it.heads.window.is_some());
-        self.window().filter(|_| is_everywhere && !self.family.has_two_ropes)
+    /// Where mlx-lm's results differ by a sequence's length, as they do for the published model too.
+    pub fn differences_in_mlx(&self) -> Vec<String> {
+        let lists_its_layers = ["mistral", "ministral", "smollm3"]
+            .contains(&self.family.model_type)
+            && self.attentions().any(|it| it.heads.window.is_none());
+        let window = self.window().filter(|_| !lists_its_layers && !self.family.has_two_ropes);
+        let window = window.map(|window| {
+            format!(
+                "mlx-lm slides no window in this model, so its results differ past {window} tokens."
+            )
+        });
+        let long_rope = match &self.rope.scaling {
+            RopeScaling::Long { short, long, context } if short != long => Some(format!(
+                "mlx-lm always takes LongRoPE's long factors, so its results differ within {context} tokens."
+            )),
+            _ => None,
+        };
+        window.into_iter().chain(long_rope).collect()
+    }
+
+    /// Refuses the options that `transformers` has for this family, and mlx-lm does not.
+    fn check_for_mlx(&self, text: &Map<String, Value>) -> Result<()> {
+        let is_one_of = |types: &[&str]| types.contains(&self.family.model_type);
+        let Features { qkv_bias, output_bias, ffn_bias, .. } = self.features;
+        let has_no_biases = is_one_of(&["qwen3", "ministral3", "gemma3_text", "gemma4_text"]);
+        let splits_its_width = is_one_of(&["qwen2", "phi3", "granite", "granitemoehybrid", "lfm2"]);
+        let own_head_size = self.heads.query * self.heads.size != self.width;
+        let has_this_rope = match self.rope.scaling {
+            RopeScaling::None => true,
+            _ if is_one_of(&["lfm2", "granitemoehybrid"]) => false,
+            RopeScaling::Long { .. } => !is_one_of(&["gemma4_text"]),
+            _ if is_one_of(&["phi3"]) => false,
+            RopeScaling::Yarn { rounds, .. } => rounds && !is_one_of(&["gemma4_text"]),
+            _ => true,
+        };
+        let lacking = [
+            (
+                has_no_biases && (qkv_bias || output_bias || ffn_bias),
+                "`attention_bias` in this family",
+            ),
+            (splits_its_width && own_head_size, "a `head_dim` of its own in this family"),
+            (!has_this_rope, "this scaling of RoPE in this family"),
+            (
+                (self.rope_gain_in_mlx(text) - self.rope.gain).abs() > 1e-5,
+                "this `attention_factor` or `mscale` of RoPE",
+            ),
+        ];
+        lacking.into_iter().find(|(holds, _)| *holds).map_or(Ok(()), |(_, what)| Err(lacks(what)))
+    }
+
+    /// It reads no `attention_factor`.
+    fn rope_gain_in_mlx(&self, text: &Map<String, Value>) -> f32 {
+        match self.rope.scaling {
+            RopeScaling::Yarn { factor, .. } => {
+                let gain = |key: &str, default: f64| {
+                    let slope = text.get("rope_parameters").and_then(|rope| rope[key].as_f64());
+                    1.0 + 0.1 * slope.unwrap_or(default) as f32 * factor.max(1.0).ln()
+                };
+                gain("mscale", 1.0) / gain("mscale_all_dim", 0.0)
+            }
+            RopeScaling::Long { context, .. } => {
+                let stretch = (self.context as f32 / context as f32).max(1.0);
+                (1.0 + stretch.ln() / (context as f32).ln()).sqrt()
+            }
+            _ => 1.0,
+        }
     }
 
     fn keys_of_family(&self, text: &Map<String, Value>) -> Result<Value> {
@@ -50,6 +121,9 @@ impl Config {
             }
             ("mistral" | "ministral", _) if self.specs.iter().any(slides) => {
                 json!({ "model_type": "mistral", "layer_types": layer_types(&slides, "sliding_attention") })
+            }
+            ("smollm3", _) if self.specs.iter().any(slides) && !self.specs.iter().all(slides) => {
+                json!({ "layer_types": layer_types(&slides, "sliding_attention") })
             }
             ("ministral", _) => json!({ "model_type": "mistral", "sliding_window": null }),
             ("gemma3_text", _) if self.features.logit_cap.is_some() => {

@@ -14,7 +14,7 @@ const LOOKUP_COPIES: f64 = 9.3;
 const SCATTER_COPIES: f64 = 4.8;
 const SUM_COPIES: f64 = 1.5;
 const UPDATE_COPIES: f64 = 3.4;
-const UNPACK_COPIES: f64 = 1.0;
+const UNPACK_COPIES: f64 = 1.8;
 
 pub fn resolved(module: &Module) -> Graph {
     anetrain_mil::resolve(&module.program).expect("an emitted program is well typed")

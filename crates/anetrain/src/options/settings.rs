@@ -99,10 +99,9 @@ impl Settings {
     pub fn trainee(&self, model: &StoredModel) -> Result<StoredModel> {
         let scales = || model.scales.clone().unwrap_or_else(|| Scales::nominal(model.config()));
         let model = model.clone().for_length(self.seq).with_int8(self.qat.map(|_| scales()));
+        let model = model.with_base_dtype(self.base_dtype)?;
         Ok(match self.lora(&model)? {
-            Some(lora) => model
-                .with_base_dtype(self.base_dtype)?
-                .with_lora(lora.with_tokens(&self.lora_tokens))?,
+            Some(lora) => model.with_lora(lora.with_tokens(&self.lora_tokens))?,
             None => model.merged(),
         })
     }

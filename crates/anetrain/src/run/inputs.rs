@@ -199,9 +199,6 @@ fn read_data(
     (reading.may_grow, reading.tuned_joined) = (true, false);
     reading.train_on_prompts = settings.train_on_prompts;
     let dataset = Dataset::open(data, valid, &reading)?;
-    let mut model = model.fitted_to(&dataset, &settings.data)?;
-    if settings.lora_rank.is_some() {
-        model = model.with_base_dtype(settings.base_dtype)?;
-    }
+    let model = model.fitted_to(&dataset, &settings.data)?.with_base_dtype(settings.base_dtype)?;
     Ok((model, dataset))
 }

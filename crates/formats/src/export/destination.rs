@@ -17,23 +17,46 @@ const VERSION: u32 = 1;
 struct Manifest {
     version: u32,
     entries: BTreeSet<String>,
+    /// MLX's folders have the key files of Hugging Face's and PEFT's.
+    #[serde(default)]
+    mlx: bool,
 }
 
 /// Atomically makes `out` the folder that `fill` fills with an export of `model`. `key_file` is
-/// the file that every export in this format has, and none in another.
+/// the file that every export in this format has.
 pub fn export_folder<E: From<Error> + From<disk::Error>>(
     model: &StoredModel,
     out: &Path,
     key_file: &str,
     fill: impl FnOnce(&Path) -> Result<(), E>,
 ) -> Result<(), E> {
+    replace_folder(model, out, key_file, false, fill)
+}
+
+/// The same for a model or an adapter of mlx-lm.
+pub(super) fn export_mlx_folder(
+    model: &StoredModel,
+    out: &Path,
+    key_file: &str,
+    fill: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    replace_folder(model, out, key_file, true, fill)
+}
+
+fn replace_folder<E: From<Error> + From<disk::Error>>(
+    model: &StoredModel,
+    out: &Path,
+    key_file: &str,
+    mlx: bool,
+    fill: impl FnOnce(&Path) -> Result<(), E>,
+) -> Result<(), E> {
     refuse_sources(model, out)?;
     if out.exists() {
-        check_folder(out, key_file)?;
+        check_folder(out, key_file, mlx)?;
     }
     disk::replace_folder(out, |new| {
         fill(new)?;
-        let manifest = json!({ "version": VERSION, "entries": entries(new)? });
+        let manifest = json!({ "version": VERSION, "entries": entries(new)?, "mlx": mlx });
         Ok(disk::write_json(&new.join(MANIFEST), &manifest)?)
     })
 }
@@ -66,7 +89,7 @@ fn refuse_sources(model: &StoredModel, out: &Path) -> Result<()> {
     Ok(())
 }
 
-fn check_folder(out: &Path, key_file: &str) -> Result<()> {
+fn check_folder(out: &Path, key_file: &str, mlx: bool) -> Result<()> {
     if !out.is_dir() {
         return Err(occupied(out));
     }
@@ -77,7 +100,7 @@ fn check_folder(out: &Path, key_file: &str) -> Result<()> {
     let manifest: Manifest = disk::read_json(&out.join(MANIFEST)).map_err(|_| occupied(out))?;
     let problem = if manifest.version > VERSION {
         format!("an export of version {}, from a newer anetrain", manifest.version)
-    } else if !manifest.entries.contains(key_file) {
+    } else if !manifest.entries.contains(key_file) || manifest.mlx != mlx {
         "an export in another format".into()
     } else if let Some(added) = present.difference(&manifest.entries).next() {
         format!("holds {added:?}, which the earlier export did not write")

@@ -7,8 +7,9 @@ use anetrain_ir::{Affine, Param, Program, Storage, Weights};
 use anetrain_models::{Config, Lora};
 use serde_json::{Map, Value, json};
 
+use super::destination::export_mlx_folder;
 use super::quantize::{TunedTensor, Tuning, quantize_affine};
-use super::{export_folder, refuse_custom_layers};
+use super::refuse_custom_layers;
 use crate::hugging_face::{self, dtype_name};
 use crate::layout::Joined;
 use crate::peft_tables::transposed;
@@ -43,7 +44,14 @@ pub fn mlx(model: &StoredModel, out: &Path, ty: MlxType) -> Result<Vec<String>> 
     let storage_of = |param: &Param| match ty {
         MlxType::AsTheBase => model.kept_type(param),
         MlxType::Float(float) => Storage::Float(float),
-        MlxType::Quantized(dtype) => dtype.storage(param, model.kept_type(param), config.width),
+        MlxType::Quantized(dtype) => {
+            let (kept, wanted) =
+                (model.kept_type(param), dtype.storage(param, Storage::F32, config.width));
+            let bits = |storage: Storage| storage.affine().map(|it| it.bits);
+            // A base that has those bits keeps its own groups, and so its values.
+            let asked = [bits(wanted), Some(if dtype == BaseDtype::Int4 { 4 } else { 8 })];
+            if bits(kept).is_some() && asked.contains(&bits(kept)) { kept } else { wanted }
+        }
     };
     // MLX computes in the type of the scales, so every tensor has that one.
     let float = match ty {
@@ -70,7 +78,7 @@ pub fn mlx(model: &StoredModel, out: &Path, ty: MlxType) -> Result<Vec<String>> 
             .collect();
     let json = with_quantization(config.to_mlx_json(dtype_name(float))?, &planned);
 
-    export_folder(&model, out, hugging_face::CONFIG, |folder| {
+    export_mlx_folder(&model, out, hugging_face::CONFIG, |folder| {
         model.files.write(folder)?;
         disk::write_json(&folder.join(hugging_face::CONFIG), &json)?;
         let entries: Vec<Entry> = planned.iter().flat_map(|it| it.entries(float)).collect();
@@ -79,7 +87,7 @@ pub fn mlx(model: &StoredModel, out: &Path, ty: MlxType) -> Result<Vec<String>> 
         planned
             .iter()
             .try_for_each(|it| it.write(tuning.read(&it.tensor)?, config, float, &mut output))?;
-        Ok::<_, Error>(output.finish()?)
+        Ok(output.finish()?)
     })?;
     let is_left_out = |it: &&Planned| it.affine.is_none() && it.tensor.shape.len() == 2;
     let count = planned.iter().filter(is_left_out).count();
@@ -89,12 +97,7 @@ pub fn mlx(model: &StoredModel, out: &Path, ty: MlxType) -> Result<Vec<String>> 
     let text_only = config
         .outer_type()
         .map(|_| "The folder holds the text model, which is all that mlx-lm runs.".into());
-    let window = config.window_that_mlx_ignores().map(|window| {
-        format!(
-            "mlx-lm slides no window in this model, so its results differ past {window} tokens."
-        )
-    });
-    Ok(left_out.into_iter().chain(text_only).chain(window).collect())
+    Ok(left_out.into_iter().chain(text_only).chain(config.differences_in_mlx()).collect())
 }
 
 impl Planned {
@@ -180,7 +183,7 @@ pub fn mlx_adapter(model: &StoredModel, out: &Path, float: Float) -> Result<Vec<
         return Err(Error::Refused(problem.into()));
     }
     let (program, factors) = (model.program()?, factors(model)?);
-    export_folder(model, out, mlx::adapter::WEIGHTS, |folder| {
+    export_mlx_folder(model, out, mlx::adapter::WEIGHTS, |folder| {
         model.files.write(folder)?;
         let base = model.refer_to_base(folder, out)?;
         disk::write_json(&folder.join(peft::CONFIG), &adapter_json(model, lora, &base, &factors))?;
@@ -251,7 +254,7 @@ fn base_notice(model: &StoredModel, program: &Program) -> Option<String> {
     let dtype = model.base_dtype();
     (dtype.rounds() && program.is_quantized()).then(|| {
         format!(
-            "The adapter was trained on its base in {dtype}. For those very weights, export the base \
+            "The adapter is for its base in {dtype}. For those very weights, export the base \
              with `--format mlx --base-dtype {dtype}`, and give that to mlx-lm as --model."
         )
     })

@@ -53,7 +53,9 @@ fn int4_keeps_the_tables_in_8_bits_and_says_what_it_leaves() {
 /// An adapter names only the type of its base, so every release must quantise to the same words.
 #[test]
 fn quantising_gives_the_words_that_stored_adapters_were_trained_on() {
-    for (dtype, expected) in [(BaseDtype::Int8, 4_114_595_608_705_063_475), (BaseDtype::Int4, 0)] {
+    for (dtype, expected) in
+        [(BaseDtype::Int8, 4_114_595_608_705_063_475), (BaseDtype::Int4, 1_095_488_474_547_366_656)]
+    {
         let model = random().with_base_dtype(dtype).unwrap().frozen();
         let (program, mut words) = (model.program().unwrap(), Vec::new());
         for (id, param) in program.each_param().filter(|(_, param)| param.storage != Storage::F32) {
@@ -85,6 +87,17 @@ fn an_adapter_opens_and_merges_on_the_base_that_it_was_trained_on() {
         assert!(unrounded.notices.last().unwrap().contains("was trained on its base in int4"));
         assert_eq!(values(&unrounded).unwrap()[QUERIES], values(&base).unwrap()[QUERIES]);
     }
+}
+
+#[test]
+fn an_adapter_is_said_to_be_on_another_base_only_if_the_values_change() {
+    let fixture = in_bf16();
+    fixture.save_adapter(fixture.open("half").unwrap());
+    let notices = |dtype| fixture.open("adapter").unwrap().with_base_dtype(dtype).unwrap().notices;
+    assert!(notices(BaseDtype::Bf16).is_empty() && notices(BaseDtype::F32).is_empty());
+    assert!(
+        notices(BaseDtype::Int8)[0].contains("its base as published, and is now on it in int8")
+    );
 }
 
 #[test]

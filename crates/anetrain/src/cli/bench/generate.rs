@@ -64,6 +64,7 @@ struct Report {
 
 pub fn run(args: Args, common: &Common) -> Outcome {
     let model = load_model(&args.model, common)?.with_base_dtype(args.base.base_dtype)?;
+    model.notices().iter().for_each(output::notice);
     let device = args.device.open_to_generate(&model)?;
     let other = args.prefill_device.map(|kind| args.device.open_as(kind)).transpose()?;
     let prefill_device = other.as_ref().unwrap_or(&device);
