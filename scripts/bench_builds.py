@@ -1,7 +1,8 @@
 """Times training steps of this build and of another, and prints a Markdown table.
 
 A shared host's speed drifts by more than two builds differ. So both run at once, and take turns of
-a twentieth of a second: each is stopped for half of the time, which its own clock counts.
+a twentieth of a second: each is stopped for half of the time, which its own clock counts. Each
+row runs twice, so that each build starts first once.
 """
 
 import json
@@ -41,13 +42,15 @@ def in_turns(programs: list[Path], options: list[object]) -> list[float]:
 
 
 def main() -> None:
-    options = parser(__doc__, rounds=8)
+    options = parser(__doc__, rounds=6)
     options.add_argument("other", type=Path, help="the other binary, such as the last release's")
     args = options.parse_args()
     print_header("A step at 1×256", "This build, ms", "The other, ms", "Speed ratio")
     for row in ROWS:
         step = ["--batch", 1, "--seq", 256, "--steps", args.rounds, "--threads", args.threads]
-        ours, theirs = in_turns([args.anetrain, args.other], ["--model", *row, *step])
+        orders = [[args.anetrain, args.other], [args.other, args.anetrain]]
+        first, second = (in_turns(order, ["--model", *row, *step]) for order in orders)
+        ours, theirs = mean([first[0], second[1]]), mean([first[1], second[0]])
         print_row([" ".join(row), f"{ours:,.0f}", f"{theirs:,.0f}", f"**{theirs / ours:.2f}**"])
 
 
