@@ -18,7 +18,6 @@ ROWS = {
     "small-bf16": ("qwen3-0.6b", "--base-dtype bf16 --seq 256 --device cpu"),
     "small-sim": ("qwen3-0.6b", "--base-dtype int4 --seq 256 --device sim:m1"),
     "large": ("qwen3-4b", "--base-dtype int4 --seq 1024 --recompute --device cpu --precision bf16"),
-    "large-sim": ("qwen3-4b", "--base-dtype int4 --seq 1024 --recompute --device sim:m1"),
 }
 
 

@@ -22,40 +22,15 @@ from commands import objects_in, objects_of, parser
 
 INSTRUCT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 FIELDS = ["--prompt-field", "text", "--completion-field", "category"]
+FULL = ["--model", INSTRUCT, "--device", "cpu"]
+LORA = [*FULL, "--lora-rank", "8"]
 CASES = {
-    "full": ["--model", INSTRUCT, "--device", "cpu"],
-    "lora": ["--model", INSTRUCT, "--device", "cpu", "--lora-rank", "8"],
-    "full-bf16": ["--model", INSTRUCT, "--device", "cpu", "--precision", "bf16"],
-    "lora-bf16": [
-        "--model",
-        INSTRUCT,
-        "--device",
-        "cpu",
-        "--lora-rank",
-        "8",
-        "--precision",
-        "bf16",
-    ],
-    "lora-int8": [
-        "--model",
-        INSTRUCT,
-        "--device",
-        "cpu",
-        "--lora-rank",
-        "8",
-        "--base-dtype",
-        "int8",
-    ],
-    "lora-int4": [
-        "--model",
-        INSTRUCT,
-        "--device",
-        "cpu",
-        "--lora-rank",
-        "8",
-        "--base-dtype",
-        "int4",
-    ],
+    "full": FULL,
+    "lora": LORA,
+    "full-bf16": [*FULL, "--precision", "bf16"],
+    "lora-bf16": [*LORA, "--precision", "bf16"],
+    "lora-int8": [*LORA, "--base-dtype", "int8"],
+    "lora-int4": [*LORA, "--base-dtype", "int4"],
     "base-lora": ["--model", BASE, "--device", "cpu", "--lora-rank", "8"],
     "sim-lora": ["--model", INSTRUCT, "--device", "sim", "--lora-rank", "8"],
 }
