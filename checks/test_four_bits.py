@@ -56,8 +56,9 @@ def test_llama_cpp_reads_and_runs_q4_k_m(export, tmp_path):
     )
     command = ["llama-quantize", "--allow-requantize", out, widened, "F32"]
     subprocess.run(command, check=True, capture_output=True)
+    ours = exported_weights(out)
     for name, values in exported_weights(widened).items():
-        assert relative_error(values, exported_weights(out)[name]) < 1e-6
+        assert relative_error(values, ours[name]) < 1e-6
     # With quantised weights, llama.cpp rounds each product's input to 8 bits.
     assert relative_error(*(their_logits(file, TEXT)[1] for file in [out, widened])) < 0.1
 

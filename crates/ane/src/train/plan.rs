@@ -6,7 +6,7 @@ use anetrain_mil::Module;
 use anetrain_mil_eval::scratch_bytes;
 
 use super::buffers::Buffers;
-use super::estimate::{ProgramCost, estimate, price, resolved};
+use super::estimate::{ProgramCost, estimate, resolved};
 use super::rotation::Rotation;
 use super::schedule::EngineSchedule;
 use super::tuning;
@@ -34,8 +34,9 @@ pub fn plan(engine: &Engine, program: &Program, workload: &Workload) -> Result<P
         for (name, module) in modules {
             plan.sources.push((file_name(&name, "mil"), module.program.to_string()));
             let lane = &mut scratch[usize::from(index >= schedule.main.len())];
-            *lane = scratch_bytes(&resolved(&module)).max(*lane);
-            let cost = price(&module, &[model])[0].times((spec.calls * partition.rounds) as f64);
+            let graph = resolved(&module);
+            *lane = scratch_bytes(&graph).max(*lane);
+            let cost = model.price(&graph).times((spec.calls * partition.rounds) as f64);
             costs.push(ProgramCost { name, is_forward: schedule.is_forward(index), cost });
         }
         plan.stages.extend(partition.lowering_texts(&spec));

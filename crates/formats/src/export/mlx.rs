@@ -67,9 +67,7 @@ pub fn mlx(model: &StoredModel, out: &Path, ty: MlxType) -> Result<Vec<String>> 
         let affine = storage_of(program.param(tensor.first_param()))
             .affine()
             .map(|it| Affine { float, ..it });
-        let name = mlx::spelling(config)
-            .spell(&mlx::own_name(&tensor.name).unwrap_or(tensor.name.clone()));
-        Planned { tensor, name, affine }
+        Planned { name: mlx::spell(&tensor.name, config), tensor, affine }
     };
     let planned: Vec<Planned> =
         Joined::with_some_apart(&declared, |name| mlx::own_name(name).is_some())
@@ -209,9 +207,7 @@ fn factors(model: &StoredModel) -> Result<Vec<Joined>> {
         // The halves of a fused linear share their A here, and each has a copy there.
         let is_shared = end == "lora_a" && module.ends_with("shared_mlp.input_linear");
         for part in if is_shared { vec![":gate", ":up"] } else { vec![part] } {
-            let weight = format!("{module}.weight{part}");
-            let weight =
-                mlx::spelling(model.config()).spell(&mlx::own_name(&weight).unwrap_or(weight));
+            let weight = mlx::spell(&format!("{module}.weight{part}"), model.config());
             factors.push(factor.renamed(format!("{}.{end}", weight.trim_end_matches(".weight"))));
         }
     }

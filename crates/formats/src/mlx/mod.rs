@@ -17,10 +17,11 @@ const GRANITE_MODULES: [[&str; 2]; 3] = [
     ["shared_mlp.output_linear.weight", "mlp.down_proj.weight"],
 ];
 
-/// How mlx-lm starts a model's names.
-pub(crate) fn spelling(config: &Config) -> Spelling {
+/// What mlx-lm calls this tensor of the standard model.
+pub(crate) fn spell(name: &str, config: &Config) -> String {
     let is_wrapped = config.outer_type().is_some() || is_qwen3_5(config);
-    if is_wrapped { Spelling::OLDER } else { Spelling::PLAIN }
+    let spelling = if is_wrapped { Spelling::OLDER } else { Spelling::PLAIN };
+    spelling.spell(own_name(name).as_deref().unwrap_or(name))
 }
 
 fn is_qwen3_5(config: &Config) -> bool {

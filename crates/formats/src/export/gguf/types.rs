@@ -43,7 +43,7 @@ impl GgufType {
         }
     }
 
-    /// The type of the tensor that llama.cpp calls `name`. `takes_more_bits` says whether Q4_K_M
+    /// The type of a tensor of this shape. `takes_more_bits` says whether Q4_K_M
     /// gives it six. A row that is no whole number of blocks takes the type that llama.cpp would.
     pub(super) fn of_tensor(self, shape: &[usize], takes_more_bits: bool) -> TensorType {
         // llama.cpp takes vectors and convolutions in f32 only.
