@@ -114,8 +114,11 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
         let (pass, mut caches) = (self.pass(), self.caches.iter());
         let mut recurrences = self.recurrences.borrow_mut();
         let mut recurrences = recurrences.iter_mut();
-        for step in &self.schedule.steps[self.schedule.constant_steps..] {
+        let together = |a: &Step, b: &Step| self.is_one_token() && a.can_multiply_with(b);
+        for steps in self.schedule.steps[self.schedule.constant_steps..].chunk_by(together) {
+            let step = &steps[0];
             match (&step.action, &mut logits) {
+                _ if steps.len() > 1 => pass.multiply_one_token::<S>(steps),
                 (Action::Compute(Kernel::Attention(_)), _) => {
                     let cache = caches.next().expect("a cache for each attention step");
                     self.attend::<S>(step, cache);
@@ -177,12 +180,8 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
     unsafe fn classify<S: Simd>(&self, step: &Step, logits: &mut [f32]) {
         let table = self.pass().weight(step.operands[1]);
         self.copy_token::<S>(step.operands[0], self.tokens.ids.len() - 1, self.hidden.data, 1);
-        matrix_vector::parallel::<S>(
-            &self.model.pool,
-            table,
-            self.hidden.as_slice(),
-            Target::new(self.logits),
-        );
+        let product = [(table, Target::new(self.logits))];
+        matrix_vector::parallel::<S>(&self.model.pool, &product, self.hidden.as_slice());
         logits.copy_from_slice(self.logits.as_slice());
     }
 

@@ -7,8 +7,8 @@ use crate::ops::attention::Attention;
 use crate::ops::delta_rule::{Channels, DeltaRule};
 use crate::ops::elementwise::Elementwise;
 use crate::ops::{conv, elementwise, embedding, norm, one_token, rope};
-use crate::schedule::{Home, Kernel, Orientation, Sizes, Step, Unrolled, ValueId, view};
-use anetrain_kernels::matrix_vector::{self, Target};
+use crate::schedule::{Action, Home, Kernel, Orientation, Sizes, Step, Unrolled, ValueId, view};
+use anetrain_kernels::matrix_vector::{self, MOST_TOGETHER, Target};
 use anetrain_kernels::memory::Memory;
 use anetrain_kernels::product::{self, Product};
 use anetrain_kernels::simd::Simd;
@@ -204,6 +204,26 @@ impl Pass<'_> {
         }
     }
 
+    /// Runs products of one token as one job.
+    ///
+    /// # Safety
+    /// `S` is the model's instruction set, and `steps` is a run of [`Step::can_multiply_with`].
+    pub(crate) unsafe fn multiply_one_token<S: Simd>(&self, steps: &[Step]) {
+        let x = self.one_token_tensor(steps[0].operands[0]);
+        for steps in steps.chunks(MOST_TOGETHER) {
+            let products: [_; MOST_TOGETHER] = std::array::from_fn(|index| {
+                let Step { action, operands, results, .. } = &steps[index.min(steps.len() - 1)];
+                let Action::Compute(Kernel::Product(Orientation { factor, .. })) = *action else {
+                    unreachable!("the steps are products")
+                };
+                let addend = operands.get(2).map(|&id| self.one_token_tensor(id));
+                let out = self.one_token_tensor(results[0]);
+                (self.weight(operands[1]), Target { factor, addend, out })
+            });
+            matrix_vector::parallel::<S>(&self.model.pool, &products[..steps.len()], x.as_slice());
+        }
+    }
+
     /// [`Pass::compute`] for a forward step over one token. Steps with a state are the caller's.
     ///
     /// # Safety
@@ -224,11 +244,7 @@ impl Pass<'_> {
                 let map = if map == Elementwise::AddBias { Elementwise::Add } else { map };
                 elementwise::map::<S>(pool, map, operand(0), operand(step.operands.len() - 1), out);
             }
-            Kernel::Product(Orientation { factor, .. }) => {
-                let addend = step.operands.get(2).map(|&id| self.one_token_tensor(id));
-                let (w, x) = (self.weight(step.operands[1]), operand(0).as_slice());
-                matrix_vector::parallel::<S>(pool, w, x, Target { factor, addend, out });
-            }
+            Kernel::Product(_) => self.multiply_one_token::<S>(std::slice::from_ref(step)),
             Kernel::Norm { epsilon } => one_token::rms_norm(operand(0), operand(1), epsilon, out),
             Kernel::Rope { head_size, inverse } => {
                 one_token::rotate(operand(0), operand(1), (head_size, inverse), out)

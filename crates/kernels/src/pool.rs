@@ -53,6 +53,8 @@ struct Shared {
     unfinished: Alone<AtomicUsize>,
     started: AtomicUsize,
     sleepers: AtomicUsize,
+    /// The workers that have left their core to another program for a while.
+    napping: AtomicUsize,
     panicked: AtomicBool,
     closing: AtomicBool,
 }
@@ -99,7 +101,7 @@ impl Shared {
         let (mut idle, mut turns) = (0, Turns::new());
         while !self.closing.load(Acquire) {
             if self.has_work() {
-                self.drain(worker, || turns.give_way());
+                self.drain(worker, || turns.give_way(&self.napping));
                 idle = 0;
             } else if idle < self.spins + YIELDS {
                 self.pause(&mut idle);
@@ -153,6 +155,12 @@ impl Pool {
 
     pub fn threads(&self) -> usize {
         self.workers.len() + 1
+    }
+
+    /// The threads that could take a task now. Only work whose result does not depend on how it is
+    /// cut may be cut by this.
+    pub fn threads_at_hand(&self) -> usize {
+        self.threads() - self.shared.napping.load(Relaxed)
     }
 
     /// Calls `body(task, worker)` for every task. No two calls at once have the same `worker`.

@@ -152,7 +152,9 @@ pub unsafe fn parallel<S: Simd>(
 ) -> f64 {
     let precision = product.precision(precision);
     let tasks = Tasks::of::<S>(product, precision);
-    let threads = pool.threads();
+    // A thread that takes two tasks in bf16 converts the left operand twice. Only the order of a sum of
+    // squares depends on the cuts.
+    let threads = if product.measure { pool.threads() } else { pool.threads_at_hand() };
     let [down, across] = tasks.cuts(product, threads);
     let part = |task: usize| {
         let rows = share(product.out.rows, tasks.unit[0], down, task / across);
@@ -160,7 +162,9 @@ pub unsafe fn parallel<S: Simd>(
         product.block::<S>(rows, columns, 0..product.depth())
     };
     pool.sum(down * across, |task| {
-        let likely_next = Some(task + threads).filter(|&next| next < down * across);
+        let fetches =
+            |&next: &usize| next < down * across && matches!(product.b, Weight::Packed(_));
+        let likely_next = Some(task + threads).filter(fetches);
         serial::<S>(&part(task), precision, likely_next.map(part).as_ref())
     })
 }

@@ -41,7 +41,7 @@ pub(crate) unsafe fn multiply<S: Simd>(
 fn parts<S: Simd>(product: &Product<Weight>) -> impl Iterator<Item = Product<Weight>> {
     // A BLAS is fastest on large squares.
     let (out, width) = (product.out, if S::COLUMN_MAJOR { BLOCK } else { 96 });
-    let passes = ranges(product.depth(), pass_depth(product.depth()));
+    let passes = ranges(product.depth(), pass_depth::<S>(product.depth()));
     ranges(out.columns, width).flat_map(move |columns| {
         passes.clone().map(move |depth| product.block::<S>(0..out.rows, columns.clone(), depth))
     })

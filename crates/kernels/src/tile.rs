@@ -21,8 +21,10 @@ const DEPTH: usize = 256;
 const LINES_A_TILE: usize = 12;
 
 /// The depth of each pass but the last. It does not depend on how a weight is kept, so nor do the bits.
-pub(crate) fn pass_depth(depth: usize) -> usize {
-    depth.div_ceil(depth.div_ceil(DEPTH)).next_multiple_of(RUN)
+pub(crate) fn pass_depth<S: Simd>(depth: usize) -> usize {
+    // With 16 lanes, the full depth would take all of a 48 KiB cache.
+    let most = if S::LANES == 16 { 3 * DEPTH / 4 } else { DEPTH };
+    depth.div_ceil(depth.div_ceil(most)).next_multiple_of(RUN)
 }
 
 /// Computes `product`, and fetches what is `upcoming`. Returns the sum of squares that it asks for, or 0.
@@ -34,7 +36,7 @@ pub(crate) unsafe fn multiply<S: Simd>(product: &Product, upcoming: &mut Upcomin
     let turned = turned.as_mut_ptr().cast::<f32>();
 
     let (depth, out) = (product.depth(), product.out);
-    let pass = pass_depth(depth);
+    let pass = pass_depth::<S>(depth);
     let mut squares = 0.0;
     for start in (0..depth).step_by(pass) {
         let mut row = 0;

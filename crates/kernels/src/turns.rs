@@ -5,6 +5,8 @@
 //! somebody keeps taking it, the worker goes on to sleep for over half of the time. The system then
 //! owes it time, and lets it finish each turn. Meanwhile the other threads take its tasks.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -47,15 +49,17 @@ impl Turns {
         self.began = Instant::now();
     }
 
-    /// Gives way if the turn is over. The worker must hold no task.
-    pub(crate) fn give_way(&mut self) {
+    /// Gives way if the turn is over. The worker must hold no task. `napping` counts it while it sleeps.
+    pub(crate) fn give_way(&mut self, napping: &AtomicUsize) {
         let now = Instant::now();
         if now - self.began < TURN {
             return;
         }
         if self.sharing.naps_left > 0 {
             self.sharing.naps_left -= 1;
+            napping.fetch_add(1, Relaxed);
             thread::sleep(NAP);
+            napping.fetch_sub(1, Relaxed);
         } else {
             thread::yield_now();
             self.sharing = self.sharing.after_offer(now.elapsed() > TAKEN);

@@ -80,6 +80,16 @@ pub(crate) struct Step {
     pub(crate) workspace: usize,
 }
 
+impl Step {
+    /// Whether both are products of one activation with no addend, and so can run at the same time.
+    pub(crate) fn can_multiply_with(&self, next: &Self) -> bool {
+        let is_plain = |step: &Self| {
+            matches!(step.action, Action::Compute(Kernel::Product(_))) && step.operands.len() == 2
+        };
+        is_plain(self) && is_plain(next) && self.operands[0] == next.operands[0]
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Home {
     Weight(ParamId),

@@ -53,57 +53,71 @@ impl Target {
 
 /// How a weight's panels are shared out. Each task has an equal part of its own, and the last few
 /// go to whichever is done first. A row's sum does not depend on the part that it is in.
-#[derive(Clone, Copy)]
-struct Parts {
+struct Shares {
     tasks: usize,
     panels: usize,
     own: usize,
+    unclaimed: AtomicUsize,
 }
 
-impl Parts {
-    fn of<S: Simd>(pool: &Pool, w: Weight) -> Self {
-        let [rows, columns] = w.shape();
-        let panels = rows.div_ceil(S::LANES);
-        let tasks = pool
-            .tasks_for(panels.div_ceil(STREAMS), STREAMS * S::LANES * columns)
-            .min(pool.threads());
-        Self { tasks, panels, own: (panels * 3 / 4 / tasks).next_multiple_of(STREAMS) }
+impl Shares {
+    fn new(panels: usize, tasks: usize) -> Self {
+        let own = (panels * 7 / 8 / tasks).next_multiple_of(STREAMS);
+        Self { tasks, panels, own, unclaimed: AtomicUsize::new(tasks * own) }
     }
 
-    fn own(self, task: usize) -> Range<usize> {
-        self.panels.min(task * self.own)..self.panels.min((task + 1) * self.own)
+    fn own(&self, task: usize) -> Option<Range<usize>> {
+        let own = task * self.own..self.panels.min((task + 1) * self.own);
+        (!own.is_empty()).then_some(own)
     }
 
     /// The next of the last few, which get smaller so that the tasks end together.
-    fn take(self, next: &AtomicUsize) -> Option<Range<usize>> {
+    fn take(&self) -> Option<Range<usize>> {
         let end = |first: usize| {
             first + (self.panels - first).div_ceil(self.tasks).next_multiple_of(STREAMS)
         };
-        let first = next
-            .fetch_update(Relaxed, Relaxed, |first| (first < self.panels).then(|| end(first)))
-            .ok()?;
+        let claim = |first| (first < self.panels).then(|| end(first));
+        let first = self.unclaimed.fetch_update(Relaxed, Relaxed, claim).ok()?;
         Some(first..self.panels.min(end(first)))
     }
 }
 
-/// Writes `w · x`. A weight with token rows takes no addend.
-pub unsafe fn parallel<S: Simd>(pool: &Pool, w: Weight, x: &[f32], target: Target) {
-    let parts = Parts::of::<S>(pool, w);
-    let unclaimed = AtomicUsize::new(parts.tasks * parts.own);
-    pool.run(parts.tasks, |task, _| {
+/// The most products that go together.
+pub const MOST_TOGETHER: usize = 4;
+
+/// Writes `w · x` for each of a few weights. They are one job, so threads wait for each other once.
+/// A weight with token rows takes no addend.
+pub unsafe fn parallel<S: Simd>(pool: &Pool, products: &[(Weight, Target)], x: &[f32]) {
+    let rows = products.iter().map(|(w, _)| w.shape()[0]).sum::<usize>();
+    let tasks = pool.tasks_for(rows.div_ceil(STREAMS * S::LANES), STREAMS * S::LANES * x.len());
+    let tasks = tasks.min(pool.threads_at_hand());
+    let shares: [_; MOST_TOGETHER] = std::array::from_fn(|index| {
+        let rows = products.get(index).map_or(0, |(w, _)| w.shape()[0]);
+        Shares::new(rows.div_ceil(S::LANES), tasks)
+    });
+    pool.run(tasks, |task, _| {
         // Each task makes its own digits, which is faster than fetching them from another core.
-        let digits = match w {
-            Weight::Packed(w) => w.storage.affine().and_then(|affine| Digits::of::<S>(x, affine)),
-            Weight::Floats(_) => None,
-        };
-        let own = Some(parts.own(task)).filter(|own| !own.is_empty());
-        for panels in own.into_iter().chain(std::iter::from_fn(|| parts.take(&unclaimed))) {
+        let mut last: Option<(Affine, Option<Digits>)> = None;
+        let mut multiply = |(w, target): (Weight, Target), panels: Range<usize>| {
             let rows = panels.start * S::LANES..w.shape()[0].min(panels.end * S::LANES);
             let target = target.rows::<S>(rows.clone());
             match w.part::<S>(rows, 0..x.len()) {
                 Weight::Floats(w) => of_floats::<S>(w, x, target),
-                Weight::Packed(w) => of_packed::<S>(w, x, digits, target),
+                Weight::Packed(w) => {
+                    let digits = w.storage.affine().and_then(|affine| {
+                        let kept = last.filter(|&(of, _)| of == affine);
+                        last.insert(kept.unwrap_or_else(|| (affine, Digits::of::<S>(x, affine)))).1
+                    });
+                    of_packed::<S>(w, x, digits, target)
+                }
             }
+        };
+        let all = || products.iter().copied().zip(&shares);
+        for (product, shares) in all() {
+            shares.own(task).into_iter().for_each(|panels| multiply(product, panels));
+        }
+        for (product, shares) in all() {
+            std::iter::from_fn(|| shares.take()).for_each(|panels| multiply(product, panels));
         }
     });
 }

@@ -229,7 +229,8 @@ fn a_packed_weight_gives_its_rows_and_its_product_with_a_vector() {
                 let zeros = Plain::new([96, 1], |_, _| 0.0);
                 let (_out, out) = zeros.panels::<S>();
                 let apply = |x: &[f32]| {
-                    matrix_vector::parallel::<S>(&pool, packed, x, Target { factor: 2.0, ..Target::new(out) });
+                    let target = Target { factor: 2.0, ..Target::new(out) };
+                    matrix_vector::parallel::<S>(&pool, &[(packed, target)], x);
                     out.as_slice().to_vec()
                 };
                 // The results reach 200, and the 18 bits of an element for 8-bit codes allow this.
