@@ -21,6 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, u8, &[u8])| {
         fetch: None,
         text_field: None,
         train_on_prompts: false,
+        feedback: Default::default(),
     };
     let rows =
         Dataset::open(file.path(), None, &options).and_then(|data| data.all_rows(seq.into()));

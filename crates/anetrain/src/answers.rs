@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use anetrain_data::{DataOptions, Question, Questions};
+use anetrain_data::{DataOptions, Feedback, Question, Questions};
 use anetrain_text::Chat;
 
 use crate::generate::{Finish, GenerateOptions, Generation, check_room};
@@ -134,7 +134,10 @@ impl Model {
         let mut greedy = AnswerOptions::default();
         (greedy.data, greedy.text_field) = (options.data.clone(), options.text_field.clone());
         greedy.generate.temperature = 0.0;
-        let purpose = Purpose::Compare { max_tokens: options.max_tokens };
+        let purpose = Purpose::Compare {
+            max_tokens: options.max_tokens,
+            feedback: options.objective.unwrap_or_default().feedback(),
+        };
         let (mut matches, mut total) = (Matches::default(), 0);
         ask(self, device, data, &greedy, purpose, &mut |event| match event {
             Answering::Start { rows, notices, .. } => {
@@ -163,6 +166,7 @@ enum Purpose {
     /// Each row needs an answer of its own, and by default those decide how long the model's get.
     Compare {
         max_tokens: Option<usize>,
+        feedback: Feedback,
     },
 }
 
@@ -175,12 +179,15 @@ fn ask(
     observer: &mut dyn FnMut(Answering),
 ) -> Result<()> {
     let model = model.clone().with_template(&options.data)?;
-    let reading = model.reading(&options.data, options.text_field.as_deref());
+    let mut reading = model.reading(&options.data, options.text_field.as_deref());
+    if let Purpose::Compare { feedback, .. } = purpose {
+        reading.feedback = feedback;
+    }
     let questions = Questions::open(data, &reading, purpose != Purpose::Answer)?;
     let chat = questions.chat_tokenizer().map(Chat::new).transpose()?;
     let (longest_prompt, longest_answer) = (questions.longest.ids.len(), questions.answer_tokens);
     let mut options = options.generate.clone();
-    if let Purpose::Compare { max_tokens } = purpose {
+    if let Purpose::Compare { max_tokens, .. } = purpose {
         let reasoning = if chat.as_ref().is_some_and(Chat::reasons) { REASONING_TOKENS } else { 0 };
         options.max_tokens = max_tokens.unwrap_or(2 * longest_answer + SLACK_TOKENS + reasoning);
     }

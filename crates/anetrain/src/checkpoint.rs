@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom};
 
 use anetrain_events::End;
-use anetrain_ir::Slot;
+use anetrain_ir::{Optimizer, Slot};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -72,6 +72,9 @@ pub struct Header {
     device_state_bytes: u64,
     /// The names of the optimizer's tensors, which follow each weight in this order.
     optimizer_state: Vec<String>,
+    /// The same for each parameter that has other tensors, as those that Muon leaves to AdamW do.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    other_state: BTreeMap<String, Vec<String>>,
     /// The name and length of each trained parameter, in the order of the file.
     parameters: Vec<(String, u64)>,
 }
@@ -82,20 +85,32 @@ impl Header {
         let optimizer = session.settings.device_optimizer();
         let trained = session.program.params.iter().filter(|param| param.trainable);
         let parameters = trained.map(|param| (param.name.clone(), param.elements() as u64));
+        let names = |optimizer: Optimizer| {
+            optimizer.state_names().iter().map(|&name| name.into()).collect()
+        };
+        let other_state = session.program.each_param().filter_map(|(id, param)| {
+            let own = session.program.optimizer_of(id, optimizer);
+            (param.trainable && own != optimizer).then(|| (param.name.clone(), names(own)))
+        });
         Self {
             progress,
             device: device.into(),
             threads,
             device_state_bytes: 0,
-            optimizer_state: optimizer.state_names().iter().map(|&name| name.into()).collect(),
+            optimizer_state: names(optimizer),
+            other_state: other_state.collect(),
             parameters: parameters.collect(),
         }
     }
 
+    fn state_of(&self, parameter: &str) -> &[String] {
+        self.other_state.get(parameter).unwrap_or(&self.optimizer_state)
+    }
+
     /// `None` on overflow.
     fn body_bytes(&self) -> Option<u64> {
-        let per_element = 4 * (1 + self.optimizer_state.len() as u64);
-        self.parameters.iter().try_fold(self.device_state_bytes, |sum, (_, elements)| {
+        self.parameters.iter().try_fold(self.device_state_bytes, |sum, (name, elements)| {
+            let per_element = 4 * (1 + self.state_of(name).len() as u64);
             sum.checked_add(elements.checked_mul(per_element)?)
         })
     }
@@ -115,16 +130,17 @@ impl Header {
         if let Some((_, extra)) = trained().find(|(_, param)| !is_stored(&param.name)) {
             return Err(misfit(&extra.name));
         }
-        if self.optimizer_state != optimizer.state_names() {
-            return Err(misfit("the optimizer's state"));
-        }
         let mut slots = Vec::new();
         for (name, elements) in &self.parameters {
             let (id, _) = trained()
                 .find(|(_, param)| param.name == *name && param.elements() as u64 == *elements)
                 .ok_or_else(|| misfit(name))?;
+            let state = program.optimizer_of(id, optimizer).state_names();
+            if self.state_of(name) != state {
+                return Err(misfit("the optimizer's state"));
+            }
             slots.push(Slot::Weight(id));
-            slots.extend(optimizer.state_names().iter().map(|name| Slot::State(id, name)));
+            slots.extend(state.iter().map(|name| Slot::State(id, name)));
         }
         Ok(slots)
     }

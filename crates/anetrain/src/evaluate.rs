@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use anetrain_data::{DataOptions, Dataset, ReadOptions, Rows};
-use anetrain_ir::{Executable, Workload};
+use anetrain_data::{DataOptions, Dataset, Feedback, ReadOptions};
+use anetrain_events::Metrics;
+use anetrain_ir::Workload;
 use anetrain_models::Scales;
 
 use crate::int8::{Calibration, quantized};
+use crate::objective::{Measured, Work, preferences};
 use crate::options::{check_shape, default_batch, default_seq, positive};
 use crate::session::check_finite;
-use crate::{Device, Model, Quantization, Ranks, Result, memory};
+use crate::{Device, Error, Model, Objective, Quantization, Ranks, Result, memory};
 
 /// How to score data. Start from `EvalOptions::default()`.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -35,6 +37,10 @@ pub struct EvalOptions {
     /// Score prompts and users' turns too, not only answers.
     #[arg(long, help_heading = "Data")]
     pub train_on_prompts: bool,
+    /// dpo or orpo reads pairs, and kto labelled answers. The loss is then that of the good answers, and
+    /// the answers are ranked by their tokens' mean log-probability [default: sft].
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
+    pub objective: Option<Objective>,
     /// int8: round the linears' weights and activations, as the int8 Core ML export does.
     #[arg(long, value_name = "TYPE")]
     pub quantize: Option<Quantization>,
@@ -52,6 +58,9 @@ pub struct Score {
     pub loss: f64,
     /// How many tokens were scored.
     pub tokens: u64,
+    /// For preference data, how the model ranks the answers. Each one's reward is the mean
+    /// log-probability of its tokens.
+    pub metrics: Metrics,
     /// Which split they are, unless they are all of one file.
     pub split: Option<String>,
     /// What the user should know, such as skipped examples or a device's fallback.
@@ -92,10 +101,12 @@ impl Model {
         let reader = self.clone().with_template(&options.data)?;
         let mut reading = reader.reading(&options.data, options.text_field.as_deref());
         reading.train_on_prompts = options.train_on_prompts;
+        reading.feedback = options.objective.unwrap_or_default().feedback();
         let dataset = Dataset::open_split(data, &reading)?;
         let seq = options.seq.unwrap_or_else(|| default_seq(&model, Some(&dataset)));
         model = model.for_length(seq);
         let (rows, warnings) = dataset.all_rows(seq)?;
+        let seq = rows.row_tokens();
         let batch = options.batch.unwrap_or(default_batch(seq)).min(rows.len());
         check_shape(batch, seq)?;
 
@@ -109,7 +120,13 @@ impl Model {
         if options.quantize.is_some() {
             let mut unsplit = options.data.clone();
             unsplit.split = None;
-            let read = |path| Dataset::open(path, None, &ReadOptions { data: &unsplit, ..reading });
+            let read = |path| {
+                Dataset::open(
+                    path,
+                    None,
+                    &ReadOptions { data: &unsplit, feedback: Feedback::None, ..reading },
+                )
+            };
             let other = options.calibration.as_deref().map(read).transpose()?;
             model.scales.take_if(|_| other.is_some());
             let (rounded, text) = quantized(model, || match &other {
@@ -120,35 +137,19 @@ impl Model {
         }
         let program = model.program()?;
         let mut executable = device.load(&program, &workload, &model.weights(&program))?;
-        let (loss, tokens) =
-            score(&rows, batch, 0, &mut *executable, &mut Ranks::alone(), progress)?;
+        let work = Work::held_out(&rows, batch, 0, &Ranks::alone());
+        let Measured { loss, tokens, metrics } = match rows.feedback() {
+            Feedback::None => work.mean_loss(&mut *executable, &mut Ranks::alone(), progress)?,
+            Feedback::Pairs | Feedback::Labels => {
+                preferences::rank(&work, &mut *executable, progress)?
+            }
+        };
+        if tokens == 0 {
+            return Err(Error::data("the data has no good answer to score"));
+        }
         check_finite("loss", loss, 0)?;
         let notices =
             [dataset.warnings(), &warnings, report.as_slice(), &executable.take_notices()].concat();
-        Ok(Score { loss, tokens, split: dataset.split_name, notices })
+        Ok(Score { loss, tokens, metrics, split: dataset.split_name, notices })
     }
-}
-
-/// The mean loss and the tokens of at most `limit` evenly spaced micro-batches; 0 is no limit.
-pub(crate) fn score(
-    rows: &Rows,
-    batch: usize,
-    limit: usize,
-    executable: &mut dyn Executable,
-    ranks: &mut Ranks,
-    progress: &mut dyn FnMut(usize, usize),
-) -> Result<(f64, u64)> {
-    let all = rows.steps_per_epoch(batch);
-    let count = if limit == 0 { all } else { all.min(limit as u64) };
-    let (mut loss, mut tokens) = (0.0, 0);
-    for index in ranks.share(count as usize) {
-        let spaced = u128::from(all) * index as u128 / u128::from(count);
-        let micro_batch = rows.micro_batch(spaced as u64, 1, 0, batch)?;
-        loss += executable.evaluate(&micro_batch)?;
-        tokens += micro_batch.trained_tokens();
-        progress(index + 1, count as usize);
-    }
-    let mut sums = [loss, tokens as f64];
-    ranks.sum(&mut sums)?;
-    Ok((sums[0] / sums[1], sums[1] as u64))
 }

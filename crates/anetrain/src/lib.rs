@@ -41,6 +41,7 @@ mod layer;
 mod memory;
 pub mod mil;
 mod model;
+mod objective;
 mod options;
 mod plan;
 mod ranks;
@@ -61,6 +62,7 @@ pub use export::{Dtype, ExportOptions, Format};
 pub use generate::{Conversation, Finish, GenerateOptions, Generation, Generator};
 pub use layer::{Init, Layer, Tensor};
 pub use model::{LoadOptions, Model};
+pub use objective::Objective;
 pub use options::{Optimizer, Quantization, Schedule, TrainOptions};
 pub use plan::Plan;
 pub use ranks::Ranks;
@@ -71,7 +73,7 @@ pub use tokenize::{Example, TokenizeOptions, Tokenized};
 /// What a run reports as it goes. `events.jsonl` and `--json` hold the same events as JSON.
 pub mod events {
     pub use anetrain_events::{
-        Checkpoint, DataSummary, End, Evaluation, Event, Notice, Outcome, Placement, Power, Sample,
-        Start, Step,
+        Checkpoint, DataSummary, End, Evaluation, Event, Metrics, Notice, Outcome, Placement,
+        Power, Sample, Scoring, Start, Step,
     };
 }

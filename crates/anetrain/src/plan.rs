@@ -54,7 +54,7 @@ impl Model {
             memory::check_training(&*device.inner, &model, &settings, 1, options.memory_limit);
         Ok(Plan {
             batch: settings.batch,
-            seq: settings.seq,
+            seq: settings.row_tokens(),
             placement: plan.placement.into_iter().map(placement_event).collect(),
             memory: plan.memory,
             host_activation_bytes: plan.host_activation_bytes,

@@ -98,6 +98,14 @@ impl Ranks {
         Ok(self.world.as_ref().map_or(Ok(vec![mine.into()]), |world| world.gather(mine))?)
     }
 
+    /// The bytes of each rank, in order.
+    pub(crate) fn gather_bytes(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(self
+            .world
+            .as_ref()
+            .map_or_else(|| Ok(vec![mine.into()]), |world| world.gather_bytes(mine))?)
+    }
+
     /// Fails on every rank, naming the first fact that is not the same on all.
     pub(crate) fn agree(&mut self, facts: &[(String, String)]) -> Result<()> {
         Ok(self.world.as_ref().map_or(Ok(()), |world| world.agree(facts))?)

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anetrain_data::{Corpus, DataOptions, Dataset};
+use anetrain_data::{Corpus, DataOptions, Dataset, Feedback};
 use anetrain_text::{Detokenizer, Tokenizer};
 
-use crate::{Error, Model, Result};
+use crate::{Error, Model, Objective, Result};
 
 /// How to tokenize data. Start from `TokenizeOptions::default()`.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -28,6 +28,9 @@ pub struct TokenizeOptions {
     /// Train on prompts and users' turns too, not only on answers.
     #[arg(long, help_heading = "Data")]
     pub train_on_prompts: bool,
+    /// Read the data as this objective does. Each side of a pair is then an example [default: sft].
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
+    pub objective: Option<Objective>,
 }
 
 /// The tokens of some data, from [`Model::tokenize`]. Those of large data stay on disk.
@@ -45,6 +48,8 @@ pub struct Example<'a> {
     pub split: &'a str,
     /// Its place in that split, from 1.
     pub number: usize,
+    /// In preference data, whether it is the better of a pair or is labelled as good.
+    pub is_good: Option<bool>,
     corpus: &'a Corpus,
     at: Range<u64>,
     tokenizer: Option<&'a Tokenizer>,
@@ -54,14 +59,20 @@ impl Model {
     /// Reads and tokenizes the file, folder or data set `data`.
     pub fn tokenize(&self, data: impl AsRef<Path>, options: &TokenizeOptions) -> Result<Tokenized> {
         let data = data.as_ref();
+        let feedback = options.objective.unwrap_or_default().feedback();
         if let Some(out) = &options.out {
+            if feedback != Feedback::None {
+                return Err(Error::options(
+                    "a token file cannot hold preferences; leave out --out",
+                ));
+            }
             anetrain_data::check_replaceable(out)?;
             anetrain_data::check_outside(data, out)?;
         }
         let model = self.clone().with_template(&options.data)?;
         let mut reading = model.reading(&options.data, options.text_field.as_deref());
         (reading.may_grow, reading.tuned_joined) = (true, false);
-        reading.train_on_prompts = options.train_on_prompts;
+        (reading.train_on_prompts, reading.feedback) = (options.train_on_prompts, feedback);
         let dataset = match (&options.data.split, options.valid.as_deref()) {
             (Some(_), Some(_)) => return Err(Error::options("give --split or --valid, not both")),
             (Some(_), None) => Dataset::open_split(data, &reading)?,
@@ -99,8 +110,12 @@ impl Tokenized {
         let splits = [self.dataset.split_name.as_deref().unwrap_or("train"), "valid"];
         let tokenizer = self.tokenizer.as_ref();
         splits.into_iter().zip(self.dataset.corpora()).flat_map(move |(split, corpus)| {
-            let example = move |(number, at)| Example { split, number, corpus, at, tokenizer };
-            (1..).zip(corpus.examples()).map(example)
+            let feedback = corpus.feedback();
+            corpus.sequences().enumerate().map(move |(index, (at, is_good))| {
+                let (number, is_good) = (1 + index / feedback.sequences(), Some(is_good));
+                let is_good = is_good.filter(|_| feedback != Feedback::None);
+                Example { split, number, is_good, corpus, at, tokenizer }
+            })
         })
     }
 }

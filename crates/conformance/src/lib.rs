@@ -14,6 +14,7 @@ mod family_cases;
 mod layers;
 mod lending;
 mod llama;
+mod objectives;
 mod optimizer;
 mod passes;
 mod random;

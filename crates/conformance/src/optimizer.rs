@@ -7,9 +7,12 @@ use crate::compare::{
     Outcome, ensure, on_both, read_trained, scalars_agree, slots_agree, trained, trained_agree,
     within,
 };
+use crate::family_cases::hybrid;
 use crate::random::{generator, uniform};
 use crate::suite::Check;
 use crate::{ADAMW, Case, F32_TOLERANCE, Llama, Suite, random_weights, read_slot, relative_error};
+
+const MUON: Optimizer = Optimizer::Muon { momentum: 0.9, betas: [0.8, 0.95], epsilon: 0.02 };
 
 /// A model with matrices, which decay, and vectors, which do not.
 pub(crate) fn model() -> Case {
@@ -30,11 +33,14 @@ pub(crate) fn kept_slots(id: ParamId) -> impl Iterator<Item = Slot> {
 }
 
 impl Suite<'_> {
-    /// SGD and AdamW, from given gradients and from the device's own, and reads and writes of slots.
+    /// Each optimizer, from given gradients and from the device's own, and reads and writes of slots.
     pub fn optimizer(&self) {
         let checks: &[(&str, Check<'_>)] = &[
-            ("sgd_formula", |suite| suite.follows_formula(Optimizer::Sgd)),
-            ("adamw_formula", |suite| suite.follows_formula(ADAMW)),
+            ("sgd_formula", |suite| suite.follows_formula(model(), Optimizer::Sgd)),
+            ("adamw_formula", |suite| suite.follows_formula(model(), ADAMW)),
+            ("muon_formula", |suite| suite.follows_formula(model(), MUON)),
+            ("muon_formula_with_taps", |suite| suite.follows_formula(hybrid(), MUON)),
+            ("muon_formula_with_token_rows", |suite| suite.follows_formula(token_rows(true), MUON)),
             ("sgd_training", |suite| suite.trains(&model(), Optimizer::Sgd)),
             ("adamw_training", |suite| suite.trains(&model(), ADAMW)),
             ("adapter_training", |suite| suite.trains(&adapted(), ADAMW)),
@@ -49,8 +55,8 @@ impl Suite<'_> {
 
     /// Every device keeps the state of a trained parameter in f32, so given the same gradients it
     /// is held to f32's tolerance.
-    fn follows_formula(&self, optimizer: Optimizer) -> Outcome {
-        let (case, mut rng) = (model(), generator(7));
+    fn follows_formula(&self, case: Case, optimizer: Optimizer) -> Outcome {
+        let mut rng = generator(7);
         let mut both = self.load_both(&case, &case.workload(Some(optimizer)))?;
         for step in 1..=3 {
             for id in trained(&case.program) {
@@ -62,8 +68,14 @@ impl Suite<'_> {
             on_both(&mut both, |it| it.update(&update(step)))?;
         }
         changes_agree(&case, &both, F32_TOLERANCE)?;
-        for name in optimizer.state_names() {
-            slots_agree(name, &case.program, &both, |id| Slot::State(id, name), F32_TOLERANCE)?;
+        for id in trained(&case.program) {
+            for name in case.program.optimizer_of(id, optimizer).state_names() {
+                let read =
+                    |it: &mut dyn Executable| read_slot(it, &case.program, Slot::State(id, name));
+                let [actual, expected] = on_both(&mut both, read)?;
+                let what = format!("the {name} of {}", case.program.param(id).name);
+                within(&what, relative_error(&actual, &expected), F32_TOLERANCE)?;
+            }
         }
         let gradients = read_trained(&*both[0], &case.program, Slot::Gradient)?.concat();
         ensure(gradients.iter().all(|&x| x == 0.0), "gradients are not zero after an update")?;

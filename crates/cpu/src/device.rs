@@ -3,13 +3,13 @@
 use anetrain_ir::{
     Decoder, Device, Executable, Plan, Program, Result, Weights, Workload, whole_decoder,
 };
-use anetrain_kernels::optimizer::OptimizerState;
 use anetrain_kernels::simd::Isa;
 use anetrain_kernels::{Bf16Unit, Layout, Precision};
 
 use crate::decoder::CachedDecoder;
 use crate::model::LoadedModel;
 use crate::offsets::WeightOffsets;
+use crate::state::State;
 use crate::trainer::{Schedules, Trainer};
 
 /// Trains, evaluates and generates. Whatever it loads has threads of its own.
@@ -71,9 +71,8 @@ pub(crate) fn plan(
 ) -> Result<Plan> {
     let schedules = Schedules::new(threads, layout, program, workload)?;
     let offsets = WeightOffsets::new(program, layout);
-    let [gradients, state] = workload
-        .optimizer
-        .map_or([0; 2], |optimizer| OptimizerState::floats(optimizer, offsets.trained));
+    let [gradients, state] =
+        workload.optimizer.map_or([0; 2], |optimizer| State::floats(&offsets, optimizer));
     let floats = [
         ("weights", offsets.all),
         ("gradients", gradients),

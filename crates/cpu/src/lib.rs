@@ -19,6 +19,7 @@ mod pass;
 mod recurrence;
 mod schedule;
 mod state;
+mod targets;
 mod trainer;
 
 pub use device::Cpu;

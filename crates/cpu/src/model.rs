@@ -87,12 +87,11 @@ impl LoadedModel {
     /// A parameter that is not packed.
     pub(crate) fn floats(&self, param: ParamId) -> Panels {
         assert!(!self.offsets.is_packed(param), "only products and lookups read a packed weight");
-        self.param_in(self.weights.at(0), param)
+        self.param_at(self.weights.at(self.offsets.span(param).start), param)
     }
 
-    /// A parameter's part of a buffer that has the weights' layout.
-    pub(crate) fn param_in(&self, buffer: *mut f32, param: ParamId) -> Panels {
-        let data = buffer.wrapping_add(self.offsets.span(param).start);
+    /// A tensor of a parameter's shape that starts at `data`.
+    pub(crate) fn param_at(&self, data: *mut f32, param: ParamId) -> Panels {
         view(data, self.program.param(param).ty, 0, self.isa.layout())
     }
 

@@ -2,20 +2,42 @@
 
 use std::ops::Range;
 
-use anetrain_ir::{Function, Op, Param, ParamId, Program, Storage, Type, Value};
+use anetrain_ir::{Function, Op, Optimizer, Param, ParamId, Program, Storage, Type, Value};
 use anetrain_kernels::{Layout, Packed};
 
 use crate::schedule::{floats, whole_lines};
 
-/// Trained matrices come first, then trained vectors and token rows, so that gradients and the
-/// optimizer's state can share the offsets, and the optimizer sees three flat ranges.
+/// Trained parameters that the optimizer treats alike, and so takes as one flat range.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Group {
+    LayerMatrices,
+    OtherMatrices,
+    Vectors,
+    TokenRows,
+}
+
+impl Group {
+    /// `None` for a frozen parameter.
+    fn of(program: &Program, id: ParamId) -> Option<Self> {
+        program.param(id).trainable.then(|| match program.param(id).ty {
+            _ if program.table_of_rows(id).is_some() => Self::TokenRows,
+            _ if program.is_layer_matrix(id) => Self::LayerMatrices,
+            Type::Vector(_) => Self::Vectors,
+            Type::Matrix(..) | Type::Activation(_) => Self::OtherMatrices,
+        })
+    }
+
+    pub(crate) fn optimizer(self, of_run: Optimizer) -> Optimizer {
+        if self == Self::LayerMatrices { of_run } else { of_run.for_the_rest() }
+    }
+}
+
+/// Trained parameters come first, a group at a time. Offsets are in floats.
 pub(crate) struct WeightOffsets {
     spans: Vec<Range<usize>>,
     is_packed: Vec<bool>,
-    /// Where each of the four groups ends, in floats.
-    pub(crate) trained_matrices: usize,
-    pub(crate) trained_vectors: usize,
-    pub(crate) trained: usize,
+    /// The groups that have parameters.
+    pub(crate) trained: Vec<(Group, Range<usize>)>,
     pub(crate) all: usize,
 }
 
@@ -29,21 +51,21 @@ impl WeightOffsets {
             false => floats(param.ty, 0, layout),
         };
         let mut spans = vec![0..0; program.params.len()];
+        let groups: Vec<_> = program.each_param().map(|(id, _)| Group::of(program, id)).collect();
         let mut end = 0;
-        let mut place = |belongs: &dyn Fn(ParamId, &Param) -> bool| {
-            for (id, param) in program.each_param().filter(|&(id, param)| belongs(id, param)) {
+        let mut place = |group: Option<Group>| {
+            let start = end;
+            for (id, param) in program.each_param().filter(|&(id, _)| groups[id.0] == group) {
                 spans[id.0] = end..end + size(id, param);
                 end = spans[id.0].end;
             }
-            end
+            start..end
         };
-        let is_rows = |id| program.table_of_rows(id).is_some();
-        let trained_matrices =
-            place(&|id, it| it.trainable && matches!(it.ty, Type::Matrix(..)) && !is_rows(id));
-        let trained_vectors = place(&|_, it| it.trainable && matches!(it.ty, Type::Vector(_)));
-        let trained = place(&|id, _| is_rows(id));
-        let all = place(&|_, it| !it.trainable);
-        Self { spans, is_packed, trained_matrices, trained_vectors, trained, all }
+        let order = [Group::LayerMatrices, Group::OtherMatrices, Group::Vectors, Group::TokenRows];
+        let trained = order.map(|group| (group, place(Some(group))));
+        let trained = trained.into_iter().filter(|(_, span)| !span.is_empty()).collect();
+        let all = place(None).end;
+        Self { spans, is_packed, trained, all }
     }
 
     pub(crate) fn span(&self, param: ParamId) -> Range<usize> {

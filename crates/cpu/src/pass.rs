@@ -1,12 +1,12 @@
 //! Runs the kernel of a step, on a batch of tokens or on a single one.
 
-use anetrain_ir::{Batch, DeltaHeads, Heads, Type};
+use anetrain_ir::{Batch, DeltaHeads, Dropout, Heads, Type};
 
 use crate::model::LoadedModel;
 use crate::ops::attention::Attention;
 use crate::ops::delta_rule::{Channels, DeltaRule};
 use crate::ops::elementwise::Elementwise;
-use crate::ops::{conv, elementwise, embedding, norm, one_token, rope};
+use crate::ops::{conv, dropout, elementwise, embedding, norm, one_token, rope};
 use crate::schedule::{Action, Home, Kernel, Orientation, Sizes, Step, Unrolled, ValueId, view};
 use anetrain_kernels::matrix_vector::{self, MOST_TOGETHER, Target};
 use anetrain_kernels::memory::Memory;
@@ -22,12 +22,13 @@ pub(crate) struct Tokens {
     pub(crate) positions: Vec<u32>,
     /// The first key that each token attends to.
     starts: Vec<f32>,
+    pub(crate) dropout: Dropout,
 }
 
 impl Tokens {
     pub(crate) fn with_capacity(tokens: usize) -> Self {
         let (ids, positions) = (Vec::with_capacity(tokens), Vec::with_capacity(tokens));
-        Self { ids, positions, starts: Vec::with_capacity(tokens) }
+        Self { ids, positions, starts: Vec::with_capacity(tokens), dropout: Dropout::default() }
     }
 
     /// Takes a checked batch. Each token of the padding sees only itself.
@@ -138,6 +139,7 @@ impl Pass<'_> {
             Kernel::Embed => {
                 embedding::gather::<S>(pool, self.weight(operands[0]), &self.tokens.ids, out)
             }
+            Kernel::Mask(number) => dropout::mask::<S>(pool, self.tokens.dropout, number, out),
             Kernel::Angles(ref rotation) => {
                 rope::angles::<S>(pool, rotation, &self.tokens.positions, out)
             }
@@ -237,6 +239,7 @@ impl Pass<'_> {
                 out.data,
                 1,
             ),
+            Kernel::Mask(_) => out.as_slice().fill(1.0),
             Kernel::Angles(ref rotation) => {
                 one_token::angles(rotation, self.tokens.positions[0], out.as_slice())
             }

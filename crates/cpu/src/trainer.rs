@@ -3,8 +3,9 @@
 use std::time::Instant;
 
 use anetrain_ir::{
-    Activity, Batch, Decoder, Executable, GradientSum, Lend, ParamId, Placement, Program, Repeats,
-    Result, Schedule, Slot, Update, Weights, Workload, cross_entropy, take_forward, whole_decoder,
+    Activity, Batch, Decoder, Dropout, Executable, GradientSum, Highest, Lend, ParamId, Placement,
+    Program, Repeats, Result, Schedule, Slot, TopK, Update, Weights, Workload, cross_entropy,
+    take_forward, whole_decoder,
 };
 use anetrain_kernels::memory::Memory;
 use anetrain_kernels::optimizer::GradientStatus;
@@ -23,6 +24,7 @@ use crate::ops::embedding;
 use crate::pass::{Pass, Tokens};
 use crate::schedule::{Action, Sizes, Step, Unrolled};
 use crate::state::State;
+use crate::targets::Targets;
 
 /// The spans kept until somebody takes them.
 const MOST_SPANS: usize = 4096;
@@ -83,19 +85,10 @@ pub(crate) struct Trainer {
     state: Option<State>,
     tokens: Tokens,
     targets: Targets,
+    dropout: Dropout,
     /// Set while the arena holds a forward pass that a backward pass can follow.
     kept: Option<()>,
     spans: Spans,
-}
-
-/// What the classifier reads and writes for one batch.
-struct Targets {
-    /// The tokens that have a target, and those targets.
-    tokens: Vec<u32>,
-    ids: Vec<u32>,
-    /// These two are by token of the batch.
-    weights: Vec<f32>,
-    log_probabilities: Vec<f64>,
 }
 
 /// The phases so far, and the one that is under way.
@@ -141,31 +134,19 @@ impl Trainer {
             tokens: Tokens::with_capacity(schedules.sizes.tokens),
             schedules,
             arena,
-            targets: Targets {
-                tokens: Vec::with_capacity(tokens),
-                ids: Vec::with_capacity(tokens),
-                weights: vec![0.0; tokens],
-                log_probabilities: vec![0.0; tokens],
-            },
+            targets: Targets::with_capacity(tokens),
+            dropout: Dropout::default(),
             kept: None,
             spans: Spans { closed: Vec::with_capacity(MOST_SPANS), open: None },
         })
     }
 
-    fn take_batch(&mut self, batch: &Batch) -> Result<()> {
-        batch.check(&self.workload, self.model.program.vocabulary())?;
+    fn take_batch(&mut self, batch: &Batch, choices: &[u32], dropout: Dropout) -> Result<()> {
+        batch.check_choices(choices, &self.workload, self.model.program.vocabulary())?;
         self.kept = None;
         self.tokens.take_batch(batch, self.schedules.sizes.layout.lanes);
-        let Targets { tokens, ids, log_probabilities, .. } = &mut self.targets;
-        tokens.clear();
-        ids.clear();
-        log_probabilities.fill(0.0);
-        for (token, &target) in (0..).zip(&batch.targets) {
-            if target != Batch::UNTRAINED {
-                tokens.push(token);
-                ids.push(target);
-            }
-        }
+        self.tokens.dropout = dropout;
+        self.targets.take(batch, choices);
         Ok(())
     }
 
@@ -233,12 +214,11 @@ unsafe fn run_step<S: Simd>(
     targets: &mut Targets,
     training: Option<&mut Training<'_, '_>>,
 ) {
-    let Targets { tokens, ids, weights, log_probabilities } = targets;
     let model = pass.model;
     let mut classify = |backward| {
         let operands = (pass.tensor(step.operands[0]), pass.weight(step.operands[1]));
         let workspace = pass.workspace(step).data;
-        classify::<S>(model, operands, (tokens, ids), backward, workspace, log_probabilities)
+        classify::<S>(model, operands, targets, backward, workspace)
     };
     match (&step.action, training) {
         (Action::Compute(kernel), _) => pass.compute::<S>(kernel, step),
@@ -247,7 +227,6 @@ unsafe fn run_step<S: Simd>(
             let table = model.program.trained_classifier();
             let gradient = table.map(|table| state.gradient(model, table));
             let squares = classify(Some(Backward {
-                weights,
                 d_hidden: step.results.first().map(|&id| pass.tensor(id)),
                 d_table: gradient.map(|(gradient, sums)| (gradient, sums.is_some())),
             }));
@@ -339,21 +318,42 @@ impl Executable for Trainer {
     }
 
     fn score(&mut self, batch: &Batch) -> Result<&[f64]> {
-        self.take_batch(batch)?;
+        self.score_choices(batch, &batch.targets)
+    }
+
+    fn forward(&mut self, batch: &Batch) -> Result<&[f64]> {
+        self.forward_choices(batch, &batch.targets)
+    }
+
+    fn score_choices(&mut self, batch: &Batch, choices: &[u32]) -> Result<&[f64]> {
+        self.take_batch(batch, choices, Dropout::default())?;
         self.run(Extent::Scoring, None);
         Ok(&self.targets.log_probabilities)
     }
 
-    fn forward(&mut self, batch: &Batch) -> Result<&[f64]> {
+    fn forward_choices(&mut self, batch: &Batch, choices: &[u32]) -> Result<&[f64]> {
         self.workload.trains()?;
-        self.take_batch(batch)?;
+        self.take_batch(batch, choices, self.dropout)?;
         self.run(Extent::Forward, None);
         self.kept = Some(());
         Ok(&self.targets.log_probabilities)
     }
 
+    fn likeliest(&mut self, batch: &Batch, wanted: TopK) -> Result<Vec<(u32, f32)>> {
+        wanted.check(self.model.program.vocabulary())?;
+        self.take_batch(batch, &batch.targets, Dropout::default())?;
+        self.targets.likeliest = vec![Highest::new(wanted); self.targets.tokens.len()];
+        self.run(Extent::Scoring, None);
+        let of_tokens = self.targets.likeliest.drain(..).map(Highest::finish);
+        Ok(of_tokens.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn set_dropout(&mut self, dropout: Dropout) {
+        self.dropout = dropout;
+    }
+
     fn backward(&mut self, weights: &[f32], sum: Option<&mut dyn GradientSum>) -> Result<()> {
-        take_forward(&mut self.kept, weights, &self.workload)?;
+        take_forward(&mut self.kept, weights, &self.targets.log_probabilities)?;
         self.targets.weights.copy_from_slice(weights);
         self.run_and_sum(Extent::Backward, sum)
     }
@@ -365,7 +365,7 @@ impl Executable for Trainer {
         sum: Option<&mut dyn GradientSum>,
     ) -> Result<f64> {
         self.workload.trains()?;
-        self.take_batch(batch)?;
+        self.take_batch(batch, &batch.targets, self.dropout)?;
         self.targets.weights.fill(weight);
         self.run_and_sum(Extent::Both, sum)?;
         Ok(cross_entropy(&self.targets.log_probabilities))

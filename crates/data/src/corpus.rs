@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anetrain_text::Tokenizer;
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::judgement::Judgement;
 use crate::storage::{Spool, Storage, blocks_of};
 use crate::{Error, ReadOptions, Result};
 
@@ -21,6 +22,8 @@ pub struct Corpus {
     pub(crate) marks: Option<Storage>,
     /// Where each example, or each file of a stream, ends. Ascending, and the last is the length.
     pub(crate) ends: Vec<u64>,
+    /// For preference data, one for each example. Other data has none.
+    pub(crate) judgements: Vec<Judgement>,
 }
 
 impl Corpus {
@@ -115,6 +118,12 @@ impl Corpus {
             hash.update(bytemuck::cast_slice(&self.ends));
             marks.blocks().try_for_each(|block| block.map(|bytes| hash.update(&bytes)))?;
         }
+        for judgement in &self.judgements {
+            hash.update(&match *judgement {
+                Judgement::Pair(tokens) => tokens.to_le_bytes(),
+                Judgement::Label(is_good) => u32::from(is_good).to_le_bytes(),
+            });
+        }
         Ok(())
     }
 }
@@ -125,6 +134,8 @@ pub(crate) struct Builder {
     ids: Spool,
     marks: Option<Spool>,
     ends: Vec<u64>,
+    /// The caller adds one for each example of preference data.
+    pub judgements: Vec<Judgement>,
     tokens: u64,
     last: Option<u32>,
 }
@@ -134,7 +145,15 @@ impl Builder {
     pub fn new(vocabulary: usize, stream: bool) -> Self {
         let width = [1, 2].into_iter().find(|width| vocabulary <= 1 << (8 * width)).unwrap_or(4);
         let marks = (!stream).then(Spool::default);
-        Self { width, ids: Spool::default(), marks, ends: Vec::new(), tokens: 0, last: None }
+        Self {
+            width,
+            ids: Spool::default(),
+            marks,
+            ends: Vec::new(),
+            judgements: Vec::new(),
+            tokens: 0,
+            last: None,
+        }
     }
 
     /// Tokens in the open example.
@@ -192,6 +211,13 @@ impl Builder {
 
     pub fn finish(self, path: &Path) -> Result<Corpus> {
         let (ids, marks) = (self.ids.finish()?, self.marks.map(Spool::finish).transpose()?);
-        Ok(Corpus { path: path.to_owned(), width: self.width, ids, marks, ends: self.ends })
+        Ok(Corpus {
+            path: path.to_owned(),
+            width: self.width,
+            ids,
+            marks,
+            ends: self.ends,
+            judgements: self.judgements,
+        })
     }
 }

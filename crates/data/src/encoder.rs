@@ -9,6 +9,7 @@ use anetrain_text::{Caveat, Chat, Marked, Tokenizer};
 use rayon::prelude::*;
 
 use crate::containers::{Container, Row};
+use crate::judgement::Judgement;
 use crate::layout::{Example, Interpreter, Layout, ParsedRow};
 use crate::{Error, ReadOptions, Result};
 
@@ -70,11 +71,46 @@ impl<'a> Encoder<'a> {
         }
     }
 
-    /// The tokens of an example, with those that train marked.
-    pub fn marked(&self, example: Example) -> Result<Encoded<Marked>, String> {
+    /// The tokens of an example, with those that train marked, and what the data says of its answers.
+    pub fn judged(&self, example: Example) -> Result<Encoded<(Marked, Option<Judgement>)>, String> {
+        let (sides, label) = match example {
+            Example::Pair(sides) => (Vec::from(*sides), None),
+            Example::Labelled(answer, is_good) => (vec![*answer], Some(Judgement::Label(is_good))),
+            plain => (vec![plain], None),
+        };
+        let (mut whole, mut all_caveats, mut judgement) = (Marked::default(), Vec::new(), label);
+        let is_judged = sides.len() > 1 || label.is_some();
+        for (index, side) in sides.into_iter().enumerate() {
+            let (mut side, caveats) = match self.marked(side)? {
+                Encoded::Kept(side, caveats) => (side, caveats),
+                Encoded::Skipped(reason) => return Ok(Encoded::Skipped(reason)),
+            };
+            side.trained[0] = false;
+            if is_judged {
+                // What a template writes after the answer has no bearing on its probability.
+                let Some(last) = side.trained.iter().rposition(|&trains| trains) else {
+                    return Ok(Encoded::Skipped("have no answer"));
+                };
+                side.ids.truncate(last + 1);
+                side.trained.truncate(last + 1);
+            }
+            if index == 1 {
+                judgement = Some(Judgement::Pair(whole.ids.len() as u32));
+            }
+            whole.ids.append(&mut side.ids);
+            whole.trained.append(&mut side.trained);
+            all_caveats.extend(caveats);
+        }
+        all_caveats.sort();
+        all_caveats.dedup();
+        Ok(Encoded::Kept((whole, judgement), all_caveats))
+    }
+
+    fn marked(&self, example: Example) -> Result<Encoded<Marked>, String> {
         let prompts_train = self.interpreter.options.train_on_prompts;
         let mut marked = match example {
             Example::Skipped(reason) => return Ok(Encoded::Skipped(reason)),
+            Example::Pair(_) | Example::Labelled(..) => unreachable!("each side comes by itself"),
             Example::Chat(chat) => {
                 self.chat()?.example(&chat, prompts_train).map_err(|cause| cause.to_string())?
             }

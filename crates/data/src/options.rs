@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::source::FetchDataset;
-use crate::{Error, Result};
+use crate::{Error, Feedback, Result};
 
 /// Which rows are read, and how each becomes an example. Start from `DataOptions::default()`.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args, Serialize, Deserialize)]
@@ -73,6 +73,8 @@ pub struct ReadOptions<'a> {
     pub text_field: Option<&'a str>,
     /// Trains on prompts and users' turns too.
     pub train_on_prompts: bool,
+    /// What the rows must say of their answers.
+    pub feedback: Feedback,
     /// Whether the model was tuned on joined prompts and completions, which is then the default.
     pub tuned_joined: bool,
     /// The user's other options.
@@ -91,11 +93,22 @@ impl ReadOptions<'_> {
     /// Refuses options that cannot go together.
     pub(crate) fn check(&self, needs_answers: bool) -> Result<()> {
         let DataOptions { prompt_field, completion_field, system, .. } = self.data;
+        let is_paired = self.feedback == Feedback::Pairs;
         let conflict = if self.text_field.is_some() && prompt_field.is_some() {
             "give --text-field or --prompt-field, not both"
         } else if completion_field.is_some() && prompt_field.is_none() {
             "--completion-field needs --prompt-field, which names the questions"
-        } else if prompt_field.is_some() && completion_field.is_none() && needs_answers {
+        } else if self.feedback != Feedback::None && self.train_on_prompts {
+            "preferences are about answers alone; leave out --train-on-prompts"
+        } else if self.feedback != Feedback::None && self.text_field.is_some() {
+            "preferences need prompts and answers; leave out --text-field"
+        } else if is_paired && completion_field.is_some() {
+            "a pair's answers are \"chosen\" and \"rejected\"; leave out --completion-field"
+        } else if prompt_field.is_some()
+            && completion_field.is_none()
+            && needs_answers
+            && !is_paired
+        {
             "--prompt-field needs --completion-field, which names the answers"
         } else if prompt_field.is_some() && prompt_field == completion_field {
             "--prompt-field and --completion-field name the same field"

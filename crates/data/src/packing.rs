@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use crate::rows::within_reach;
 use crate::shuffle::mix;
-use crate::{Corpus, Result};
+use crate::{Corpus, Feedback, Result};
 
-/// Inputs `start..start + len` of a corpus, whose targets are one further on.
+/// Inputs `start..start + len` of a corpus, whose targets are one further on. For a pair,
+/// `len` counts the inputs of both sides.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     pub start: u64,
@@ -39,8 +41,13 @@ impl Fitted {
     /// is cut off, since an answer without its question would teach the wrong thing.
     pub fn new(corpus: &Corpus, examples: impl Iterator<Item = usize>, seq: u32) -> Result<Self> {
         let mut fitted = Self::default();
-        for Range { start, end } in examples.map(|index| corpus.example(index)) {
+        for index in examples {
             fitted.examples += 1;
+            if corpus.feedback() != Feedback::None {
+                fitted.add_judged(corpus, index, seq)?;
+                continue;
+            }
+            let Range { start, end } = corpus.example(index);
             let (inputs, trained) = (end - start - 1, corpus.count_trained(start + 1..end)?);
             fitted.longest = fitted.longest.max(inputs);
             if trained == 0 {
@@ -61,6 +68,26 @@ impl Fitted {
             }
         }
         Ok(fitted)
+    }
+
+    /// An example of preference data stays whole in one row, and each of its sides is cut at `seq`.
+    fn add_judged(&mut self, corpus: &Corpus, index: usize, seq: u32) -> Result<()> {
+        let (mut inputs, mut trained, mut is_cut) = (0, Vec::new(), false);
+        for (tokens, _) in corpus.sequences_of(index) {
+            let kept = within_reach(tokens.clone(), seq);
+            self.longest = self.longest.max(tokens.end - tokens.start - 1);
+            is_cut |= kept != tokens;
+            inputs += (kept.end - kept.start - 1) as u32;
+            trained.push(corpus.count_trained(kept)?);
+        }
+        if trained.contains(&0) {
+            self.out_of_reach += 1;
+            return Ok(());
+        }
+        self.cut += usize::from(is_cut);
+        self.trained_tokens += trained.iter().sum::<u64>();
+        self.spans.push(Span::new(corpus.example(index).start, inputs));
+        Ok(())
     }
 
     /// A sentence for each kind of example that did not fit as it was.

@@ -125,6 +125,11 @@ impl<'a> Questions<'a> {
         let interpreter = &self.encoder.interpreter;
         let question = match example {
             Example::Skipped(reason) => return Ok(Encoded::Skipped(reason)),
+            Example::Pair(sides) => {
+                return self.question(sides.into_iter().next().expect("two sides"));
+            }
+            Example::Labelled(good, true) => return self.question(*good),
+            Example::Labelled(_, false) => return Ok(Encoded::Skipped("have a bad answer")),
             Example::Chat(conversation) => self.chat_question(conversation)?,
             Example::Joined { prompt, .. } if prompt.is_empty() && interpreter.needs_answers => {
                 let cause = "the row is one text, with no answer to compare with; give prompt and \

@@ -12,7 +12,7 @@ use crate::corpus::Builder;
 use crate::encoder::{Encoder, Tally};
 use crate::source::{DataFile, Kind};
 use crate::token_file::{self, TokenFile};
-use crate::{Error, ReadOptions, Result, plain_text};
+use crate::{Error, Feedback, ReadOptions, Result, plain_text};
 
 const SAMPLE: &str = include_str!("../../../samples/stories.txt");
 
@@ -48,6 +48,14 @@ impl<'a> Reader<'a> {
 
     /// Reads the files of one split, which `path` named.
     pub fn split(&mut self, path: &Path, files: &[DataFile]) -> Result<TokenFile> {
+        let wanted = self.options.feedback;
+        let has_no_rows = |file: &&DataFile| !matches!(file.kind, Kind::Rows(_));
+        if let Some(file) = files.iter().find(has_no_rows).filter(|_| wanted != Feedback::None) {
+            return Err(Error::file(
+                &file.path,
+                Feedback::None.mismatch("this is text or tokens", wanted),
+            ));
+        }
         // A single token file is read in place, with no copy.
         if let [only] = files
             && let Some(tokens) = self.tokens(only)?
@@ -75,8 +83,9 @@ impl<'a> Reader<'a> {
                 (None, Kind::Rows(container)) => {
                     self.has_rows = true;
                     let encoder = self.encoder.as_ref().ok_or_else(|| no_tokenizer(&file.path))?;
-                    let encode = |example| encoder.marked(example);
-                    let keep = |_, marked: Marked| -> Result<_> {
+                    let encode = |example| encoder.judged(example);
+                    let keep = |_, (marked, judgement): (Marked, _)| -> Result<_> {
+                        builder.judgements.extend(judgement);
                         builder.extend(&marked.ids, Some(&marked.trained))?;
                         builder.end_example();
                         Ok(ControlFlow::Continue(()))

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::packing::{Fitted, Packed};
 use crate::rows::Contents;
-use crate::{Corpus, Dataset, Error, Result, Rows, held_out};
+use crate::{Corpus, Dataset, Error, Feedback, Result, Rows, held_out};
 
 /// The share that is held out by default.
 const HELD_OUT_SHARE: f64 = 0.05;
@@ -46,7 +46,7 @@ impl FromStr for HoldOut {
 /// How tokens become rows.
 #[derive(Clone, Copy, Debug)]
 pub struct SplitOptions {
-    /// Tokens in a row.
+    /// Tokens in a row, or half of those if the examples are pairs.
     pub seq: usize,
     /// The share to hold out when there is no `valid` split. `None` chooses a small one.
     pub share: Option<f64>,
@@ -221,8 +221,8 @@ fn lay_out(
     warnings: &mut Vec<String>,
 ) -> Result<Rows> {
     let unusable = |cause: String| Err(Error::file(&corpus.path, cause));
-    let rows = |contents, trained_tokens| {
-        Ok(Rows { corpus: corpus.clone(), contents, trained_tokens, seq, shuffle: None })
+    let rows = |contents, trained_tokens, labelled| {
+        Ok(Rows { corpus: corpus.clone(), contents, trained_tokens, seq, shuffle: None, labelled })
     };
     let fitted = match selection {
         Selection::Range(windows) if corpus.is_stream() && windows.is_empty() => {
@@ -234,7 +234,11 @@ fn lay_out(
         }
         Selection::Range(windows) if corpus.is_stream() => {
             let [start, end] = [windows.start, windows.end].map(|at| at as u64 * u64::from(seq));
-            return rows(Contents::Windows(windows), end.min(corpus.tokens() - 1) - start);
+            return rows(
+                Contents::Windows(windows),
+                end.min(corpus.tokens() - 1) - start,
+                Vec::new(),
+            );
         }
         Selection::Range(examples) => Fitted::new(corpus, examples, seq)?,
         Selection::Marked(marks, wanted) => {
@@ -250,9 +254,12 @@ fn lay_out(
     }
     let path = corpus.path.display();
     warnings.extend(misfits.iter().map(|misfit| format!("{label}{path}: {misfit}")));
+    let labelled = fitted.spans.iter().filter(|_| corpus.feedback() == Feedback::Labels);
+    let labelled = labelled.map(|span| corpus.example_at(span.start)).collect();
+    let row = seq.saturating_mul(corpus.feedback().sequences() as u32);
     let packed = match seed {
-        Some(seed) => Packed::tightly(fitted.spans, seq, seed),
-        None => Packed::in_order(fitted.spans, seq),
+        Some(seed) => Packed::tightly(fitted.spans, row, seed),
+        None => Packed::in_order(fitted.spans, row),
     };
-    rows(Contents::Examples(packed, fitted.examples), fitted.trained_tokens)
+    rows(Contents::Examples(packed, fitted.examples), fitted.trained_tokens, labelled)
 }

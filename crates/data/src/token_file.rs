@@ -51,7 +51,8 @@ pub fn read_bare(path: &Path) -> Result<TokenFile> {
     }
     let ids = reader.section(tokens, 2)?;
     let ends = if tokens > 0 { vec![tokens] } else { Vec::new() };
-    let train = Corpus { path: path.to_owned(), width: 2, ids, marks: None, ends };
+    let train =
+        Corpus { path: path.to_owned(), width: 2, ids, marks: None, ends, judgements: Vec::new() };
     Ok(TokenFile { tokenizer: None, train, valid: None })
 }
 
@@ -156,7 +157,7 @@ impl<'a> Reader<'a> {
         if *ends.last().unwrap_or(&0) != tokens {
             return Err(self.damaged("its examples do not cover its tokens"));
         }
-        Ok(Corpus { path: self.path.to_owned(), width, ids, marks, ends })
+        Ok(Corpus { path: self.path.to_owned(), width, ids, marks, ends, judgements: Vec::new() })
     }
 
     fn damaged(&self, how: &str) -> Error {

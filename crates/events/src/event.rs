@@ -19,6 +19,9 @@ pub enum Event {
     Start(Start),
     /// The first event of a resumed run. It cancels what was recorded after [`Start::step`].
     Resume(Start),
+    /// Progress in scoring the data with a reference or a teacher. It comes before the start, and is
+    /// not recorded.
+    Scoring(Scoring),
     /// One optimizer update.
     Step(Step),
     /// The loss on held-out data.
@@ -136,15 +139,64 @@ pub struct Placement {
     pub flops: u64,
 }
 
+/// How far a run has come in scoring its data with a model that does not train.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Scoring {
+    /// `reference` or `teacher`.
+    pub model: String,
+    /// The rows that have their scores.
+    pub done: u64,
+    /// The rows that the run needs.
+    pub total: u64,
+}
+
+/// What shows whether an objective other than next-token loss works. Each has only its own.
+///
+/// An answer's reward is beta times its log-probability less the reference's. In ORPO it is beta times
+/// the mean log-probability of its tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// The number of pairs, or of labelled answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub examples: Option<u64>,
+    /// The mean reward of the better or good answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chosen_reward: Option<f64>,
+    /// That of the worse or bad ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rejected_reward: Option<f64>,
+    /// The first of those less the second.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub margin: Option<f64>,
+    /// The share of pairs whose better answer has the higher reward. In KTO, the share of answers whose
+    /// reward is on their label's side of beta times `kl`. A tie counts as wrong.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accuracy: Option<f64>,
+    /// KTO's estimate of how far the model is from the reference, in nats an answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kl: Option<f64>,
+    /// In distillation, the share of tokens at which the student's first choice among the teacher's
+    /// likeliest is the teacher's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<f64>,
+}
+
 /// One optimizer update.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Step {
     /// Counts from 1.
     pub step: u64,
-    /// The mean loss of the trained tokens before the update, in nats.
+    /// The objective's loss before the update. By default it is the mean of the trained tokens, in nats.
     #[serde(deserialize_with = "number_or_null")]
     pub loss: f64,
+    /// The objective's other figures. In JSON they stand beside the rest.
+    #[serde(flatten)]
+    pub metrics: Metrics,
     /// The norm of all gradients together, before clipping.
     #[serde(deserialize_with = "number_or_null")]
     pub grad_norm: f64,
@@ -202,9 +254,12 @@ pub struct Power {
 pub struct Evaluation {
     /// The steps done; 0 before any training.
     pub step: u64,
-    /// The mean loss, in nats.
+    /// The objective's loss, as in [`Step::loss`].
     #[serde(deserialize_with = "number_or_null")]
     pub loss: f64,
+    /// Its other figures.
+    #[serde(flatten)]
+    pub metrics: Metrics,
     /// How many tokens were scored.
     pub tokens: u64,
     /// Whether this is the run's lowest so far.

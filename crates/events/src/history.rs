@@ -49,7 +49,7 @@ impl History {
                 self.notices.push(notice);
             }
             Event::End(end) => self.end = Some(end),
-            Event::Unknown => {}
+            Event::Scoring(_) | Event::Unknown => {}
         }
     }
 

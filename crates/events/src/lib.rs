@@ -12,8 +12,8 @@ mod size;
 mod terminal;
 
 pub use event::{
-    Checkpoint, DataSummary, End, Evaluation, Event, FORMAT_VERSION, Notice, Outcome, Placement,
-    Power, Sample, Start, Step,
+    Checkpoint, DataSummary, End, Evaluation, Event, FORMAT_VERSION, Metrics, Notice, Outcome,
+    Placement, Power, Sample, Scoring, Start, Step,
 };
 pub use history::History;
 pub use log::{Error, FILE_NAME, MAX_LINE_BYTES, Reader, Writer};

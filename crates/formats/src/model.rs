@@ -162,6 +162,12 @@ impl StoredModel {
         self
     }
 
+    /// Gives the adapter's inputs dropout masks, unless the rate is 0.
+    pub fn with_dropout(mut self, rate: f64) -> Self {
+        self.architecture.lora_dropout = rate;
+        self
+    }
+
     /// The model for sequences of up to so many tokens. Only LongRoPE depends on that.
     pub fn for_length(mut self, tokens: usize) -> Self {
         self.architecture.config.longest = tokens;

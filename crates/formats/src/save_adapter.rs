@@ -58,7 +58,7 @@ impl StoredModel {
             "r": lora.rank,
             "lora_alpha": alpha,
             "target_modules": target_modules(lora, self.config()),
-            "lora_dropout": 0.0,
+            "lora_dropout": self.architecture.lora_dropout,
             "bias": "none",
             "inference_mode": true,
         });

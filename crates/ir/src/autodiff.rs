@@ -53,8 +53,8 @@ impl Repeats {
     }
 }
 
-/// Differentiates a layer. `varies` has a flag for each input: set for an activation and for a
-/// trained parameter.
+/// Differentiates a layer. `varies` has a flag for each input: set for a trained parameter, and
+/// for an activation that is no mask.
 ///
 /// # Panics
 /// If the layer would not pass [`crate::Program::verify`].
@@ -63,6 +63,8 @@ pub fn differentiate(layer: &Function, varies: &[bool], repeats: Repeats) -> Der
     let inputs = joint.function.inputs()[..varies.len()].to_vec();
     let (activations, params): (Vec<Value>, Vec<Value>) =
         inputs.iter().partition(|&&input| layer.ty(input).is_activation());
+    let (activations, masks): (Vec<Value>, Vec<Value>) =
+        activations.into_iter().partition(|input| varies[input.index()]);
     let trained = params.into_iter().filter(|param| joint.gradients[param.index()].is_some());
     let differentiated: Vec<Value> = activations.into_iter().chain(trained).collect();
     let gradients: Vec<Value> = differentiated.iter().map(|&input| joint.gradient(input)).collect();
@@ -70,7 +72,9 @@ pub fn differentiate(layer: &Function, varies: &[bool], repeats: Repeats) -> Der
     let function = &joint.function;
     let worth_saving = |value: Value| {
         let is_forward = value.index() < joint.gradients.len();
-        let is_costly = function.maker(value).is_some_and(|op| !repeats.includes(function, op));
+        let is_masked = |op: &Op| matches!(op, Op::Mul(_, mask) if masks.contains(mask));
+        let is_repeated = |op| repeats.includes(function, op) || is_masked(op);
+        let is_costly = function.maker(value).is_some_and(|op| !is_repeated(op));
         is_forward && is_costly && function.ty(value).is_activation()
     };
     let backward_nodes = function.nodes_needed(&gradients, worth_saving);

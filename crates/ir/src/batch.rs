@@ -62,6 +62,24 @@ impl Batch {
         Ok(())
     }
 
+    /// Checks the batch, and as many ids for each of its tokens. Returns how many that is.
+    #[doc(hidden)]
+    pub fn check_choices(
+        &self,
+        choices: &[u32],
+        workload: &Workload,
+        vocabulary: usize,
+    ) -> Result<usize> {
+        self.check(workload, vocabulary)?;
+        let count = choices.len() / self.targets.len().max(1);
+        if count == 0 || choices.len() != count * self.targets.len() {
+            return Err(Error::Input("give the same number of choices for every token".into()));
+        }
+        let of_tokens = choices.chunks(count).zip(&self.targets);
+        let scored = of_tokens.filter(|&(_, &target)| target != Self::UNTRAINED);
+        Self::check_ids(scored.flat_map(|(ids, _)| ids), vocabulary).map(|()| count)
+    }
+
     /// Checks that every id has a row in the embedding.
     #[doc(hidden)]
     pub fn check_ids<'a>(ids: impl IntoIterator<Item = &'a u32>, vocabulary: usize) -> Result<()> {

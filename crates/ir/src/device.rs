@@ -6,7 +6,8 @@
 use std::time::{Duration, Instant};
 
 use crate::{
-    Batch, Decoder, Error, GradientSum, ParamId, Placement, Plan, Program, Result, Weights,
+    Batch, Decoder, Dropout, Error, GradientSum, Optimizer, ParamId, Placement, Plan, Program,
+    Result, TopK, Update, Weights,
 };
 
 /// Something that can run programs.
@@ -59,43 +60,6 @@ impl Workload {
     }
 }
 
-/// How gradients become updates, as in PyTorch.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Optimizer {
-    /// `w ← w − lr · (g + decay · w)`.
-    Sgd,
-    /// Adam with decoupled weight decay.
-    AdamW {
-        /// The decay rates of the first and second moments.
-        betas: [f32; 2],
-        /// Added to the root of the second moment.
-        epsilon: f32,
-    },
-}
-
-impl Optimizer {
-    /// The names of what it keeps for each trained parameter, each a tensor of that shape.
-    pub fn state_names(self) -> &'static [&'static str] {
-        match self {
-            Optimizer::Sgd => &[],
-            Optimizer::AdamW { .. } => &["first_moment", "second_moment"],
-        }
-    }
-}
-
-/// The settings of one optimizer step.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Update {
-    /// Counts from 1, for AdamW's bias correction.
-    pub step: u64,
-    /// The learning rate.
-    pub learning_rate: f32,
-    /// Applies to matrices only, and not to token rows.
-    pub weight_decay: f32,
-    /// Multiplies every gradient first. This is how the norm is clipped.
-    pub gradient_scale: f32,
-}
-
 /// A tensor of an executable's state, with the shape of its parameter. Only the first exists for
 /// a frozen parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -122,8 +86,8 @@ impl Slot {
                 Slot::Weight(_) => true,
                 Slot::Gradient(_) => param.trainable && workload.optimizer.is_some(),
                 Slot::State(_, name) => {
-                    param.trainable
-                        && workload.optimizer.is_some_and(|it| it.state_names().contains(&name))
+                    let own = workload.optimizer.map(|it| program.optimizer_of(self.param(), it));
+                    param.trainable && own.is_some_and(|it| it.state_names().contains(&name))
                 }
             };
             kept && param.elements() == length
@@ -153,8 +117,27 @@ pub trait Executable: Send {
     /// The same, keeping what [`Executable::backward`] needs until the next score, write or update.
     fn forward(&mut self, batch: &Batch) -> Result<&[f64]>;
 
+    /// Like [`Executable::score`] for several ids at each token that has a target, in place of that
+    /// target. `choices` has as many for every token, and those of one token differ.
+    fn score_choices(&mut self, _batch: &Batch, _choices: &[u32]) -> Result<&[f64]> {
+        Err(no_distillation())
+    }
+
+    /// Like [`Executable::forward`] for such choices.
+    fn forward_choices(&mut self, _batch: &Batch, _choices: &[u32]) -> Result<&[f64]> {
+        Err(no_distillation())
+    }
+
+    /// For each token that has a target, its likeliest ids in order, each with its probability.
+    fn likeliest(&mut self, _batch: &Batch, _wanted: TopK) -> Result<Vec<(u32, f32)>> {
+        Err(no_distillation())
+    }
+
+    /// Sets the masks of the forward passes to come, if the program has any. A score drops nothing.
+    fn set_dropout(&mut self, _dropout: Dropout) {}
+
     /// Adds the gradient of `-Σ weight · log-probability` to the gradient slots, with a weight for
-    /// each token of the last forward pass. With a `sum`, the slots then hold the totals of all
+    /// each number that the last forward pass gave. With a `sum`, the slots then hold the totals of all
     /// machines.
     ///
     /// A device that meets an overflow redoes the work at another scale, so what it adds is
@@ -227,14 +210,19 @@ pub trait Executable: Send {
     }
 }
 
+fn no_distillation() -> Error {
+    Error::Unsupported("this device scores only one id for each token; use --device cpu".into())
+}
+
 /// The loss of next-token training, from the log-probabilities of the targets.
 pub fn cross_entropy(log_probabilities: &[f64]) -> f64 {
     log_probabilities.iter().fold(0.0, |loss, log_probability| loss - log_probability)
 }
 
-/// Checks the weights of [`Executable::backward`], and takes out what the forward pass `kept`.
-pub fn take_forward<T>(kept: &mut Option<T>, weights: &[f32], workload: &Workload) -> Result<T> {
-    let tokens = workload.tokens();
+/// Checks the weights of [`Executable::backward`] against the `scores` of the forward pass, and takes
+/// out what that pass `kept`.
+pub fn take_forward<T>(kept: &mut Option<T>, weights: &[f32], scores: &[f64]) -> Result<T> {
+    let tokens = scores.len();
     if weights.len() != tokens || !weights.iter().all(|weight| weight.is_finite()) {
         return Err(Error::Input(format!("give a finite weight for each of the {tokens} tokens")));
     }

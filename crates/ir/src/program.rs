@@ -59,6 +59,8 @@ pub enum Skip {
     Lookup(ParamId),
     /// An output of an earlier call, both by index. Output 0 is the hidden state after that call.
     Output { call: usize, output: usize },
+    /// A mask of so many channels, which [`crate::Dropout`] gives. It takes no gradient.
+    Mask { width: usize },
 }
 
 /// One use of a function. It takes the hidden state, then `params`, then `skips`. It returns the
@@ -151,6 +153,9 @@ impl Program {
             let mut varies: Vec<bool> = types.into_iter().map(Type::is_activation).collect();
             if let Some(call) = self.calls.iter().find(|call| call.function == index) {
                 varies[1..1 + call.params.len()].copy_from_slice(&self.trainable_params(call));
+                for (varies, skip) in varies[1 + call.params.len()..].iter_mut().zip(&call.skips) {
+                    *varies = !matches!(skip, Skip::Mask { .. });
+                }
             }
             differentiate(function, &varies, repeats)
         };
@@ -257,6 +262,7 @@ impl Program {
                     && !(trainable && self.token_rows.is_some());
                 fits.then_some(Type::Activation(ty.width()))
             }
+            Skip::Mask { width } => Some(Type::Activation(width)),
             Skip::Output { call, output } => {
                 let maker = &self.functions[self.calls[..index].get(call)?.function];
                 Some(maker.ty(*maker.outputs().get(output)?))

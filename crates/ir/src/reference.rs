@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use crate::interpret::{self, Rows, add_scaled, log_sum_exp, product, softmax};
 use crate::{
-    Action, BackwardPass, Batch, Callee, Decoder, Device, Executable, GradientSum, Loan, Optimizer,
-    Param, ParamId, Placement, Plan, Program, Result, Schedule, Slot, Step, Type, Update, Weights,
-    Workload, take_forward,
+    Action, BackwardPass, Batch, Callee, Decoder, Device, Dropout, Executable, GradientSum,
+    Highest, Loan, Optimizer, Param, ParamId, Placement, Plan, Program, Result, Schedule, Slot,
+    Step, TopK, Type, Update, Weights, Workload, take_forward,
 };
 
 /// Runs programs in f64 with no cache, no fusion and no threads.
@@ -32,7 +32,8 @@ impl Device for Reference {
         program.verify()?;
         let model = Interpreter::new(program, weights, Schedule::of(program, workload))?;
         let (workload, slots) = (*workload, HashMap::new());
-        Ok(Box::new(Trainer { model, workload, slots, log_probabilities: Vec::new(), kept: None }))
+        let (log_probabilities, dropout) = (Vec::new(), Dropout::default());
+        Ok(Box::new(Trainer { model, workload, slots, log_probabilities, dropout, kept: None }))
     }
 
     fn load_decoder(
@@ -52,6 +53,8 @@ struct Interpreter {
     schedule: Schedule,
     /// Every value of the schedule: the weights, and the activations of the last pass.
     values: Vec<Vec<f64>>,
+    /// That of the last pass.
+    dropout: Dropout,
 }
 
 impl Interpreter {
@@ -63,7 +66,8 @@ impl Interpreter {
             param.storage.widen(&words, &mut weight);
             values[id.0] = weight.into_iter().map(f64::from).collect();
         }
-        let mut model = Self { program: program.clone(), schedule, values };
+        let mut model =
+            Self { program: program.clone(), schedule, values, dropout: Dropout::default() };
         model.place_token_rows();
         Ok(model)
     }
@@ -90,6 +94,12 @@ impl Interpreter {
         outputs
     }
 
+    fn mask(&mut self, number: usize, value: usize, tokens: usize) {
+        let (dropout, width) = (self.dropout, self.schedule.types[value].width());
+        let factor = |at| dropout.factor(dropout.token_key(number, at / width), at % width).into();
+        self.values[value] = (0..tokens * width).map(factor).collect();
+    }
+
     /// Runs the forward pass, and returns every token's logits.
     fn logits(&mut self, tokens: &[u32], positions: &[u32]) -> Vec<f64> {
         for step @ Step { action, operands, results } in &self.schedule.steps.clone() {
@@ -100,6 +110,7 @@ impl Interpreter {
                     let row = |&token: &u32| &table[token as usize * width..][..width];
                     self.values[results[0]] = tokens.iter().flat_map(row).copied().collect();
                 }
+                &Action::Mask(number) => self.mask(number, results[0], tokens.len()),
                 Action::Call(callee) => drop(self.call(step, callee, positions)),
                 Action::Score => {
                     let logits =
@@ -120,8 +131,9 @@ struct Trainer {
     /// The gradients and the optimizer's state. One that is absent is zero.
     slots: HashMap<Slot, Vec<f64>>,
     log_probabilities: Vec<f64>,
-    /// The batch of the last forward pass, until a backward pass can no longer follow.
-    kept: Option<Batch>,
+    dropout: Dropout,
+    /// The batch and choices of the last forward pass, until a backward pass can no longer follow.
+    kept: Option<(Batch, Vec<u32>)>,
 }
 
 impl Trainer {
@@ -133,6 +145,49 @@ impl Trainer {
                 self.slots.entry(slot).or_insert_with(|| vec![0.0; elements])
             }
         }
+    }
+
+    fn classify(&mut self, batch: &Batch, choices: &[u32], dropout: Dropout) -> Result<&[f64]> {
+        let vocabulary = self.model.program.vocabulary();
+        let count = batch.check_choices(choices, &self.workload, vocabulary)?;
+        (self.model.dropout, self.kept) = (dropout, None);
+        let logits = self.model.logits(&batch.tokens, &batch.positions);
+        let of_choice = |(index, &id): (usize, &u32)| {
+            let row = &logits[index / count * vocabulary..][..vocabulary];
+            let is_scored = batch.targets[index / count] != Batch::UNTRAINED;
+            if is_scored { row[id as usize] - log_sum_exp(row) } else { 0.0 }
+        };
+        self.log_probabilities = choices.iter().enumerate().map(of_choice).collect();
+        Ok(&self.log_probabilities)
+    }
+
+    /// Updates the optimizer's state, and returns what the learning rate multiplies.
+    fn direction(&mut self, id: ParamId, gradient: Vec<f64>, step: u64) -> Result<Vec<f64>> {
+        let program = &self.model.program;
+        let (optimizer, ty) =
+            (program.optimizer_of(id, self.workload.trains()?), program.param(id).ty);
+        let mut average = |name, beta: f32, samples: &[f64]| {
+            let moments = self.slot(Slot::State(id, name));
+            *moments = blend(samples, moments, beta.into());
+            moments.clone()
+        };
+        Ok(match optimizer {
+            Optimizer::Sgd => gradient,
+            Optimizer::AdamW { betas, epsilon } => {
+                let squares: Vec<f64> = gradient.iter().map(|x| x * x).collect();
+                let means = average("first_moment", betas[0], &gradient);
+                let squares = average("second_moment", betas[1], &squares);
+                let [first, second] = betas.map(|beta| 1.0 - f64::from(beta).powf(step as f64));
+                let ratio = |(mean, square): (f64, f64)| {
+                    mean / first / ((square / second).sqrt() + f64::from(epsilon))
+                };
+                means.into_iter().zip(squares).map(ratio).collect()
+            }
+            Optimizer::Muon { momentum, .. } => {
+                let mean = average("momentum", momentum, &gradient);
+                orthogonalized(&blend(&gradient, &mean, momentum.into()), ty)
+            }
+        })
     }
 
     /// Runs the backward pass from the gradient of the logits. Returns the trained parameters in
@@ -149,6 +204,7 @@ impl Trainer {
                         add_rows(program, id, 0.., &d_table, self.slot(Slot::Gradient(id)));
                     }
                 }
+                Action::Mask(number) => self.model.mask(number, results[0], batch.tokens.len()),
                 Action::Call(ref callee) => {
                     let gradients = self.model.call(step, callee, &batch.positions);
                     for (&id, gradient) in callee.trained.iter().zip(gradients) {
@@ -166,6 +222,26 @@ impl Trainer {
         }
         finished
     }
+}
+
+fn blend(from: &[f64], to: &[f64], share: f64) -> Vec<f64> {
+    from.iter().zip(to).map(|(from, to)| (1.0 - share) * from + share * to).collect()
+}
+
+/// Muon's update, with the Gram matrix always on the left.
+fn orthogonalized(update: &[f64], ty: Type) -> Vec<f64> {
+    let (rows, columns) = ty.dims(0);
+    let norm = update.iter().map(|x| x * x).sum::<f64>().sqrt().max(Optimizer::SMALLEST_NORM);
+    let mut x: Vec<f64> = update.iter().map(|x| x / norm).collect();
+    let [a, b, c] = Optimizer::NEWTON_SCHULZ.map(f64::from);
+    for _ in 0..Optimizer::NEWTON_SCHULZ_STEPS {
+        let gram = product(Rows::new(&x, ty), false, Rows::new(&x, ty), true);
+        let gram = Rows::new(&gram, Type::Matrix(rows, rows));
+        let once = product(gram, false, Rows::new(&x, ty), false);
+        let twice = product(gram, false, Rows::new(&once, ty), false);
+        x = (0..x.len()).map(|at| a * x[at] + b * once[at] + c * twice[at]).collect();
+    }
+    x.into_iter().map(|x| x * Optimizer::muon_gain(rows, columns)).collect()
 }
 
 /// Adds a row of `rows` for each of `tokens` to the gradient of that token's row, if it trains.
@@ -221,36 +297,57 @@ impl Executable for Trainer {
     }
 
     fn score(&mut self, batch: &Batch) -> Result<&[f64]> {
-        let vocabulary = self.model.program.vocabulary();
-        batch.check(&self.workload, vocabulary)?;
-        let logits = self.model.logits(&batch.tokens, &batch.positions);
-        let of_token = |(row, &target): (&[f64], &u32)| match target {
-            Batch::UNTRAINED => 0.0,
-            target => row[target as usize] - log_sum_exp(row),
-        };
-        self.log_probabilities =
-            logits.chunks(vocabulary).zip(&batch.targets).map(of_token).collect();
-        self.kept = None;
-        Ok(&self.log_probabilities)
+        self.score_choices(batch, &batch.targets)
     }
 
     fn forward(&mut self, batch: &Batch) -> Result<&[f64]> {
+        self.forward_choices(batch, &batch.targets)
+    }
+
+    fn score_choices(&mut self, batch: &Batch, choices: &[u32]) -> Result<&[f64]> {
+        self.classify(batch, choices, Dropout::default())
+    }
+
+    fn forward_choices(&mut self, batch: &Batch, choices: &[u32]) -> Result<&[f64]> {
         self.workload.trains()?;
-        self.score(batch)?;
-        self.kept = Some(batch.clone());
+        self.classify(batch, choices, self.dropout)?;
+        self.kept = Some((batch.clone(), choices.to_vec()));
         Ok(&self.log_probabilities)
     }
 
-    fn backward(&mut self, weights: &[f32], sum: Option<&mut dyn GradientSum>) -> Result<()> {
-        let batch = take_forward(&mut self.kept, weights, &self.workload)?;
+    fn likeliest(&mut self, batch: &Batch, wanted: TopK) -> Result<Vec<(u32, f32)>> {
         let vocabulary = self.model.program.vocabulary();
-        let mut d_logits = self.model.logits(&batch.tokens, &batch.positions);
-        let (rows, cap) = (d_logits.chunks_mut(vocabulary), self.model.program.logit_cap);
-        for ((row, &target), &weight) in rows.zip(&batch.targets).zip(weights) {
-            let weight = if target == Batch::UNTRAINED { 0.0 } else { f64::from(weight) };
+        wanted.check(vocabulary)?;
+        self.score(batch)?;
+        let (logits, mut all) = (self.model.logits(&batch.tokens, &batch.positions), Vec::new());
+        let rows = logits.chunks(vocabulary).zip(&batch.targets);
+        for (row, _) in rows.filter(|&(_, &target)| target != Batch::UNTRAINED) {
+            let mut highest = Highest::new(wanted);
+            softmax(row).into_iter().enumerate().for_each(|(id, it)| highest.offer(id, it as f32));
+            all.extend(highest.finish()?);
+        }
+        Ok(all)
+    }
+
+    fn set_dropout(&mut self, dropout: Dropout) {
+        self.dropout = dropout;
+    }
+
+    fn backward(&mut self, weights: &[f32], sum: Option<&mut dyn GradientSum>) -> Result<()> {
+        let (batch, choices) = take_forward(&mut self.kept, weights, &self.log_probabilities)?;
+        let (vocabulary, cap) = (self.model.program.vocabulary(), self.model.program.logit_cap);
+        let logits = self.model.logits(&batch.tokens, &batch.positions);
+        let (mut d_logits, count) = (vec![0.0; logits.len()], choices.len() / batch.tokens.len());
+        for (index, (&choice, &weight)) in choices.iter().zip(weights).enumerate() {
+            let (token, weight) = (index / count, f64::from(weight));
+            if batch.targets[token] == Batch::UNTRAINED {
+                continue;
+            }
+            let row = &logits[token * vocabulary..][..vocabulary];
             for (id, probability) in softmax(row).into_iter().enumerate() {
                 let slope = cap.map_or(1.0, |cap| 1.0 - (row[id] / f64::from(cap)).powi(2));
-                row[id] = weight * slope * (probability - f64::from(id == target as usize));
+                d_logits[token * vocabulary + id] +=
+                    weight * slope * (probability - f64::from(id == choice as usize));
             }
         }
         let finished =
@@ -282,24 +379,11 @@ impl Executable for Trainer {
             let update = program.update_of(id, optimizer, update);
             let decays = matches!(param.ty, Type::Matrix(..));
             let decay = if decays { f64::from(update.weight_decay) } else { 0.0 };
-            for index in 0..param.elements() {
-                let gradient = std::mem::take(&mut self.slot(Slot::Gradient(id))[index])
-                    * f64::from(update.gradient_scale);
-                let direction = match optimizer {
-                    Optimizer::Sgd => gradient,
-                    Optimizer::AdamW { betas, epsilon } => {
-                        let mut average = |name, beta: f32, sample: f64| {
-                            let (moment, beta) =
-                                (&mut self.slot(Slot::State(id, name))[index], f64::from(beta));
-                            *moment = beta * *moment + (1.0 - beta) * sample;
-                            *moment / (1.0 - beta.powf(update.step as f64))
-                        };
-                        let mean = average("first_moment", betas[0], gradient);
-                        let square = average("second_moment", betas[1], gradient * gradient);
-                        mean / (square.sqrt() + f64::from(epsilon))
-                    }
-                };
-                let weight = &mut self.model.values[id.0][index];
+            let mut gradient = std::mem::take(self.slot(Slot::Gradient(id)));
+            self.slots.remove(&Slot::Gradient(id));
+            gradient.iter_mut().for_each(|x| *x *= f64::from(update.gradient_scale));
+            let direction = self.direction(id, gradient, update.step)?;
+            for (weight, direction) in self.model.values[id.0].iter_mut().zip(direction) {
                 *weight -= f64::from(update.learning_rate) * (direction + decay * *weight);
             }
         }

@@ -94,6 +94,7 @@ impl Display for Program {
             let skips = call.skips.iter().map(|skip| match *skip {
                 Skip::Embedding => "embedded".into(),
                 Skip::Lookup(table) => format!("embed {}", self.param(table).name),
+                Skip::Mask { .. } => "mask".into(),
                 Skip::Output { call, output } => format!("{}[{output}]", self.calls[call].name),
             });
             let function = self.functions[call.function].name();

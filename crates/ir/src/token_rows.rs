@@ -26,7 +26,7 @@ impl TokenRows {
     pub fn update(&self, optimizer: Optimizer, update: &Update) -> Update {
         let factor = match optimizer {
             Optimizer::Sgd => 1.0,
-            Optimizer::AdamW { .. } => self.adam_rate_factor,
+            Optimizer::AdamW { .. } | Optimizer::Muon { .. } => self.adam_rate_factor,
         };
         Update { learning_rate: factor * update.learning_rate, weight_decay: 0.0, ..*update }
     }

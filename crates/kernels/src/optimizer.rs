@@ -1,5 +1,6 @@
 //! The optimizers, the state that they keep, and the sum of squares behind the gradient norm.
 
+use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use anetrain_ir::{Optimizer, Result, Update};
@@ -44,6 +45,10 @@ impl OptimizerState {
         Ok(Self { optimizer, length, memory })
     }
 
+    pub fn optimizer(&self) -> Optimizer {
+        self.optimizer
+    }
+
     /// Where the buffer with this name starts.
     pub fn address(&self, name: &str) -> *mut f32 {
         let mut names = [GRADIENT].iter().chain(self.optimizer.state_names());
@@ -61,8 +66,25 @@ impl OptimizerState {
         unsafe { from_raw_parts_mut(self.address(name), self.length) }
     }
 
+    /// Muon's first part: updates the mean gradient in `span`, and replaces the gradient with
+    /// Nesterov's blend of the two. Other optimizers have no such part.
+    ///
+    /// # Safety
+    /// Nothing else uses that part of the buffers meanwhile.
+    pub unsafe fn add_momentum(&self, update: &Update, span: Range<usize>) {
+        let Optimizer::Muon { momentum, .. } = self.optimizer else { return };
+        assert!(span.end <= self.length);
+        let part = |name| from_raw_parts_mut(self.address(name).add(span.start), span.len());
+        for (gradient, mean) in part(GRADIENT).iter_mut().zip(part("momentum")) {
+            let fresh = (1.0 - momentum) * update.gradient_scale * *gradient;
+            *mean = momentum * *mean + fresh;
+            *gradient = momentum * *mean + fresh;
+        }
+    }
+
     /// Steps `weights`, which start at offset `start`, on the calling thread. The gradient stays as
-    /// it is. `decays` says whether weight decay applies.
+    /// it is. `decays` says whether weight decay applies. With Muon, [`Self::add_momentum`] and
+    /// [`crate::orthogonalize`] have made the gradient its update.
     ///
     /// # Safety
     /// Nothing else uses that part of the buffers meanwhile.
@@ -75,8 +97,9 @@ impl OptimizerState {
         // Subtracted, because 1 minus so small a number would keep few of its bits.
         let shrink = if decays { (rate * f64::from(update.weight_decay)) as f32 } else { 0.0 };
         match self.optimizer {
-            Optimizer::Sgd => {
-                let step = update.learning_rate * scale;
+            Optimizer::Sgd | Optimizer::Muon { .. } => {
+                let step = update.learning_rate
+                    * if self.optimizer == Optimizer::Sgd { scale } else { 1.0 };
                 with_isa!(Isa::best(), S => vectorized!(S, sgd(weights, gradients, step, shrink)))
             }
             Optimizer::AdamW { betas, epsilon } => {

@@ -25,6 +25,8 @@ pub struct Architecture {
     pub config: Config,
     /// An adapter, which freezes the base.
     pub lora: Option<Lora>,
+    /// If this rate is above 0, each of the adapter's inputs has a dropout mask. Only training wants that.
+    pub lora_dropout: f64,
     /// Multiplies AdamW's learning rate for the adapter's token rows.
     pub token_rate_factor: f32,
     /// Rounds the inputs and weights of linears to int8.
@@ -36,7 +38,14 @@ pub struct Architecture {
 impl Architecture {
     /// The base model alone.
     pub fn new(config: Config) -> Self {
-        Self { config, lora: None, token_rate_factor: 1.0, int8: None, custom: Vec::new() }
+        Self {
+            config,
+            lora: None,
+            lora_dropout: 0.0,
+            token_rate_factor: 1.0,
+            int8: None,
+            custom: Vec::new(),
+        }
     }
 
     /// The program, and how each of its parameters starts and is stored.
@@ -199,6 +208,7 @@ impl Chain {
         let params = layer.params.into_iter().map(|param| self.declare(param)).collect();
         let skip = |source| match source {
             Source::Embedding => Skip::Embedding,
+            Source::Mask { width } => Skip::Mask { width },
             Source::Table(table) => Skip::Lookup(self.declare(table)),
             Source::Mixer { layer, output } => Skip::Output { call: self.mixers[layer], output },
         };

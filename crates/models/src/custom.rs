@@ -30,6 +30,8 @@ pub(crate) enum Source {
     Table(Declared),
     /// An output of an earlier layer's mixer.
     Mixer { layer: usize, output: usize },
+    /// A dropout mask of so many channels.
+    Mask { width: usize },
 }
 
 /// Declares the parameters of one layer while its formula is written.

@@ -67,6 +67,12 @@ impl World {
         (0..self.size).map(|rank| self.text_of(Channel::Work, rank, mine)).collect()
     }
 
+    /// The bytes of each rank, in order.
+    pub fn gather_bytes(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.meet(Channel::Work, None)?;
+        (0..self.size).map(|rank| self.bytes_of(Channel::Work, rank, mine)).collect()
+    }
+
     /// Fails on every rank, naming the first fact whose value is not the same on all.
     pub fn agree(&self, facts: &[(String, String)]) -> Result<()> {
         // Escaping keeps each fact on a line of its own.
@@ -118,13 +124,17 @@ impl World {
 
     /// What rank `from` passed as `mine`.
     fn text_of(&self, channel: Channel, from: usize, mine: &str) -> Result<String> {
-        let (mut length, mut bytes) = ((mine.len() as u64).to_le_bytes(), mine.as_bytes().to_vec());
+        Ok(String::from_utf8_lossy(&self.bytes_of(channel, from, mine.as_bytes())?).into_owned())
+    }
+
+    fn bytes_of(&self, channel: Channel, from: usize, mine: &[u8]) -> Result<Vec<u8>> {
+        let (mut length, mut bytes) = ((mine.len() as u64).to_le_bytes(), mine.to_vec());
         self.with(|session| {
             session.broadcast(channel, from, &mut length)?;
             bytes.resize(u64::from_le_bytes(length) as usize, 0);
             session.broadcast(channel, from, &mut bytes)
         })?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        Ok(bytes)
     }
 
     fn with<T>(&self, call: impl FnOnce(&mut Started) -> Result<T>) -> Result<T> {

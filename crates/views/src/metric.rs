@@ -1,6 +1,6 @@
 //! The quantities that are plotted against the step, and their curves.
 
-use anetrain_events::{Evaluation, Step};
+use anetrain_events::{Evaluation, Metrics, Step};
 
 use crate::figures::input_tokens;
 
@@ -44,6 +44,60 @@ pub const OTHERS: [Metric; 10] = [
     Metric::timed("GPU, watts", "power/gpu_watts", |step| step.power?.gpu_watts),
     Metric::timed("Joules a token", "power/joules_per_token", |step| step.power?.joules_per_token),
 ];
+
+/// A figure of an objective, which both steps and evaluations may carry.
+#[derive(Clone, Copy, Debug)]
+pub struct Figure {
+    pub title: &'static str,
+    /// Its name in events, in TensorBoard and in a line of text.
+    pub name: &'static str,
+    /// Whether it lies from 0 to 1.
+    pub is_share: bool,
+    pub of: fn(&Metrics) -> Option<f64>,
+}
+
+/// The first three are those that say most. No objective has more than two of them.
+pub const FIGURES: [Figure; 6] = [
+    Figure { title: "Margin", name: "margin", is_share: false, of: |it| it.margin },
+    Figure { title: "Ranked rightly", name: "accuracy", is_share: true, of: |it| it.accuracy },
+    Figure {
+        title: "Agreement with the teacher",
+        name: "agreement",
+        is_share: true,
+        of: |it| it.agreement,
+    },
+    Figure {
+        title: "Reward of better answers",
+        name: "chosen_reward",
+        is_share: false,
+        of: |it| it.chosen_reward,
+    },
+    Figure {
+        title: "Reward of worse answers",
+        name: "rejected_reward",
+        is_share: false,
+        of: |it| it.rejected_reward,
+    },
+    Figure { title: "KL from the reference", name: "kl", is_share: false, of: |it| it.kl },
+];
+pub const MAIN_FIGURES: &[Figure] = FIGURES.split_at(3).0;
+
+impl Figure {
+    /// As [`Metric::curve`].
+    pub fn curve(&self, steps: &[Step], limit: usize) -> Vec<Point> {
+        thin(steps, limit, |step| Some((step.step as f64, (self.of)(&step.metrics)?)))
+    }
+
+    pub fn held_out_curve(&self, evaluations: &[Evaluation], limit: usize) -> Vec<Point> {
+        thin(evaluations, limit, |it| Some((it.step as f64, (self.of)(&it.metrics)?)))
+    }
+
+    /// Its value in words, if there is one.
+    pub fn text(&self, metrics: &Metrics) -> Option<String> {
+        let value = (self.of)(metrics)?;
+        Some(if self.is_share { format!("{:.0}%", 100.0 * value) } else { format!("{value:.3}") })
+    }
+}
 
 /// A step and a value.
 pub type Point = (f64, f64);

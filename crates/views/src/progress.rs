@@ -3,7 +3,9 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use anetrain_events::{DataSummary, Evaluation, Event, Sample, Start, Step, printable, size};
+use anetrain_events::{
+    DataSummary, Evaluation, Event, Sample, Scoring, Start, Step, printable, size,
+};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::figures::{Pace, RECENT_STEPS};
@@ -21,6 +23,8 @@ pub struct Progress {
     simulated: bool,
     recent: Vec<Step>,
     last_line: Option<Instant>,
+    /// When scoring began, and how many rows were done by then.
+    scoring_since: Option<(Instant, u64)>,
 }
 
 impl Progress {
@@ -33,6 +37,7 @@ impl Progress {
     pub fn show(&mut self, event: &Event) {
         match event {
             Event::Start(start) | Event::Resume(start) => self.begin(start),
+            Event::Scoring(scoring) => self.score(scoring),
             Event::Step(step) => self.advance(step),
             Event::Evaluation(evaluation) => self.print(&evaluation_line(evaluation)),
             Event::Sample(Sample { prompt, text, .. }) => {
@@ -44,24 +49,39 @@ impl Progress {
         }
     }
 
+    fn score(&mut self, Scoring { model, done, total, .. }: &Scoring) {
+        let &mut (started, first) = self.scoring_since.get_or_insert((Instant::now(), *done));
+        let mut line = format!("scoring the data once with the {model}: {done} of {total} rows");
+        if (first + 1..*total).contains(done) {
+            let rate = (done - first) as f64 / started.elapsed().as_secs_f64();
+            line += &format!("  {} left", wording::duration((total - done) as f64 / rate));
+        }
+        if self.bar.is_none() {
+            self.bar = bar(*total, first, String::new());
+        }
+        self.update(*done, done == total, line);
+    }
+
+    /// Moves the bar, or without one prints the line now and then.
+    fn update(&mut self, position: u64, is_last: bool, line: String) {
+        if let Some(bar) = &self.bar {
+            bar.set_position(position);
+            bar.set_message(line);
+        } else if is_last || self.last_line.is_none_or(|last| last.elapsed() >= LINE_INTERVAL) {
+            self.last_line = Some(Instant::now());
+            self.print(&line);
+        }
+    }
+
     fn begin(&mut self, start: &Start) {
+        (self.bar, self.last_line) = (None, None);
         (self.total_steps, self.simulated) = (start.total_steps, start.simulated);
         self.print(&start_line(start));
         if let Some(data) = &start.data {
             self.print(&data_lines(data, start));
         }
-        let target = ProgressDrawTarget::stderr_with_hz(10);
-        if !target.is_hidden() {
-            let style = ProgressStyle::with_template("{wide_bar:.cyan/dim} {msg}")
-                .expect("the template is valid")
-                .progress_chars("━╸─");
-            let bar = ProgressBar::with_draw_target(Some(start.total_steps), target)
-                .with_style(style)
-                .with_position(start.step)
-                .with_message(format!("step {}/{}", start.step, start.total_steps));
-            bar.tick();
-            self.bar = Some(bar);
-        }
+        let message = format!("step {}/{}", start.step, start.total_steps);
+        self.bar = bar(start.total_steps, start.step, message);
     }
 
     fn advance(&mut self, step: &Step) {
@@ -73,15 +93,7 @@ impl Progress {
             self.recent.remove(0);
         }
         self.recent.push(step.clone());
-        if let Some(bar) = &self.bar {
-            bar.set_position(step.step);
-            bar.set_message(self.step_line(step));
-        } else if step.step == self.total_steps
-            || self.last_line.is_none_or(|last| last.elapsed() >= LINE_INTERVAL)
-        {
-            self.last_line = Some(Instant::now());
-            self.print(&self.step_line(step));
-        }
+        self.update(step.step, step.step == self.total_steps, self.step_line(step));
     }
 
     /// The bar leaves nothing behind, so its speed gets a line, with what else the steps cost.
@@ -106,7 +118,7 @@ impl Progress {
     }
 
     fn step_line(&self, step: &Step) -> String {
-        let loss = wording::loss(step.loss);
+        let loss = wording::loss(step.loss) + &wording::main_figures(&step.metrics);
         let mut line = format!("step {}/{}  loss {loss}", step.step, self.total_steps);
         if let Some(pace) = Pace::of(&self.recent) {
             let left = wording::duration(pace.seconds_left(step.step, self.total_steps));
@@ -125,6 +137,16 @@ impl Progress {
     }
 }
 
+/// `None` unless stderr is a terminal.
+fn bar(length: u64, position: u64, message: String) -> Option<ProgressBar> {
+    let target = Some(ProgressDrawTarget::stderr_with_hz(10)).filter(|it| !it.is_hidden())?;
+    let style = ProgressStyle::with_template("{wide_bar:.cyan/dim} {msg}")
+        .expect("the template is valid")
+        .progress_chars("━╸─");
+    let bar = ProgressBar::with_draw_target(Some(length), target).with_style(style);
+    Some(bar.with_position(position).with_message(message)).inspect(ProgressBar::tick)
+}
+
 fn start_line(start: &Start) -> String {
     let what = format!("{} ({})", one_line(&start.model), wording::parameters(start));
     let (device, total) = (wording::device(start), start.total_steps);
@@ -140,7 +162,7 @@ fn data_lines(data: &DataSummary, start: &Start) -> String {
     let template = one_line(data.template.as_deref().unwrap_or("none"));
     let setting = |name| start.settings.get(name).map(|value| format!("  {name} {value}"));
     let settings: String =
-        ["epochs", "batch", "seq", "lr"].into_iter().filter_map(setting).collect();
+        ["epochs", "batch", "seq", "lr", "beta"].into_iter().filter_map(setting).collect();
     let mut lines = format!(
         "layout: {layout}  chat template: {template}\n\
          {unit}: {train} to train, {held_out} held out{settings}"
@@ -153,7 +175,9 @@ fn data_lines(data: &DataSummary, start: &Start) -> String {
 
 fn evaluation_line(evaluation: &Evaluation) -> String {
     let best = if evaluation.best && evaluation.step > 0 { " (best so far)" } else { "" };
-    format!("step {}  held-out loss {}{best}", evaluation.step, wording::loss(evaluation.loss))
+    let (loss, figures) =
+        (wording::loss(evaluation.loss), wording::main_figures(&evaluation.metrics));
+    format!("step {}  held-out loss {loss}{figures}{best}", evaluation.step)
 }
 
 /// A margin sets the words of the data and the model apart from ours.

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anetrain_events::{Event, Start, Step, printable};
+use anetrain_events::{Event, Metrics, Start, Step, printable};
 use prost::Message;
 
 use crate::metric;
@@ -33,7 +33,10 @@ impl TensorBoard {
             Event::Start(start) => self.begin(start, 0),
             Event::Resume(start) => self.begin(start, start.step + 1),
             Event::Step(step) => self.summarize(step.step, self.scalars(step)),
-            Event::Evaluation(it) => self.summarize(it.step, vec![scalar("eval/loss", it.loss)]),
+            Event::Evaluation(it) => self.summarize(
+                it.step,
+                figures("eval", &it.metrics).chain([scalar("eval/loss", it.loss)]).collect(),
+            ),
             Event::Sample(it) => {
                 self.summarize(it.step, vec![text("sample", &format!("{}{}", it.prompt, it.text))])
             }
@@ -72,7 +75,7 @@ impl TensorBoard {
         });
         let phases =
             step.phase_ms.iter().map(|(name, &ms)| scalar(&format!("{timed}phase_ms/{name}"), ms));
-        metrics.chain(phases).collect()
+        metrics.chain(figures("train", &step.metrics)).chain(phases).collect()
     }
 
     fn summarize(&mut self, step: u64, values: Vec<Value>) -> io::Result<()> {
@@ -85,6 +88,12 @@ impl TensorBoard {
         let length = (body.len() as u64).to_le_bytes();
         file.write_all(&[&length[..], &checksum(&length), &body, &checksum(&body)].concat())
     }
+}
+
+fn figures(group: &str, metrics: &Metrics) -> impl Iterator<Item = Value> {
+    let value =
+        move |it: &metric::Figure| Some(scalar(&format!("{group}/{}", it.name), (it.of)(metrics)?));
+    metric::FIGURES.iter().filter_map(value)
 }
 
 /// CRC-32C, masked as the record format asks.

@@ -1,6 +1,8 @@
 //! Numbers and states as every view spells them.
 
-use anetrain_events::{History, Outcome, Power, Start, printable};
+use anetrain_events::{History, Metrics, Outcome, Power, Start, printable};
+
+use crate::metric::{Figure, MAIN_FIGURES};
 
 /// Stands beside the times of a simulated device.
 pub const SIMULATED: &str = "simulated: times are not the hardware's";
@@ -40,6 +42,12 @@ pub fn one_line(text: &str) -> String {
 /// A loss, to four decimals unless it has run away.
 pub fn loss(value: f64) -> String {
     if value.abs() < 1e3 { format!("{value:.4}") } else { number(value) }
+}
+
+/// Such as `  margin 0.310  accuracy 75%`, to follow a loss. It is empty for next-token loss.
+pub fn main_figures(metrics: &Metrics) -> String {
+    let text = |figure: &Figure| Some(format!("  {} {}", figure.name, figure.text(metrics)?));
+    MAIN_FIGURES.iter().filter_map(text).collect()
 }
 
 /// About three significant digits.

@@ -15,7 +15,7 @@ use anetrain_ir::{
     Error, Loan, Optimizer, Param, ParamId, Program, Result, Slot, Storage, Type, Update, Weights,
 };
 use anetrain_kernels::optimizer::{GRADIENT, GradientStatus, OptimizerState};
-use anetrain_kernels::sum_of_squares;
+use anetrain_kernels::{orthogonalize, sum_of_squares};
 use half::f16;
 use rayon::prelude::*;
 
@@ -101,6 +101,7 @@ impl Parameter {
         weights: &dyn Weights,
         optimizer: Option<Optimizer>,
     ) -> Result<Self> {
+        let optimizer = optimizer.map(|optimizer| program.optimizer_of(id, optimizer));
         let mut parameter = Self::new(engine, program.param(id), sharding, optimizer)?;
         parameter.is_table = is_table(program, id);
         let Self { param, is_table, weights: current, .. } = &mut parameter;
@@ -348,6 +349,11 @@ impl Parameter {
     fn step(&self, weights: &mut CurrentWeights, update: &Update) -> Result<()> {
         let mut training = self.current_gradient();
         training.status.fill(GradientStatus::Stale);
+        if let Optimizer::Muon { .. } = training.buffers.optimizer() {
+            // SAFETY: the lock is held.
+            unsafe { training.buffers.add_momentum(update, 0..self.param.elements()) };
+            orthogonalize(training.buffers.buffer_mut(GRADIENT), self.param.ty.dims(0).into());
+        }
         let (sharding, decays) = (self.sharding, matches!(self.param.ty, Type::Matrix(..)));
         let (buffers, (block, stored_block)) = (&training.buffers, sharding.block());
         for (index, shard) in weights.shards.iter_mut().enumerate() {

@@ -21,30 +21,32 @@ use crate::parameters::Parameters;
 /// The tokens' weights, in two factors. The engine differentiates with the relative ones, which
 /// keeps its gradients in range, and the host multiplies the largest in as it sums them.
 pub struct TokenWeights {
-    /// The largest magnitude among the tokens that have a target.
+    /// The largest sum of one token's magnitudes, among the tokens that have a target.
     pub largest: f32,
     /// Each weight over that one.
     relative: Vec<f32>,
 }
 
 impl TokenWeights {
-    /// `weights` has one for each token of the batch.
+    /// `weights` has one for each choice of the batch.
     pub fn new(weights: &[f32], group: &RowGroup) -> Self {
         Self::of_padded(&group.pad(weights), group)
     }
 
     /// Weighs all targets alike on the engine, and adds nothing to the gradients.
     pub fn rehearsal(group: &RowGroup) -> Self {
-        Self { largest: 0.0, ..Self::of_padded(&vec![1.0; group.targets.len()], group) }
+        Self { largest: 0.0, ..Self::of_padded(&vec![1.0; group.choices.len()], group) }
     }
 
     fn of_padded(weights: &[f32], group: &RowGroup) -> Self {
-        let trained = weights.iter().zip(&group.targets);
-        let trained =
-            trained.map(|(&weight, &target)| if target == Batch::UNTRAINED { 0.0 } else { weight });
-        let largest = trained.clone().map(f32::abs).fold(0.0, f32::max);
+        let has_target = |index: usize| group.targets[index / group.count] != Batch::UNTRAINED;
+        let weights = weights.iter().enumerate();
+        let trained: Vec<f32> =
+            weights.map(|(at, &it)| if has_target(at) { it } else { 0.0 }).collect();
+        let size = |of_token: &[f32]| of_token.iter().map(|weight| weight.abs()).sum();
+        let largest = trained.chunks(group.count).map(size).fold(0.0, f32::max);
         let relative = |weight| if weight == 0.0 { 0.0 } else { weight / largest };
-        Self { largest, relative: trained.map(relative).collect() }
+        Self { largest, relative: trained.into_iter().map(relative).collect() }
     }
 }
 
@@ -130,6 +132,7 @@ impl<'a> Backward<'a, '_, '_> {
                     self.send_weight_grads(step, callee)?
                 }
                 Action::Call(ref callee) => self.lane.call(step, callee, Pass::Backward)?,
+                Action::Mask(number) => self.lane.write_mask(number, step.results[0])?,
                 Action::EmbedGrad(id) => {
                     // The side lane may be adding to a tied table, and the order decides the bits.
                     self.send(None)?;

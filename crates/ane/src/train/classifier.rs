@@ -1,9 +1,10 @@
 //! The host's side of the classifier: which tokens it takes, their targets, and the joining of shards.
 //!
 //! The gradient of a token's logits is its probabilities, less one at its target. The engine takes
-//! all but the target's, and the host adds that one's part, which is a row of the classifier.
+//! all but the target's, and the host adds that one's part, which is a row of the classifier. A token
+//! may have several targets, each with its own weight.
 
-use anetrain_ir::{Batch, Error, Result};
+use anetrain_ir::{Batch, Error, Highest, Result};
 use half::f16;
 
 use super::forward::MainLane;
@@ -17,16 +18,26 @@ pub struct Scores {
     /// An index into the schedule's classifiers.
     pub classifier: usize,
     /// The tokens that have a target.
+    pub tokens: Vec<Classified>,
+    /// As many for each of those.
     pub targets: Vec<Target>,
     /// What the classifier read.
     pub hidden: ScaledBuffer,
-    /// By shard and target: what turns the shard's exponentials into probabilities.
+    /// By shard and token: what turns the shard's exponentials into probabilities.
     pub shares: Vec<Vec<f32>>,
+    /// Each token's likeliest ids, if the group asks for them.
+    pub likeliest: Vec<(u32, f32)>,
+}
+
+/// A token's place in the group, and in the classifier's calls.
+pub struct Classified {
+    pub token: usize,
+    pub column: usize,
 }
 
 pub struct Target {
-    /// Its place in the group, and in the classifier's calls.
-    pub token: usize,
+    /// Its place among the group's choices, and its token's in the classifier's calls.
+    pub choice: usize,
     pub column: usize,
     pub id: u32,
     pub log_probability: f64,
@@ -34,10 +45,25 @@ pub struct Target {
     pub cap_slope: f32,
 }
 
-impl Target {
-    /// The slope of its loss in its own logit.
-    fn slope(&self) -> f32 {
-        self.log_probability.exp_m1().min(0.0) as f32 * self.cap_slope
+impl Scores {
+    /// The targets of each token.
+    fn by_token(&self) -> impl Iterator<Item = &[Target]> {
+        self.targets.chunk_by(|a, b| a.column == b.column)
+    }
+
+    /// By token: the sum of the weights of its targets.
+    pub fn token_weights(&self, weights: &[f32]) -> Vec<f32> {
+        self.by_token().map(|own| own.iter().map(|it| weights[it.choice]).sum()).collect()
+    }
+
+    /// By target: the slope of its token's loss in its logit.
+    fn slopes(&self, weights: &[f32]) -> Vec<f32> {
+        let slope = |target: &Target, total: f32| {
+            let shortfall = target.log_probability.exp_m1().min(0.0) as f32;
+            (total * shortfall + (total - weights[target.choice])) * target.cap_slope
+        };
+        let tokens = self.by_token().zip(self.token_weights(weights));
+        tokens.flat_map(|(own, total)| own.iter().map(move |it| slope(it, total))).collect()
     }
 }
 
@@ -73,32 +99,47 @@ impl MainLane<'_, '_> {
 
     /// Takes the narrowest classifier that has a column for each target, and gathers its input.
     fn gather(&self, hidden: &ScaledBuffer) -> Result<Scores> {
-        let ids = self.group.targets.iter().enumerate().filter(|(_, id)| **id != Batch::UNTRAINED);
-        let (all, count) = (&self.schedule.classifiers, ids.clone().count());
+        let group = self.group;
+        let trained = (0..group.targets.len()).filter(|&it| group.targets[it] != Batch::UNTRAINED);
+        let (all, count) = (&self.schedule.classifiers, trained.clone().count());
         let classifier =
             all.iter().rposition(|it| it.tokens >= count).expect("the first takes all");
-        let target = |(index, (token, &id))| {
-            let column = if classifier == 0 { token } else { index };
-            Target { token, column, id, log_probability: 0.0, cap_slope: 1.0 }
+        let place = |(index, token)| Classified {
+            token,
+            column: if classifier == 0 { token } else { index },
         };
-        let (targets, mut hidden): (Vec<Target>, _) =
-            (ids.enumerate().map(target).collect(), hidden.clone());
+        let tokens: Vec<Classified> = trained.enumerate().map(place).collect();
+        let targets = tokens.iter().flat_map(|&Classified { token, column }| {
+            (token * group.count..(token + 1) * group.count).map(move |choice| {
+                let id = group.choices[choice];
+                Target { choice, column, id, log_probability: 0.0, cap_slope: 1.0 }
+            })
+        });
+        let (targets, mut hidden) = (targets.collect(), hidden.clone());
         if classifier > 0 {
             let gathered = self.buffers.gathered[0].narrowed(all[classifier].tokens);
-            gathered
-                .take_columns(&hidden.buffer, targets.iter().map(|it| [it.column, it.token]))?;
+            gathered.take_columns(&hidden.buffer, tokens.iter().map(|it| [it.column, it.token]))?;
             hidden.buffer = gathered;
         }
-        Ok(Scores { classifier, targets, hidden, shares: Vec::new() })
+        Ok(Scores {
+            classifier,
+            tokens,
+            targets,
+            hidden,
+            shares: Vec::new(),
+            likeliest: Vec::new(),
+        })
     }
 
     /// Classifies a shard of the vocabulary at a time, and joins the shards' softmaxes.
     pub fn score(&mut self, hidden: &ScaledBuffer) -> Result<Scores> {
         let (Self { schedule, buffers, .. }, mut scores) = (&*self, self.gather(hidden)?);
         let (kernels, buffers) = (&schedule.classifiers[scores.classifier], *buffers);
-        // By shard and target: the largest logit, and the log-sum-exp of all.
+        // By shard and token: the largest logit, and the log-sum-exp of all.
         let mut by_shard: Vec<Vec<[f64; 2]>> = Vec::new();
         let mut logits = vec![0.0; scores.targets.len()];
+        let search = |wanted| vec![Highest::new(wanted); scores.tokens.len()];
+        let mut likeliest = self.group.likeliest.map(search).unwrap_or_default();
         for (shard, weight) in
             self.parameters[&schedule.program.classifier].shards()?.into_iter().enumerate()
         {
@@ -108,26 +149,36 @@ impl MainLane<'_, '_> {
             let results =
                 self.run_on_shard(kernels.forward_by_shard[shard], shard, &operands, &into)?;
             let (largest, sums) = (results[0].to_vec()?, results[1].to_vec()?);
-            let of_target = |&Target { column, .. }: &Target| {
+            let of_token = |&Classified { column, .. }: &Classified| {
                 let largest = f64::from(largest[column]);
                 [largest, largest + f64::from(sums[column]).ln()]
             };
-            by_shard.push(scores.targets.iter().map(of_target).collect());
+            by_shard.push(scores.tokens.iter().map(of_token).collect());
             results[2].buffer.read(|data| {
                 let places = self.in_shard(&scores.targets, shard, kernels.tokens);
                 places.for_each(|(index, place)| logits[index] = data[place].to_f64());
+                let ids = self.schedule.vocabulary.rows_of(shard);
+                for (id, row) in ids.zip(data.chunks(kernels.tokens)) {
+                    for (highest, token) in likeliest.iter_mut().zip(&scores.tokens) {
+                        highest.offer(id, row[token.column].to_f32());
+                    }
+                }
             })?;
         }
         let logit_cap = self.schedule.program.logit_cap;
         scores.shares = vec![Vec::new(); by_shard.len()];
-        for (index, target) in scores.targets.iter_mut().enumerate() {
+        let mut totals = Vec::new();
+        for index in 0..scores.tokens.len() {
             let log_sums = || by_shard.iter().map(|shard| shard[index][1]);
             let largest = log_sums().fold(f64::NEG_INFINITY, f64::max);
             let total = largest + log_sums().map(|part| (part - largest).exp()).sum::<f64>().ln();
             for (shares, shard) in scores.shares.iter_mut().zip(&by_shard) {
                 shares.push((shard[index][0] - total).exp() as f32);
             }
-            target.log_probability = logits[index] - total;
+            totals.push(total);
+        }
+        for (index, target) in scores.targets.iter_mut().enumerate() {
+            target.log_probability = logits[index] - totals[index / self.group.count];
             target.cap_slope = logit_cap.map_or(1.0, |cap| cap_slope(logits[index] as f32, cap));
         }
         if !scores.targets.iter().all(|target| target.log_probability.is_finite()) {
@@ -137,6 +188,10 @@ impl MainLane<'_, '_> {
                     .into(),
             ));
         }
+        for (highest, total) in likeliest.into_iter().zip(totals) {
+            let probability = |(id, logit)| (id, (f64::from(logit) - total).exp() as f32);
+            scores.likeliest.extend(highest.finish()?.into_iter().map(probability));
+        }
         Ok(scores)
     }
 
@@ -144,26 +199,29 @@ impl MainLane<'_, '_> {
     fn targets_gradient(
         &self,
         scores: &Scores,
-        weights: &[f32],
+        slopes: &[f32],
+        has_weights: bool,
         into: &Buffer,
     ) -> Result<ScaledBuffer> {
         let (table, width) =
             (&self.parameters[&self.schedule.program.classifier], self.schedule.program.width());
-        let (mut ids, mut slopes) = (vec![0; into.width], vec![0.0; into.width]);
-        for target in &scores.targets {
-            (ids[target.column], slopes[target.column]) =
-                (target.id, target.slope() * weights[target.token]);
+        let (mut sums, mut slopes) = (vec![0.0; into.width * width], slopes.iter());
+        for own in scores.by_token() {
+            let rows = table.embed(&own.iter().map(|it| it.id).collect::<Vec<_>>())?;
+            let sum = &mut sums[own[0].column * width..][..width];
+            for (row, slope) in rows.chunks(width).zip(&mut slopes) {
+                sum.iter_mut().zip(row).for_each(|(sum, x)| *sum += slope * x);
+            }
         }
         // A token's gradients add up to at most 2 in size, whichever shards have been added so far.
         let amax = table.shards()?.iter().map(|shard| shard.scale.amax).fold(0.0, f32::max);
-        let scale = Scale::fitting(2.0 * amax * crate::buffer::amax_of(weights), TARGET);
-        slopes.iter_mut().for_each(|slope| *slope *= scale.factor());
-        into.store_columns(&table.embed(&ids)?, width, &slopes)?;
+        let scale = Scale::fitting(2.0 * amax * f32::from(has_weights), TARGET);
+        into.store_columns(&sums, width, &vec![scale.factor(); into.width])?;
         Ok(ScaledBuffer { buffer: into.clone(), scale })
     }
 
-    /// Writes the gradient of the hidden state, with a weight of at most 1 in size for each token. If
-    /// the classifier trains, `with_logits` gets each shard's index and the gradient of its logits.
+    /// Writes the gradient of the hidden state, with weights that add up to at most 1 in size for each
+    /// token. If the classifier trains, `with_logits` gets each shard's index and its logits' gradient.
     pub fn score_grad(
         &mut self,
         scores: &Scores,
@@ -177,10 +235,11 @@ impl MainLane<'_, '_> {
         // Two buffers take turns, so that the last shard writes to the first.
         let last = if scores.classifier == 0 { into } else { &buffers.gathered[1] };
         let sums = [last, &buffers.partial_sum].map(|buffer| buffer.narrowed(tokens));
-        let mut gradient = self.targets_gradient(scores, weights, &sums[shards.len() % 2])?;
-        let stored = |x: f32, target: &Target| {
-            f16::from_f32(x * weights[target.token] * LOGIT_GRADIENT_SCALE.factor())
-        };
+        let (slopes, token_weights) = (scores.slopes(weights), scores.token_weights(weights));
+        let has_weights = weights.iter().any(|&weight| weight != 0.0);
+        let mut gradient =
+            self.targets_gradient(scores, &slopes, has_weights, &sums[shards.len() % 2])?;
+        let stored = |x: f32| f16::from_f32(x * LOGIT_GRADIENT_SCALE.factor());
         for (shard, weight) in shards.iter().enumerate() {
             let (exponentials, shares) =
                 (buffers.exponentials[shard].narrowed(tokens), buffers.shares.narrowed(tokens));
@@ -192,8 +251,8 @@ impl MainLane<'_, '_> {
             })?;
             shares.write(|data| {
                 data.fill(f16::ZERO);
-                for (target, &share) in targets.iter().zip(&scores.shares[shard]) {
-                    data[target.column] = stored(share, target);
+                for (index, token) in scores.tokens.iter().enumerate() {
+                    data[token.column] = stored(scores.shares[shard][index] * token_weights[index]);
                 }
             })?;
             let shares = shares.unscaled(LOGIT_GRADIENT_SCALE.factor());
@@ -207,14 +266,17 @@ impl MainLane<'_, '_> {
             if let Some(d_logits) = results.next() {
                 d_logits.buffer.write(|data| {
                     for &(index, place) in &places {
-                        data[place] = stored(targets[index].slope(), &targets[index]);
+                        data[place] = stored(slopes[index]);
                     }
                 })?;
                 with_logits(shard, d_logits)?;
             }
         }
         if scores.classifier > 0 {
-            into.take_columns(&gradient.buffer, targets.iter().map(|it| [it.token, it.column]))?;
+            into.take_columns(
+                &gradient.buffer,
+                scores.tokens.iter().map(|it| [it.token, it.column]),
+            )?;
         }
         Ok(ScaledBuffer { buffer: into.clone(), ..gradient })
     }

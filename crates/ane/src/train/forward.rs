@@ -204,6 +204,19 @@ impl MainLane<'_, '_> {
         Ok(())
     }
 
+    /// Writes the dropout mask with this number.
+    pub fn write_mask(&mut self, number: usize, value: ValueId) -> Result<()> {
+        let (dropout, keys) = (self.group.dropout, self.group.mask_keys(number));
+        let (width, buffer) = (self.schedule.ir.types[value].width(), self.buffers.of(value));
+        let scale = Scale::unscaled(dropout.gain());
+        buffer.fill(|channel, token| match channel < width {
+            true => dropout.factor(keys[token], channel),
+            false => 0.0,
+        })?;
+        self.tape.activations.insert(value, ScaledBuffer { buffer: buffer.clone(), scale });
+        Ok(())
+    }
+
     /// Runs the steps before the score, and returns the last hidden state.
     pub fn run_layers(&mut self) -> Result<ScaledBuffer> {
         for step @ Step { action, operands, results } in &self.schedule.ir.steps {
@@ -213,6 +226,7 @@ impl MainLane<'_, '_> {
                     self.store(results[0], &rows, HIGHEST_ACTIVATION_EXPONENT)?;
                     self.tape.unrounded.insert(results[0], rows);
                 }
+                &Action::Mask(number) => self.write_mask(number, results[0])?,
                 Action::Call(callee) => self.call(step, callee, Pass::Forward)?,
                 Action::Score => return Ok(self.tape.activations[&operands[0]].clone()),
                 Action::ScoreGrad | Action::EmbedGrad(_) | Action::Finish(_) => break,

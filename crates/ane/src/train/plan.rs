@@ -117,8 +117,8 @@ fn kernel_buffers(lowered: &Lowered, partition: &Partition, tables: &mut Vec<Tab
 fn parameter_memory(schedule: &EngineSchedule) -> Vec<(&'static str, u64)> {
     let (program, optimizer) = (&schedule.program, schedule.workload.optimizer);
     let rotation = Rotation::of(schedule);
-    let (mut halves, mut quantized, mut trained) =
-        (rotation.shapes.into_iter().map(bytes_of).sum(), 0, 0);
+    let (mut halves, mut quantized, mut trained, mut state) =
+        (rotation.shapes.into_iter().map(bytes_of).sum(), 0, 0, 0);
     for (id, param) in program.each_param() {
         if rotation.surfaces_of.contains_key(&id) {
             quantized += param.stored_bytes();
@@ -128,11 +128,12 @@ fn parameter_memory(schedule: &EngineSchedule) -> Vec<(&'static str, u64)> {
         // A constant is in its loaded program, and in the graph that can rebuild that.
         let copies = if schedule.is_compiled_in(id) { 2 } else { 1 };
         halves += copies * sharding.count() as u64 * bytes_of(sharding.shape(param.ty));
-        if param.trainable && optimizer.is_some() {
+        if let Some(optimizer) = optimizer.filter(|_| param.trainable) {
+            let tensors = program.optimizer_of(id, optimizer).state_names().len();
             trained += 4 * param.elements() as u64;
+            state += 4 * (tensors * param.elements()) as u64;
         }
     }
-    let state = optimizer.map_or(0, |optimizer| optimizer.state_names().len() as u64) * trained;
     let on_host = [("weights", trained), ("gradients", trained), ("optimizer", state)];
     let quantized = (quantized > 0).then_some(("quantised weights", quantized));
     quantized.into_iter().chain([("fp16 weights", halves)]).chain(on_host).collect()

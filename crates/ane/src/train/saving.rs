@@ -19,7 +19,8 @@ fn ports(step: &Step) -> Vec<ValueId> {
 /// `works` has one entry for each function of the schedule. Rows have `seq` tokens.
 pub fn save(schedule: &mut Schedule, works: &mut [FunctionWork], shape: &CallShape, seq: usize) {
     let before = schedule.clone();
-    let forward_index = |step: &Step| before.first_call() + step.callee().expect("a call").call;
+    let forward_calls = before.forward_calls();
+    let forward_index = |step: &Step| forward_calls[step.callee().expect("a call").call];
     // By the index of the forward step and the place among its saves.
     let mut values: BTreeMap<(usize, usize), ValueId> = BTreeMap::new();
     let mut sources: Vec<Vec<usize>> = vec![Vec::new(); works.len()];

@@ -101,7 +101,7 @@ fn ids_in_shard(program: &Program, sharding: Sharding, shard: usize) -> (usize, 
     (first, &ids[first..end])
 }
 
-/// The gradient of the classifier's token rows, `[ids, width]`, with a weight for each token.
+/// The gradient of the classifier's token rows, `[ids, width]`, with a weight for each choice.
 pub fn classifier_gradient(
     lane: &MainLane<'_, '_>,
     scores: &Scores,
@@ -110,7 +110,7 @@ pub fn classifier_gradient(
     let EngineSchedule { program, vocabulary, .. } = lane.schedule;
     let (count, columns, width) =
         (program.token_row_ids().len(), scores.hidden.buffer.width, program.width());
-    let mut d_logits = vec![0.0; count * columns];
+    let (mut d_logits, token_weights) = (vec![0.0; count * columns], scores.token_weights(weights));
     for (shard, (buffer, shares)) in
         lane.buffers.exponentials.iter().zip(&scores.shares).enumerate()
     {
@@ -118,10 +118,12 @@ pub fn classifier_gradient(
         buffer.read(|data| {
             for (&id, row) in ids.iter().zip(d_logits.chunks_mut(columns).skip(first)) {
                 let exponentials = &data[id as usize % vocabulary.shard_rows * columns..];
-                for (target, share) in scores.targets.iter().zip(shares) {
-                    let probability = exponentials[target.column].to_f32() * share;
-                    let wanted = if target.id == id { target.cap_slope } else { 0.0 };
-                    row[target.column] = (probability - wanted) * weights[target.token];
+                for ((token, share), weight) in scores.tokens.iter().zip(shares).zip(&token_weights)
+                {
+                    row[token.column] = exponentials[token.column].to_f32() * share * weight;
+                }
+                for target in scores.targets.iter().filter(|target| target.id == id) {
+                    row[target.column] -= target.cap_slope * weights[target.choice];
                 }
             }
         })?;

@@ -21,6 +21,8 @@ groups! {
     gradients_match_in_the_plain_form: M3, Plain, gradients();
     gradients_match_in_the_packed_form: M1, Packed, gradients();
     recomputed_gradients_match: M5, Fused, recomputed_gradients();
+    choices_and_dropout_match: M4, Fused, objectives();
+    choices_and_dropout_match_in_the_packed_form: M1, Packed, objectives();
     updates_match: M4, Fused, optimizer();
     evaluation_keeps_its_contract: M4, Fused, evaluation_contract();
     training_keeps_its_contract: M4, Fused, training_contract();

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use anetrain::events::Metrics;
 use anetrain::{Answer, EvalOptions, Matches};
 use indicatif::ProgressBar;
 use serde_json::json;
@@ -59,6 +60,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         output::line(format_args!(
             "loss {loss:.4}, perplexity {perplexity:.2}, on {tokens} tokens{split}"
         ));
+        print_ranking(&score.metrics);
         matches.iter().for_each(print_matches);
         return Ok(());
     }
@@ -69,6 +71,9 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         "loss": loss, "perplexity": perplexity, "tokens": tokens, "split": score.split,
         "device": device.kind().to_string(),
     });
+    for (name, value) in json!(score.metrics).as_object().into_iter().flatten() {
+        result[name] = value.clone();
+    }
     if let Some(matches) = matches {
         result["exact_match"] = matches.exact_match().into();
         result["examples"] = matches.examples.into();
@@ -81,6 +86,20 @@ pub fn run(args: Args, common: &Common) -> Outcome {
 
 fn miss_as_json(Answer { row, prompt, expected, generation, .. }: &Answer) -> serde_json::Value {
     json!({ "row": row, "prompt": prompt, "expected": expected, "completion": generation.text })
+}
+
+fn print_ranking(Metrics { examples, margin, accuracy, .. }: &Metrics) {
+    if let Some((share, pairs)) = accuracy.zip(*examples) {
+        output::line(format_args!(
+            "the better answer is the likelier in {:.1}% of {pairs} pairs",
+            100.0 * share
+        ));
+    }
+    if let Some(margin) = margin {
+        output::line(format_args!(
+            "margin {margin:.4}, in nats a token, of good answers over bad ones"
+        ));
+    }
 }
 
 fn print_matches(matches: &Matches) {

@@ -51,7 +51,8 @@ impl Observer {
 
     pub fn show(&mut self, event: &Event) {
         self.waiting = None;
-        if self.json {
+        // It is progress, and no part of the record.
+        if self.json && !matches!(event, Event::Scoring(_)) {
             output::line(event.to_json());
         }
         (self.view)(event);

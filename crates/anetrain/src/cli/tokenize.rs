@@ -71,7 +71,11 @@ fn print_json(example: &Example) -> Outcome {
     print_items(example.ids())?;
     output::raw("],\"trained\":[");
     print_items(example.trained())?;
-    output::raw(&format!("],\"split\":{}}}\n", anetrain_events::printable_json(&example.split)));
+    let label = example.is_good.map(|is_good| format!(",\"label\":{is_good}")).unwrap_or_default();
+    output::raw(&format!(
+        "],\"split\":{}{label}}}\n",
+        anetrain_events::printable_json(&example.split)
+    ));
     Ok(())
 }
 
@@ -88,7 +92,8 @@ fn print_items<T: Display>(blocks: impl Iterator<Item = anetrain::Result<Vec<T>>
 fn show_example(example: &Example, colour: bool, left: &mut u64) -> Outcome {
     let Example { split, number, .. } = example;
     let (tokens, trained) = (example.tokens(), example.trained_tokens()?);
-    output::line(format_args!("# {split} {number}: {tokens} tokens, {trained} trained"));
+    let label = example.is_good.map_or("", |is_good| if is_good { ", good" } else { ", bad" });
+    output::line(format_args!("# {split} {number}{label}: {tokens} tokens, {trained} trained"));
     let mut in_trained = false;
     for (pieces, trained) in while_open(example.texts().zip(example.trained())) {
         let mut text = String::new();

@@ -20,6 +20,7 @@ const STAND_ALONE: [&str; 3] = ["resume", "scratch", "ckpt"];
   anetrain train --model HuggingFaceTB/SmolLM2-135M --data notes.txt --lora-rank 8 --out run
   anetrain train --model HuggingFaceTB/SmolLM2-135M-Instruct --data tickets.csv \\
       --prompt-field text --completion-field category --out run
+  anetrain train --model run --data pairs.jsonl --objective dpo --lora-rank 8 --out aligned
   anetrain train --out run --resume
   mpirun -n 2 anetrain train --distributed --model tiny --data sample --out run")]
 pub struct Args {
@@ -155,7 +156,7 @@ fn summary(end: &End, out: &Path, generate_with: &str) -> String {
     for (name, loss) in [("loss", end.loss), ("held-out loss", end.val_loss)] {
         text.extend(loss.map(|loss| format!(", {name} {loss:.4}")));
     }
-    text += &format!(". The weights are in {}.", end.path.as_deref().unwrap_or_default());
+    text += &end.path.as_ref().map_or(".".into(), |path| format!(". The weights are in {path}."));
 
     let mut model = out;
     if let (Some(best), Some(path)) = (end.best_val_loss, &end.best_path)

@@ -49,6 +49,16 @@ pub(crate) fn check_scoring(
     )
 }
 
+/// The same for a teacher, which `--base-dtype` does not apply to.
+pub(crate) fn check_teacher(
+    device: &dyn Device,
+    model: &StoredModel,
+    workload: &Workload,
+) -> Result<()> {
+    let remedy = "lower --batch or --seq, or give a smaller or a quantised teacher";
+    check("scoring", needed(device, &model.program()?, workload)?, remedy)
+}
+
 fn check(work: &str, needed: u64, remedy: &str) -> Result<()> {
     let limit = available();
     if needed <= limit {
@@ -115,7 +125,7 @@ fn ways_to_train(settings: &Settings) -> Vec<Settings> {
         let lora_rank = settings.lora_rank.or(Some(8));
         ways.push(Settings { lora_rank, base_dtype: BaseDtype::Int4, ..settings.clone() });
     }
-    if settings.lora_rank.is_none() && settings.optimizer == Optimizer::AdamW {
+    if settings.lora_rank.is_none() && settings.optimizer != Optimizer::Sgd {
         ways.push(Settings { optimizer: Optimizer::Sgd, ..settings.clone() });
     }
     ways

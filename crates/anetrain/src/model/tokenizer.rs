@@ -206,6 +206,7 @@ impl Model {
             tuned_joined: self.tuned_joined,
             text_field,
             train_on_prompts: false,
+            feedback: Default::default(),
             data,
             fetch: Some(|id, pick| {
                 fetch::fetch_dataset(id, pick).map_err(|error| error.to_string())

@@ -45,6 +45,7 @@ impl Settings {
         // A new number of steps replaces the epochs that the old one came from.
         resumed.epochs.take_if(|_| resumed.steps != self.steps && options.epochs.is_none());
         resumed.count_steps(rows);
+        resumed.check_teacher(options)?;
         resumed.check()?;
         Ok((resumed, changes))
     }

@@ -6,7 +6,12 @@ use anetrain_ir::Program;
 
 use super::table::{Settings, TrainOptions};
 use super::values::Optimizer;
+use crate::Objective;
 
+/// TRL's, for all three objectives that have one.
+pub(super) const BETA: f64 = 0.1;
+/// Each costs 8 bytes on disk for every token that trains.
+pub(super) const TEACHER_TOP_K: usize = 32;
 const DEFAULT_SEQ: usize = 256;
 /// Long examples raise the default row length up to this.
 const LONGEST_DEFAULT_SEQ: usize = 2048;
@@ -87,7 +92,7 @@ impl Settings {
         self.eval_every = options.eval_every.unwrap_or(if self.steps < 200 { 20 } else { tenth });
 
         // A forward pass is about a third of a micro-batch's work.
-        let forward = program.training_flops(self.batch, self.seq) as f64 / 3.0;
+        let forward = program.training_flops(self.batch, self.row_tokens()) as f64 / 3.0;
         let interval = if self.eval_every == 0 { self.steps } else { self.eval_every };
         let between = 3.0 * self.accum as f64 * interval.min(self.steps) as f64;
         let affordable = (EVALUATION_FLOPS / forward).max(EVALUATION_SHARE * between).max(4.0);
@@ -101,10 +106,11 @@ pub(crate) fn default_seq(model: &StoredModel, data: Option<&Dataset>) -> usize 
     enough.clamp(DEFAULT_SEQ, LONGEST_DEFAULT_SEQ).min(model.config().context)
 }
 
-/// The most inputs that an example has.
+/// The most inputs that an example has, or one side of a pair.
 fn longest_example(data: Option<&Dataset>) -> usize {
     let corpora = data.into_iter().flat_map(Dataset::corpora).filter(|corpus| !corpus.is_stream());
-    let lengths = corpora.flat_map(|corpus| corpus.examples()).map(|range| range.end - range.start);
+    let lengths =
+        corpora.flat_map(|corpus| corpus.sequences()).map(|(range, _)| range.end - range.start);
     lengths.max().unwrap_or(0).saturating_sub(1) as usize
 }
 
@@ -112,8 +118,23 @@ pub(crate) fn default_batch(seq: usize) -> usize {
     (DEFAULT_TOKENS / seq.max(1)).clamp(1, DEFAULT_ROWS)
 }
 
-pub(super) fn default_lr(model: &StoredModel, lora: bool, optimizer: Optimizer) -> f64 {
+pub(super) fn default_lr(
+    model: &StoredModel,
+    lora: bool,
+    optimizer: Optimizer,
+    objective: Objective,
+) -> f64 {
+    // Nothing but the reference holds DPO and KTO to fluent text, so a trained model takes smaller steps.
+    let divisor = if objective.has_reference() && !model.is_random() { 5.0 } else { 1.0 };
+    // Rounded, so that it reads well.
+    (imitation_lr(model, lora, optimizer) / divisor * 1e9).round() / 1e9
+}
+
+fn imitation_lr(model: &StoredModel, lora: bool, optimizer: Optimizer) -> f64 {
     match (optimizer, lora, model.is_random()) {
+        // Muon's updates are smaller than the first ones of AdamW, and it bears larger steps.
+        (Optimizer::Muon, false, true) => 4.0 * imitation_lr(model, lora, Optimizer::AdamW),
+        (Optimizer::Muon, ..) => 2.0 * imitation_lr(model, lora, Optimizer::AdamW),
         // Adam's best rate falls as a model widens: 3e-3 at 128 channels, and 5e-4 at 768.
         (Optimizer::AdamW, false, true) => {
             (384e3 / model.config().width.max(128) as f64).round() / 1e6

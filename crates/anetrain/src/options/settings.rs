@@ -1,17 +1,18 @@
 //! Makes a run's settings from its options, checks them, and says what they ask of a device.
 
-use anetrain_data::{DataOptions, Dataset, SplitOptions};
+use anetrain_data::{DataOptions, Dataset, Feedback, SplitOptions};
 use anetrain_formats::StoredModel;
 use anetrain_ir::Workload;
 use anetrain_models::{Lora, Scales};
 
-use super::defaults::{default_batch, default_lr, default_seq};
+use super::defaults::{BETA, TEACHER_TOP_K, default_batch, default_lr, default_seq};
 use super::table::{Settings, TrainOptions};
 use super::values::Optimizer;
-use crate::{Error, Result};
+use crate::{Error, Objective, Result};
 
 const MAX_MICRO_BATCH_TOKENS: usize = 1 << 24;
 const MAX_MICRO_BATCHES: usize = 1 << 20;
+const MAX_TEACHER_TOP_K: usize = 4096;
 const MAX_SAMPLE_TOKENS: usize = 1 << 16;
 
 impl Settings {
@@ -23,13 +24,20 @@ impl Settings {
         ranks: usize,
     ) -> Result<Self> {
         let seq = options.seq.unwrap_or_else(|| default_seq(model, data));
-        let optimizer = options.optimizer.unwrap_or_default();
+        let (optimizer, objective) =
+            (options.optimizer.unwrap_or_default(), options.objective.unwrap_or_default());
+        let kto_weight = (objective == Objective::Kto).then_some(1.0);
         let mut settings = Self {
             steps: 1,
             epochs: options.steps.is_none().then_some(1),
             seq,
-            batch: default_batch(seq),
-            lr: default_lr(model, options.lora_rank.is_some(), optimizer),
+            batch: default_batch(seq.saturating_mul(objective.feedback().sequences())),
+            lr: default_lr(model, options.lora_rank.is_some(), optimizer, objective),
+            beta: (objective.feedback() != Feedback::None).then_some(BETA),
+            desirable_weight: kto_weight,
+            undesirable_weight: kto_weight,
+            teacher_top_k: (objective == Objective::Distill)
+                .then(|| TEACHER_TOP_K.min(model.config().vocabulary)),
             accum: ranks,
             lora_targets: options.lora_targets.clone(),
             ..Self::default()
@@ -41,6 +49,7 @@ impl Settings {
         if options.steps.is_some() && options.epochs.is_some() {
             return Err(Error::options("give --steps or --epochs, not both"));
         }
+        settings.check_teacher(options)?;
         settings.check()?;
         Ok(settings)
     }
@@ -55,8 +64,9 @@ impl Settings {
 
     fn lora(&self, model: &StoredModel) -> Result<Option<Lora>> {
         let Self { lora_rank: rank, lora_alpha: alpha, lora_targets: targets, .. } = self;
-        if rank.is_none() && (alpha.is_some() || !targets.is_empty()) {
-            let rule = "--lora-alpha and --lora-targets need --lora-rank, such as 8";
+        if rank.is_none() && (alpha.is_some() || !targets.is_empty() || self.lora_dropout > 0.0) {
+            let rule =
+                "--lora-alpha, --lora-targets and --lora-dropout need --lora-rank, such as 8";
             return Err(Error::options(rule));
         }
         if rank.is_none() && self.base_dtype.rounds() {
@@ -70,7 +80,8 @@ impl Settings {
     }
 
     pub fn check(&self) -> Result<()> {
-        check_shape(self.batch, self.seq)?;
+        check_shape(self.batch, self.row_tokens())?;
+        self.check_objective()?;
         let refuse = |rule: &str| Err(Error::options(rule));
         if self.steps == 0 || self.epochs == Some(0) {
             return refuse("--steps and --epochs must be at least 1");
@@ -84,6 +95,14 @@ impl Settings {
         if self.sample_tokens > MAX_SAMPLE_TOKENS {
             return refuse(&format!("--sample-tokens must be at most {MAX_SAMPLE_TOKENS}"));
         }
+        if !(0.0..1.0).contains(&(self.lora_dropout as f32)) {
+            return refuse("--lora-dropout must be at least 0 and less than 1");
+        }
+        if self.lora_dropout > 0.0 && self.qat.is_some() {
+            return refuse(
+                "--qat merges the adapter into each weight, so --lora-dropout cannot apply",
+            );
+        }
         let Self { lr, weight_decay, clip, .. } = *self;
         for (name, value) in [("--lr", lr), ("--weight-decay", weight_decay), ("--clip", clip)] {
             if !(0.0..=f64::from(f32::MAX)).contains(&value) {
@@ -94,6 +113,59 @@ impl Settings {
         Ok(())
     }
 
+    /// A run has the settings of its objective, and those of no other.
+    fn check_objective(&self) -> Result<()> {
+        let Self { objective, beta, desirable_weight, undesirable_weight, teacher_top_k, .. } =
+            *self;
+        let (is_kto, top_k) =
+            (objective == Objective::Kto, teacher_top_k.map(|count| count as f64));
+        let own = [
+            ("--beta", beta, objective.feedback() != Feedback::None, "dpo, orpo or kto"),
+            ("--desirable-weight", desirable_weight, is_kto, "kto"),
+            ("--undesirable-weight", undesirable_weight, is_kto, "kto"),
+            ("--teacher-top-k", top_k, objective == Objective::Distill, "distill"),
+        ];
+        for (name, value, belongs, owners) in own {
+            if value.is_some() && !belongs {
+                return Err(Error::options(format!(
+                    "{name} is for --objective {owners}, not {objective}"
+                )));
+            }
+            if belongs && !value.is_some_and(|value| value > 0.0 && value <= 1e6) {
+                return Err(Error::options(format!(
+                    "{name} must be above 0, and at most a million"
+                )));
+            }
+        }
+        if teacher_top_k > Some(MAX_TEACHER_TOP_K) {
+            return Err(Error::options(format!(
+                "--teacher-top-k must be at most {MAX_TEACHER_TOP_K}"
+            )));
+        }
+        if objective.has_reference() && self.qat.is_some() {
+            return Err(Error::options(format!(
+                "--qat moves its scales as it trains, so --objective {objective} would have no fixed \
+                 reference; align first, or use --objective orpo"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_teacher(&self, options: &TrainOptions) -> Result<()> {
+        match options.teacher.is_some() && self.objective != Objective::Distill {
+            true => Err(Error::options(format!(
+                "--teacher is for --objective distill, not {}",
+                self.objective
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    /// The tokens in a row. One of pairs has room for both sides of the longest.
+    pub fn row_tokens(&self) -> usize {
+        self.seq.saturating_mul(self.objective.feedback().sequences())
+    }
+
     /// The model as the run trains it: whole, or frozen under an adapter. Any int8 scales are
     /// stand-ins until the run has calibrated.
     pub fn trainee(&self, model: &StoredModel) -> Result<StoredModel> {
@@ -101,21 +173,25 @@ impl Settings {
         let model = model.clone().for_length(self.seq).with_int8(self.qat.map(|_| scales()));
         let model = model.with_base_dtype(self.base_dtype)?;
         Ok(match self.lora(&model)? {
-            Some(lora) => model.with_lora(lora.with_tokens(&self.lora_tokens))?,
+            Some(lora) => model
+                .with_lora(lora.with_tokens(&self.lora_tokens))?
+                .with_dropout(self.lora_dropout),
             None => model.merged(),
         })
     }
 
     pub fn device_optimizer(&self) -> anetrain_ir::Optimizer {
+        let (betas, epsilon) = ([0.9, 0.95], 1e-8);
         match self.optimizer {
-            Optimizer::AdamW => anetrain_ir::Optimizer::AdamW { betas: [0.9, 0.95], epsilon: 1e-8 },
+            Optimizer::AdamW => anetrain_ir::Optimizer::AdamW { betas, epsilon },
+            Optimizer::Muon => anetrain_ir::Optimizer::Muon { momentum: 0.95, betas, epsilon },
             Optimizer::Sgd => anetrain_ir::Optimizer::Sgd,
         }
     }
 
     /// What a device is asked to compile.
     pub fn workload(&self) -> Workload {
-        let Self { batch, seq, recompute, .. } = *self;
+        let (&Self { batch, recompute, .. }, seq) = (self, self.row_tokens());
         Workload { batch, seq, optimizer: Some(self.device_optimizer()), recompute }
     }
 

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::schedule::Schedule;
 use super::values::{Optimizer, Quantization, fraction, gib_as_bytes, non_negative, positive};
+use crate::Objective;
 
 /// Whether a resumed run takes another value of a setting.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -99,7 +100,8 @@ training_options! {
         #[arg(long, value_name = "N", value_parser = positive::<u64>, conflicts_with = "steps",
             help_heading = "Steps")]
         epochs: u64, Accepted;
-        /// Tokens in a row [default: 256; up to 2048 for long examples, and less for few short ones].
+        /// Tokens in a row; a row of pairs has twice as many [default: 256; up to 2048 for long examples,
+        /// and less for few short ones].
         #[arg(long, value_name = "S", value_parser = positive::<usize>, help_heading = "Steps")]
         seq: usize = 0, Fixed;
         /// Rows in a micro-batch [default: 4; fewer for small data, and for over 1024 tokens].
@@ -109,11 +111,11 @@ training_options! {
         #[arg(long, value_name = "N", value_parser = positive::<usize>, help_heading = "Steps")]
         accum: usize = 1, Fixed;
 
-        /// adamw or sgd [default: adamw].
+        /// adamw, muon or sgd [default: adamw].
         #[arg(long, value_name = "NAME", help_heading = "Optimizer")]
         optimizer: Optimizer = Optimizer::AdamW, Fixed;
         /// The peak learning rate [default: 5e-5 to fine-tune, 2e-4 to 1e-3 for LoRA, 0.384 / width
-        /// from random weights].
+        /// from random weights; more for muon, and less for preferences].
         #[arg(long, value_name = "F", value_parser = non_negative, allow_negative_numbers = true,
             help_heading = "Optimizer")]
         lr: f64 = f64::NAN, Accepted;
@@ -132,12 +134,37 @@ training_options! {
             help_heading = "Optimizer")]
         clip: f64 = 1.0, Accepted;
 
+        /// sft, which imitates the data; dpo or orpo, for pairs of a better and a worse answer; kto, for
+        /// answers with a label; or distill [default: sft].
+        #[arg(long, value_name = "NAME", help_heading = "Objective")]
+        objective: Objective = Objective::Sft, Fixed;
+        /// For dpo and kto, how closely the model stays to its start. For orpo, the weight of the odds
+        /// ratio [default: 0.1].
+        #[arg(long, value_name = "F", value_parser = non_negative, allow_negative_numbers = true,
+            help_heading = "Objective")]
+        beta: f64, Fixed;
+        /// For kto, the weight of the good answers [default: 1].
+        #[arg(long, value_name = "F", value_parser = non_negative, allow_negative_numbers = true,
+            help_heading = "Objective")]
+        desirable_weight: f64, Fixed;
+        /// For kto, the weight of the bad answers [default: 1].
+        #[arg(long, value_name = "F", value_parser = non_negative, allow_negative_numbers = true,
+            help_heading = "Objective")]
+        undesirable_weight: f64, Fixed;
+        /// For distill, how many of the teacher's likeliest tokens are kept at each place [default: 32].
+        #[arg(long, value_name = "K", value_parser = positive::<usize>, help_heading = "Objective")]
+        teacher_top_k: usize, Fixed;
+
         /// Train a low-rank adapter of this rank, and freeze the model.
         #[arg(long, value_name = "R", value_parser = positive::<usize>, help_heading = "LoRA")]
         lora_rank: usize, Fixed;
         /// The adapter is scaled by this over its rank [default: twice the rank].
         #[arg(long, value_name = "A", help_heading = "LoRA")]
         lora_alpha: f32, Fixed;
+        /// The share of the adapter's inputs that each step zeroes at random [default: 0].
+        #[arg(long, value_name = "F", value_parser = fraction, allow_negative_numbers = true,
+            help_heading = "LoRA")]
+        lora_dropout: f64 = 0.0, Fixed;
         /// int8: train with weights and activations rounded as `eval --quantize int8` rounds them.
         #[arg(long, value_name = "TYPE", help_heading = "Quantisation")]
         qat: Quantization, Fixed;
@@ -194,6 +221,9 @@ training_options! {
         /// The linears to adapt, such as q_proj,v_proj [default: all of a layer's].
         #[arg(long, value_name = "NAMES", num_args = 1.., help_heading = "LoRA")]
         pub lora_targets: Vec<String>,
+        /// For distill, the model to learn from. It needs the same tokenizer.
+        #[arg(long, value_name = "M", help_heading = "Objective")]
+        pub teacher: Option<PathBuf>,
         /// Which rows are read, and how each becomes an example.
         #[command(flatten)]
         #[serde(flatten)]

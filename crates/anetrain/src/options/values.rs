@@ -41,9 +41,11 @@ pub enum Optimizer {
     AdamW,
     /// With no momentum.
     Sgd,
+    /// Muon for the layers' matrices, with momentum 0.95 and updates of AdamW's size, and AdamW for the rest.
+    Muon,
 }
 
-from_names!(Optimizer, "optimizer", { "adamw" => AdamW, "sgd" => Sgd });
+from_names!(Optimizer, "optimizer", { "adamw" => AdamW, "sgd" => Sgd, "muon" => Muon });
 
 /// A way to round a model's linears.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

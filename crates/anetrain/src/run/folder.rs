@@ -9,7 +9,7 @@ use anetrain_events::{End, Event, FILE_NAME as EVENTS, MAX_LINE_BYTES, Outcome, 
 
 use crate::checkpoint::{self, Checkpoint, Header};
 use crate::options::Settings;
-use crate::store::layout::{ADAPTER, BEST, CHECKPOINT, MODEL, has_saved};
+use crate::store::layout::{ADAPTER, BEST, CHECKPOINT, MODEL, SCORES, has_saved};
 use crate::store::record::{self, Record};
 use crate::{Error, Result, Session};
 
@@ -171,7 +171,7 @@ fn in_use(path: &Path) -> Error {
 }
 
 fn check_nothing_to_overwrite(path: &Path) -> Result<()> {
-    let ours = [record::FILE_NAME, EVENTS, CHECKPOINT, MODEL, ADAPTER, BEST];
+    let ours = [record::FILE_NAME, EVENTS, CHECKPOINT, SCORES, MODEL, ADAPTER, BEST];
     let found = ours.into_iter().find(|name| path.join(name).symlink_metadata().is_ok());
     let what = match found {
         None => return Ok(()),

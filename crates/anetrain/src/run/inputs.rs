@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anetrain_data::{Dataset, Rows, Split};
+use anetrain_data::{Dataset, Feedback, Rows, Split};
 use anetrain_events::DataSummary;
 use anetrain_text::Tokenizer;
 
@@ -70,6 +70,7 @@ impl Prepared {
         Identity {
             config: self.model.stored.config().to_json("float32"),
             weights: String::new(),
+            scorer: None,
             data: format!("{:016x}", self.dataset.fingerprint()),
             training_rows: self.split.train.len(),
             chats: self.dataset.chat_tokenizer.is_some(),
@@ -96,7 +97,12 @@ impl Prepared {
             named.unwrap_or(if had_template { "the model's own" } else { "chatml" }.into())
         });
         let size = |rows: &Rows| rows.examples().unwrap_or(rows.len()) as u64;
-        summary.unit = if split.train.examples().is_some() { "examples" } else { "windows" }.into();
+        summary.unit = match (split.train.feedback(), split.train.examples()) {
+            (Feedback::Pairs, _) => "pairs",
+            (_, Some(_)) => "examples",
+            (_, None) => "windows",
+        }
+        .into();
         summary.train = size(&split.train);
         summary.held_out = split.valid.as_ref().map_or(0, size);
         let shown = model.tokenizer.as_ref().map(|tokenizer| split.train.show_example(tokenizer));
@@ -124,6 +130,7 @@ impl Inputs {
             notices.extend(compare(job, record, &identity, &mut prepared.settings)?);
         } else {
             notices.extend(prepared.token_notice());
+            notices.extend(balance_advice(job.options, &prepared.split.train));
             notices.extend(advice(job, &prepared.settings, identity.training_rows));
         }
         let had_template = job.model.tokenizer.as_ref().and_then(Tokenizer::chat_template);
@@ -187,6 +194,21 @@ fn advice(job: &Job, settings: &Settings, rows: usize) -> impl Iterator<Item = S
     advice.into_iter().flatten()
 }
 
+/// KTO learns little from the rarer label unless its weight makes up for that.
+fn balance_advice(options: &TrainOptions, rows: &Rows) -> Option<String> {
+    let [good, bad] = rows.label_counts();
+    let has_weights = options.desirable_weight.or(options.undesirable_weight).is_some();
+    let remedy = match (good.min(bad), good.max(bad)) {
+        (few, many) if many <= 2 * few || has_weights => return None,
+        (0, _) => "KTO works best with both kinds".into(),
+        (few, many) => {
+            let flag = if few == good { "--desirable-weight" } else { "--undesirable-weight" };
+            format!("{flag} {:.1} would balance them", many as f64 / few as f64)
+        }
+    };
+    Some(format!("The data has {good} good answers and {bad} bad ones; {remedy}."))
+}
+
 /// The data, and the model as it trains on that.
 fn read_data(
     model: &Model,
@@ -197,7 +219,8 @@ fn read_data(
     let model = model.clone().with_template(&settings.data)?;
     let mut reading = model.reading(&settings.data, settings.text_field.as_deref());
     (reading.may_grow, reading.tuned_joined) = (true, false);
-    reading.train_on_prompts = settings.train_on_prompts;
+    (reading.train_on_prompts, reading.feedback) =
+        (settings.train_on_prompts, settings.objective.feedback());
     let dataset = Dataset::open(data, valid, &reading)?;
     let model = model.fitted_to(&dataset, &settings.data)?.with_base_dtype(settings.base_dtype)?;
     Ok((model, dataset))

@@ -27,6 +27,7 @@ impl Job<'_> {
             tokenizer: self.model.source.1.clone(),
             data: lasting_name(self.data),
             valid: self.options.valid.as_deref().map(lasting_name),
+            teacher: self.options.teacher.as_deref().map(lasting_name),
             device: asked.to_string(),
             ane_form: device_options.ane_form.to_string(),
             strict: device_options.strict,

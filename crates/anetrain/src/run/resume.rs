@@ -119,12 +119,10 @@ impl Earlier {
     /// Returns how far the run had come.
     pub fn restore(
         self,
-        job: &Job,
         identity: &Identity,
         session: &mut Session,
         ranks: &mut Ranks,
     ) -> Result<Option<Progress>> {
-        self.check_weights(job, &identity.weights)?;
         let Some(mut header) = self.header else { return Ok(None) };
         if identity.data != self.record.identity.data {
             // Losses on other tokens cannot be compared with those to come.
@@ -136,11 +134,11 @@ impl Earlier {
 
     /// A checkpoint of full training replaces every weight, so those of the source may have
     /// changed. Another source is still checked, unless it is the run's own.
-    fn check_weights(&self, job: &Job, hash: &str) -> Result<()> {
+    pub fn check_weights(&self, job: &Job, hash: &str) -> Result<()> {
         let record = &self.record;
         let is_other = job.model.source.0 != record.origin.model && !is_own_model(job);
         let matters = record.settings.lora_rank.is_some() || self.header.is_none() || is_other;
-        if matters && record.identity.weights != hash {
+        if matters && ![hash, ""].contains(&&*record.identity.weights) {
             return Err(model_changed(job, "weights"));
         }
         Ok(())

@@ -1,10 +1,11 @@
 //! All that comes before a run's first step: taking the folder, and loading the model.
 //!
-//! Cheap checks come first, and nothing is recorded in a new folder until the model has loaded.
+//! Cheap checks come first, and nothing is recorded in a new folder until the model has loaded, or
+//! its teacher has.
 
 use std::path::Path;
 
-use anetrain_events::{End, Event, Start};
+use anetrain_events::{End, Event, Outcome, Start};
 use anetrain_power::Meter;
 
 use super::folder::Folder;
@@ -12,11 +13,13 @@ use super::inputs::Inputs;
 use super::job::Job;
 use super::resume::Earlier;
 use super::sample::SampleMaker;
+use super::scoring::Scorer;
+use super::teacher::Teacher;
 use super::training::{Output, Run};
 use crate::int8::{Calibration, Qat};
 use crate::session::Trace;
 use crate::store::record::{HashedWeights, Identity, Record};
-use crate::{Device, Model, Ranks, Result, Session, TrainOptions, memory};
+use crate::{Device, Error, Model, Objective, Ranks, Result, Session, TrainOptions, memory};
 
 impl Model {
     /// Trains on the file or folder `data`, and keeps the run in the folder `out`, which
@@ -60,20 +63,32 @@ fn train(job: &Job, ranks: &mut Ranks, observer: &mut dyn FnMut(&Event)) -> Resu
     }
     let inputs = Inputs::read(job, earlier.as_ref().map(|earlier| &earlier.record), ranks.size())?;
     agree_on_inputs(&inputs, ranks)?;
-    load(job, inputs, earlier, ranks, observer)?.train()
+    let header = earlier.as_ref().and_then(|earlier| earlier.header.as_ref());
+    let mut end = header.map(|header| header.progress.end(&inputs.settings)).unwrap_or_default();
+    let is_first = ranks.is_first();
+    if let Some(mut run) = load(job, inputs, earlier, ranks, observer)? {
+        return run.train();
+    }
+    end.outcome = Outcome::Interrupted;
+    if is_first {
+        observer(&Event::End(end.clone()));
+    }
+    Ok(end)
 }
 
+/// `None` if the run was asked to stop while its data was scored.
 fn load<'a>(
     job: &'a Job<'a>,
     inputs: Inputs,
     mut earlier: Option<Earlier>,
     ranks: &'a mut Ranks,
     observer: &'a mut dyn FnMut(&Event),
-) -> Result<Run<'a>> {
+) -> Result<Option<Run<'a>>> {
     let Inputs { settings, model, .. } = &inputs;
     let limit = job.options.memory_limit;
     let spare_bytes =
         memory::check_training(&*job.device.inner, &model.stored, settings, ranks.size(), limit)?;
+    let teacher = named_teacher(job, &inputs, earlier.as_ref())?;
     let qat = settings.qat.map(|_| calibrate(&inputs, earlier.as_ref(), ranks)).transpose()?;
     let folder = match &mut earlier {
         Some(earlier) => earlier.folder.take(),
@@ -81,26 +96,48 @@ fn load<'a>(
     };
     let trace = job.options.trace.as_deref().filter(|_| ranks.is_first());
     let trace = trace.map(|path| Trace::create(path, job.device)).transpose()?;
-    let (mut session, identity) = load_session(job, &inputs, qat.as_ref())?;
-    session.trace = trace;
 
-    let mut record = Record::new(job.origin(), settings.clone(), identity.clone());
+    let mut record = Record::new(job.origin(), settings.clone(), inputs.identity.clone());
     let mut notices = inputs.notices.clone();
     notices.extend(qat.as_ref().map(|qat| qat.report.clone()));
-    let mut progress = None;
-    if let Some(earlier) = earlier {
-        record.origin.valid = record.origin.valid.or(earlier.record.origin.valid.clone());
-        record.identity.weights.clone_from(&earlier.record.identity.weights);
+    if let Some(earlier) = &earlier {
+        record.continue_from(&earlier.record);
         notices.extend(earlier.notices(job));
-        progress = earlier.restore(job, &identity, &mut session, ranks)?;
+    }
+    let mut scores = None;
+    // The teacher comes and goes before the student loads, so that they never share memory.
+    if settings.objective == Objective::Distill {
+        let Some(all) = Scorer::new(job, &inputs, folder.as_ref(), &mut record, ranks, observer)
+            .with_teacher(teacher, &mut notices)?
+        else {
+            return Ok(None);
+        };
+        scores = Some(all);
+    }
+
+    let (mut session, identity) = load_session(job, &inputs, qat.as_ref())?;
+    session.trace = trace;
+    earlier.iter().try_for_each(|earlier| earlier.check_weights(job, &identity.weights))?;
+    if record.identity.weights.is_empty() {
+        record.identity.weights.clone_from(&identity.weights);
     }
     ranks.agree(&[("the model's weights".into(), record.identity.weights.clone())])?;
+    // Until a checkpoint is restored, the model is its own reference.
+    if let Some(hash) = &identity.scorer {
+        let has_checkpoint = earlier.as_ref().is_some_and(|earlier| earlier.header.is_some());
+        let all = Scorer::new(job, &inputs, folder.as_ref(), &mut record, ranks, observer)
+            .with_reference(&mut *session.executable, hash, has_checkpoint)?;
+        let Some(all) = all else { return Ok(None) };
+        scores = Some(all);
+    }
+    let restore = |earlier: Earlier| earlier.restore(&identity, &mut session, ranks);
+    let progress = earlier.map(restore).transpose()?.flatten();
 
     let saved = progress.as_ref().map(|progress| progress.step);
-    Ok(Run {
+    Ok(Some(Run {
         output: folder.map(|folder| Output::open(folder, &record, saved, observer)).transpose()?,
         notices: first_notices(job, notices, saved.is_none(), ranks)?,
-        start: start_event(job, &inputs, &session, ranks.size()),
+        start: start_event(job, &inputs, &record, &session, ranks.size()),
         sample_maker: SampleMaker::new(&inputs, spare_bytes),
         meter: Meter::start(&job.device.kind().to_string()),
         progress: progress.unwrap_or_default(),
@@ -110,7 +147,22 @@ fn load<'a>(
         ranks,
         saved,
         qat,
-    })
+        scores,
+    }))
+}
+
+/// The teacher of a new run, or one that a resume names in place of the run's own.
+fn named_teacher(job: &Job, inputs: &Inputs, earlier: Option<&Earlier>) -> Result<Option<Teacher>> {
+    let recorded = earlier.and_then(|earlier| earlier.record.origin.teacher.clone());
+    if inputs.settings.objective == Objective::Distill
+        && recorded.is_none()
+        && job.options.teacher.is_none()
+    {
+        let rule = "--objective distill needs --teacher, a model with the same tokenizer";
+        return Err(Error::options(rule));
+    }
+    let name = job.options.teacher.as_deref().filter(|_| job.origin().teacher != recorded);
+    name.map(|name| Teacher::open(name, inputs, job.device)).transpose()
 }
 
 /// The int8 scales that a run with `--qat` starts from: saved ones, or else calibrated ones.
@@ -120,7 +172,7 @@ fn calibrate(inputs: &Inputs, earlier: Option<&Earlier>, ranks: &mut Ranks) -> R
     Qat::start(&inputs.settings.trainee(&inputs.model.stored)?, calibration, saved, ranks)
 }
 
-/// Puts the model on the device. Also returns the inputs' identity, with the hash of the weights.
+/// Puts the model on the device. Also returns the inputs' identity, with the hashes of the weights.
 fn load_session(job: &Job, inputs: &Inputs, qat: Option<&Qat>) -> Result<(Session, Identity)> {
     let settings = inputs.settings.clone();
     let model =
@@ -130,7 +182,8 @@ fn load_session(job: &Job, inputs: &Inputs, qat: Option<&Qat>) -> Result<(Sessio
     let hashed = HashedWeights::new(&weights, &program);
     let executable = job.device.inner.load(&program, &settings.workload(), &hashed)?;
     let weights = hashed.finish(&program, settings.lora_rank.is_some());
-    let identity = Identity { weights, ..inputs.identity.clone() };
+    let scorer = settings.objective.has_reference().then(|| hashed.finish(&program, false));
+    let identity = Identity { weights, scorer, ..inputs.identity.clone() };
     Ok((Session::new(settings, model, program, executable), identity))
 }
 
@@ -163,7 +216,13 @@ fn agree_on_inputs(inputs: &Inputs, ranks: &mut Ranks) -> Result<()> {
     ranks.agree(&inputs.settings.shared_by_ranks())
 }
 
-fn start_event(job: &Job, inputs: &Inputs, session: &Session, ranks: usize) -> Start {
+fn start_event(
+    job: &Job,
+    inputs: &Inputs,
+    record: &Record,
+    session: &Session,
+    ranks: usize,
+) -> Start {
     let Session { settings, program, .. } = session;
     let mut start = Start::default();
     start.step = session.steps;
@@ -183,6 +242,9 @@ fn start_event(job: &Job, inputs: &Inputs, session: &Session, ranks: usize) -> S
     start
         .settings
         .extend(job.origin().precision.map(|precision| ("precision".into(), precision.into())));
+    start
+        .settings
+        .extend(record.origin.teacher.clone().map(|name| ("teacher".into(), name.into())));
     start.settings.insert("threads".into(), job.threads.into());
     start
 }

@@ -13,11 +13,13 @@ use super::sample::SampleMaker;
 use super::step;
 use crate::checkpoint::{Header, Progress};
 use crate::int8::Qat;
+use crate::objective::{self, Measured, Work};
 use crate::options::Settings;
 use crate::session::check_finite;
 use crate::store::layout::BEST;
 use crate::store::record::Record;
-use crate::{Error, ErrorKind, Ranks, Result, Session, evaluate};
+use crate::store::scores::Scores;
+use crate::{Error, ErrorKind, Objective, Ranks, Result, Session};
 
 /// The time between saves when no number of steps is given.
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
@@ -61,6 +63,8 @@ pub(crate) struct Run<'a> {
     /// The step of the checkpoint on disk.
     pub saved: Option<u64>,
     pub qat: Option<Qat>,
+    /// Those of the reference or the teacher, if the objective has one.
+    pub scores: Option<Scores>,
     pub sample_maker: Option<SampleMaker>,
     pub meter: Meter,
     /// The first event. Its placement is kept up to date, so that a step can report a change.
@@ -159,10 +163,15 @@ impl Run<'_> {
     }
 
     fn step(&mut self, number: u64) -> Result<()> {
-        let Settings { accum, batch, steps, .. } = self.session.settings;
-        let micro_batch =
-            |index| Ok(self.split.train.micro_batch(number - 1, accum, index, batch)?);
-        let mut step = step::take(&mut self.session, &micro_batch, self.ranks)?;
+        let Settings { accum, batch, steps, objective, .. } = self.session.settings;
+        let (rows, session) = (&self.split.train, &mut self.session);
+        let mut step = if objective == Objective::Sft {
+            let micro_batch = |index| Ok(rows.micro_batch(number - 1, accum, index, batch)?);
+            step::take(session, &micro_batch, self.ranks)?
+        } else {
+            let work = Work::of_step(rows, &session.settings, number - 1, self.ranks);
+            step::take_with_objective(session, &work, self.scores.as_ref(), self.ranks)?
+        };
         (self.progress.step, self.progress.loss) = (number, Some(step.loss));
         // The meter sees this machine, and the tokens are those of all ranks.
         let own_tokens = step.tokens as f64 / self.ranks.size() as f64;
@@ -181,14 +190,15 @@ impl Run<'_> {
 
     fn evaluate(&mut self) -> Result<()> {
         let Some(rows) = &self.split.valid else { return Ok(()) };
-        let Session { settings, executable, .. } = &mut self.session;
-        let (batch, limit) = (settings.batch, settings.eval_batches);
-        let (loss, tokens) =
-            evaluate::score(rows, batch, limit, &mut **executable, self.ranks, &mut |_, _| ())?;
+        let Settings { batch, eval_batches, .. } = self.session.settings;
+        let work = Work::held_out(rows, batch, eval_batches, self.ranks);
+        let Measured { loss, tokens, metrics } =
+            objective::measure(&work, &mut self.session, self.scores.as_ref(), self.ranks)?;
         let progress = &mut self.progress;
         check_finite("held-out loss", loss, progress.step)?;
         let mut evaluation = events::Evaluation::default();
         (evaluation.step, evaluation.loss, evaluation.tokens) = (progress.step, loss, tokens);
+        evaluation.metrics = metrics;
         evaluation.best = progress.best_val_loss.is_none_or(|best| loss < best);
         progress.val_loss = Some(loss);
         progress.evaluations_since_best += 1;

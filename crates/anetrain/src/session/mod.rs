@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 use anetrain_events::{self as events, Step};
 use anetrain_formats::{Float, StoredModel, Trained, export};
 use anetrain_ir::{
-    self as ir, Activity, Batch, Executable, GradientSum, Program, Update, cross_entropy,
+    self as ir, Activity, Batch, Dropout, Executable, GradientSum, Program, Update, cross_entropy,
 };
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::options::Settings;
-use crate::{Device, Error, Model, Ranks, Result, TrainOptions, memory};
+use crate::{Device, Error, Model, Objective, Ranks, Result, TrainOptions, memory};
 pub(crate) use trace::Trace;
 
 impl Model {
@@ -76,6 +77,8 @@ pub struct Session {
 struct Pending {
     /// When its first pass began, if one has.
     started: Option<Instant>,
+    /// The index in the step of the next pass's batch, which decides its dropout masks.
+    micro_batch: usize,
     /// Of the last forward pass, until a backward pass adds it to `totals`.
     forwarded: Totals,
     /// Of all the batches whose gradients the step has.
@@ -121,6 +124,11 @@ impl Session {
         options: &TrainOptions,
     ) -> Result<Self> {
         let mut settings = Settings::new(options, &model.stored, None, 1)?;
+        if settings.objective != Objective::Sft {
+            return Err(Error::options(
+                "only a run on data has an objective; leave out --objective",
+            ));
+        }
         match options.steps {
             Some(_) => settings.fit_warmup(options),
             None => settings.steps = u64::MAX,
@@ -135,7 +143,7 @@ impl Session {
 
     /// The rows of every batch, and the tokens in each row.
     pub fn shape(&self) -> (usize, usize) {
-        (self.settings.batch, self.settings.seq)
+        (self.settings.batch, self.settings.row_tokens())
     }
 
     /// A padded batch with a row for each example. An example is its token ids, and how many of the
@@ -167,8 +175,13 @@ impl Session {
 
     /// The same, keeping what [`Session::backward`] needs until the next score or step.
     pub fn forward(&mut self, batch: &Batch) -> Result<&[f64]> {
-        self.begin_step();
-        let log_probabilities = self.executable.forward(batch)?;
+        self.forward_choices(batch, &batch.targets)
+    }
+
+    /// The same for several ids at each token. See [`Executable::score_choices`].
+    pub(crate) fn forward_choices(&mut self, batch: &Batch, choices: &[u32]) -> Result<&[f64]> {
+        self.begin_pass();
+        let log_probabilities = self.executable.forward_choices(batch, choices)?;
         self.pending.forwarded = Totals::of(batch, cross_entropy(log_probabilities));
         Ok(log_probabilities)
     }
@@ -177,7 +190,15 @@ impl Session {
     /// forward pass. For any loss, a token's weight is minus the loss's slope in its log-probability.
     /// If the device fails midway, here or in `accumulate`, all of the step's gradients are dropped.
     pub fn backward(&mut self, weights: &[f32]) -> Result<()> {
-        self.executable.backward(weights, None).map_err(|error| self.fail_pass(error))?;
+        self.backward_and_sum(weights, None)
+    }
+
+    pub(crate) fn backward_and_sum(
+        &mut self,
+        weights: &[f32],
+        sum: Option<&mut dyn GradientSum>,
+    ) -> Result<()> {
+        self.executable.backward(weights, sum).map_err(|error| self.fail_pass(error))?;
         self.pending.totals.add(self.pending.forwarded);
         Ok(())
     }
@@ -194,7 +215,7 @@ impl Session {
         weight: f32,
         sum: Option<&mut dyn GradientSum>,
     ) -> Result<f64> {
-        self.begin_step();
+        self.begin_pass();
         let loss = self.executable.accumulate(batch, weight, sum);
         let loss = loss.map_err(|error| self.fail_pass(error))?;
         self.pending.totals.add(Totals::of(batch, loss));
@@ -267,6 +288,22 @@ impl Session {
             trace.record(step.step, started, &self.activity)?;
         }
         Ok(step)
+    }
+
+    /// Makes the next pass that of the step's micro-batch with this index among those of all ranks.
+    pub(crate) fn at_micro_batch(&mut self, index: usize) -> &mut Self {
+        self.pending.micro_batch = index;
+        self
+    }
+
+    fn begin_pass(&mut self) {
+        self.begin_step();
+        self.executable.set_dropout(Dropout {
+            rate: self.settings.lora_dropout as f32,
+            key: xxh3_64_with_seed(&self.steps.to_le_bytes(), self.settings.seed),
+            first_token: self.pending.micro_batch as u64 * self.settings.workload().tokens() as u64,
+        });
+        self.pending.micro_batch += 1;
     }
 
     pub(crate) fn begin_step(&mut self) {

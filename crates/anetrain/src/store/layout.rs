@@ -13,6 +13,7 @@ pub const MODEL: &str = "model";
 pub const ADAPTER: &str = "adapter";
 pub const BEST: &str = "best";
 pub const CHECKPOINT: &str = "checkpoint";
+pub const SCORES: &str = "scores";
 
 /// The latest weights of the run in `folder`, or `None` if it is not a run's folder.
 pub fn latest_weights(folder: &Path) -> Result<Option<PathBuf>> {

@@ -2,3 +2,4 @@
 
 pub mod layout;
 pub mod record;
+pub mod scores;

@@ -36,6 +36,8 @@ pub struct Origin {
     pub tokenizer: Option<String>,
     pub data: String,
     pub valid: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub teacher: Option<String>,
     pub device: String,
     pub ane_form: String,
     pub strict: bool,
@@ -51,8 +53,12 @@ pub struct Origin {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub config: Value,
-    /// The hash of the base of an adapter, or of all weights at the start.
+    /// The hash of the base of an adapter, or of all weights at the start. It is empty until the model
+    /// has loaded, which is after a teacher has scored the data.
     pub weights: String,
+    /// The hash of all weights of the reference or the teacher, once its scoring has begun.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scorer: Option<String>,
     /// The hash of the tokens.
     pub data: String,
     pub training_rows: usize,
@@ -63,6 +69,14 @@ pub(crate) struct Identity {
 impl Record {
     pub(crate) fn new(origin: Origin, settings: Settings, identity: Identity) -> Self {
         Self { version: VERSION, origin, settings, identity }
+    }
+
+    /// Takes what a resume does not find again by itself.
+    pub(crate) fn continue_from(&mut self, earlier: &Self) {
+        self.origin.valid = self.origin.valid.take().or(earlier.origin.valid.clone());
+        self.origin.teacher = self.origin.teacher.take().or(earlier.origin.teacher.clone());
+        self.identity.weights.clone_from(&earlier.identity.weights);
+        self.identity.scorer.clone_from(&earlier.identity.scorer);
     }
 
     /// Reads the record of the run in `folder`.
@@ -135,8 +149,8 @@ impl<'a> HashedWeights<'a> {
     }
 
     /// One hash, whatever the order of the parameters.
-    pub fn finish(self, program: &Program, frozen_only: bool) -> String {
-        let named = program.params.iter().zip(self.hashes.into_inner());
+    pub fn finish(&self, program: &Program, frozen_only: bool) -> String {
+        let named = program.params.iter().zip(self.hashes.borrow().clone());
         // An int8 scale is frozen too, but the run moves it, and its checkpoint holds it.
         let is_scale = |param: &Param| !param.trainable && param.name.ends_with("_scale");
         let counted =

@@ -8,6 +8,7 @@ pub(crate) mod cached_attention;
 pub(crate) mod classifier;
 pub(crate) mod conv;
 pub(crate) mod delta_rule;
+pub(crate) mod dropout;
 pub(crate) mod elementwise;
 pub(crate) mod embedding;
 pub(crate) mod norm;

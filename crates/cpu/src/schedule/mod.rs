@@ -25,6 +25,7 @@ const MOST_TOKENS: usize = 1 << 24;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Kernel {
     Embed,
+    Mask(usize),
     Angles(Rotation),
     Map(Elementwise),
     Product(Orientation),

@@ -43,7 +43,7 @@ impl Step {
                 &operands[2..]
             }
             Kernel::Product(_) | Kernel::Attention(_) | Kernel::AttentionGrad(_) => &[],
-            Kernel::Conv { .. } | Kernel::ConvWeightGrad => &[],
+            Kernel::Conv { .. } | Kernel::ConvWeightGrad | Kernel::Mask(_) => &[],
             Kernel::DeltaRule(_) | Kernel::DeltaRuleGrad(_) => &[],
             Kernel::Embed | Kernel::Angles(_) | Kernel::NormGainGrad { .. } | Kernel::SumTokens => {
                 &[]
@@ -127,7 +127,7 @@ impl Unrolled {
             Kernel::Conv { .. } | Kernel::ConvWeightGrad => 0,
             Kernel::Embed | Kernel::Map(_) | Kernel::ActivationGrad(_) | Kernel::Product(_) => 0,
             Kernel::Norm { .. } | Kernel::NormInputGrad { .. } => 0,
-            Kernel::Angles(_) | Kernel::Rope { .. } => 0,
+            Kernel::Angles(_) | Kernel::Rope { .. } | Kernel::Mask(_) => 0,
         }
     }
 }

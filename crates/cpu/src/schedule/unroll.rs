@@ -32,6 +32,7 @@ pub(super) fn unroll(program: &Program, schedule: &Schedule) -> Unrolled {
                 Action::Compute(Kernel::Embed),
                 unroller.unrolled.steps.is_empty().then_some("forward"),
             ),
+            ir::Action::Mask(number) => (Action::Compute(Kernel::Mask(number)), None),
             ir::Action::Score => (Action::Score, Some("classifier")),
             ir::Action::ScoreGrad => (Action::ScoreGrad, Some("classifier")),
             ir::Action::EmbedGrad(param) => (Action::AccumulateRows(param), None),

@@ -32,6 +32,7 @@ groups! {
     losses_match_the_interpreter: forward();
     gradients_match_the_interpreter: gradients();
     recomputed_gradients_match_the_interpreter: recomputed_gradients();
+    choices_and_dropout_match_the_interpreter: objectives();
     updates_match_the_interpreter: optimizer();
     evaluation_keeps_its_contract: evaluation_contract();
     training_keeps_its_contract: training_contract();

@@ -34,6 +34,7 @@ const ANSWERS: [&str; 10] = [
 ];
 
 /// A row from which a layout takes what it uses. What remains goes unused.
+#[derive(Clone)]
 pub struct Remaining {
     fields: Fields,
     /// Every field that the row came with, and whether it can be read as text.
@@ -121,7 +122,7 @@ impl Remaining {
         }
         format!(
             "{found}; expected messages, conversations, prompt and completion, instruction and \
-             output, or text.{commands}"
+             output, chosen and rejected, or text.{commands}"
         )
     }
 

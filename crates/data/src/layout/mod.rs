@@ -2,12 +2,13 @@
 
 mod fields;
 mod messages;
+mod preferences;
 
 use anetrain_text::{Conversation, Lesson, Message, Tokenizer};
 use serde_json::Value;
 
-use crate::ReadOptions;
 use crate::containers::{Container, Fields};
+use crate::{Feedback, ReadOptions};
 pub use fields::SAME_COMMAND;
 use fields::{Remaining, flag_of, list_of, mistyped, number_of, object_of, text_of};
 
@@ -23,7 +24,8 @@ const LAYOUT_FIELDS: [&str; 9] = [
     "rejected",
     "text",
 ];
-const NO_PREFERENCES: &str = "anetrain has no objective for preference data, such as DPO or KTO";
+/// The fields that say whether an answer is good.
+const LABELS: [&str; 2] = ["label", "kto_tag"];
 
 /// What a row stands for.
 pub enum Example {
@@ -33,6 +35,10 @@ pub enum Example {
         completion: Option<String>,
     },
     Chat(Conversation),
+    /// One prompt with a better answer, and with a worse one.
+    Pair(Box<[Example; 2]>),
+    /// An answer, and whether it is good.
+    Labelled(Box<Example>, bool),
     /// The row is left out. The reason completes "rows that".
     Skipped(&'static str),
 }
@@ -102,13 +108,18 @@ impl Interpreter<'_> {
             layout => layout,
         };
         let layout = layout.ok_or_else(|| format!("the layout is unknown: {}", row.advice()))?;
-        let example = self.example(layout, &mut row)?;
+        let example = match self.options.feedback {
+            Feedback::None => self.example(layout, &mut row)?,
+            Feedback::Pairs | Feedback::Labels => self.judged(layout, &mut row)?,
+        };
         let example = self.apply_weight(layout, example, &mut row)?;
         Ok(ParsedRow { example, layout, unused: row.unused() })
     }
 
     fn layout(&self, row: &Remaining) -> Option<Layout> {
+        let has_sides = row.get("chosen").is_some() && row.get("rejected").is_some();
         match self.named_fields() {
+            _ if has_sides && self.options.feedback == Feedback::Pairs => Some(Layout::Preferences),
             [Some(_), ..] => Some(Layout::NamedText),
             [_, Some("prompt"), Some("completion")] => Some(Layout::PromptAndCompletion),
             [_, Some(_), _] => Some(Layout::NamedPair),
@@ -135,10 +146,12 @@ impl Interpreter<'_> {
         fitting.into_iter().find(|(_, fits)| *fits).map(|(layout, _)| layout)
     }
 
+    fn wants_chat(&self) -> bool {
+        self.tokenizer.chat_template().is_some() || self.options.data.system.is_some()
+    }
+
     fn example(&self, layout: Layout, row: &mut Remaining) -> Result<Example, String> {
-        let data = self.options.data;
-        let has_template = self.tokenizer.chat_template().is_some();
-        let wants_chat = has_template || data.system.is_some();
+        let (data, wants_chat) = (self.options.data, self.wants_chat());
         match layout {
             Layout::NamedText | Layout::Text => {
                 let name = self.options.text_field.unwrap_or("text");
@@ -155,14 +168,17 @@ impl Interpreter<'_> {
                 self.pair(row, prompt, data.completion_field.as_deref(), is_chat)
             }
             Layout::PromptAndCompletion => self.pair(row, "prompt", Some("completion"), wants_chat),
-            Layout::Preferences => Err(format!(
-                "\"chosen\" and \"rejected\" make this a preference pair, and {NO_PREFERENCES}; to \
-                 imitate the better answers, keep only those, as \"messages\""
-            )),
+            Layout::Preferences if self.needs_answers => {
+                Err(preferences::found_pair(Feedback::None))
+            }
+            Layout::Preferences => self.preference_pair(row),
             Layout::Messages => self.chat(row, "messages"),
             Layout::ShareGpt if row.has("conversations") => self.chat(row, "conversations"),
             Layout::ShareGpt => self.chat(row, "conversation"),
-            Layout::Alpaca => self.alpaca(row),
+            Layout::Alpaca => {
+                let completion = text_of("output", row.take("output").unwrap_or_default())?;
+                self.alpaca(row, completion)
+            }
         }
     }
 
@@ -179,15 +195,13 @@ impl Interpreter<'_> {
         // Beside plain text or named columns, these fields may be a class or a measurement.
         let is_text = matches!(layout, Layout::NamedText | Layout::Text);
         let is_known_layout = !is_text && layout != Layout::NamedPair;
-        for name in ["label", "kto_tag"] {
+        for name in LABELS.into_iter().filter(|_| self.options.feedback == Feedback::None) {
             let Some(label) = row.get(name).filter(|_| !is_text) else { continue };
             match flag_of(label).filter(|_| is_known_layout || number_of(label).is_none()) {
                 Some(true) => drop(row.take(name)),
                 Some(false) => {
-                    return Err(format!(
-                        "{name:?} marks this answer as bad, and {NO_PREFERENCES}; keep only the \
-                         rows whose {name} is true, or rename the field if it means something else"
-                    ));
+                    let found = format!("{name:?} marks this answer as bad");
+                    return Err(Feedback::Labels.mismatch(&found, Feedback::None));
                 }
                 None => {}
             }
@@ -229,7 +243,18 @@ impl Interpreter<'_> {
             Some(name) if self.needs_answers => row.require(name)?,
             name => name.and_then(|name| row.take(name)).unwrap_or_default(),
         };
-        let completion_name = completion_name.unwrap_or_default();
+        let answer = (completion_name.unwrap_or_default(), completion);
+        self.question_and_answer(row, (prompt_name, prompt), answer, is_chat)
+    }
+
+    /// The same, from values that were taken out of the fields with these names.
+    fn question_and_answer(
+        &self,
+        row: &mut Remaining,
+        (prompt_name, prompt): (&str, Value),
+        (completion_name, completion): (&str, Value),
+        is_chat: bool,
+    ) -> Result<Example, String> {
         if prompt.is_null() {
             return Ok(Example::Skipped("have no prompt"));
         }
@@ -253,14 +278,14 @@ impl Interpreter<'_> {
             message.lesson = Lesson::Context;
         }
         messages.extend(turns(completion_name, "assistant", completion)?);
-        self.conversation(row, messages, false)
+        self.conversation(row, messages, prompt_name.starts_with("conversation"))
     }
 
-    fn alpaca(&self, row: &mut Remaining) -> Result<Example, String> {
+    fn alpaca(&self, row: &mut Remaining, completion: Option<String>) -> Result<Example, String> {
         let mut text = |name| text_of(name, row.take(name).unwrap_or_default());
         let parts = [text("instruction")?, text("input")?].into_iter().flatten();
         let parts: Vec<_> = parts.filter(|part| !part.trim().is_empty()).collect();
-        let (prompt, completion) = (parts.join("\n\n"), text("output")?);
+        let prompt = parts.join("\n\n");
         if prompt.is_empty() {
             return Ok(Example::Skipped("have no prompt"));
         }

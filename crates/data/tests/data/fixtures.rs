@@ -41,6 +41,7 @@ pub fn options(tokenizer: &Tokenizer) -> ReadOptions<'_> {
         tuned_joined: false,
         text_field: None,
         train_on_prompts: false,
+        feedback: Default::default(),
         data: &DEFAULT,
         fetch: None,
     }

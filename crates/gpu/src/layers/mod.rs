@@ -97,6 +97,7 @@ impl<'a> Binder<'a> {
                     self.embed(&mut sequence, ParamId(step.operands[0]), &buffer(&step.results[0]));
                     continue;
                 }
+                Action::Mask(_) => unreachable!("only a program that trains has masks"),
                 Action::Score => return (sequence, buffer(&step.operands[0])),
                 Action::ScoreGrad | Action::EmbedGrad(_) | Action::Finish(_) => break,
             };

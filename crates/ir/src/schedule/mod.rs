@@ -19,6 +19,8 @@ pub type ValueId = usize;
 pub enum Action {
     /// Looks the tokens up in its operand. The embedding is first, and any other tables follow at once.
     Embed,
+    /// Makes the dropout mask with this number, for the next call. The backward pass makes it again.
+    Mask(usize),
     /// Runs a function.
     Call(Callee),
     /// Finds each target's log-probability from the last hidden state and the classifier. It ends
@@ -106,18 +108,23 @@ impl Schedule {
             let rows = Type::Activation(program.param(table).ty.width());
             schedule.push(Action::Embed, vec![table.0], &[rows]);
         }
-        let (first_call, mut lookups) = (schedule.steps.len(), 1..);
+        let (mut lookups, mut masks, mut outputs) = (1.., 0.., Vec::<Vec<ValueId>>::new());
         for (index, call) in program.calls.iter().enumerate() {
             let skipped = call.skips.iter().map(|skip| match *skip {
                 Skip::Embedding => schedule.steps[0].results[0],
                 Skip::Lookup(_) => schedule.steps[lookups.next().expect("no end")].results[0],
-                Skip::Output { call, output } => schedule.steps[first_call + call].results[output],
+                Skip::Output { call, output } => outputs[call][output],
+                Skip::Mask { width } => {
+                    let mask = Action::Mask(masks.next().expect("no end"));
+                    schedule.push(mask, Vec::new(), &[Type::Activation(width)])[0]
+                }
             });
             let params = call.params.iter().map(|param| param.0);
             let operands = [hidden].into_iter().chain(params).chain(skipped).collect();
             let (function, name) = (replacement(call.function), call.name.clone());
             let callee = Callee { function, call: index, name, trained: Vec::new() };
-            hidden = schedule.call(callee, operands)[0];
+            outputs.push(schedule.call(callee, operands));
+            hidden = outputs[index][0];
         }
         schedule.push(Action::Score, vec![hidden, program.classifier.0], &[]);
         schedule
@@ -137,6 +144,7 @@ impl Schedule {
         }
         let mut schedule = Self::forward_with(program, functions, |function| forward_of[function]);
         let (forward, first_call) = (schedule.steps.clone(), schedule.first_call());
+        let call_steps = schedule.forward_calls();
         let last_additions = last_additions(program, &forward);
         let finish = |schedule: &mut Self, step: usize| {
             for &param in last_additions[step].iter().rev() {
@@ -151,11 +159,19 @@ impl Schedule {
         finish(&mut schedule, forward.len() - 1);
 
         for (index, call) in program.calls.iter().enumerate().skip(first).rev() {
-            let Step { operands: inputs, results: outputs, .. } = &forward[first_call + index];
+            let Step { operands: inputs, results: outputs, .. } = &forward[call_steps[index]];
             let derivative = &derivatives[call.function];
             let fetch = |operand: &Operand| match *operand {
                 Operand::Gradient(output) => gradients[&outputs[output]],
-                Operand::Input(input) => inputs[input],
+                Operand::Input(input) => match forward
+                    .iter()
+                    .find(|step| step.results == [inputs[input]])
+                {
+                    Some(Step { action: mask @ Action::Mask(_), .. }) => {
+                        schedule.push(mask.clone(), Vec::new(), &[schedule.types[inputs[input]]])[0]
+                    }
+                    _ => inputs[input],
+                },
                 Operand::Saved(output) => outputs[output],
             };
             let operands = derivative.operands.iter().map(fetch).collect();
@@ -172,7 +188,7 @@ impl Schedule {
                     earlier.map_or(gradient, |earlier| schedule.add(&callee, [earlier, gradient]));
                 gradients.insert(value, sum);
             }
-            finish(&mut schedule, first_call + index);
+            finish(&mut schedule, call_steps[index]);
         }
 
         for (index, lookup) in forward[..first_call].iter().enumerate().skip(1).rev() {
@@ -218,6 +234,12 @@ impl Schedule {
     /// The index of the first step after the lookups.
     pub fn first_call(&self) -> usize {
         self.steps.iter().take_while(|step| step.action == Action::Embed).count()
+    }
+
+    /// By call of the program: the index of its step in the forward pass.
+    pub fn forward_calls(&self) -> Vec<usize> {
+        let steps = self.halves().0.iter().enumerate();
+        steps.filter(|(_, step)| step.callee().is_some()).map(|(index, _)| index).collect()
     }
 
     /// The steps of the forward pass, and those of the backward pass.

@@ -3,6 +3,7 @@
 use anetrain_ir::{Expr, Type};
 
 use super::Block;
+use crate::custom::Source;
 use crate::stored::Rows;
 use crate::{Init, Lora, Site};
 
@@ -69,8 +70,8 @@ impl<'b> Block<'_, 'b> {
                     x.linear(adapter.map_or(weight, merge).fake_quant(scale))
                 }
                 (Some(([a, b], scaling)), None) => {
-                    x.linear(weight)
-                        + narrow.get_or_insert_with(|| x.linear(a).scale(scaling)).linear(b)
+                    let narrowed = || self.dropped(x).linear(a).scale(scaling);
+                    x.linear(weight) + narrow.get_or_insert_with(narrowed).linear(b)
                 }
                 (None, None) => x.linear(weight),
             };
@@ -80,6 +81,16 @@ impl<'b> Block<'_, 'b> {
                 y
             }
         })
+    }
+
+    /// `x` as an adapter reads it. As in PEFT, each has a mask of its own.
+    fn dropped(self, x: Expr<'b>) -> Expr<'b> {
+        let width = x.ty().width();
+        if self.model.lora_dropout > 0.0 {
+            x * self.builder.skip(Source::Mask { width }, width)
+        } else {
+            x
+        }
     }
 
     /// An adapter's A, and some rows of its B.

@@ -9,7 +9,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Axis, Chart, Dataset, GraphType, Widget};
 
 use super::panels::frame;
-use crate::metric::{self, Metric, Point, bounds};
+use crate::metric::{self, Figure, Metric, Point, bounds};
 use crate::wording;
 
 /// The training loss as a line, with a dot at each evaluation.
@@ -18,12 +18,11 @@ pub fn loss(history: &History, area: Rect, buffer: &mut Buffer) {
     let inside = frame(legend, area, buffer);
     let training = metric::LOSS.curve(&history.steps, inside.width.into());
     let held_out = metric::held_out_curve(&history.evaluations, inside.width.into());
-    let dots = Dataset::default().data(&held_out).marker(Marker::Dot).yellow().bold();
 
     let last = last_step(history);
     let steps = [0, last / 2, last].map(|step| step.to_string());
     let [low, high] = bounds(training.iter().chain(&held_out).map(|point| point.1));
-    Chart::new(vec![line(&training).cyan(), dots])
+    Chart::new(vec![line(&training).cyan(), dots(&held_out)])
         .x_axis(axis([0.0, last as f64], steps))
         .y_axis(axis([low, high], [low, low.midpoint(high), high].map(wording::number)))
         .render(inside, buffer);
@@ -39,6 +38,22 @@ pub fn small(metric: &Metric, history: &History, area: Rect, buffer: &mut Buffer
         .x_axis(Axis::default().bounds([0.0, last_step(history) as f64]))
         .y_axis(axis(range, range.map(wording::count)))
         .render(inside, buffer);
+}
+
+/// A figure of the objective, with a dot at each evaluation.
+pub fn figure(figure: &Figure, history: &History, area: Rect, buffer: &mut Buffer) {
+    let inside = frame(figure.title, area, buffer);
+    let training = figure.curve(&history.steps, inside.width.into());
+    let held_out = figure.held_out_curve(&history.evaluations, inside.width.into());
+    let range = bounds(training.iter().chain(&held_out).map(|point| point.1).chain([0.0]));
+    Chart::new(vec![line(&training).cyan(), dots(&held_out)])
+        .x_axis(Axis::default().bounds([0.0, last_step(history) as f64]))
+        .y_axis(axis(range, range.map(wording::number)))
+        .render(inside, buffer);
+}
+
+fn dots(points: &[Point]) -> Dataset<'_> {
+    Dataset::default().data(points).marker(Marker::Dot).yellow().bold()
 }
 
 /// The axis spans the whole run once it is well under way, and grows by halves until then.

@@ -10,7 +10,8 @@ use ratatui::text::Span;
 use ratatui::widgets::{Paragraph, Widget};
 
 use super::{charts, panels};
-use crate::metric;
+use crate::figures::RECENT_STEPS;
+use crate::metric::{self, Figure};
 
 /// The columns that a figure and its name take. A frame adds four.
 const FIGURES_WIDTH: u16 = 26;
@@ -63,9 +64,15 @@ impl<'a> Picture<'a> {
         let inside = panels::frame("Now", figures, buffer);
         Paragraph::new(panels::figures(history, inside.width)).render(inside, buffer);
 
+        // The objective's own figures take the places of the first metrics.
+        let mut areas = Layout::horizontal([Fill(1); 3]).areas::<3>(small).into_iter();
+        let latest = history.steps.iter().rev().take(RECENT_STEPS);
+        let is_shown = |it: &&Figure| latest.clone().any(|step| (it.of)(&step.metrics).is_some());
+        for (figure, area) in metric::MAIN_FIGURES.iter().filter(is_shown).zip(&mut areas) {
+            charts::figure(figure, history, area, buffer);
+        }
         let metrics = [metric::LEARNING_RATE, metric::GRADIENT_NORM, metric::SPEED];
-        let areas: [Rect; 3] = Layout::horizontal([Fill(1); 3]).areas(small);
-        for (metric, area) in metrics.iter().zip(areas) {
+        for (metric, area) in metrics.iter().rev().zip(areas.rev()) {
             charts::small(metric, history, area, buffer);
         }
 

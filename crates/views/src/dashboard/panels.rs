@@ -11,6 +11,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, BorderType, Padding, Paragraph, Widget, Wrap};
 
 use crate::figures::{self, Pace, recent};
+use crate::metric::{Figure, MAIN_FIGURES};
 use crate::wording::{self, SIMULATED, one_line};
 
 /// Draws a titled box, and returns the room inside it.
@@ -85,10 +86,10 @@ pub fn figures(history: &History, width: u16) -> Vec<Line<'static>> {
     let power = recent(&history.steps).iter().rev().find_map(|step| step.power);
     let speed = if history.is_simulated() { "simulated tok/s" } else { "tokens/s" };
     let pace = Pace::of(recent(&history.steps));
-    let row = |name: &'static str, value: Option<String>, absent: &'static str| {
+    let row = |name: &str, value: Option<String>, absent: &'static str| {
         let value = value.map_or(absent.dim(), Span::from);
         let gap = usize::from(width).saturating_sub(name.chars().count() + value.width()).max(1);
-        Line::from(vec![name.dim(), " ".repeat(gap).into(), value])
+        Line::from(vec![name.to_owned().dim(), " ".repeat(gap).into(), value])
     };
     let held_out = history.evaluations.last().map(|evaluation| wording::loss(evaluation.loss));
     let mut rows = vec![
@@ -103,6 +104,15 @@ pub fn figures(history: &History, width: u16) -> Vec<Line<'static>> {
     if let Some(trained) = pace.and_then(Pace::trained_if_fewer) {
         rows.insert(3, row("of which trained", Some(wording::count(trained)), "–"));
     }
+    // Few pairs fit a step, so one step's figures are noisy beside the held-out ones.
+    let latest = history.evaluations.last().map(|evaluation| evaluation.metrics);
+    let (place, latest) = match latest {
+        Some(held_out) => ("held-out ", held_out),
+        None => ("", step.map(|step| step.metrics).unwrap_or_default()),
+    };
+    let figure =
+        |it: &Figure| Some(row(&format!("{place}{}", it.name), Some(it.text(&latest)?), ""));
+    rows.splice(2..2, MAIN_FIGURES.iter().filter_map(figure));
     match power.filter(|power| *power != Power::default()) {
         None => rows.push(row("power", None, "unavailable")),
         Some(power) => {

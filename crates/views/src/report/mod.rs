@@ -11,7 +11,7 @@ use minijinja::value::Serde;
 use serde::Serialize;
 
 use crate::figures::{self, Phase, Unit};
-use crate::metric::{self, Metric, Point};
+use crate::metric::{self, Figure, Metric, Point};
 use crate::wording::{self, SIMULATED, one_line};
 use plot::{Curve, Kind, Plot};
 use tables::Row;
@@ -41,7 +41,9 @@ pub fn render(runs: &[Run]) -> String {
         results: tables::results(runs),
         settings: tables::settings(runs),
         loss: loss_plot(runs),
-        plots: metric::OTHERS.iter().filter_map(|metric| small_plot(metric, runs)).collect(),
+        plots: (metric::FIGURES.iter().filter_map(|figure| figure_plot(figure, runs)))
+            .chain(metric::OTHERS.iter().filter_map(|metric| small_plot(metric, runs)))
+            .collect(),
     };
     // The name's ending turns escaping on.
     Environment::new()
@@ -133,6 +135,12 @@ fn loss_plot(runs: &[Run]) -> Option<Plot> {
     let mut all = curves(runs, false, |run| metric::LOSS.curve(&run.steps, MAX_POINTS));
     all.extend(curves(runs, true, |run| metric::held_out_curve(&run.evaluations, MAX_POINTS)));
     Plot::new(metric::LOSS.title, None, Kind::Wide, all)
+}
+
+fn figure_plot(figure: &Figure, runs: &[Run]) -> Option<Plot> {
+    let mut all = curves(runs, false, |run| figure.curve(&run.steps, MAX_POINTS / 2));
+    all.extend(curves(runs, true, |run| figure.held_out_curve(&run.evaluations, MAX_POINTS / 2)));
+    Plot::new(figure.title, None, Kind::Small, all)
 }
 
 fn small_plot(metric: &Metric, runs: &[Run]) -> Option<Plot> {

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::Run;
 use crate::figures::{self, Pace};
+use crate::metric::{Figure, MAIN_FIGURES};
 use crate::wording::{self, one_line};
 
 #[derive(Serialize)]
@@ -56,6 +57,9 @@ pub fn results(runs: &[Run]) -> Vec<Row> {
         row("Best held-out loss", |run| {
             run.best().map(|best| format!("{} at step {}", wording::loss(best.loss), best.step))
         }),
+        row("Held-out margin", |run| held_out(run, &MAIN_FIGURES[0])),
+        row("Held-out, ranked rightly", |run| held_out(run, &MAIN_FIGURES[1])),
+        row("Held-out agreement", |run| held_out(run, &MAIN_FIGURES[2])),
         row("Tokens", |run| Some(wording::count(figures::tokens(&run.steps)))),
         timed("Tokens/s", |run| Some(wording::count(Pace::of(&run.steps)?.tokens_per_s))),
         timed("Trained tokens/s", |run| {
@@ -77,6 +81,11 @@ pub fn results(runs: &[Run]) -> Vec<Row> {
         }),
     ];
     rows.into_iter().flatten().collect()
+}
+
+fn held_out(run: &History, figure: &Figure) -> Option<String> {
+    let [first, last] = [run.evaluations.first()?, run.evaluations.last()?];
+    Some(format!("{} → {}", figure.text(&first.metrics)?, figure.text(&last.metrics)?))
 }
 
 fn first_to_last(first: f64, last: f64) -> String {

@@ -1,18 +1,20 @@
 //! A loaded workload: its kernels, its parameters and its buffers.
 
+mod executable;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anetrain_ir::{
-    Activity, BackwardPass, Batch, Error, Executable, GradientSum, Placement, Program, Result,
-    Slot, Update, Weights, Workload, cross_entropy, take_forward,
+    Activity, BackwardPass, Batch, Dropout, Error, GradientSum, Program, Result, Slot, Weights,
+    Workload,
 };
 
 use super::backward::{self, TokenWeights};
 use super::buffers::Buffers;
 use super::forward::{MainLane, Tape, beside_updates};
-use super::group::RowGroup;
+use super::group::{Request, RowGroup};
 use super::rotation::load_parameters;
 use super::schedule::{CallShape, EngineSchedule};
 use super::state::State;
@@ -22,7 +24,7 @@ use crate::WeightGrads;
 use crate::buffer::Buffer;
 use crate::engine::Engine;
 use crate::kernel::Kernel;
-use crate::parameters::{Parameter, Parameters};
+use crate::parameters::Parameters;
 use crate::tables::Tables;
 
 /// Spans beyond this many are dropped until the caller takes them.
@@ -45,8 +47,9 @@ pub struct Trainer {
     /// Threads for the side lane, if the caller is one of rayon's own. It blocks while it waits
     /// for them, so on a shared pool several such callers could leave no thread to do the work.
     side_pool: Option<rayon::ThreadPool>,
-    /// By token of the last batch.
+    /// By choice of the last batch.
     log_probabilities: Vec<f64>,
+    dropout: Dropout,
     /// The groups of the last forward pass and the tape of the last group, while a backward pass
     /// can follow.
     kept: Option<(Vec<RowGroup>, Tape)>,
@@ -90,6 +93,7 @@ impl Trainer {
             checked_error: None,
             side_pool: side_pool()?,
             log_probabilities: vec![0.0; workload.tokens()],
+            dropout: Dropout::default(),
             kept: None,
             loss_scale: None,
             activity: Vec::new(),
@@ -143,11 +147,36 @@ impl Trainer {
         self.activity.extend(spans.into_iter().take(room));
     }
 
-    fn groups(&mut self, batch: &Batch) -> Result<Vec<RowGroup>> {
+    fn groups(&mut self, request: Request) -> Result<Vec<RowGroup>> {
         let EngineSchedule { workload, program, geometry, groups, .. } = &self.schedule;
-        batch.check(workload, program.vocabulary())?;
+        request.batch.check_choices(request.choices, workload, program.vocabulary())?;
+        self.log_probabilities.resize(request.choices.len(), 0.0);
         self.kept = None;
-        Ok((0..*groups).map(|index| RowGroup::new(batch, workload.seq, *geometry, index)).collect())
+        Ok((0..*groups)
+            .map(|index| RowGroup::new(request, workload.seq, *geometry, index))
+            .collect())
+    }
+
+    fn groups_to_train(&mut self, batch: &Batch, choices: &[u32]) -> Result<Vec<RowGroup>> {
+        self.schedule.workload.trains()?;
+        let groups =
+            self.groups(Request { dropout: self.dropout, ..Request::new(batch, choices) })?;
+        self.check_first_batch(&groups).map(|()| groups)
+    }
+
+    /// Fills in the log-probabilities, and returns the likeliest ids if they are asked for.
+    fn score_groups(&mut self, request: Request) -> Result<Vec<(u32, f32)>> {
+        let (before, mut likeliest) = (self.state(), Vec::new());
+        let scored = self.groups(request)?.iter().try_for_each(|group| {
+            likeliest
+                .extend(self.forward_group(group)?.scores.into_iter().flat_map(|it| it.likeliest));
+            Ok(())
+        });
+        // Training must take the same course with or without evaluations in between.
+        if self.schedule.workload.optimizer.is_some() {
+            self.return_to(&before);
+        }
+        scored.map(|()| likeliest)
     }
 
     /// The main lane, and the kernels of the side lane.
@@ -190,8 +219,8 @@ impl Trainer {
             lane.score(&hidden).inspect(|_| record("classifier", start))
         })?;
         self.record(spans.into_iter().chain(update));
-        let mut log_probabilities = vec![0.0; group.tokens.len()];
-        scores.targets.iter().for_each(|it| log_probabilities[it.token] = it.log_probability);
+        let mut log_probabilities = vec![0.0; group.choices.len()];
+        scores.targets.iter().for_each(|it| log_probabilities[it.choice] = it.log_probability);
         group.unpad(&log_probabilities, &mut self.log_probabilities);
         tape.scores = Some(scores);
         Ok(tape)
@@ -289,134 +318,5 @@ impl Trainer {
             ));
         }
         Ok(())
-    }
-}
-
-impl Executable for Trainer {
-    fn write(&mut self, slot: Slot, data: &[f32]) -> Result<()> {
-        self.check(slot, data.len())?;
-        self.kept = None;
-        self.parameters.get_mut(&slot.param()).expect("the slot was checked").write(slot, data)?;
-        for rows in &mut self.token_rows {
-            if slot == Slot::Weight(rows.table) {
-                *rows = RowsInTable::new(rows.table, rows.rows, &self.parameters)?;
-            } else if slot != Slot::Weight(rows.rows) {
-                continue;
-            }
-            rows.refresh(&self.schedule, &mut self.parameters)?;
-        }
-        Ok(())
-    }
-
-    fn read(&self, slot: Slot, into: &mut [f32]) -> Result<()> {
-        self.check(slot, into.len())?;
-        self.parameters[&slot.param()].read(slot, into)
-    }
-
-    fn score(&mut self, batch: &Batch) -> Result<&[f64]> {
-        let before = self.state();
-        let scored =
-            self.groups(batch)?.iter().try_for_each(|group| self.forward_group(group).map(drop));
-        // Training must take the same course with or without evaluations in between.
-        if self.schedule.workload.optimizer.is_some() {
-            self.return_to(&before);
-        }
-        scored.map(|()| &self.log_probabilities[..])
-    }
-
-    fn forward(&mut self, batch: &Batch) -> Result<&[f64]> {
-        self.schedule.workload.trains()?;
-        let groups = self.groups(batch)?;
-        self.check_first_batch(&groups)?;
-        let tape = groups.iter().try_fold(Tape::default(), |_, group| self.forward_group(group))?;
-        self.kept = Some((groups, tape));
-        Ok(&self.log_probabilities)
-    }
-
-    fn backward(&mut self, weights: &[f32], sum: Option<&mut dyn GradientSum>) -> Result<()> {
-        let (groups, mut tape) = take_forward(&mut self.kept, weights, &self.schedule.workload)?;
-        match &groups[..] {
-            [group] => {
-                self.backward_group(group, &mut tape, TokenWeights::new(weights, group), sum)
-            }
-            // The buffers hold one group's activations, so each repeats its forward pass.
-            _ => self.train_groups(&groups, weights, sum),
-        }
-    }
-
-    fn accumulate(
-        &mut self,
-        batch: &Batch,
-        weight: f32,
-        sum: Option<&mut dyn GradientSum>,
-    ) -> Result<f64> {
-        self.schedule.workload.trains()?;
-        let groups = self.groups(batch)?;
-        self.check_first_batch(&groups)?;
-        self.train_groups(&groups, &vec![weight; batch.tokens.len()], sum)?;
-        Ok(cross_entropy(&self.log_probabilities))
-    }
-
-    fn gradient_norm(&mut self) -> Result<f64> {
-        self.schedule.workload.trains()?;
-        self.timed("optimizer", |trainer| {
-            let trained = trainer.parameters.values().filter(|parameter| parameter.is_trained());
-            Ok(trained.map(Parameter::gradient_squares).sum::<Result<f64>>()?.sqrt())
-        })
-    }
-
-    fn update(&mut self, update: &Update) -> Result<()> {
-        let optimizer = self.schedule.workload.trains()?;
-        self.kept = None;
-        self.timed("optimizer", |trainer| {
-            let Self { schedule, parameters, .. } = trainer;
-            // The work itself waits for the next forward pass, to run beside it.
-            for (&id, parameter) in parameters.iter_mut().filter(|(_, it)| it.is_trained()) {
-                parameter.begin_update(schedule.program.update_of(id, optimizer, update))?;
-            }
-            trainer.place_token_rows()
-        })
-    }
-
-    fn save_state(&self) -> Vec<u8> {
-        self.state().to_bytes()
-    }
-
-    fn restore_state(&mut self, state: &[u8]) -> Result<()> {
-        if let Some(state) = State::parse(state) {
-            let trains = self.schedule.workload.optimizer.is_some();
-            if let Some(shape) =
-                state.shape.as_ref().filter(|&shape| trains && *shape != self.schedule.shape)
-            {
-                self.reshape(shape.clone())?;
-            }
-            self.return_to(&state);
-            self.place_weight_grads(state.weight_grads_on_cpu);
-        }
-        Ok(())
-    }
-
-    fn loss_scale(&self) -> Option<f64> {
-        self.loss_scale
-    }
-
-    fn placement(&self) -> Vec<Placement> {
-        let mut parts = kernels::main_placement(&self.schedule, &self.main, &self.host_calls);
-        parts.extend(self.side.iter().flat_map(Kernel::placement));
-        parts.extend(self.schedule.host_placement());
-        parts
-    }
-
-    fn take_checked_error(&mut self) -> Option<f64> {
-        self.checked_error.take()
-    }
-
-    fn take_activity(&mut self, into: &mut Vec<Activity>) {
-        into.clear();
-        into.append(&mut self.activity);
-    }
-
-    fn take_notices(&mut self) -> Vec<String> {
-        self.engine.take_notices()
     }
 }
