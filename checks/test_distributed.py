@@ -20,6 +20,7 @@ SMALL = ["--tokenizer", "bytes", "--batch", 1, "--seq", 32, "--warmup", 0, "--th
 TEXT = ["--model", "config.json", "--data", "data.txt", *SMALL]
 # With a constant rate, a run that is stopped equals a run of that many steps.
 STEADY = [*TEXT, "--schedule", "constant", "--lr", 1e-4, "--val-fraction", 0]
+TWO_EPOCHS = ["--model", "config.json", *SMALL, "--epochs", 2]
 ENDLESS = [*STEADY, "--steps", 10**6, "--save-every", 5]
 
 
@@ -35,6 +36,10 @@ class Machine:
             {"prompt": f"{n}:", "completion": "ab"[n % 2] * (1 + n * n % 23)} for n in range(23)
         )
         (folder / "data.jsonl").write_text("".join(json.dumps(it) + "\n" for it in examples))
+        pairs = [{"prompt": f"{n}:", "chosen": "a" * (9 + n), "rejected": "b" * 9} for n in range(17)]
+        (folder / "pairs.json").write_text(json.dumps(pairs))
+        labels = [{"prompt": f"{n}:", "completion": "ab"[n % 2] * 19, "label": n % 2} for n in range(17)]
+        (folder / "labels.json").write_text(json.dumps(labels))
 
     def alone(self, *args, out="alone"):
         return self.anetrain.json("train", "--out", out, *args, cwd=self.folder)
@@ -114,10 +119,15 @@ class Job:
         (2, ["--model", "config.json", "--data", "data.jsonl", *SMALL, "--epochs", 2]),
         (3, ["--model", "config.json", "--data", "data.jsonl", *SMALL, "--epochs", 2]),
         (2, [*TEXT, "--steps", 8, "--lora-rank", 2]),
+        (2, [*TWO_EPOCHS, "--data", "pairs.json", "--objective", "dpo", "--optimizer", "muon"]),
+        (3, [*TWO_EPOCHS, "--data", "pairs.json", "--objective", "orpo"]),
+        (2, [*TWO_EPOCHS, "--data", "labels.json", "--objective", "kto"]),
+        (2, [*TEXT, "--steps", 8, "--objective", "distill", "--teacher", "tiny"]),
+        (2, [*TEXT, "--steps", 8, "--lora-rank", 2, "--lora-dropout", 0.3]),
         # Large enough to fill several buckets, and to divide matrices between them.
         (2, ["--model", "wide.json", "--data", "data.txt", *SMALL, "--steps", 2]),
     ],
-    ids=["text", "examples", "three ranks", "lora", "buckets"],
+    ids="text examples three lora dpo orpo kto distill dropout buckets".split(),
 )
 def test_ranks_give_the_run_of_one_process_that_accumulates(here, count, options):
     (here.folder / "wide.json").write_text(json.dumps(CONFIG | {"intermediate_size": 16_000}))

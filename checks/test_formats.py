@@ -220,3 +220,23 @@ def test_splits_are_those_that_datasets_finds(anetrain, names, tmp_path):
         )
         ours = {bytes(example["token_ids"]).decode() for example in examples}
         assert ours == {path.removeprefix(f"{tmp_path}/") for path in paths}
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+def test_public_preferences_have_the_tokens_of_their_chats(anetrain, shared, reference, objective):
+    path, expected = shared / f"data/llamafactory/{objective}_en_demo.json", []
+    roles = {"human": "user", "gpt": "assistant", "system": "system"}
+    for row in rows_of(path):
+        if objective == "kto":
+            expected.append((row["messages"], row["label"]))
+            continue
+        for side in ("chosen", "rejected"):
+            said = [*row["conversations"], row[side]]
+            expected.append(([turn(roles[it["from"]], it["value"]) for it in said], side == "chosen"))
+
+    lines = tokenize(anetrain, path, "--objective", objective)
+    for line, (messages, label) in zip(lines, expected, strict=True):
+        text = reference.apply_chat_template(messages, tokenize=False).removesuffix("\n")
+        assert (line["token_ids"], line["label"]) == (reference(text).input_ids, label)
+        trained = [id for id, on in zip(line["token_ids"], line["trained"], strict=True) if on]
+        assert reference.decode(trained).strip() == messages[-1]["content"].lstrip() + "<|im_end|>"

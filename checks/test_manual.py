@@ -32,7 +32,7 @@ def shortened(line):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/tutorial.md", "docs/smaller-types.md", "docs/mlx.md"]
+    "page", ["README.md", "docs/tutorial.md", "docs/smaller-types.md", "docs/mlx.md", "docs/align.md", "docs/distill.md"]
 )
 def test_the_commands_of_a_page_run_in_an_empty_folder(anetrain, page, tmp_path):
     """Every `sh` block runs, in order. A command that needs a terminal goes in a `text` block."""

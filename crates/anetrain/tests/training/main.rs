@@ -11,6 +11,7 @@ mod hub;
 mod library;
 #[cfg(feature = "hub")]
 mod mock_hub;
+mod objectives;
 mod project;
 mod quantized;
 mod session;

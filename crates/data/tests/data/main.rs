@@ -4,5 +4,6 @@ mod batches;
 mod containers;
 mod fixtures;
 mod layouts;
+mod preferences;
 mod reading;
 mod splits;

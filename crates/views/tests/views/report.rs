@@ -43,3 +43,12 @@ fn any_run_gives_finite_coordinates() {
         assert!(page.ends_with("</html>"));
     }
 }
+
+#[test]
+fn a_run_on_preferences_gets_its_figures_and_their_plots() {
+    let page = render(&[run("aligned", runs::aligning())]);
+    for part in ["0.000 → 0.875", "0% → 75%", "Margin", "Ranked rightly"] {
+        assert!(page.contains(part), "{part}");
+    }
+    assert!(!render(&[run("plain", runs::history(runs::events(false)))]).contains("Margin"));
+}

@@ -78,3 +78,18 @@ pub fn extremes() -> Vec<History> {
         history([start(u64::MAX), step(1, json!(-3e38), -1.0), step(u64::MAX, json!(3e38), 1.0)]),
     ]
 }
+
+/// 20 steps of DPO.
+pub fn aligning() -> History {
+    let start = json!({"event": "start", "total_steps": 20, "model": "tiny", "device": "cpu"});
+    let step = |step: u32| {
+        json!({
+            "event": "step", "step": step, "loss": 0.7, "grad_norm": 1, "lr": 0.1, "tokens": 9, "ms": 1,
+            "margin": f64::from(step) / 16.0, "accuracy": 0.5,
+        })
+    };
+    let eval = |step: u32, margin: f64, accuracy: f64| {
+        json!({"event": "eval", "step": step, "loss": 0.7, "tokens": 9, "margin": margin, "accuracy": accuracy})
+    };
+    history([start, eval(0, 0.0, 0.0)].into_iter().chain((1..=20).map(step)).chain([eval(20, 0.875, 0.75)]))
+}

@@ -1,0 +1,62 @@
+//! Pairs of a better and a worse answer, and answers with a label.
+
+use anetrain_data::{Dataset, Feedback, ReadOptions, Result};
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+
+fn read_as(feedback: Feedback, rows: &[Value]) -> Result<Dataset> {
+    let (folder, tokenizer) = (Folder::new(), with_markers());
+    let options = ReadOptions { feedback, ..options(&tokenizer) };
+    Dataset::open(&folder.write("a.json", json!(rows).to_string()), None, &options)
+}
+
+fn turn(role: &str, content: &str) -> Value {
+    json!({ "role": role, "content": content })
+}
+
+#[test]
+fn every_layout_of_one_pair_gives_the_same_tokens() {
+    let (asked, good, bad) = (turn("user", "Q"), turn("assistant", "A"), turn("assistant", "B"));
+    let from = |from: &str, value: &str| json!({ "from": from, "value": value });
+    for row in [
+        json!({ "prompt": "Q", "chosen": "A", "rejected": "B" }),
+        json!({ "prompt": [asked], "chosen": [good], "rejected": [bad] }),
+        json!({ "chosen": [asked, good], "rejected": [asked, bad] }),
+        json!({ "prompt": "Q", "chosen": [asked, good], "rejected": [asked, bad], "messages": [asked, good] }),
+        json!({ "conversations": [from("human", "Q")], "chosen": from("gpt", "A"), "rejected": from("gpt", "B") }),
+        json!({ "instruction": "Q", "input": "", "chosen": "A", "rejected": "B" }),
+        json!({ "system": "", "question": "Q", "chosen": "A", "rejected": "B" }),
+    ] {
+        let data = read_as(Feedback::Pairs, std::slice::from_ref(&row)).unwrap();
+        let expected = "<s>u:Q</s>a:⟦A</s>⟧<s>u:Q</s>a:⟦B</s>⟧";
+        assert_eq!(shown(&data, &with_markers()), [expected], "{row}");
+    }
+}
+
+#[test]
+fn what_two_texts_start_with_is_their_prompt() {
+    let row = json!({ "chosen": "Q: it is blue", "rejected": "Q: it is red" });
+    let data = read_as(Feedback::Pairs, &[row]).unwrap();
+    assert_eq!(shown(&data, &with_markers()), ["<s>Q: it is⟦ blue</s>⟧<s>Q: it is⟦ red</s>⟧"]);
+}
+
+#[test]
+fn a_label_is_for_the_last_reply_alone() {
+    let chat = ["user", "assistant", "user", "assistant"].map(|role| turn(role, "x"));
+    let rows = [json!({ "messages": chat, "label": false }), json!({ "messages": chat, "kto_tag": 1 })];
+    let data = read_as(Feedback::Labels, &rows).unwrap();
+    assert_eq!(shown(&data, &with_markers()), ["<s>u:x</s>a:x</s>u:x</s>a:⟦x</s>⟧"; 2]);
+    let labels: Vec<bool> = data.corpora()[0].sequences().map(|(_, is_good)| is_good).collect();
+    assert_eq!(labels, [false, true]);
+}
+
+#[test]
+fn rows_that_cannot_be_ranked_are_skipped_or_refused_by_cause() {
+    let same = json!({ "prompt": "Q", "chosen": "A", "rejected": "A" });
+    assert_fails(read_as(Feedback::Pairs, &[same]), &["the same answer twice"]);
+    let apart = json!({ "chosen": "Yes", "rejected": "No" });
+    assert_fails(read_as(Feedback::Pairs, &[apart]), &["row 1", "--prompt-field"]);
+    let graded = json!({ "prompt": "Q", "completion": "A", "label": 3 });
+    assert_fails(read_as(Feedback::Labels, &[graded]), &["\"label\" is 3"]);
+}
