@@ -9,6 +9,8 @@ from commands import ANETRAIN, ROOT, objects_in
 
 # On a Mac, a check that names no device would otherwise expect the CPU's bits of the engine.
 os.environ["ANETRAIN_ENGINE"] = "off"
+# For the Python processes that checks start.
+os.environ["PYTHONPATH"] = str(ROOT / "target/python")
 
 
 class Anetrain:

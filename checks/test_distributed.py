@@ -36,9 +36,13 @@ class Machine:
             {"prompt": f"{n}:", "completion": "ab"[n % 2] * (1 + n * n % 23)} for n in range(23)
         )
         (folder / "data.jsonl").write_text("".join(json.dumps(it) + "\n" for it in examples))
-        pairs = [{"prompt": f"{n}:", "chosen": "a" * (9 + n), "rejected": "b" * 9} for n in range(17)]
+        pairs = [
+            {"prompt": f"{n}:", "chosen": "a" * (9 + n), "rejected": "b" * 9} for n in range(17)
+        ]
         (folder / "pairs.json").write_text(json.dumps(pairs))
-        labels = [{"prompt": f"{n}:", "completion": "ab"[n % 2] * 19, "label": n % 2} for n in range(17)]
+        labels = [
+            {"prompt": f"{n}:", "completion": "ab"[n % 2] * 19, "label": n % 2} for n in range(17)
+        ]
         (folder / "labels.json").write_text(json.dumps(labels))
 
     def alone(self, *args, out="alone"):

@@ -232,7 +232,9 @@ def test_public_preferences_have_the_tokens_of_their_chats(anetrain, shared, ref
             continue
         for side in ("chosen", "rejected"):
             said = [*row["conversations"], row[side]]
-            expected.append(([turn(roles[it["from"]], it["value"]) for it in said], side == "chosen"))
+            expected.append(
+                ([turn(roles[it["from"]], it["value"]) for it in said], side == "chosen")
+            )
 
     lines = tokenize(anetrain, path, "--objective", objective)
     for line, (messages, label) in zip(lines, expected, strict=True):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import time
 from http.client import HTTPConnection
@@ -11,6 +10,7 @@ import gguf
 import pytest
 import torch
 from checkpoints import random_model
+from serving import free_port
 from test_export import EXACT, llama_cpp, their_ids
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
@@ -97,8 +97,7 @@ class Ollama:
     """A server of our own, with its own folder, on a free port of the loopback interface."""
 
     def __init__(self, home):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.host = f"127.0.0.1:{free.getsockname()[1]}"
+        self.host = f"127.0.0.1:{free_port()}"
         self.env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": self.host}
         self.env |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_MAX_LOADED_MODELS": "1"}
         with (home / "log").open("w") as log:

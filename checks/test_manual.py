@@ -1,17 +1,34 @@
 """The manual is true: its commands run, its links resolve, and every `--help` has an example."""
 
+import contextlib
+import itertools
 import os
 import re
+import signal
 import subprocess
 
 import pytest
 from commands import ROOT
 from markdown_it import MarkdownIt
+from serving import free_port
+from test_gguf_chats import ollama  # noqa: F401 - a fixture
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+TASKS = "tutorial pretrain align distill ship serve python smaller-types mlx".split()
+
 # Other stages of `.ci/run` build, install and test.
-BUILDS = re.compile(r"^(cargo |git clone |cd anetrain$|\.ci/run|scripts/archive\.sh).*$", re.M)
+BUILDS = re.compile(r"^(cargo |pip install |python .*grpo\.py|\.ci/run).*$", re.M)
+# The two commands that need the internet get stand-ins.
+OFFLINE = """
+git() { mkdir task-specific-datasets && cp -r "$BANKING" task-specific-datasets/banking_data; }
+hf() { test "$1" = upload && grep -q '^library_name: ' "$3/README.md"; }
+"""
+SHORT_RUNS = """
+import anetrain, functools
+anetrain.Model.train = functools.partialmethod(anetrain.Model.train, steps=2)
+anetrain.Model.generate = functools.partialmethod(anetrain.Model.generate, max_tokens=8)
+"""
 
 
 def tokens(page):
@@ -25,34 +42,52 @@ def shortened(line):
     if "anetrain train " in line and "--resume" not in line:
         line = re.sub(r" --(steps|epochs)[ =]\d+", "", line)
         return line.replace("anetrain train ", "anetrain train --steps 2 ")
-    if "anetrain generate " in line:
+    if found := re.search("anetrain generate |mlx_lm.generate ", line):
         line = re.sub(r" --max-tokens[ =]\d+", "", line)
-        return line.replace("anetrain generate ", "anetrain generate --max-tokens 8 ")
+        return line.replace(found[0], f"{found[0]}--max-tokens 8 ")
     return line
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/tutorial.md", "docs/smaller-types.md", "docs/mlx.md", "docs/align.md", "docs/distill.md"]
-)
-def test_the_commands_of_a_page_run_in_an_empty_folder(anetrain, page, tmp_path):
-    """Every `sh` block runs, in order. A command that needs a terminal goes in a `text` block."""
-    blocks = [token.content for token in tokens(ROOT / page) if token.info == "sh"]
-    lines = BUILDS.sub("", "".join(blocks).replace("\\\n", " ")).split("\n")
-    script = "\n".join(map(shortened, lines))
-    assert "anetrain train " in script
+def script_of(page):
+    """The page's blocks in order. Neighbouring blocks of Python are one program."""
+    script, fences = OFFLINE, [token for token in tokens(page) if token.type == "fence"]
+    for language, blocks in itertools.groupby(fences, lambda token: token.info):
+        code = "".join(token.content for token in blocks)
+        if language == "python":
+            script += f"python - <<'END_OF_PYTHON'\n{SHORT_RUNS}{code}END_OF_PYTHON\n"
+        else:
+            assert language == "sh", "every block of a task is run"
+            lines = BUILDS.sub("", code.replace("\\\n", " ")).split("\n")
+            script += "\n".join(map(shortened, lines))
+    return script.replace("8080", str(free_port()))
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{task}.md" for task in TASKS)])
+def test_the_commands_of_a_page_run_in_an_empty_folder(anetrain, shared, page, tmp_path, request):
+    script = script_of(ROOT / page)
+    assert "anetrain " in script
     folders = f"{anetrain.binary.parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(
-        ["bash", "-euxo", "pipefail", "-c", script],
-        cwd=tmp_path,
-        env={**os.environ, "PATH": folders},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=900,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
+    environment = {**os.environ, "PATH": folders, "BANKING": str(shared / "data/banking")}
+    if "\nollama " in script:
+        environment["OLLAMA_HOST"] = request.getfixturevalue("ollama").host
+    with (tmp_path / ".log").open("w+", errors="replace") as log:
+        shell = subprocess.Popen(
+            ["bash", "-euxo", "pipefail", "-c", script],
+            cwd=tmp_path,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            status = shell.wait(timeout=900)
+        finally:
+            # A page may leave a server running.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+        log.seek(0)
+        assert status == 0, log.read()[-4000:]
 
 
 def helps(anetrain, command=()):

@@ -97,7 +97,9 @@ def main() -> None:
     print_header(f"{args.pairs} pairs of {SEQ} tokens", "anetrain", "TRL", "Ratio")
     for name, own in [("A step, ms", ms), ("With its share of the scoring, ms", ms + scoring_ms)]:
         print_row([name, f"{own:,.0f}", f"{their_ms:,.0f}", f"**{their_ms / own:.2f}**"])
-    print_row(["Peak memory, MiB", f"{mib:,.0f}", f"{their_mib:,.0f}", f"**{mib / their_mib:.2f}**"])
+    print_row(
+        ["Peak memory, MiB", f"{mib:,.0f}", f"{their_mib:,.0f}", f"**{mib / their_mib:.2f}**"]
+    )
 
 
 if __name__ == "__main__":

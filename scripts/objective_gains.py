@@ -4,7 +4,7 @@
     python scripts/objective_gains.py ../shared/data --jobs align --objectives dpo -- --lr 1e-4
 
 The folder has Banking77 in `banking`, LlamaFactory's demo files in `llamafactory`, and
-`tinyshakespeare.txt`. Options after `--` go to `train`, to compare other settings with the defaults.
+`tinyshakespeare.txt`. Options after `--` go to `train`, to try other settings.
 """
 
 import argparse
@@ -69,7 +69,9 @@ def align(bench: Bench) -> None:
         figures = [f"{score[key]:.2f}" for key in ["accuracy", "margin", "loss", "exact_match"]]
         print_row([name, steps, *figures])
 
-    print_header("Model", "Steps", "Ranked rightly", "Margin", "Loss of the right label", "Exact match")
+    print_header(
+        "Model", "Steps", "Ranked rightly", "Margin", "Loss of the right label", "Exact match"
+    )
     report("Before", STUDENT, "")
     for objective in bench.args.objectives:
         data = bench.write("train.json", labelled if objective == "kto" else train)
@@ -112,27 +114,31 @@ def distill(bench: Bench) -> None:
 
 def muon(bench: Bench) -> None:
     options = ["--model", "tiny", "--data", bench.args.data / "tinyshakespeare.txt", "--steps", 300]
-    print_header("Optimizer", "Seed 0", "Seed 1", "Seed 2", "Mean", "Seconds a run")
+    print_header("Optimizer", "Seed 0", "Seed 1", "Seed 2", "Mean")
     for optimizer in ["adamw", "muon"]:
-        ends = [
-            bench.train(f"{optimizer}{seed}", *options, "--optimizer", optimizer, "--seed", seed)[-1]
-            for seed in range(3)
-        ]
-        losses, seconds = ([end[key] for end in ends] for key in ["val_loss", "seconds"])
-        print_row([optimizer, *(f"{it:.3f}" for it in [*losses, mean(losses)]), round(mean(seconds))])
+        own = [*options, "--optimizer", optimizer]
+        runs = [bench.train(f"{optimizer}{seed}", *own, "--seed", seed) for seed in range(3)]
+        losses = [events[-1]["val_loss"] for events in runs]
+        print_row([optimizer, *(f"{it:.3f}" for it in [*losses, mean(losses)])])
 
 
 def fp16(bench: Bench) -> None:
     """Pairs whose answers are both cut, at over 500 tokens."""
     rows = demo_pairs(bench.args.data)
-    long = [row for row in rows if min(len(row[side]["value"]) for side in ["chosen", "rejected"]) > 2600]
+    long = [
+        row
+        for row in rows
+        if min(len(row[side]["value"]) for side in ["chosen", "rejected"]) > 2600
+    ]
     pair = min(long, key=lambda row: len(json.dumps(row["conversations"])))
     options = ["--model", STUDENT, "--data", bench.write("long.json", [pair]), "--objective", "dpo"]
     options += ["--seq", 576, "--batch", 1, "--steps", 4, "--lr", 2e-5, *LORA]
     runs = {device: bench.train(device, *options, device=device) for device in ["cpu", "sim"]}
     print_header("Step", "Tokens", "Loss on cpu", "On sim", "Margin on cpu", "On sim")
     figures = [column(runs[it], "step", key) for key in ["loss", "margin"] for it in runs]
-    for step, (tokens, *row) in enumerate(zip(column(runs["cpu"], "step", "tokens"), *figures, strict=True)):
+    for step, (tokens, *row) in enumerate(
+        zip(column(runs["cpu"], "step", "tokens"), *figures, strict=True)
+    ):
         print_row([step + 1, tokens, *(f"{it:.4f}" for it in row)])
 
 

@@ -40,7 +40,9 @@ def trainer_of(
         "report_to": "none",
         "disable_tqdm": True,
     }
-    return trainer(args=config(**common | settings), train_dataset=Dataset.from_list(rows), **models)
+    return trainer(
+        args=config(**common | settings), train_dataset=Dataset.from_list(rows), **models
+    )
 
 
 def logs_of(trainer: Any) -> list[dict[str, float]]:

@@ -9,16 +9,12 @@ repeated.
 """
 
 import csv
-import json
-import socket
-import subprocess
-import time
 from collections.abc import Iterator
-from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
 from commands import objects_in, objects_of, parser
+from serving import serving, stream_all
 
 INSTRUCT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 FIELDS = ["--prompt-field", "text", "--completion-field", "category"]
@@ -56,32 +52,9 @@ def in_transformers(folder: Path, chats: list[Chat]) -> Iterator[str]:
 
 
 def in_llama_cpp(file: Path, chats: list[Chat]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = ["llama-server", "-m", str(file), "--jinja", "--host", "127.0.0.1"]
-    command += ["--port", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            for chat in chats:
-                yield ask(server, port, chat)
-        finally:
-            server.kill()
-
-
-def ask(server: subprocess.Popen[bytes], port: int, chat: Chat) -> str:
-    """Waits for the server to load its model."""
-    body = json.dumps({"messages": chat, "temperature": 0, "max_tokens": MAX_TOKENS})
-    while server.poll() is None:
-        try:
-            connection = HTTPConnection("127.0.0.1", port)
-            connection.request("POST", "/v1/chat/completions", body)
-            reply = connection.getresponse()
-            if reply.status != 503:
-                return str(json.load(reply)["choices"][0]["message"]["content"])
-        except ConnectionRefusedError:
-            pass
-        time.sleep(0.2)
-    raise SystemExit("llama-server has ended")
+    with serving("llama-server", "-m", file, "--jinja") as served:
+        for chat in chats:
+            yield stream_all(served.client, [chat[0]["content"]], MAX_TOKENS)[0][0]
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  # The `checks` stage is left out: it needs other people's models and data beside the checkout.
+  # The `checks` and `wheel` stages are left out: they need other people's models and data beside the checkout.
   linux:
     runs-on: ubuntu-24.04
     timeout-minutes: 60

@@ -1,12 +1,13 @@
 //! Has a model answer the rows of some data, and compares its answers with theirs.
 
+use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::path::Path;
 
 use anetrain_data::{DataOptions, Feedback, Question, Questions};
 use anetrain_text::Chat;
 
-use crate::generate::{Finish, GenerateOptions, Generation, check_room};
+use crate::generate::{Batcher, Finish, GenerateOptions, Generation, Prompt, Request, check_room};
 use crate::{Device, EvalOptions, Model, Result};
 
 /// The misses that a [`Matches`] keeps.
@@ -101,8 +102,8 @@ pub struct AnswerOptions {
 }
 
 impl Model {
-    /// Answers each row of `data`, with one load of the model. `observer` hears that every row has
-    /// been checked, and then each answer.
+    /// Answers each row of `data`, several at a time. `observer` hears that every row has
+    /// been checked, and then each answer in order.
     pub fn answer(
         &self,
         device: &Device,
@@ -194,23 +195,77 @@ fn ask(
 
     let mut speaker = model.clone();
     speaker.tokenizer = questions.chat_tokenizer().or(model.tokenizer.as_ref()).cloned();
-    let mut generator = speaker.generator(device, &options)?;
+    let generator = speaker.generator(device, &options)?;
     let in_row = format!("{}, row {}", data.display(), questions.longest.row);
     check_room(longest_prompt, generator.context()).map_err(|error| error.at(in_row))?;
-    let capacity = longest_prompt.saturating_add(options.max_tokens);
+    let capacity = longest_prompt.saturating_add(options.max_tokens).min(generator.context());
     let split = questions.split_name.as_deref();
     observer(Answering::Start { rows: questions.count, split, notices: &questions.warnings });
-    let mut next_row = 1;
-    questions.ask_each(|Question { row, ids, text, is_chat, answer }| -> Result<_> {
-        (next_row..row).for_each(|row| observer(Answering::Skipped { row }));
-        let end_of_turn = chat.as_ref().filter(|_| is_chat).and_then(Chat::end_of_turn);
-        let generation = generator.generate(&ids, end_of_turn, capacity, &mut |_| ())?;
-        let is_stopped = generation.finish == Finish::Interrupted;
-        next_row = if is_stopped { u64::MAX } else { row + 1 };
-        let answer = Answer { row, prompt: text, is_chat, expected: answer, generation };
-        observer(Answering::Answer(&answer));
-        Ok(if is_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    let mut batcher = generator.batcher(capacity)?;
+    batcher.widen(generator.sequences(capacity));
+    let mut rows =
+        InOrder { batcher, asked: VecDeque::new(), next_row: 1, options: &options, observer };
+    questions.ask_each(|mut question| -> Result<_> {
+        rows.work_while(|batcher| !batcher.has_room())?;
+        if options.is_stopped() {
+            return Ok(ControlFlow::Break(()));
+        }
+        let end_of_turn = chat.as_ref().filter(|_| question.is_chat).and_then(Chat::end_of_turn);
+        let prompt = Prompt { ids: std::mem::take(&mut question.ids), end_of_turn };
+        rows.batcher.start(Request::new(prompt, &options, question.row - 1)?, question.row);
+        rows.asked.push_back((question, None));
+        Ok(ControlFlow::Continue(()))
     })?;
-    (next_row..=questions.rows).for_each(|row| observer(Answering::Skipped { row }));
+    rows.work_while(|batcher| !batcher.is_idle())?;
+    if !options.is_stopped() {
+        rows.skip_to(questions.rows + 1);
+    }
     Ok(())
+}
+
+/// Rows that are answered together, and told in their order.
+struct InOrder<'a> {
+    /// A request's tag is its row.
+    batcher: Batcher<'static, u64>,
+    /// The rows that have not been told, with their answers so far.
+    asked: VecDeque<(Question, Option<Generation>)>,
+    next_row: u64,
+    options: &'a GenerateOptions,
+    observer: &'a mut dyn FnMut(Answering),
+}
+
+impl InOrder<'_> {
+    fn work_while(&mut self, is_due: impl Fn(&Batcher<'static, u64>) -> bool) -> Result<()> {
+        while is_due(&self.batcher) {
+            let ended = match self.options.is_stopped() {
+                true => self.batcher.interrupt(|_| true),
+                false => self.batcher.step(|_, _| ControlFlow::Continue(())),
+            };
+            for (row, generation) in ended {
+                let place = self.asked.partition_point(|(question, _)| question.row < row);
+                self.asked[place].1 =
+                    Some(generation.map_err(|error| error.at(format!("row {row}")))?);
+            }
+            while let Some((question, Some(generation))) =
+                self.asked.pop_front_if(|(_, it)| it.is_some())
+            {
+                let Question { row, text: prompt, is_chat, answer: expected, .. } = question;
+                self.skip_to(row);
+                (self.observer)(Answering::Answer(&Answer {
+                    row,
+                    prompt,
+                    is_chat,
+                    expected,
+                    generation,
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells of the skipped rows before this one.
+    fn skip_to(&mut self, row: u64) {
+        (self.next_row..row).for_each(|row| (self.observer)(Answering::Skipped { row }));
+        self.next_row = row + 1;
+    }
 }

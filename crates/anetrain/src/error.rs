@@ -10,7 +10,7 @@ use anetrain_formats::Error as FormatError;
 use anetrain_ir::Error as IrError;
 
 /// A failure. Its message names the cause and a next step, and is fit to show to a user.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,

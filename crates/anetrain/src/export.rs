@@ -8,6 +8,7 @@ use anetrain_formats::Float;
 use anetrain_formats::export::{self, GgufType, MlxType};
 use anetrain_ir::Weights;
 
+use crate::card::model_card;
 use crate::int8::{Calibration, quantized};
 use crate::options::{from_names, positive};
 use crate::{BaseDtype, Error, Model, Result, memory};
@@ -98,7 +99,7 @@ pub struct ExportOptions {
 impl Model {
     /// Writes the model to `out`, with its adapter merged unless the format is [`Format::Peft`] or
     /// [`ExportOptions::adapter`] is set.
-    /// Returns what a user should be told about the result.
+    /// A folder for `transformers`, PEFT or mlx-lm gets a model card. Returns what a user should be told about the result.
     ///
     /// `out` appears whole or not at all. If it exists, it must be empty or an earlier export.
     pub fn export(
@@ -107,7 +108,14 @@ impl Model {
         out: impl AsRef<Path>,
         options: &ExportOptions,
     ) -> Result<Vec<String>> {
-        let (Model { stored: model, tokenizer, .. }, out) = (self, out.as_ref());
+        let (mut model, tokenizer, out) = (self.stored.clone(), &self.tokenizer, out.as_ref());
+        if matches!(format, Format::HuggingFace | Format::Peft | Format::Mlx) {
+            model.files.insert(
+                export::CARD,
+                model_card(self, format, format == Format::Peft || options.adapter),
+            );
+        }
+        let model = &model;
         let refuse = |rule: &str| Err(Error::options(rule));
         if format != Format::CoreMl && (options.seq.is_some() || options.data.is_some()) {
             return refuse("--seq and --data apply to `--format coreml` only; leave them out");

@@ -22,11 +22,17 @@
 //! # Ok::<(), anetrain::Error>(())
 //! ```
 //!
-//! [`Model::generate`] and [`Model::export`] put the result to use. [`Model::with_layer`] adds a
+//! [`Model::generate`], [`Model::server`] and [`Model::export`] put the result to use. [`Model::with_layer`] adds a
 //! layer of your own, [`Model::session`] a loss of your own, and [`mil`] checks and runs your own MIL.
 
+// The commands reach the library by its public name, as any other program does.
+extern crate self as anetrain;
+
 mod answers;
+mod card;
 mod checkpoint;
+#[doc(hidden)]
+pub mod cli;
 mod device;
 #[doc(hidden)]
 pub mod diagnostics;
@@ -46,9 +52,11 @@ mod options;
 mod plan;
 mod ranks;
 mod run;
+mod serve;
 mod session;
 mod store;
 mod tokenize;
+mod train_tokenizer;
 
 pub use anetrain_data::{DataOptions, HoldOut};
 pub use anetrain_formats::BaseDtype;
@@ -59,7 +67,9 @@ pub use device::{AneForm, Device, DeviceKind, DeviceOptions, Precision, WeightGr
 pub use error::{Error, ErrorKind, Result};
 pub use evaluate::{EvalOptions, Score};
 pub use export::{Dtype, ExportOptions, Format};
-pub use generate::{Conversation, Finish, GenerateOptions, Generation, Generator};
+pub use generate::{
+    Conversation, Finish, GenerateOptions, Generation, Generator, Prompt, Prompter,
+};
 pub use layer::{Init, Layer, Tensor};
 pub use model::{LoadOptions, Model};
 pub use objective::Objective;
@@ -67,8 +77,10 @@ pub use options::{Optimizer, Quantization, Schedule, TrainOptions};
 pub use plan::Plan;
 pub use ranks::Ranks;
 pub use run::SavedRun;
+pub use serve::{ServeOptions, Server};
 pub use session::Session;
 pub use tokenize::{Example, TokenizeOptions, Tokenized};
+pub use train_tokenizer::{TokenizerOptions, TrainedTokenizer, train_tokenizer};
 
 /// What a run reports as it goes. `events.jsonl` and `--json` hold the same events as JSON.
 pub mod events {

@@ -1,7 +1,5 @@
 //! The `anetrain` command line.
 
-mod cli;
-
 fn main() -> std::process::ExitCode {
-    cli::main()
+    anetrain::cli::main(std::env::args_os().collect()).into()
 }

@@ -1,6 +1,6 @@
 //! Decoding from a cache, against the reference's full pass over the whole sequence.
 
-use anetrain_ir::{Decoder, Device, Error, Reference};
+use anetrain_ir::{Decoder, Device, Error, Feed, Reference};
 
 use crate::compare::{Outcome, ensure, within};
 use crate::family_cases::hybrid;
@@ -22,7 +22,7 @@ impl Pair {
         for &count in chunks {
             self.seed += 1;
             let tokens = random_tokens(count, self.vocabulary, self.seed);
-            let what = format!("feeding {count} at position {}", self.reference.position());
+            let what = format!("feeding {count} at position {}", self.reference.position(0));
             let [mut actual, mut expected] = [0, 1].map(|_| vec![f32::NAN; self.vocabulary]);
             self.device.feed(&tokens, &mut actual).map_err(|error| format!("{what}: {error}"))?;
             self.reference.feed(&tokens, &mut expected)?;
@@ -32,9 +32,36 @@ impl Pair {
         Ok(())
     }
 
+    /// Feeds so many tokens to each of these sequences at once.
+    fn feed_each(&mut self, counts: &[(usize, usize)]) -> Outcome {
+        self.seed += 100;
+        let draw = |&(sequence, count): &(usize, usize)| {
+            random_tokens(count, self.vocabulary, self.seed + sequence as u64)
+        };
+        let tokens: Vec<Vec<u32>> = counts.iter().map(draw).collect();
+        let feeds: Vec<Feed> = counts
+            .iter()
+            .zip(&tokens)
+            .map(|(&(sequence, _), tokens)| Feed { sequence, tokens })
+            .collect();
+        let [mut actual, mut expected] =
+            [0, 1].map(|_| vec![f32::NAN; feeds.len() * self.vocabulary]);
+        self.device.feed_each(&feeds, &mut actual)?;
+        self.reference.feed_each(&feeds, &mut expected)?;
+        let rows = actual.chunks(self.vocabulary).zip(expected.chunks(self.vocabulary));
+        for (&(sequence, _), (actual, expected)) in counts.iter().zip(rows) {
+            within(
+                &format!("sequence {sequence} of {counts:?}"),
+                relative_error(actual, expected),
+                self.tolerance,
+            )?;
+        }
+        Ok(())
+    }
+
     fn truncate(&mut self, position: usize) -> Outcome {
-        self.device.truncate(position);
-        self.reference.truncate(position);
+        self.device.truncate(0, position);
+        self.reference.truncate(0, position);
         self.positions_agree()
     }
 
@@ -46,7 +73,7 @@ impl Pair {
     }
 
     fn positions_agree(&self) -> Outcome {
-        let (actual, expected) = (self.device.position(), self.reference.position());
+        let (actual, expected) = (self.device.position(0), self.reference.position(0));
         ensure(actual == expected, &format!("the position is {actual}, not {expected}"))
     }
 }
@@ -57,7 +84,7 @@ impl Suite<'_> {
         self.each_case("decoding", |case| self.check_decoding(case, &[5, 1, 1, 3, 1]));
     }
 
-    /// Long sequences, truncation, the capacity and bad input.
+    /// Long sequences, several at once, truncation, the capacity and bad input.
     pub fn decoding_contract(&self) {
         let checks: &[(&str, Check<'_>)] = &[
             ("single_tokens", |suite| suite.check_decoding(&model(), &[1; 12])),
@@ -66,6 +93,8 @@ impl Suite<'_> {
             ("states_in_long_chunks", |suite| suite.check_decoding(&hybrid(), &[1, 2, 540, 1, 40])),
             ("truncation", |suite| suite.forgets_truncated_tokens(&model())),
             ("truncation_of_states", |suite| suite.forgets_truncated_tokens(&hybrid())),
+            ("several_sequences", |suite| suite.keeps_sequences_apart(&model())),
+            ("several_states", |suite| suite.keeps_sequences_apart(&hybrid())),
             ("bad_input", Self::refuses_bad_tokens),
         ];
         self.each_check("decoding contract", checks);
@@ -94,6 +123,30 @@ impl Suite<'_> {
             pair.feed(&chunks)?;
         }
         Ok(())
+    }
+
+    fn keeps_sequences_apart(&self, case: &Case) -> Outcome {
+        let mut pair = self.decoders(case, 300)?;
+        if pair.device.most_sequences() == 1 {
+            let second = pair
+                .device
+                .feed_each(&[Feed { sequence: 1, tokens: &[1] }], &mut vec![0.0; pair.vocabulary]);
+            return ensure(second.is_err(), "a second sequence is not refused");
+        }
+        pair.feed_each(&[(2, 255), (0, 1), (1, 1), (3, 40)])?;
+        pair.feed_each(&[(0, 1), (3, 1), (2, 1)])?;
+        for (from, to, tokens) in [(3, 1, 17), (2, 4, 9), (3, 0, 99)] {
+            pair.device.copy_prefix(from, to, tokens)?;
+            pair.reference.copy_prefix(from, to, tokens)?;
+        }
+        // One of them outgrows its first cache here.
+        pair.feed_each(&(0..11).rev().map(|sequence| (sequence, 1)).collect::<Vec<_>>())?;
+        pair.feed_each(&[(1, 2), (4, 1), (9, 1)])?;
+        let twice = pair.device.feed_each(
+            &[Feed { sequence: 1, tokens: &[1] }; 2],
+            &mut vec![0.0; 2 * pair.vocabulary],
+        );
+        ensure(twice.is_err(), "a sequence that is fed twice at once is not refused")
     }
 
     fn refuses_bad_tokens(&self) -> Outcome {

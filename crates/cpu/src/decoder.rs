@@ -1,10 +1,13 @@
-//! Generation with a cache of keys and values: prompts in chunks, then a token at a time.
+//! Generation with caches of keys and values.
+//!
+//! A prompt goes through the layers in chunks, as matrices. Single tokens go as plain vectors, those of
+//! several sequences together, so that each weight is read once for all of them.
 
-use std::cell::RefCell;
 use std::ops::Deref;
 
 use anetrain_ir::{
-    Decoder, Error, Heads, KvCache, Result, check_caches, check_capacity, check_feed,
+    Decoder, Error, Feed, Heads, KvCache, MOST_SEQUENCES, Result, check_caches, check_capacity,
+    check_feeds,
 };
 use half::f16;
 
@@ -13,92 +16,58 @@ use crate::ops::attention::Attention;
 use crate::ops::cached_attention;
 use crate::pass::{Pass, Tokens};
 use crate::recurrence::Recurrence;
-use crate::schedule::{Action, Kernel, Sizes, Step, Unrolled, ValueId};
+use crate::schedule::{Action, Kernel, Sizes, Step, Unrolled};
+use crate::sequence::{Cache, Caches, Sequence};
 use anetrain_kernels::Panels;
-use anetrain_kernels::matrix_vector::{self, Target};
+use anetrain_kernels::matrix_vector::{self, MOST_VECTORS, Target, Vectors, vector_stride};
 use anetrain_kernels::memory::Memory;
 use anetrain_kernels::simd::{Simd, with_isa};
 
 /// The most tokens of a prompt in one pass, which bounds the activations.
 const CHUNK: usize = 528;
 
-/// The keys and values of one attention step, with a row for each position.
-struct Cache {
-    heads: Heads,
-    keys: Panels,
-    values: Panels,
-}
-
 /// `M` owns the model, or borrows it from a trainer.
 pub(crate) struct CachedDecoder<M> {
+    layers: Layers<M>,
+    /// Each is made when it is first used.
+    sequences: Vec<Sequence>,
+}
+
+/// What all sequences share.
+struct Layers<M> {
     model: M,
     schedule: Unrolled,
     sizes: Sizes,
     arena: Memory,
-    caches: Vec<Cache>,
-    /// For each convolution and delta rule, in order.
-    recurrences: RefCell<Vec<Recurrence>>,
-    /// The last token's hidden state, and its logits.
-    hidden: Panels,
-    logits: Panels,
-    /// Holds the three fields above.
-    _memory: Memory,
+    /// The hidden state of a prompt's last token, and the logits of a pass.
+    hidden: Memory,
+    logits: Memory,
     tokens: Tokens,
-    position: usize,
 }
 
-impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
-    pub(crate) fn new(model: M, capacity: usize) -> Result<Self> {
+impl<M: Deref<Target = LoadedModel>> Layers<M> {
+    fn new(model: M, capacity: usize) -> Result<Self> {
         let (program, layout) = (&model.program, model.isa.layout());
-        let tokens = capacity.min(CHUNK).next_multiple_of(layout.lanes);
+        // Even an activation of one channel then has room for a vector of each sequence.
+        let tokens =
+            capacity.clamp(MOST_VECTORS * vector_stride(1), CHUNK).next_multiple_of(layout.lanes);
         let sizes = Sizes { tokens, ..Sizes::new(1, capacity, model.pool.threads(), layout)? };
         let schedule = Unrolled::decoding(program, sizes);
-
-        let attentions = schedule.steps.iter().filter_map(|step| match step.action {
-            Action::Compute(Kernel::Attention(heads)) => Some(heads),
-            _ => None,
-        });
-        let channels = |heads: Heads| heads.key_value * heads.size;
-        let vectors = [program.width(), program.vocabulary()];
-        let floats = (vectors.iter().map(|&length| layout.floats(length, 1)))
-            .chain(attentions.clone().map(|it| 2 * layout.floats(capacity, channels(it))));
-        let memory = Memory::new(floats.sum(), "the keys and values")?;
-        let mut used = 0;
-        let mut take = |rows: usize, columns: usize| {
-            let matrix = Panels::new(memory.at(used), rows, columns, layout);
-            used += layout.floats(rows, columns);
-            matrix
-        };
-        let [hidden, logits] = vectors.map(|length| take(length, 1));
-        let cache = |heads: Heads| {
-            let [keys, values] = [(); 2].map(|()| take(capacity, channels(heads)));
-            Cache { heads, keys, values }
-        };
-
-        let decoder = Self {
-            caches: attentions.map(cache).collect(),
-            recurrences: RefCell::default(),
+        let layers = Self {
             arena: Memory::new(schedule.floats, "the activations")?,
+            hidden: Memory::new(vector_stride(program.width()), "the hidden state")?,
+            logits: Memory::new(MOST_VECTORS * vector_stride(program.vocabulary()), "the logits")?,
             tokens: Tokens::with_capacity(tokens),
-            _memory: memory,
-            position: 0,
             model,
             schedule,
             sizes,
-            hidden,
-            logits,
         };
-        for step in &decoder.schedule.steps[..decoder.schedule.constant_steps] {
+        for step in &layers.schedule.steps[..layers.schedule.constant_steps] {
             let Action::Compute(kernel) = &step.action else { continue };
             // SAFETY: the schedule was placed for this model and arena, and the step reads no token.
-            with_isa!(decoder.model.isa, S => unsafe { decoder.pass().compute::<S>(kernel, step) });
+            with_isa!(layers.model.isa, S => unsafe { layers.pass().compute::<S>(kernel, step) });
         }
-        let states = decoder.schedule.steps.iter().filter_map(|step| {
-            // SAFETY: the values that follow from weights alone were just made.
-            with_isa!(decoder.model.isa, S => unsafe { Recurrence::of::<S>(&decoder.pass(), step) })
-        });
-        decoder.recurrences.replace(states.collect::<Result<_>>()?);
-        Ok(decoder)
+        Ok(layers)
     }
 
     fn pass(&self) -> Pass<'_> {
@@ -106,130 +75,243 @@ impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
         Pass { model, schedule, arena, sizes: self.sizes, tokens }
     }
 
-    /// Runs the layers on `self.tokens`, and classifies the last one if there is room for `logits`.
+    fn heads(&self) -> impl Iterator<Item = Heads> + Clone {
+        self.schedule.steps.iter().filter_map(|step| match step.action {
+            Action::Compute(Kernel::Attention(heads)) => Some(heads),
+            _ => None,
+        })
+    }
+
+    fn new_sequence(&self) -> Result<Sequence> {
+        let states = self.schedule.steps.iter().filter_map(|step| {
+            // SAFETY: the values that follow from weights alone were made as the layers loaded.
+            with_isa!(self.model.isa, S => unsafe { Recurrence::of::<S>(&self.pass(), step) })
+        });
+        Ok(Sequence {
+            caches: Caches::new(self.heads(), 0, self.sizes.span, self.sizes.layout)?,
+            recurrences: states.collect::<Result<_>>()?,
+            position: 0,
+        })
+    }
+
+    /// Appends a chunk to a sequence, and leaves the last token's state in `hidden`.
     ///
     /// # Safety
     /// `S` is the model's instruction set. The ids are checked, and fit the arena and the caches.
-    unsafe fn advance<S: Simd>(&self, mut logits: Option<&mut [f32]>) {
-        let (pass, mut caches) = (self.pass(), self.caches.iter());
-        let mut recurrences = self.recurrences.borrow_mut();
-        let mut recurrences = recurrences.iter_mut();
-        let together = |a: &Step, b: &Step| self.is_one_token() && a.can_multiply_with(b);
-        for steps in self.schedule.steps[self.schedule.constant_steps..].chunk_by(together) {
-            let step = &steps[0];
-            match (&step.action, &mut logits) {
-                _ if steps.len() > 1 => pass.multiply_one_token::<S>(steps),
-                (Action::Compute(Kernel::Attention(_)), _) => {
+    unsafe fn read_chunk<S: Simd>(&mut self, sequence: &mut Sequence, chunk: &[u32]) {
+        self.tokens.continue_example(chunk, sequence.position, S::LANES);
+        let (pass, mut caches) = (self.pass(), sequence.caches.layers.iter());
+        let mut recurrences = sequence.recurrences.iter_mut();
+        for step in &self.schedule.steps[self.schedule.constant_steps..] {
+            match &step.action {
+                Action::Compute(Kernel::Attention(_)) => {
                     let cache = caches.next().expect("a cache for each attention step");
-                    self.attend::<S>(step, cache);
+                    self.attend_chunk::<S>(step, cache, sequence.position);
                 }
-                (Action::Compute(Kernel::Conv { .. } | Kernel::DeltaRule(_)), _) => recurrences
-                    .next()
-                    .expect("a state for each such step")
-                    .advance::<S>(&pass, step),
-                (Action::Compute(kernel), _) if self.is_one_token() => {
-                    pass.compute_one_token::<S>(kernel, step)
+                Action::Compute(Kernel::Conv { .. } | Kernel::DeltaRule(_)) => {
+                    let state = recurrences.next().expect("a state for each such step");
+                    state.advance::<S>(&pass, step, None);
                 }
-                (Action::Compute(kernel), _) => pass.compute::<S>(kernel, step),
-                (Action::Score, Some(logits)) => self.classify::<S>(step, logits),
+                Action::Compute(kernel) => pass.compute::<S>(kernel, step),
+                Action::Score => {
+                    let last = pass.tensor(step.operands[0]);
+                    for column in 0..last.columns {
+                        *self.hidden.at(column) = *last.element::<S>(chunk.len() - 1, column);
+                    }
+                }
                 _ => {}
             }
         }
-    }
-
-    /// Whether activations are plain vectors in this pass.
-    fn is_one_token(&self) -> bool {
-        self.tokens.ids.len() == 1
-    }
-
-    /// Copies one token's row of an activation to `to`, `stride` floats apart.
-    unsafe fn copy_token<S: Simd>(&self, id: ValueId, token: usize, to: *mut f32, stride: usize) {
-        let from = self.pass().tensor(id);
-        let (first, apart) = match self.is_one_token() {
-            true => (from.data, 1),
-            false => (from.element::<S>(token, 0), from.column_step::<S>()),
-        };
-        (0..from.columns).for_each(|column| *to.add(column * stride) = *first.add(column * apart));
+        sequence.position += chunk.len();
     }
 
     /// Appends the step's keys and values to its cache, and attends to all that is there.
-    unsafe fn attend<S: Simd>(&self, step: &Step, &Cache { heads, keys, values }: &Cache) {
-        let (pass, pool, count) = (self.pass(), &self.model.pool, self.tokens.ids.len());
-        for (&id, cached) in step.operands[1..].iter().zip([keys, values]) {
+    unsafe fn attend_chunk<S: Simd>(&self, step: &Step, cache: &Cache, position: usize) {
+        let (pass, count) = (self.pass(), self.tokens.ids.len());
+        let &Cache { heads, keys, values } = cache;
+        let [q, new_keys, new_values] = pass.tensors(&step.operands);
+        for (new, cached) in [(new_keys, keys), (new_values, values)] {
             for token in 0..count {
-                let row = cached.element::<S>(self.position + token, 0);
-                self.copy_token::<S>(id, token, row, cached.column_step::<S>());
-            }
-        }
-        let [k, v] = [keys, values].map(|cached| Panels { rows: self.position + count, ..cached });
-        let (q, out, workspace) = (step.operands[0], step.results[0], pass.workspace(step));
-        if self.is_one_token() {
-            let [q, out] = [q, out].map(|id| pass.one_token_tensor(id));
-            let workspace = (workspace, self.sizes.one_token_room(heads));
-            cached_attention::attend::<S>(pool, [q, k, v], heads, workspace, out);
-        } else {
-            let attention = Attention {
-                offset: self.position,
-                blocking: Sizes { span: k.rows, ..self.sizes }.blocking(heads),
-                ..pass.attention(heads, [pass.tensor(q), k, v])
-            };
-            attention.forward::<S>(pool, workspace, pass.tensor(out));
-        }
-    }
-
-    unsafe fn classify<S: Simd>(&self, step: &Step, logits: &mut [f32]) {
-        let table = self.pass().weight(step.operands[1]);
-        self.copy_token::<S>(step.operands[0], self.tokens.ids.len() - 1, self.hidden.data, 1);
-        let product = [(table, Target::new(self.logits))];
-        matrix_vector::parallel::<S>(&self.model.pool, &product, self.hidden.as_slice());
-        logits.copy_from_slice(self.logits.as_slice());
-    }
-
-    fn check(&self, tokens: &[u32], logits: &[f32], position: usize) -> Result<()> {
-        check_feed(tokens, logits, position, self.sizes.span, self.model.program.vocabulary())
-    }
-
-    /// Calls `visit` with each of our cached elements of the first `tokens`, and with theirs.
-    ///
-    /// # Safety
-    /// `tokens` is within the capacity.
-    unsafe fn pair_up<S: Simd>(
-        &mut self,
-        tokens: usize,
-        theirs: &mut [KvCache<'_>],
-        visit: impl Fn(&mut f32, &mut u16),
-    ) {
-        for (&Cache { heads, keys, values }, theirs) in self.caches.iter().zip(theirs) {
-            for (channel, elements) in theirs.channels(heads, tokens).enumerate() {
-                for (token, element) in elements.enumerate() {
-                    visit(&mut *keys.element::<S>(token, channel), &mut theirs.keys[element]);
-                    visit(&mut *values.element::<S>(token, channel), &mut theirs.values[element]);
+                for column in 0..new.columns {
+                    *cached.element::<S>(position + token, column) =
+                        *new.element::<S>(token, column);
                 }
             }
+        }
+        let [k, v] = [keys, values].map(|cached| Panels { rows: position + count, ..cached });
+        let attention = Attention {
+            offset: position,
+            blocking: Sizes { span: k.rows, ..self.sizes }.blocking(heads),
+            ..pass.attention(heads, [q, k, v])
+        };
+        attention.forward::<S>(
+            &self.model.pool,
+            pass.workspace(step),
+            pass.tensor(step.results[0]),
+        );
+    }
+
+    /// Appends one token to each of a few sequences, and classifies them all.
+    ///
+    /// # Safety
+    /// As for [`Layers::read_chunk`], and there are at most [`MOST_VECTORS`] feeds.
+    unsafe fn decode<S: Simd>(&mut self, sequences: &mut [Sequence], feeds: &[Feed<'_>]) {
+        let placed = feeds.iter().map(|feed| (feed.tokens[0], sequences[feed.sequence].position));
+        self.tokens.take_singles(placed, S::LANES);
+        let (pass, mut attention, mut recurrence) = (self.pass(), 0, 0);
+        let steps = &self.schedule.steps[self.schedule.constant_steps..];
+        for steps in steps.chunk_by(Step::can_multiply_with) {
+            let step = &steps[0];
+            match &step.action {
+                Action::Compute(Kernel::Product(_)) => pass.multiply_vectors::<S>(steps),
+                Action::Compute(Kernel::Attention(_)) => {
+                    for (token, feed) in feeds.iter().enumerate() {
+                        self.attend_token::<S>(
+                            step,
+                            &sequences[feed.sequence].caches.layers[attention],
+                            token,
+                        );
+                    }
+                    attention += 1;
+                }
+                Action::Compute(Kernel::Conv { .. } | Kernel::DeltaRule(_)) => {
+                    for (token, feed) in feeds.iter().enumerate() {
+                        sequences[feed.sequence].recurrences[recurrence].advance::<S>(
+                            &pass,
+                            step,
+                            Some(token),
+                        );
+                    }
+                    recurrence += 1;
+                }
+                Action::Compute(kernel) => {
+                    (0..feeds.len()).for_each(|token| pass.compute_vector::<S>(kernel, step, token))
+                }
+                Action::Score => {
+                    self.classify::<S>(pass.vector(step.operands[0], 0).data, feeds.len())
+                }
+                _ => {}
+            }
+        }
+        feeds.iter().for_each(|feed| sequences[feed.sequence].position += 1);
+    }
+
+    unsafe fn attend_token<S: Simd>(&self, step: &Step, cache: &Cache, token: usize) {
+        let (pass, position) = (self.pass(), self.tokens.positions[token] as usize);
+        let [q, new_keys, new_values] =
+            [0, 1, 2].map(|index| pass.vector(step.operands[index], token));
+        for (new, cached) in [(new_keys, cache.keys), (new_values, cache.values)] {
+            for (column, &value) in new.as_slice().iter().enumerate() {
+                *cached.element::<S>(position, column) = value;
+            }
+        }
+        let [k, v] =
+            [cache.keys, cache.values].map(|cached| Panels { rows: position + 1, ..cached });
+        let workspace = (pass.workspace(step), self.sizes.one_token_room(cache.heads));
+        let out = pass.vector(step.results[0], token);
+        cached_attention::attend::<S>(&self.model.pool, [q, k, v], cache.heads, workspace, out);
+    }
+
+    /// Fills `logits` from `count` hidden states.
+    unsafe fn classify<S: Simd>(&self, hidden: *const f32, count: usize) {
+        let mut steps = self.schedule.steps.iter().rev();
+        let step =
+            steps.find(|step| step.action == Action::Score).expect("a pass ends with its score");
+        let table = self.pass().weight(step.operands[1]);
+        let [vocabulary, width] = table.shape();
+        let target = Target::new(Panels::new(self.logits.at(0), vocabulary, 1, S::LAYOUT));
+        matrix_vector::parallel::<S>(
+            &self.model.pool,
+            &[(table, target)],
+            Vectors::new(hidden, width, count),
+        );
+    }
+
+    /// Copies out the logits of one token of the last pass.
+    unsafe fn read_logits(&self, token: usize, into: &mut [f32]) {
+        self.logits.at(token * vector_stride(into.len())).copy_to(into.as_mut_ptr(), into.len());
+    }
+}
+
+impl<M: Deref<Target = LoadedModel>> CachedDecoder<M> {
+    pub(crate) fn new(model: M, capacity: usize) -> Result<Self> {
+        let layers = Layers::new(model, capacity)?;
+        Ok(Self { sequences: vec![layers.new_sequence()?], layers })
+    }
+
+    /// Makes sure that a sequence exists, and can hold `tokens` in all.
+    fn make_room(&mut self, sequence: usize, tokens: usize) -> Result<()> {
+        let capacity = self.layers.sizes.span;
+        check_capacity(tokens, capacity)?;
+        while self.sequences.len() <= sequence {
+            self.sequences.push(self.layers.new_sequence()?);
+        }
+        // SAFETY: the caches are in this model's layout, and the tokens were just checked.
+        with_isa!(self.layers.model.isa, S => unsafe { self.sequences[sequence].make_room::<S>(tokens, capacity) })
+    }
+
+    /// # Safety
+    /// `S` is the model's instruction set. The feeds are checked, and each sequence has room for its own.
+    unsafe fn advance<S: Simd>(&mut self, feeds: &[Feed<'_>], logits: &mut [f32]) {
+        let Self { layers, sequences } = self;
+        let mut rows = logits.chunks_mut(layers.model.program.vocabulary());
+        let runs = feeds.chunk_by(|a, b| a.tokens.len() == 1 && b.tokens.len() == 1);
+        for feeds in runs.flat_map(|run| run.chunks(MOST_VECTORS)) {
+            let Feed { sequence, tokens } = feeds[0];
+            if tokens.len() == 1 {
+                layers.decode::<S>(sequences, feeds);
+            } else {
+                tokens
+                    .chunks(CHUNK)
+                    .for_each(|chunk| layers.read_chunk::<S>(&mut sequences[sequence], chunk));
+                layers.classify::<S>(layers.hidden.at(0), 1);
+            }
+            (0..feeds.len()).zip(&mut rows).for_each(|(token, row)| layers.read_logits(token, row));
         }
     }
 }
 
-impl<M: Deref<Target = LoadedModel>> Decoder for CachedDecoder<M> {
-    fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
-        self.check(tokens, logits, self.position)?;
-        let end = self.position + tokens.len();
-        for chunk in tokens.chunks(CHUNK) {
-            self.tokens.continue_example(chunk, self.position, self.sizes.layout.lanes);
-            let logits = (self.position + chunk.len() == end).then_some(&mut *logits);
-            // SAFETY: the ids were checked, and the tokens fit the arena and the caches.
-            with_isa!(self.model.isa, S => unsafe { self.advance::<S>(logits) });
-            self.position += chunk.len();
+impl<M: Deref<Target = LoadedModel> + Send> Decoder for CachedDecoder<M> {
+    fn most_sequences(&self) -> usize {
+        MOST_SEQUENCES
+    }
+
+    fn feed_each(&mut self, feeds: &[Feed<'_>], logits: &mut [f32]) -> Result<()> {
+        check_feeds(
+            self,
+            feeds,
+            logits,
+            self.layers.sizes.span,
+            self.layers.model.program.vocabulary(),
+        )?;
+        for &Feed { sequence, tokens } in feeds {
+            self.make_room(sequence, self.position(sequence) + tokens.len())?;
         }
+        // SAFETY: the feeds were checked, and have their room.
+        with_isa!(self.layers.model.isa, S => unsafe { self.advance::<S>(feeds, logits) });
         Ok(())
     }
 
-    fn position(&self) -> usize {
-        self.position
+    fn position(&self, sequence: usize) -> usize {
+        self.sequences.get(sequence).map_or(0, |sequence| sequence.position)
     }
 
-    fn truncate(&mut self, position: usize) {
-        self.position = self.position.min(position);
+    fn truncate(&mut self, sequence: usize, position: usize) {
+        if let Some(sequence) = self.sequences.get_mut(sequence) {
+            sequence.position = sequence.position.min(position);
+        }
+    }
+
+    fn copy_prefix(&mut self, from: usize, to: usize, tokens: usize) -> Result<()> {
+        let tokens = tokens.min(self.position(from));
+        self.truncate(to, 0);
+        self.make_room(to, tokens)?;
+        if let Ok([from, to]) = self.sequences.get_disjoint_mut([from, to]) {
+            // SAFETY: both are this model's, and hold so many tokens.
+            with_isa!(self.layers.model.isa, S => unsafe { to.caches.copy_from::<S>(&from.caches, tokens) });
+            to.position = tokens;
+        }
+        Ok(())
     }
 
     fn prefill_into(
@@ -238,13 +320,20 @@ impl<M: Deref<Target = LoadedModel>> Decoder for CachedDecoder<M> {
         logits: &mut [f32],
         caches: &mut [KvCache<'_>],
     ) -> Result<()> {
-        self.check(tokens, logits, 0)?;
-        check_caches(caches, self.caches.iter().map(|cache| cache.heads), tokens.len())?;
-        self.position = 0;
+        let (capacity, vocabulary) =
+            (self.layers.sizes.span, self.layers.model.program.vocabulary());
+        anetrain_ir::check_feed(tokens, logits, 0, capacity, vocabulary)?;
+        check_caches(
+            caches,
+            self.sequences[0].caches.layers.iter().map(|cache| cache.heads),
+            tokens.len(),
+        )?;
+        self.truncate(0, 0);
         self.feed(tokens, logits)?;
         let give = |ours: &mut f32, theirs: &mut u16| *theirs = f16::from_f32(*ours).to_bits();
-        // SAFETY: the tokens were checked against the capacity.
-        with_isa!(self.model.isa, S => unsafe { self.pair_up::<S>(tokens.len(), caches, give) });
+        let ours = &mut self.sequences[0].caches;
+        // SAFETY: the caches hold the tokens.
+        with_isa!(self.layers.model.isa, S => unsafe { ours.pair_up::<S>(tokens.len(), caches, give) });
         Ok(())
     }
 
@@ -253,12 +342,12 @@ impl<M: Deref<Target = LoadedModel>> Decoder for CachedDecoder<M> {
         tokens: usize,
         fill: &mut dyn FnMut(&mut [KvCache<'_>]) -> Result<()>,
     ) -> Result<()> {
-        check_capacity(tokens, self.sizes.span)?;
-        let channel_stride = tokens.next_multiple_of(2);
+        self.make_room(0, tokens)?;
+        let (ours, channel_stride) = (&mut self.sequences[0], tokens.next_multiple_of(2));
         let room = |cache: &Cache| [(); 2].map(|()| vec![0; cache.keys.columns * channel_stride]);
-        let mut halves: Vec<[Vec<u16>; 2]> = self.caches.iter().map(room).collect();
+        let mut halves: Vec<[Vec<u16>; 2]> = ours.caches.layers.iter().map(room).collect();
         let mut theirs = Vec::new();
-        for ([keys, values], cache) in halves.iter_mut().zip(&self.caches) {
+        for ([keys, values], cache) in halves.iter_mut().zip(&ours.caches.layers) {
             let head_stride = cache.heads.size * channel_stride;
             theirs.push(KvCache { keys, values, head_stride, channel_stride });
         }
@@ -269,9 +358,9 @@ impl<M: Deref<Target = LoadedModel>> Decoder for CachedDecoder<M> {
             return Err(Error::Numeric("the prompt's keys or values overflow fp16".into()));
         }
         let take = |ours: &mut f32, theirs: &mut u16| *ours = f16::from_bits(*theirs).to_f32();
-        // SAFETY: the tokens were checked against the capacity.
-        with_isa!(self.model.isa, S => unsafe { self.pair_up::<S>(tokens, &mut theirs, take) });
-        self.position = tokens;
+        // SAFETY: room was made for the tokens.
+        with_isa!(self.layers.model.isa, S => unsafe { ours.caches.pair_up::<S>(tokens, &mut theirs, take) });
+        ours.position = tokens;
         Ok(())
     }
 }

@@ -18,6 +18,7 @@ mod ops;
 mod pass;
 mod recurrence;
 mod schedule;
+mod sequence;
 mod state;
 mod targets;
 mod trainer;

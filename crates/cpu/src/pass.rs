@@ -1,4 +1,4 @@
-//! Runs the kernel of a step, on a batch of tokens or on a single one.
+//! Runs the kernel of a step, on a batch of tokens or on a few single ones.
 
 use anetrain_ir::{Batch, DeltaHeads, Dropout, Heads, Type};
 
@@ -8,7 +8,7 @@ use crate::ops::delta_rule::{Channels, DeltaRule};
 use crate::ops::elementwise::Elementwise;
 use crate::ops::{conv, dropout, elementwise, embedding, norm, one_token, rope};
 use crate::schedule::{Action, Home, Kernel, Orientation, Sizes, Step, Unrolled, ValueId, view};
-use anetrain_kernels::matrix_vector::{self, MOST_TOGETHER, Target};
+use anetrain_kernels::matrix_vector::{self, MOST_TOGETHER, Target, Vectors, vector_stride};
 use anetrain_kernels::memory::Memory;
 use anetrain_kernels::product::{self, Product};
 use anetrain_kernels::simd::Simd;
@@ -49,6 +49,21 @@ impl Tokens {
         self.starts.clear();
         self.starts.resize(self.positions.len(), 0.0);
     }
+
+    /// Takes the next id of each of a few sequences, with its position there.
+    pub(crate) fn take_singles(
+        &mut self,
+        placed: impl Iterator<Item = (u32, usize)>,
+        lanes: usize,
+    ) {
+        self.ids.clear();
+        self.positions.clear();
+        for (id, position) in placed {
+            self.ids.push(id);
+            self.positions.push(position as u32);
+        }
+        self.positions.resize(self.ids.len().next_multiple_of(lanes), 0);
+    }
 }
 
 /// A schedule, bound to memory and to tokens.
@@ -81,11 +96,12 @@ impl Pass<'_> {
         }
     }
 
-    /// A tensor in a pass over one token, where an activation is a plain vector.
-    pub(crate) fn one_token_tensor(&self, id: ValueId) -> Panels {
+    /// One token's tensor in a pass over single tokens, where an activation is a plain vector for each.
+    pub(crate) fn vector(&self, id: ValueId, token: usize) -> Panels {
         let tensor = self.tensor(id);
         if self.schedule.values[id].ty.is_activation() {
             Panels::new(tensor.data, tensor.columns, 1, self.sizes.layout)
+                .shifted(token * vector_stride(tensor.columns))
         } else {
             tensor
         }
@@ -206,53 +222,59 @@ impl Pass<'_> {
         }
     }
 
-    /// Runs products of one token as one job.
+    /// Runs products of single tokens as one job.
     ///
     /// # Safety
     /// `S` is the model's instruction set, and `steps` is a run of [`Step::can_multiply_with`].
-    pub(crate) unsafe fn multiply_one_token<S: Simd>(&self, steps: &[Step]) {
-        let x = self.one_token_tensor(steps[0].operands[0]);
+    pub(crate) unsafe fn multiply_vectors<S: Simd>(&self, steps: &[Step]) {
+        let first = self.vector(steps[0].operands[0], 0);
+        let x = Vectors::new(first.data, first.rows, self.tokens.ids.len());
         for steps in steps.chunks(MOST_TOGETHER) {
             let products: [_; MOST_TOGETHER] = std::array::from_fn(|index| {
                 let Step { action, operands, results, .. } = &steps[index.min(steps.len() - 1)];
                 let Action::Compute(Kernel::Product(Orientation { factor, .. })) = *action else {
                     unreachable!("the steps are products")
                 };
-                let addend = operands.get(2).map(|&id| self.one_token_tensor(id));
-                let out = self.one_token_tensor(results[0]);
-                (self.weight(operands[1]), Target { factor, addend, out })
+                let addend = operands.get(2).map(|&id| self.vector(id, 0));
+                let target = Target::new(self.vector(results[0], 0));
+                (self.weight(operands[1]), target.scaled_and_added(factor, addend))
             });
-            matrix_vector::parallel::<S>(&self.model.pool, &products[..steps.len()], x.as_slice());
+            matrix_vector::parallel::<S>(&self.model.pool, &products[..steps.len()], x);
         }
     }
 
-    /// [`Pass::compute`] for a forward step over one token. Steps with a state are the caller's.
+    /// [`Pass::compute`] for one token of a pass over single ones. Products and steps with a state are the caller's.
     ///
     /// # Safety
     /// As for [`Pass::compute`].
-    pub(crate) unsafe fn compute_one_token<S: Simd>(&self, kernel: &Kernel, step: &Step) {
-        let (pool, out) = (&self.model.pool, self.one_token_tensor(step.results[0]));
-        let operand = |index: usize| self.one_token_tensor(step.operands[index]);
+    pub(crate) unsafe fn compute_vector<S: Simd>(
+        &self,
+        kernel: &Kernel,
+        step: &Step,
+        token: usize,
+    ) {
+        let (pool, out) = (&self.model.pool, self.vector(step.results[0], token));
+        let operand = |index: usize| self.vector(step.operands[index], token);
         match *kernel {
             Kernel::Embed => self.weight(step.operands[0]).copy_row::<S>(
-                self.tokens.ids[0] as usize,
+                self.tokens.ids[token] as usize,
                 out.data,
                 1,
             ),
             Kernel::Mask(_) => out.as_slice().fill(1.0),
             Kernel::Angles(ref rotation) => {
-                one_token::angles(rotation, self.tokens.positions[0], out.as_slice())
+                one_token::angles(rotation, self.tokens.positions[token], out.as_slice())
             }
             Kernel::Map(map) => {
                 let map = if map == Elementwise::AddBias { Elementwise::Add } else { map };
                 elementwise::map::<S>(pool, map, operand(0), operand(step.operands.len() - 1), out);
             }
-            Kernel::Product(_) => self.multiply_one_token::<S>(std::slice::from_ref(step)),
             Kernel::Norm { epsilon } => one_token::rms_norm(operand(0), operand(1), epsilon, out),
             Kernel::Rope { head_size, inverse } => {
                 one_token::rotate(operand(0), operand(1), (head_size, inverse), out)
             }
-            Kernel::Attention(_)
+            Kernel::Product(_)
+            | Kernel::Attention(_)
             | Kernel::AttentionGrad(_)
             | Kernel::NormInputGrad { .. }
             | Kernel::NormGainGrad { .. }

@@ -38,14 +38,22 @@ impl Recurrence {
         }
     }
 
-    /// Runs the step on the tokens of the pass.
+    /// Runs the step on the tokens of the pass, or in one over single tokens on that `token`.
     ///
     /// # Safety
     /// As for [`Pass::compute`], and `step` is the one that this state was made for.
-    pub(crate) unsafe fn advance<S: Simd>(&mut self, pass: &Pass<'_>, step: &Step) {
-        let positions = &pass.tokens.positions[..pass.tokens.ids.len()];
-        let channels =
-            |id: ValueId| Channels { panels: pass.tensor(id), is_vector: positions.len() == 1 };
+    pub(crate) unsafe fn advance<S: Simd>(
+        &mut self,
+        pass: &Pass<'_>,
+        step: &Step,
+        token: Option<usize>,
+    ) {
+        let positions =
+            &pass.tokens.positions[token.map_or(0..pass.tokens.ids.len(), |it| it..it + 1)];
+        let channels = |id: ValueId| match token {
+            Some(token) => Channels { panels: pass.vector(id, token), is_vector: true },
+            None => Channels::matrix(pass.tensor(id)),
+        };
         let out = channels(step.results[0]);
         // The spare rows of the last panel must be finite.
         let last_panel = (out.panels.panels::<S>() - 1) * S::LANES..out.panels.rows;

@@ -381,7 +381,8 @@ impl Executable for Trainer {
     }
 
     fn decoder(&mut self, capacity: usize) -> Result<Option<Box<dyn Decoder + '_>>> {
-        Ok(Some(whole_decoder(&self.model.program, CachedDecoder::new(&self.model, capacity)?)))
+        let program = self.model.program.clone();
+        Ok(Some(whole_decoder(&program, CachedDecoder::new(&mut self.model, capacity)?)))
     }
 
     fn placement(&self) -> Vec<Placement> {

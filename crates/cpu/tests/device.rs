@@ -145,7 +145,7 @@ fn keys_that_overflow_fp16_are_not_taken_over() {
     let result =
         heir.adopt_cache(3, &mut |caches| reader.prefill_into(&[1; 3], &mut logits, caches));
     assert!(matches!(result, Err(Error::Numeric(_))), "{result:?}");
-    assert_eq!(heir.position(), 0);
+    assert_eq!(heir.position(0), 0);
 }
 
 #[test]
@@ -160,7 +160,7 @@ fn a_prompt_that_cannot_be_handed_over_is_refused_and_changes_nothing() {
     for (tokens, count) in [(0, 1), (9, 1), (8, 0)] {
         let result = decoder.prefill_into(&vec![1; tokens], &mut logits, &mut caches[..count]);
         assert!(matches!(result, Err(Error::Input(_))), "{tokens} tokens give {result:?}");
-        assert_eq!(decoder.position(), 3);
+        assert_eq!(decoder.position(0), 3);
     }
     decoder.prefill_into(&[1; 8], &mut logits, &mut caches).unwrap();
 }

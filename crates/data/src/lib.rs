@@ -33,7 +33,7 @@ pub use corpus::Corpus;
 pub use dataset::Dataset;
 pub use error::{Error, Result};
 pub use judgement::Feedback;
-pub use layout::SAME_COMMAND;
+pub use layout::{SAME_COMMAND, conversation};
 pub use mismatched::Mismatched;
 pub use options::{DataOptions, ReadOptions};
 pub use questions::{Question, Questions};

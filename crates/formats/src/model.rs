@@ -42,7 +42,7 @@ pub struct StoredModel {
     /// `None` if the base is random.
     pub(crate) base: Option<Arc<Base>>,
     /// The name by which an adapter finds the base. With none, the adapter holds a copy.
-    pub(crate) reference: Option<String>,
+    pub reference: Option<String>,
     /// Which version of a base on the hub that is.
     pub(crate) revision: Option<String>,
     /// The file or folder that was opened, with links resolved.

@@ -1,6 +1,6 @@
 //! Generating from the caches.
 
-use anetrain_ir::{Decoder, KvCache, Result, check_caches, check_feed};
+use anetrain_ir::{Decoder, Error, Feed, KvCache, Result, check_caches, check_feed, check_feeds};
 
 use crate::engine::Engine;
 use crate::handover::HandOver;
@@ -14,11 +14,6 @@ pub(crate) struct GpuDecoder {
 impl GpuDecoder {
     pub fn new(engine: Engine) -> Self {
         Self { hand_over: HandOver::new(&engine.context), engine, position: 0 }
-    }
-
-    fn check(&self, tokens: &[u32], logits: &[f32], position: usize) -> Result<()> {
-        let Engine { sizes, program, .. } = &self.engine;
-        check_feed(tokens, logits, position, sizes.capacity, program.vocabulary())
     }
 
     fn run(&self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
@@ -36,19 +31,31 @@ impl GpuDecoder {
 }
 
 impl Decoder for GpuDecoder {
-    fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
-        self.check(tokens, logits, self.position)?;
-        self.engine.context.guarded(|| self.run(tokens, logits))?;
-        self.position += tokens.len();
+    /// Its caches are bound into its passes, so it has one set.
+    fn most_sequences(&self) -> usize {
+        1
+    }
+
+    fn feed_each(&mut self, feeds: &[Feed<'_>], logits: &mut [f32]) -> Result<()> {
+        let Engine { sizes, program, .. } = &self.engine;
+        check_feeds(self, feeds, logits, sizes.capacity, program.vocabulary())?;
+        for Feed { tokens, .. } in feeds {
+            self.engine.context.guarded(|| self.run(tokens, logits))?;
+            self.position += tokens.len();
+        }
         Ok(())
     }
 
-    fn position(&self) -> usize {
+    fn position(&self, _: usize) -> usize {
         self.position
     }
 
-    fn truncate(&mut self, position: usize) {
+    fn truncate(&mut self, _: usize, position: usize) {
         self.position = self.position.min(position);
+    }
+
+    fn copy_prefix(&mut self, _: usize, _: usize, _: usize) -> Result<()> {
+        Err(Error::Input("the GPU holds one sequence".into()))
     }
 
     fn prefill_into(
@@ -57,7 +64,13 @@ impl Decoder for GpuDecoder {
         logits: &mut [f32],
         caches: &mut [KvCache<'_>],
     ) -> Result<()> {
-        self.check(tokens, logits, 0)?;
+        check_feed(
+            tokens,
+            logits,
+            0,
+            self.engine.sizes.capacity,
+            self.engine.program.vocabulary(),
+        )?;
         check_caches(caches, self.engine.caches.iter().map(|cache| cache.heads), tokens.len())?;
         self.position = 0;
         self.feed(tokens, logits)?;

@@ -299,10 +299,10 @@ fn prefill_hands_over_keys_and_values_channel_first() {
         .collect();
     for (tokens, count) in [(&[1; 161][..], 2), (&tokens, 1)] {
         let refusal = decoder.prefill_into(tokens, &mut actual, &mut caches[..count]);
-        assert!(matches!(refusal, Err(Error::Input(_))) && decoder.position() == 3);
+        assert!(matches!(refusal, Err(Error::Input(_))) && decoder.position(0) == 3);
     }
     decoder.prefill_into(&tokens, &mut actual, &mut caches).unwrap();
-    assert_eq!(decoder.position(), tokens.len());
+    assert_eq!(decoder.position(0), tokens.len());
     assert!(relative_error(&actual, &logits(&Reference, &case, &tokens, 131)) < HALF_TOLERANCE);
 
     for (surface, expected) in surfaces.iter_mut().flatten().zip(reference_caches(&case, &tokens)) {

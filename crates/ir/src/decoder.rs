@@ -4,19 +4,44 @@ use std::ops::Range;
 
 use crate::{Batch, Error, Heads, Result};
 
-/// Generates one sequence, keeping the keys and values of the tokens that it has seen.
-pub trait Decoder {
-    /// Appends at least one token, and writes the logits that follow the last into `logits`.
-    fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()>;
+/// The most sequences that any decoder holds.
+pub const MOST_SEQUENCES: usize = 32;
 
-    /// The number of tokens in the cache.
-    fn position(&self) -> usize;
+/// Tokens to append to one of a decoder's sequences.
+#[derive(Clone, Copy, Debug)]
+pub struct Feed<'a> {
+    /// Its number, from 0.
+    pub sequence: usize,
+    /// At least one.
+    pub tokens: &'a [u32],
+}
 
-    /// Forgets every token from `position` on.
-    fn truncate(&mut self, position: usize);
+/// Generates several sequences with one copy of the weights, keeping the keys and values of each. A
+/// sequence starts empty, and takes no memory until it is used.
+pub trait Decoder: Send {
+    /// How many sequences there are. Only [`Decoder::feed_each`] checks their numbers.
+    fn most_sequences(&self) -> usize;
+
+    /// Appends to different sequences at once, and writes a row of `logits` for each: those that follow
+    /// its last token. Feeds of one token are fastest next to each other.
+    fn feed_each(&mut self, feeds: &[Feed<'_>], logits: &mut [f32]) -> Result<()>;
+
+    /// The same for the first sequence alone.
+    fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
+        self.feed_each(&[Feed { sequence: 0, tokens }], logits)
+    }
+
+    /// The number of tokens in a sequence.
+    fn position(&self, sequence: usize) -> usize;
+
+    /// Forgets a sequence's tokens from `position` on.
+    fn truncate(&mut self, sequence: usize, position: usize);
+
+    /// Replaces the sequence `to` with the first `tokens` of another.
+    fn copy_prefix(&mut self, from: usize, to: usize, tokens: usize) -> Result<()>;
 
     /// Lets `fill` write the keys and values of the first `tokens` positions, as another device's
-    /// [`Decoder::prefill_into`] does, and continues from there.
+    /// [`Decoder::prefill_into`] does, and continues the first sequence from there.
     fn adopt_cache(
         &mut self,
         _tokens: usize,
@@ -43,8 +68,28 @@ pub trait Decoder {
     }
 }
 
-/// Checks the arguments of [`Decoder::feed`], for a decoder that holds `position` of at most
-/// `capacity` tokens. A decoder calls it first, so that a refusal changes nothing.
+/// Checks the arguments of [`Decoder::feed_each`]. A decoder calls it first, so that a refusal changes nothing.
+pub fn check_feeds(
+    decoder: &dyn Decoder,
+    feeds: &[Feed<'_>],
+    logits: &[f32],
+    capacity: usize,
+    vocabulary: usize,
+) -> Result<()> {
+    let (most, rows) = (decoder.most_sequences(), logits.chunks(vocabulary));
+    if rows.len() != feeds.len() {
+        return Err(Error::Input(format!("give a row of {vocabulary} logits for each sequence")));
+    }
+    for (index, (&Feed { sequence, tokens }, logits)) in feeds.iter().zip(rows).enumerate() {
+        if sequence >= most || feeds[..index].iter().any(|earlier| earlier.sequence == sequence) {
+            return Err(Error::Input(format!("give each of the {most} sequences at most once")));
+        }
+        check_feed(tokens, logits, decoder.position(sequence), capacity, vocabulary)?;
+    }
+    Ok(())
+}
+
+/// The same for one sequence, which holds `position` of at most `capacity` tokens.
 pub fn check_feed(
     tokens: &[u32],
     logits: &[f32],

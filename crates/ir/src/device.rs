@@ -26,7 +26,7 @@ pub trait Device: Send + Sync {
         weights: &dyn Weights,
     ) -> Result<Box<dyn Executable>>;
 
-    /// Prepares to generate a sequence of at most `capacity` tokens, the prompt included.
+    /// Prepares to generate sequences of at most `capacity` tokens each, the prompt included.
     fn load_decoder(
         &self,
         program: &Program,

@@ -23,7 +23,7 @@ impl Dropout {
     /// What [`Dropout::factor`] takes for one token of the batch, in the mask with this number.
     pub fn token_key(&self, mask: usize, token: usize) -> u32 {
         let words = [self.key as u32, (self.key >> 32) as u32, mask as u32];
-        let of_mask = words.into_iter().fold(0, |key, word| mix(key, word));
+        let of_mask = words.into_iter().fold(0, mix);
         mix(of_mask, (self.first_token + token as u64) as u32)
     }
 

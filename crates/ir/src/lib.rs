@@ -37,7 +37,9 @@ mod whole_decoder;
 pub use autodiff::{Derivative, Operand, Repeats, differentiate};
 pub use batch::Batch;
 pub use builder::{Builder, Expr};
-pub use decoder::{Decoder, KvCache, check_caches, check_capacity, check_feed};
+pub use decoder::{
+    Decoder, Feed, KvCache, MOST_SEQUENCES, check_caches, check_capacity, check_feed, check_feeds,
+};
 pub use device::{Activity, Device, Executable, Slot, Workload, cross_entropy, take_forward};
 pub use dropout::Dropout;
 pub use error::{Error, Result};

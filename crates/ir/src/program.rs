@@ -129,6 +129,16 @@ impl Program {
         self.param(self.embedding).ty.width()
     }
 
+    /// The keys and values that a decoder keeps for each token.
+    pub fn cached_per_token(&self) -> usize {
+        let nodes = self.calls.iter().flat_map(|call| self.functions[call.function].nodes());
+        let cached = nodes.map(|node| match node.op {
+            crate::Op::Attention { heads, .. } => 2 * heads.key_value * heads.size,
+            _ => 0,
+        });
+        cached.sum()
+    }
+
     /// Whether any weight is quantised.
     pub fn is_quantized(&self) -> bool {
         self.params.iter().any(|param| param.storage.affine().is_some())

@@ -44,7 +44,11 @@ impl Device for Reference {
     ) -> Result<Box<dyn Decoder>> {
         program.verify()?;
         let model = Interpreter::new(program, weights, Schedule::forward(program))?;
-        Ok(Box::new(Uncached { model, tokens: Vec::new(), capacity }))
+        Ok(Box::new(Uncached {
+            model,
+            sequences: vec![Vec::new(); crate::MOST_SEQUENCES],
+            capacity,
+        }))
     }
 }
 
@@ -400,27 +404,38 @@ impl Executable for Trainer {
 /// Decodes by running the whole sequence again, which is what a KV cache must agree with.
 struct Uncached {
     model: Interpreter,
-    tokens: Vec<u32>,
+    sequences: Vec<Vec<u32>>,
     capacity: usize,
 }
 
 impl Decoder for Uncached {
-    fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
+    fn most_sequences(&self) -> usize {
+        self.sequences.len()
+    }
+
+    fn feed_each(&mut self, feeds: &[crate::Feed<'_>], logits: &mut [f32]) -> Result<()> {
         let vocabulary = self.model.program.vocabulary();
-        crate::check_feed(tokens, logits, self.tokens.len(), self.capacity, vocabulary)?;
-        self.tokens.extend(tokens);
-        let all =
-            self.model.logits(&self.tokens, &(0..self.tokens.len() as u32).collect::<Vec<_>>());
-        let last = &all[all.len() - logits.len()..];
-        logits.iter_mut().zip(last).for_each(|(out, &x)| *out = x as f32);
+        crate::check_feeds(self, feeds, logits, self.capacity, vocabulary)?;
+        for (feed, logits) in feeds.iter().zip(logits.chunks_mut(vocabulary)) {
+            let tokens = &mut self.sequences[feed.sequence];
+            tokens.extend(feed.tokens);
+            let all = self.model.logits(tokens, &(0..tokens.len() as u32).collect::<Vec<_>>());
+            let last = &all[all.len() - vocabulary..];
+            logits.iter_mut().zip(last).for_each(|(out, &x)| *out = x as f32);
+        }
         Ok(())
     }
 
-    fn position(&self) -> usize {
-        self.tokens.len()
+    fn position(&self, sequence: usize) -> usize {
+        self.sequences[sequence].len()
     }
 
-    fn truncate(&mut self, position: usize) {
-        self.tokens.truncate(position);
+    fn truncate(&mut self, sequence: usize, position: usize) {
+        self.sequences[sequence].truncate(position);
+    }
+
+    fn copy_prefix(&mut self, from: usize, to: usize, tokens: usize) -> Result<()> {
+        self.sequences[to] = self.sequences[from].iter().take(tokens).copied().collect();
+        Ok(())
     }
 }

@@ -1,20 +1,21 @@
 //! What every device's decoder needs around it: the cap on logits, and a way back for a recurrent state.
 
-use crate::{Decoder, Error, KvCache, Op, Program, Result};
+use crate::{Decoder, Error, Feed, KvCache, Op, Program, Result};
 
 /// Completes a device's own decoder, which gives logits with no cap. If the program has a state other
-/// than keys and values, that decoder is only ever truncated to nothing.
+/// than keys and values, that decoder's sequences are never copied, and only ever truncated to nothing.
 pub fn whole_decoder<'a>(program: &Program, inner: impl Decoder + 'a) -> Box<dyn Decoder + 'a> {
     let mut nodes = program.functions.iter().flat_map(|function| function.nodes());
     let is_recurrent = nodes.any(|node| matches!(node.op, Op::Conv { .. } | Op::DeltaRule { .. }));
-    Box::new(Whole { inner, logit_cap: program.logit_cap, tokens: is_recurrent.then(Vec::new) })
+    let tokens = is_recurrent.then(|| vec![Vec::new(); inner.most_sequences()]);
+    Box::new(Whole { inner, logit_cap: program.logit_cap, tokens })
 }
 
 struct Whole<D> {
     inner: D,
     logit_cap: Option<f32>,
-    /// For a recurrent program: all tokens so far. Those that `inner` has forgotten are read again.
-    tokens: Option<Vec<u32>>,
+    /// For a recurrent program: each sequence's tokens. Those that `inner` has forgotten are read again.
+    tokens: Option<Vec<Vec<u32>>>,
 }
 
 impl<D> Whole<D> {
@@ -31,30 +32,51 @@ impl<D> Whole<D> {
 }
 
 impl<D: Decoder> Decoder for Whole<D> {
-    fn feed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<()> {
+    fn most_sequences(&self) -> usize {
+        self.inner.most_sequences()
+    }
+
+    fn feed_each(&mut self, feeds: &[Feed<'_>], logits: &mut [f32]) -> Result<()> {
         match &mut self.tokens {
-            Some(all) if !tokens.is_empty() => {
-                let unread = [&all[self.inner.position()..], tokens].concat();
-                // A failure may have left the state anywhere among these tokens.
-                self.inner.feed(&unread, logits).inspect_err(|_| self.inner.truncate(0))?;
-                all.extend(tokens);
+            Some(all)
+                if feeds.iter().all(|it| it.sequence < all.len() && !it.tokens.is_empty()) =>
+            {
+                let unread = |it: &Feed| {
+                    [&all[it.sequence][self.inner.position(it.sequence)..], it.tokens].concat()
+                };
+                let unread: Vec<Vec<u32>> = feeds.iter().map(unread).collect();
+                let longer: Vec<Feed> =
+                    feeds.iter().zip(&unread).map(|(it, tokens)| Feed { tokens, ..*it }).collect();
+                // A failure may have left a state anywhere among these tokens.
+                let fed = self.inner.feed_each(&longer, logits);
+                fed.inspect_err(|_| {
+                    feeds.iter().for_each(|it| self.inner.truncate(it.sequence, 0))
+                })?;
+                feeds.iter().for_each(|it| all[it.sequence].extend(it.tokens));
             }
-            _ => self.inner.feed(tokens, logits)?,
+            _ => self.inner.feed_each(feeds, logits)?,
         }
         self.cap(logits);
         Ok(())
     }
 
-    fn position(&self) -> usize {
-        self.tokens.as_ref().map_or(self.inner.position(), Vec::len)
+    fn position(&self, sequence: usize) -> usize {
+        self.tokens.as_ref().map_or(self.inner.position(sequence), |all| all[sequence].len())
     }
 
-    fn truncate(&mut self, position: usize) {
-        let Some(all) = &mut self.tokens else { return self.inner.truncate(position) };
-        all.truncate(position);
-        if position < self.inner.position() {
-            self.inner.truncate(0);
+    fn truncate(&mut self, sequence: usize, position: usize) {
+        let Some(all) = &mut self.tokens else { return self.inner.truncate(sequence, position) };
+        all[sequence].truncate(position);
+        if position < self.inner.position(sequence) {
+            self.inner.truncate(sequence, 0);
         }
+    }
+
+    fn copy_prefix(&mut self, from: usize, to: usize, tokens: usize) -> Result<()> {
+        let Some(all) = &mut self.tokens else { return self.inner.copy_prefix(from, to, tokens) };
+        all[to] = all[from].iter().take(tokens).copied().collect();
+        self.inner.truncate(to, 0);
+        Ok(())
     }
 
     fn adopt_cache(

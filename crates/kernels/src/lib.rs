@@ -3,7 +3,7 @@
 //! [`simd`] has one vector type for each instruction set, so that a kernel is written once.
 //! [`product`] multiplies matrices in the layout of [`Panels`] on a [`pool`] of threads, and
 //! [`gemm()`] does the same for plain slices. A frozen [`Weight`] may be [`Packed`] in fewer bits, and
-//! [`matrix_vector`] applies one to a single token.
+//! [`matrix_vector`] applies one to a few single tokens.
 //! [`fixed_point_gemm`] sums as the Neural Engine does.
 //!
 //! Unless it says otherwise, every `unsafe fn` has one contract. Each [`Panels`] that it is given is

@@ -3,6 +3,7 @@
 use anetrain_ir::DeltaHeads;
 
 /// The last inputs of a causal convolution, for decoding.
+#[derive(Clone)]
 pub struct ConvState {
     /// By channel: the weight's taps.
     weight: Vec<f32>,

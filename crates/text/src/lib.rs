@@ -19,12 +19,14 @@ mod python;
 mod settings;
 mod template;
 mod tokenizer;
+mod train;
 mod vocabulary;
 
 pub use adapt::CHATML_END;
-pub use chat::{Caveat, Chat, Conversation, Lesson, Marked, Message};
+pub use chat::{CallSyntax, Caveat, Chat, Conversation, Lesson, Marked, Message, ToolCall};
 pub use chunks::Cut;
 pub use decode::Detokenizer;
 pub use error::{Error, Result};
 pub use tokenizer::Tokenizer;
+pub use train::WordCounts;
 pub use vocabulary::{Piece, PieceKind, Style, Vocabulary};

@@ -3,9 +3,10 @@
 use anetrain_ir::{Error, Heads, Program, Result, Rotation, Type, Weights};
 
 use super::cache::Cache;
+use super::chunk::{Chunk, Span};
 use super::loader::CHUNK;
 use super::pieces::BiasAndRope;
-use crate::buffer::{Buffer, HIGHEST_ACTIVATION_EXPONENT, ScaledBuffer};
+use crate::buffer::{Buffer, ScaledBuffer};
 use crate::engine::Engine;
 use crate::host;
 use crate::kernel::{CallSite, Kernel, LARGEST_PRECISE_SCORE};
@@ -24,8 +25,6 @@ struct Biased {
     of_queries: Turn,
     of_keys: Turn,
     queries: Buffer,
-    /// The cache's keys in f32, token by token.
-    keys: Vec<f32>,
 }
 
 struct Turn {
@@ -63,24 +62,6 @@ impl Turn {
     }
 }
 
-/// The tokens of one call.
-pub struct Chunk<'a> {
-    /// For each column. The last token is repeated to fill them.
-    pub positions: &'a [u32],
-    pub tokens: usize,
-}
-
-impl Chunk<'_> {
-    /// Stores a row for each token, and repeats the last to fill the columns.
-    pub fn store(&self, mut rows: Vec<f32>, into: &Buffer) -> Result<ScaledBuffer> {
-        let width = rows.len() / self.tokens;
-        while rows.len() < self.positions.len() * width {
-            rows.extend_from_within(rows.len() - width..);
-        }
-        into.store_tokens(&rows, width, HIGHEST_ACTIVATION_EXPONENT)
-    }
-}
-
 impl Attention {
     pub fn load(
         engine: &Engine,
@@ -98,77 +79,87 @@ impl Attention {
         let biased = |[of_queries, of_keys]: &[BiasAndRope; 2]| -> Result<Biased> {
             let queries =
                 engine.buffer(port_shape(Type::Activation(heads.query * heads.size), CHUNK))?;
-            Ok(Biased {
-                of_queries: turn(of_queries)?,
-                of_keys: turn(of_keys)?,
-                queries,
-                keys: Vec::new(),
-            })
+            Ok(Biased { of_queries: turn(of_queries)?, of_keys: turn(of_keys)?, queries })
         };
         Ok(Self { heads, biased: biases.map(biased).transpose()?, is_on_host: false })
     }
 
-    /// Adds a chunk's keys and values to the cache. Returns its queries.
+    /// Adds a chunk's keys and values to the cache of each of its spans. Returns its queries.
     pub fn append(
-        &mut self,
-        cache: &mut Cache,
+        &self,
+        caches: &mut [&mut Cache],
         [q, k, v]: [&ScaledBuffer; 3],
-        chunk: &Chunk<'_>,
+        chunk: &Chunk,
         layer: &str,
     ) -> Result<Queries> {
         let Heads { query, key_value, size, .. } = self.heads;
-        let (position, width) = (chunk.positions[0] as usize, key_value * size);
-        let (mut keys, mut values) = (k.load_tokens(width)?, v.load_tokens(width)?);
-        keys.truncate(chunk.tokens * width);
-        values.truncate(chunk.tokens * width);
+        let width = key_value * size;
+        let (mut keys, values) = (k.load_tokens(width)?, v.load_tokens(width)?);
         let mut queries = Queries { stored: q.clone(), unrounded: None };
-        if let Some(biased) = &mut self.biased {
-            biased.of_keys.apply(&mut keys, chunk.positions, true);
-            biased.keys.truncate(position * width);
-            biased.keys.extend(&keys);
+        if let Some(biased) = &self.biased {
+            biased.of_keys.apply(&mut keys, &chunk.positions[..chunk.tokens.len()], true);
             let mut rows = q.load_tokens(query * size)?;
-            biased.of_queries.apply(&mut rows, chunk.positions, false);
+            biased.of_queries.apply(&mut rows, &chunk.positions, false);
             let stored = biased.queries.store_tokens(&rows, query * size, i32::MAX)?;
             queries = Queries { stored, unrounded: Some(rows) };
         }
-        cache.write([&keys, &values], position, layer)?;
+        for (span, cache) in chunk.spans.iter().zip(caches) {
+            let (new, position) =
+                ([&keys, &values].map(|rows| span.of(rows, width)), span.positions.start);
+            if self.biased.is_some() {
+                cache.exact_keys.truncate(position * width);
+                cache.exact_keys.extend(new[0]);
+            }
+            cache.write(new, position, layer)?;
+        }
         Ok(queries)
     }
 
-    /// Attends with `kernel`, or on the host if its scores are too large.
+    /// Attends with `kernel`, or on the host if its scores are too large. The kernel takes all columns to one
+    /// cache, so it is called for each span, of which only that span's columns count.
     pub fn attend(
         &mut self,
         (kernel, site): (&mut Kernel, CallSite<'_>),
-        cache: &Cache,
+        caches: &[&mut Cache],
         queries: Queries,
-        chunk: &Chunk<'_>,
+        chunk: &Chunk,
         result: &Buffer,
     ) -> Result<ScaledBuffer> {
-        if !self.is_on_host {
-            let [keys, values] = cache.halves.clone();
-            let operands = [queries.stored.clone(), keys, values];
-            if let Some(mut results) =
-                kernel.run_if_precise(site, &operands, std::slice::from_ref(result))?
-            {
-                return Ok(results.remove(0));
+        let (width, mut rows) = (self.heads.query * self.heads.size, Vec::new());
+        for (span, cache) in chunk.spans.iter().zip(caches) {
+            if !self.is_on_host {
+                let [keys, values] = cache.halves.clone();
+                let operands = [queries.stored.clone(), keys, values];
+                if let Some(mut results) =
+                    kernel.run_if_precise(site, &operands, std::slice::from_ref(result))?
+                {
+                    if caches.len() == 1 {
+                        return Ok(results.remove(0));
+                    }
+                    rows.extend(span.of(&results[0].load_tokens(width)?, width));
+                    continue;
+                }
+                kernel.engine.allow_attention_on_host(site.name)?;
+                self.is_on_host = true;
             }
-            kernel.engine.allow_attention_on_host(site.name)?;
-            self.is_on_host = true;
+            rows.extend(self.attend_on_host(span, cache, &queries)?);
         }
+        chunk.store(rows, result)
+    }
+
+    fn attend_on_host(&self, span: &Span, cache: &Cache, queries: &Queries) -> Result<Vec<f32>> {
         let width = self.heads.query * self.heads.size;
-        let queries = queries.unrounded.map_or_else(|| queries.stored.load_tokens(width), Ok)?;
-        let [rounded_keys, values] = cache.read(chunk.positions[0] as usize + chunk.tokens)?;
-        let keys = self.biased.as_ref().map_or(&rounded_keys, |biased| &biased.keys);
-        chunk.store(
-            host::attend([&queries[..chunk.tokens * width], keys, &values], self.heads),
-            result,
-        )
+        let queries =
+            queries.unrounded.clone().map_or_else(|| queries.stored.load_tokens(width), Ok)?;
+        let [rounded_keys, values] = cache.read(span.positions.end)?;
+        let keys = if self.biased.is_some() { &cache.exact_keys } else { &rounded_keys };
+        Ok(host::attend([span.of(&queries, width), keys, &values], self.heads))
     }
 
     /// Centres the keys that another device has put in the cache. They come in fp16, so they are
     /// refused if the biases alone could give scores that are too large.
-    pub fn adopt(&mut self, cache: &mut Cache, tokens: usize) -> Result<()> {
-        let Some(Biased { of_queries, of_keys, keys, .. }) = &mut self.biased else {
+    pub fn adopt(&self, cache: &mut Cache, tokens: usize) -> Result<()> {
+        let Some(Biased { of_queries, of_keys, .. }) = &self.biased else {
             return Ok(());
         };
         let (size, group) = (self.heads.size, self.heads.group());
@@ -181,12 +172,14 @@ impl Attention {
             }
         }
         let [rounded_keys, values] = cache.read(tokens)?;
-        *keys = rounded_keys
+        let keys: Vec<f32> = rounded_keys
             .iter()
             .zip(of_keys.bias.iter().cycle())
             .map(|(x, bias)| x - bias)
             .collect();
-        cache.write([keys, &values], 0, "the prompt")
+        cache.write([&keys, &values], 0, "the prompt")?;
+        cache.exact_keys = keys;
+        Ok(())
     }
 }
 

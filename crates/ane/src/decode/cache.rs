@@ -19,6 +19,8 @@ pub struct Cache {
     heads: Heads,
     /// Keys, then values.
     pub halves: [ScaledBuffer; 2],
+    /// In a layer whose keys the host makes: those keys in f32, token by token.
+    pub exact_keys: Vec<f32>,
 }
 
 impl Caches {
@@ -30,7 +32,7 @@ impl Caches {
         let cache = |heads: Heads| {
             let shape = [1, heads.key_value, padded(heads.size), length];
             let half = || engine.buffer(shape).map(|buffer| buffer.unscaled(0.0));
-            Ok(Cache { heads, halves: [half()?, half()?] })
+            Ok(Cache { heads, halves: [half()?, half()?], exact_keys: Vec::new() })
         };
         Ok(Self { length, layers: layers.map(cache).collect::<Result<_>>()? })
     }
@@ -38,11 +40,20 @@ impl Caches {
     /// Moves to longer surfaces. After an error the old ones are still in use.
     pub fn grow(&mut self, engine: &Engine, length: usize) -> Result<()> {
         let mut longer = Self::new(engine, self.layers.iter().map(|cache| cache.heads), length)?;
-        for (new, old) in longer.halves().zip(self.halves()) {
-            new.buffer.paste([0, 0], &old.buffer)?;
-            new.scale = old.scale;
-        }
+        longer.copy_from(self)?;
         *self = longer;
+        Ok(())
+    }
+
+    /// Takes all that `other` holds, which is no longer than these.
+    pub fn copy_from(&mut self, other: &Self) -> Result<()> {
+        for (to, from) in self.layers.iter_mut().zip(&other.layers) {
+            to.exact_keys.clone_from(&from.exact_keys);
+            for (to, from) in to.halves.iter_mut().zip(&from.halves) {
+                to.scale.amax = to.scale.amax.max(from.scale.amax);
+                to.buffer.paste([0, 0], &from.buffer)?;
+            }
+        }
         Ok(())
     }
 

@@ -30,7 +30,7 @@ const MOST_PROGRAMS: usize = 50;
 /// How one piece runs.
 pub enum Step {
     OnEngine(Call),
-    /// With the buffer for its result.
+    /// With the state that a sequence starts from, and the buffer for the result.
     OnHost(Recurrence, Buffer),
 }
 

@@ -4,44 +4,44 @@
 use anetrain_ir::{DeltaHeads, Result};
 use anetrain_kernels::recurrent::{ConvState, delta_rule_step};
 
-use super::attention::Chunk;
-use crate::buffer::{Buffer, ScaledBuffer};
+use super::chunk::Span;
+use crate::buffer::ScaledBuffer;
 
+#[derive(Clone)]
 pub enum Recurrence {
     Conv { state: ConvState, width: usize },
     DeltaRule { state: Vec<f32>, heads: DeltaHeads },
 }
 
 impl Recurrence {
-    /// Takes the state through a chunk's tokens. `operands` are the op's activations.
-    pub fn advance(
-        &mut self,
-        operands: &[&ScaledBuffer],
-        chunk: &Chunk<'_>,
-        result: &Buffer,
-    ) -> Result<ScaledBuffer> {
-        let positions = chunk.positions[..chunk.tokens].iter().map(|&position| position as usize);
-        let rows = match self {
+    /// The rows of the op's activations.
+    pub fn load(&self, operands: &[&ScaledBuffer]) -> Result<Vec<Vec<f32>>> {
+        let widths = match self {
+            Self::Conv { width, .. } => [*width; 6],
+            Self::DeltaRule { heads, .. } => heads.widths(),
+        };
+        operands.iter().zip(widths).map(|(x, width)| x.load_tokens(width)).collect()
+    }
+
+    /// Takes the state through a span's tokens, and gives a row for each.
+    pub fn advance(&mut self, operands: &[Vec<f32>], span: &Span) -> Vec<f32> {
+        match self {
             Self::Conv { state, width } => {
-                let mut rows = operands[0].load_tokens(*width)?;
-                rows.truncate(chunk.tokens * *width);
-                rows.chunks_mut(*width)
-                    .zip(positions)
-                    .for_each(|(row, position)| state.step(row, position));
+                let mut rows = span.of(&operands[0], *width).to_vec();
+                let placed = rows.chunks_mut(*width).zip(span.positions.clone());
+                placed.for_each(|(row, position)| state.step(row, position));
                 rows
             }
             Self::DeltaRule { state, heads } => {
                 let widths = heads.widths();
-                let all = operands.iter().zip(widths).map(|(x, width)| x.load_tokens(width));
-                let all: Vec<Vec<f32>> = all.collect::<Result<_>>()?;
-                let step = |(token, position): (usize, usize)| {
-                    let own =
-                        std::array::from_fn(|at| &all[at][token * widths[at]..][..widths[at]]);
+                let step = |(column, position): (usize, usize)| {
+                    let own = std::array::from_fn(|at| {
+                        &operands[at][column * widths[at]..][..widths[at]]
+                    });
                     delta_rule_step(*heads, state, own, position)
                 };
-                positions.enumerate().flat_map(step).collect()
+                span.columns.clone().zip(span.positions.clone()).flat_map(step).collect()
             }
-        };
-        chunk.store(rows, result)
+        }
     }
 }

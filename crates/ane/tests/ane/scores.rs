@@ -119,7 +119,7 @@ fn generation_is_right_with_either_bias_and_after_a_truncation() {
         let tokens = random_tokens(41, case.program.vocabulary(), 2);
         let mut decoder = lenient(Chip::M1).load_decoder(&case.program, 50, &case.weights).unwrap();
         logits(&mut *decoder, &case, &[&tokens[..35], &[9, 8, 7]].concat());
-        decoder.truncate(35);
+        decoder.truncate(0, 35);
         for length in 36..=41 {
             let actual = logits(&mut *decoder, &case, &tokens[length - 1..length]);
             let error = relative_error(&actual, &expected_logits(&case, &tokens[..length]));
@@ -139,7 +139,7 @@ fn another_devices_keys_are_centred_or_else_refused() {
         let adopted =
             decoder.adopt_cache(8, &mut |into| reader.prefill_into(&tokens[..8], &mut first, into));
         assert_eq!(adopted.is_ok(), is_taken);
-        let rest = &tokens[decoder.position()..];
+        let rest = &tokens[decoder.position(0)..];
         let error =
             relative_error(&logits(&mut *decoder, &case, rest), &expected_logits(&case, &tokens));
         assert!(error < FP16_TOLERANCE, "{error}");

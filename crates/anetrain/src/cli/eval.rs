@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anetrain::events::Metrics;
-use anetrain::{Answer, EvalOptions, Matches};
+use anetrain::{Answer, Device, EvalOptions, Matches, Score};
 use indicatif::ProgressBar;
 use serde_json::json;
 
@@ -67,8 +67,17 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     if let Some(name) = &score.split {
         output::notice(format_args!("This is the score of the {name} split."));
     }
+    output::json(&score_as_json(&score, matches.as_ref(), &device));
+    Ok(())
+}
+
+pub fn score_as_json(
+    score: &Score,
+    matches: Option<&Matches>,
+    device: &Device,
+) -> serde_json::Value {
     let mut result = json!({
-        "loss": loss, "perplexity": perplexity, "tokens": tokens, "split": score.split,
+        "loss": score.loss, "perplexity": score.perplexity(), "tokens": score.tokens, "split": score.split,
         "device": device.kind().to_string(),
     });
     for (name, value) in json!(score.metrics).as_object().into_iter().flatten() {
@@ -80,8 +89,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         result["stopped"] = matches.stopped.into();
         result["misses"] = matches.misses.iter().map(miss_as_json).collect();
     }
-    output::json(&result);
-    Ok(())
+    result
 }
 
 fn miss_as_json(Answer { row, prompt, expected, generation, .. }: &Answer) -> serde_json::Value {

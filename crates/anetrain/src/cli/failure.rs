@@ -1,8 +1,12 @@
 //! How a command fails, and the exit status that scripts see.
 
-use std::process::ExitCode;
+use std::ffi::OsString;
+use std::sync::OnceLock;
 
 use super::output;
+
+/// The words after the program's name.
+static COMMAND: OnceLock<Vec<String>> = OnceLock::new();
 
 /// The result of a command.
 pub type Outcome<T = ()> = Result<T, Failure>;
@@ -16,6 +20,8 @@ pub enum Failure {
     Reported,
     /// Options that cannot go together. Status 2.
     Usage(String),
+    /// The same, and already explained. Status 2.
+    Misused,
     /// The user asked to stop. Status 130.
     Interrupted,
 }
@@ -27,15 +33,15 @@ impl Failure {
     }
 
     /// Prints what there is to say, and gives the exit status.
-    pub fn report(self) -> ExitCode {
+    pub fn report(self) -> u8 {
         if let Self::Error(message) | Self::Usage(message) = &self {
             print_error(message);
         }
-        ExitCode::from(match self {
+        match self {
             Self::Error(_) | Self::Reported => 1,
-            Self::Usage(_) => 2,
+            Self::Usage(_) | Self::Misused => 2,
             Self::Interrupted => 130,
-        })
+        }
     }
 }
 
@@ -43,6 +49,12 @@ impl<E: std::error::Error> From<E> for Failure {
     fn from(error: E) -> Self {
         Self::Error(error.to_string())
     }
+}
+
+pub fn remember_command(line: &[OsString]) {
+    COMMAND.get_or_init(|| {
+        line.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect()
+    });
 }
 
 /// Prints an error, with the command that was run wherever the message refers to it.
@@ -54,13 +66,13 @@ pub fn print_error(message: &str) {
 /// The command that was run, without the options that name fields, for an error to add others to.
 fn command_without_fields() -> String {
     const FIELDS: [&str; 3] = ["--prompt-field", "--completion-field", "--text-field"];
-    let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    let mut words = COMMAND.get().into_iter().flatten();
     let mut command = String::from("anetrain");
     while let Some(word) = words.next() {
-        if FIELDS.contains(&&*word) {
+        if FIELDS.contains(&&**word) {
             words.next();
         } else if !word.split_once('=').is_some_and(|(name, _)| FIELDS.contains(&name)) {
-            command = format!("{command} {}", shlex::try_quote(&word).unwrap_or_default());
+            command = format!("{command} {}", shlex::try_quote(word).unwrap_or_default());
         }
     }
     command

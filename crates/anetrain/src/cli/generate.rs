@@ -118,7 +118,6 @@ fn show_row(event: Answering, screen: &Screen) {
             output::json(&json!({ "row": row, "completion": null }))
         }
         Answering::Skipped { .. } => output::line(""),
-        _ => {}
     }
 }
 

@@ -1,11 +1,14 @@
 //! The frame of the command line: one module a command, and the table that reaches them.
 //!
-//! Results go to stdout, and everything else to stderr. Both go through [`output`].
+//! Results go to stdout, and everything else to stderr. Both go through `output`. The Python package
+//! runs this too, and shares its options. Nothing here is a stable interface.
 
+mod config;
 mod failure;
 mod interrupt;
+pub mod keywords;
 mod observer;
-mod options;
+pub mod options;
 mod output;
 
 mod bench;
@@ -17,14 +20,18 @@ mod generate;
 mod mil;
 mod plan;
 mod report;
+mod serve;
 mod tokenize;
+mod tokenizer;
 mod train;
 mod watch;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
+use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
+pub use eval::score_as_json;
 pub use failure::{Failure, Outcome};
 pub use options::Common;
 
@@ -42,6 +49,9 @@ struct Cli {
     command: Command,
     #[command(flatten)]
     common: Common,
+    /// A YAML file with more of the command's options, such as `lora_rank: 8`. Flags win
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
 }
 
 /// Each command's summary and example stand on its `Args`.
@@ -50,7 +60,9 @@ enum Command {
     Train(Box<train::Args>),
     Eval(eval::Args),
     Generate(generate::Args),
+    Serve(serve::Args),
     Tokenize(tokenize::Args),
+    Tokenizer(tokenizer::Args),
     Export(export::Args),
     Plan(Box<plan::Args>),
     Bench(bench::Args),
@@ -78,6 +90,8 @@ impl Command {
             Command::Eval(args) => eval::run(args, common),
             Command::Generate(args) => generate::run(args, common),
             Command::Tokenize(args) => tokenize::run(args, common),
+            Command::Tokenizer(args) => tokenizer::run(args, common),
+            Command::Serve(args) => serve::run(args, common),
             Command::Export(args) => export::run(args, common),
             Command::Plan(args) => plan::run(*args, common),
             Command::Bench(args) => bench::run(args, common),
@@ -90,19 +104,24 @@ impl Command {
     }
 }
 
-/// Runs the command that the process was given.
-pub fn main() -> ExitCode {
-    let Cli { command, common } = match Cli::try_parse() {
-        Ok(cli) => cli,
+/// Runs a command line, whose first word is the program, and gives the exit status.
+pub fn main(mut line: Vec<OsString>) -> u8 {
+    // Under Python the first word is a script's path.
+    line.splice(..line.len().min(1), ["anetrain".into()]);
+    failure::remember_command(&line);
+    run(line).and_then(|()| output::finish()).map_or_else(Failure::report, |()| 0)
+}
+
+fn run(line: Vec<OsString>) -> Outcome {
+    match Cli::try_parse_from(config::complete(Cli::command(), line)?) {
+        Ok(Cli { command, common, .. }) => command.run(&common),
         // The message repeats what was typed, which may hold escape codes.
         Err(error) if error.use_stderr() => {
             output::note(error.render().to_string().trim_end());
-            return ExitCode::from(2);
+            Err(Failure::Misused)
         }
         Err(help) => help.exit(),
-    };
-    let outcome = command.run(&common).and_then(|()| output::finish());
-    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+    }
 }
 
 #[cfg(test)]

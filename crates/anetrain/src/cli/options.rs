@@ -138,23 +138,38 @@ impl DeviceArgs {
         self.open_as(self.device.unwrap_or_default())
     }
 
-    /// Likewise to generate with. The Neural Engine would hold a quantised model in fp16, and so read
-    /// up to four times the bytes for each token, so `auto` takes the CPU for one.
+    /// Likewise to generate with.
     pub fn open_to_generate(&self, model: &Model) -> Outcome<Device> {
-        let is_automatic = self.device.unwrap_or_default() == DeviceKind::AUTO;
-        if is_automatic && model.is_quantized()? {
-            output::notice("Using the CPU, which decodes a quantised model without widening it.");
-            return self.open_as(DeviceKind::CPU);
-        }
-        self.open()
+        let (kind, notice) = self.kind_to_generate(model)?;
+        notice.into_iter().for_each(output::notice);
+        self.open_as(kind)
+    }
+
+    /// The device to generate on, and what to tell the user of it. The Neural Engine would hold a quantised
+    /// model in fp16, and so read up to four times the bytes for each token, so `auto` takes the CPU for one.
+    pub fn kind_to_generate(
+        &self,
+        model: &Model,
+    ) -> anetrain::Result<(DeviceKind, Option<&'static str>)> {
+        Ok(match self.device.unwrap_or_default() {
+            DeviceKind::AUTO if model.is_quantized()? => (
+                DeviceKind::CPU,
+                Some("Using the CPU, which decodes a quantised model without widening it."),
+            ),
+            kind => (kind, None),
+        })
     }
 
     /// Opens another one, with the same options.
     pub fn open_as(&self, kind: DeviceKind) -> Outcome<Device> {
+        open_device(kind, &self.options())
+    }
+
+    pub fn options(&self) -> DeviceOptions {
         let mut options = DeviceOptions::default();
         (options.ane_form, options.strict) = (self.ane_form.unwrap_or_default(), self.strict);
         options.precision = self.precision.unwrap_or_default();
-        open_device(kind, &options)
+        options
     }
 }
 
@@ -172,10 +187,8 @@ pub struct TrainingArgs {
 }
 
 impl TrainingArgs {
-    pub fn options(&self, common: &Common) -> TrainOptions {
-        let mut options = self.options.clone();
-        options.seed = common.seed;
-        options
+    pub fn options(&self, seed: Option<u64>) -> TrainOptions {
+        TrainOptions { seed, ..self.options.clone() }
     }
 
     /// The device that was asked for. What the flags leave open is as in `earlier`.
@@ -204,7 +217,7 @@ pub fn positive(text: &str) -> Result<usize, String> {
     text.parse().ok().filter(|&n| n > 0).ok_or_else(|| "give a whole number of at least 1".into())
 }
 
-fn thread_count(text: &str) -> Result<usize, String> {
+pub fn thread_count(text: &str) -> Result<usize, String> {
     let threads = positive(text).ok().filter(|&n| n <= MAX_THREADS);
     threads.ok_or_else(|| format!("give a whole number from 1 to {MAX_THREADS}"))
 }

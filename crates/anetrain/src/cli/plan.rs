@@ -34,7 +34,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    let options = args.training.options(common);
+    let options = args.training.options(common.seed);
     let data = args.data.as_deref().filter(|_| options.seq.is_none() || options.batch.is_none());
     let mut load = common.load_options(args.model.tokenizer);
     load.skip_weights = true;

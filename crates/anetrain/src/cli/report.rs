@@ -1,7 +1,7 @@
 //! `anetrain report`.
 
 use std::fs;
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use anetrain_events::Reader;
@@ -9,7 +9,7 @@ use anetrain_views::report::{self, Run};
 
 use super::{Common, Failure, Outcome, output};
 
-/// Write one HTML page of plots, settings and samples, comparing runs if given several
+/// Compare runs in a table, and write one HTML page of their plots, settings and samples
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  anetrain report run\n  \
                         anetrain report runs/lora runs/full --out compared.html")]
@@ -41,8 +41,17 @@ pub fn run(args: Args, common: &Common) -> Outcome {
         |error| Failure::new(format!("cannot write {out}: {error}; give another file as --out"));
     args.out.parent().map_or(Ok(()), fs::create_dir_all).map_err(unwritable)?;
     fs::write(&args.out, report::render(&runs)).map_err(unwritable)?;
-    let json = serde_json::json!({ "path": out.to_string(), "runs": runs.len() });
-    common.show(&json, || output::line(out));
+    let results: Vec<_> = runs.iter().map(Run::summary).collect();
+    common.show(
+        &serde_json::json!({ "path": out.to_string(), "runs": runs.len(), "results": results }),
+        || {
+            // A script that reports on one run takes the output for the page's path.
+            if runs.len() > 1 || std::io::stdout().is_terminal() {
+                output::line(report::table(&runs));
+            }
+            output::line(out)
+        },
+    );
     Ok(())
 }
 

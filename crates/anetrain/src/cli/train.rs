@@ -65,7 +65,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
     let outcome = alike.and_then(|()| train(&args, common, &mut ranks));
     let message = match &outcome {
         Err(Failure::Error(message) | Failure::Usage(message)) => Some(message.as_str()),
-        Ok(()) | Err(Failure::Reported | Failure::Interrupted) => None,
+        Ok(()) | Err(Failure::Reported | Failure::Misused | Failure::Interrupted) => None,
     };
     let left = ranks.leave(message, failure::print_error).map_err(Failure::from);
     if message.is_some() { Err(Failure::Reported) } else { left.and(outcome) }
@@ -105,7 +105,7 @@ fn train(args: &Args, common: &Common, ranks: &mut Ranks) -> Outcome {
     let device = Device::with_options(kind, &device_options)?;
     let prints = ranks.rank() == 0;
     device.notice().filter(|_| prints).into_iter().for_each(output::notice);
-    let mut options = args.training.options(common);
+    let mut options = args.training.options(common.seed);
     (options.resume, options.accept_changes) = (args.resume, args.accept_changes);
 
     if args.distributed {

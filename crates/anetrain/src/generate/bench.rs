@@ -6,6 +6,7 @@ use anetrain_events::Power;
 use anetrain_power::Meter;
 
 use super::Generator;
+use super::batcher::hand_over;
 use super::sampler::likeliest;
 use crate::{Error, Result};
 
@@ -37,18 +38,22 @@ impl Generator<'_> {
         }
         let program = &self.program;
         let vocabulary = program.vocabulary();
-        let mut sequence = self.load(tokens)?;
-        let mut prefill = self.load_prefill(prompt_tokens)?;
+        let (mut decoder, mut logits) =
+            (self.load(self.device, tokens, tokens)?, vec![0.0; vocabulary]);
+        let mut prefill = self.load_prefill(prompt_tokens, tokens)?;
 
         let prompt: Vec<_> = (0..prompt_tokens).map(|at| (at % vocabulary) as u32).collect();
         let mut time = |new_tokens| -> Result<(Duration, Duration)> {
-            sequence.clear();
+            decoder.truncate(0, 0);
             let start = Instant::now();
-            sequence.read(prefill.as_deref_mut(), &prompt)?;
-            let (mut next, read) = (likeliest(&sequence.logits)?, start.elapsed());
+            match &mut prefill {
+                Some(prefill) => hand_over(&mut **prefill, &mut *decoder, &prompt, &mut logits)?,
+                None => decoder.feed(&prompt, &mut logits)?,
+            }
+            let (mut next, read) = (likeliest(&logits)?, start.elapsed());
             for _ in 0..new_tokens {
-                sequence.feed(&[next])?;
-                next = likeliest(&sequence.logits)?;
+                decoder.feed(&[next], &mut logits)?;
+                next = likeliest(&logits)?;
             }
             Ok((read, start.elapsed() - read))
         };
@@ -64,7 +69,7 @@ impl Generator<'_> {
         let read = program.each_param().filter(is_read);
         rates.bytes_per_token = read.map(|(_, param)| param.stored_bytes()).sum();
         rates.notices = prefill.map(|mut prefill| prefill.take_notices()).unwrap_or_default();
-        rates.notices.extend(sequence.decoder.take_notices());
+        rates.notices.extend(decoder.take_notices());
         Ok(rates)
     }
 }

@@ -4,12 +4,10 @@ use std::fmt;
 
 use anetrain_formats::StoredModel;
 use anetrain_ir::{Decoder, Program};
-use anetrain_text::{Chat, Message, Tokenizer};
+use anetrain_text::{Message, Tokenizer};
 
-use super::sampler::Sampler;
-use super::sequence::{Request, Sequence};
-use super::{GenerateOptions, Generation};
-use crate::{Device, Error, Model, Result};
+use super::{Batcher, GenerateOptions, Generation, Prompt, Prompter, Sampler, default_sequences};
+use crate::{Device, Error, Model, Result, memory};
 
 /// The least room for a conversation. Outgrowing it loads the model again with twice as much, so
 /// a model with a very long context does not take all of that memory for a short chat.
@@ -44,6 +42,7 @@ impl Model {
         device: &'a Device,
         options: &GenerateOptions,
     ) -> Result<Generator<'a>> {
+        Sampler::new(options, 0)?;
         let model = self.for_inference(device)?;
         Ok(Generator {
             program: model.program()?,
@@ -52,7 +51,7 @@ impl Model {
             device,
             prefill_device: None,
             options: options.clone(),
-            sampler: Sampler::new(options)?,
+            prompts: 0,
             loaded: None,
         })
     }
@@ -63,13 +62,14 @@ impl Model {
 /// It loads the weights when the first prompt has been checked, with a cache of the size that it needs.
 pub struct Generator<'a> {
     model: StoredModel,
-    pub(super) program: Program,
+    pub(crate) program: Program,
     tokenizer: Option<Tokenizer>,
     pub(super) device: &'a Device,
     prefill_device: Option<&'a Device>,
     options: GenerateOptions,
-    sampler: Sampler,
-    loaded: Option<Sequence<'static>>,
+    /// How many it has continued with those options, so that each draws anew.
+    prompts: u64,
+    loaded: Option<Batcher<'static, usize>>,
 }
 
 impl<'a> Generator<'a> {
@@ -81,27 +81,29 @@ impl<'a> Generator<'a> {
     /// Continues `prompt`, and gives `on_text` each piece of new text as it is completed. What it
     /// shares with the prompt before it is not read again.
     pub fn complete(&mut self, prompt: &str, mut on_text: impl FnMut(&str)) -> Result<Generation> {
-        let tokenizer = self.tokenizer()?;
-        let mut ids = tokenizer.encode(prompt)?;
-        // A model needs a token to go on from: one that comes before a text in its training data.
-        if ids.is_empty() {
-            ids.extend(tokenizer.start().or(tokenizer.end()));
-        }
-        if ids.is_empty() {
-            ids = tokenizer.encode("\n")?;
-        }
-        if ids.is_empty() {
-            return Err(Error::model("this tokenizer has no start token; give a --prompt"));
-        }
-        self.generate(&ids, None, 0, &mut on_text)
+        let prompt = Prompter::new(self.tokenizer.as_ref())?.text(prompt)?;
+        self.generate(prompt, 0, &mut on_text)
+    }
+
+    /// Continues each prompt with these `options`, several at a time, which is much faster than one by one.
+    /// `on_text` hears each piece of new text, after the index of its prompt.
+    pub fn continue_all(
+        &mut self,
+        prompts: &[Prompt],
+        options: &GenerateOptions,
+        mut on_text: impl FnMut(usize, &str),
+    ) -> Result<Vec<Generation>> {
+        let Some(batcher) = self.batcher_for(prompts, options, 0)? else { return Ok(Vec::new()) };
+        batcher.continue_all(prompts, options, 0, &mut on_text)
     }
 
     /// Starts a conversation, with a system message or with the template's own.
     pub fn conversation(self, system: Option<&str>) -> Result<Conversation<'a>> {
-        let chat = Chat::new(&self.tokenizer()?)?;
+        let prompter = Prompter::new(self.tokenizer.as_ref())?;
+        prompter.template()?;
         let messages = system.map(|text| Message::new("system", text)).into_iter().collect();
         let so_far = anetrain_text::Conversation { messages, ..Default::default() };
-        Ok(Conversation { generator: self, chat, so_far })
+        Ok(Conversation { generator: self, prompter, so_far })
     }
 
     /// The most tokens that the model can attend to.
@@ -109,61 +111,88 @@ impl<'a> Generator<'a> {
         self.model.config().context
     }
 
-    /// Continues `prompt`. If the model has to load, its cache holds `least_capacity` tokens.
-    pub(crate) fn generate(
+    /// Continues `prompt`. If the model has to load, it takes sequences of `least_capacity` tokens.
+    fn generate(
         &mut self,
-        prompt: &[u32],
-        end_of_turn: Option<u32>,
+        prompt: Prompt,
         least_capacity: usize,
         on_text: &mut dyn FnMut(&str),
     ) -> Result<Generation> {
-        let (tokenizer, options) = (&self.tokenizer()?, &self.options.clone());
-        let stop_tokens = &[tokenizer.stop_tokens(), end_of_turn.as_slice()].concat();
-        let request = Request { prompt, tokenizer, stop_tokens, context: self.context(), options };
-        request.check(self.program.vocabulary())?;
+        let (prompts, options, number) = ([prompt], self.options.clone(), self.prompts);
+        self.prompts += 1;
+        let batcher =
+            self.batcher_for(&prompts, &options, least_capacity)?.expect("there is a prompt");
+        Ok(batcher
+            .continue_all(&prompts, &options, number, &mut |_, text| on_text(text))?
+            .remove(0))
+    }
 
+    /// Checks the prompts, and loads the model unless it has room for them. `None` if there are none.
+    fn batcher_for(
+        &mut self,
+        prompts: &[Prompt],
+        options: &GenerateOptions,
+        least_capacity: usize,
+    ) -> Result<Option<&mut Batcher<'static, usize>>> {
+        Sampler::new(options, 0)?;
+        prompts.iter().try_for_each(|it| it.check(self.program.vocabulary(), self.context()))?;
+        let Some(longest) = options.capacity_for(prompts, self.context()) else { return Ok(None) };
         let capacity = self.loaded.as_ref().map_or(0, |loaded| loaded.capacity);
-        let mut prefill = None;
-        let most = self.model.config().context_for(request.longest());
-        if !(request.longest()..=most).contains(&capacity) {
+        let most = self.model.config().context_for(longest);
+        if !(longest..=most).contains(&capacity) {
             self.loaded = None;
-            let wanted = request.longest().max(least_capacity).max(2 * capacity).min(most);
-            self.program = self.model.clone().for_length(wanted).program()?;
-            self.loaded = Some(self.load(wanted)?);
-            prefill = self.load_prefill(prompt.len())?;
+            let mut batcher =
+                self.batcher(longest.max(least_capacity).max(2 * capacity).min(most))?;
+            if let [only] = prompts {
+                batcher.prefill = self.load_prefill(only.ids.len(), batcher.capacity)?;
+            }
+            self.loaded = Some(batcher);
         }
-        let sequence = self.loaded.as_mut().expect("it was just loaded");
-        sequence.generate(prefill.as_deref_mut(), &request, &mut self.sampler, on_text)
+        let slots = if prompts.len() > 1 { self.sequences(longest).min(prompts.len()) } else { 1 };
+        self.loaded.iter_mut().for_each(|batcher| _ = batcher.widen(slots));
+        Ok(self.loaded.as_mut())
     }
 
-    pub(super) fn load(&self, capacity: usize) -> Result<Sequence<'static>> {
-        let decoder = self.decoder_on(self.device, capacity)?;
-        Ok(Sequence::new(decoder, self.program.vocabulary(), capacity))
+    /// How many sequences of so many tokens should decode together.
+    pub(crate) fn sequences(&self, tokens: usize) -> usize {
+        default_sequences(self.device.kind()).min(memory::sequences_that_fit(&self.program, tokens))
     }
 
-    pub(super) fn load_prefill(&self, tokens: usize) -> Result<Option<Box<dyn Decoder>>> {
-        self.prefill_device.map(|device| self.decoder_on(device, tokens)).transpose()
+    /// Loads the model for sequences of `capacity` tokens.
+    pub(crate) fn batcher<T>(&self, capacity: usize) -> Result<Batcher<'static, T>> {
+        let tokenizer = Prompter::new(self.tokenizer.as_ref())?.tokenizer;
+        Ok(Batcher::new(
+            self.load(self.device, capacity, capacity)?,
+            &tokenizer,
+            self.program.vocabulary(),
+            capacity,
+        ))
     }
 
-    fn decoder_on(&self, device: &Device, capacity: usize) -> Result<Box<dyn Decoder>> {
-        let weights = self.model.weights(&self.program);
-        Ok(device.inner.load_decoder(&self.program, capacity, &weights)?)
+    pub(super) fn load_prefill(
+        &self,
+        tokens: usize,
+        longest: usize,
+    ) -> Result<Option<Box<dyn Decoder>>> {
+        self.prefill_device.map(|device| self.load(device, tokens, longest)).transpose()
     }
 
-    fn tokenizer(&self) -> Result<Tokenizer> {
-        self.tokenizer.clone().ok_or_else(|| {
-            Error::model(
-                "generating text needs a tokenizer, and the model has none; give --tokenizer a \
-                 tokenizer.json, a llama2.c tokenizer or `bytes`",
-            )
-        })
+    /// `longest` is what the sequence may come to on any device, which can decide its RoPE.
+    pub(super) fn load(
+        &self,
+        device: &Device,
+        capacity: usize,
+        longest: usize,
+    ) -> Result<Box<dyn Decoder>> {
+        let program = self.model.clone().for_length(longest).program()?;
+        Ok(device.inner.load_decoder(&program, capacity, &self.model.weights(&program))?)
     }
 }
 
 /// A chat in the model's own template. Each turn reads only what the cache does not hold.
 pub struct Conversation<'a> {
     generator: Generator<'a>,
-    chat: Chat,
+    prompter: Prompter,
     so_far: anetrain_text::Conversation,
 }
 
@@ -172,17 +201,15 @@ impl Conversation<'_> {
     pub fn reply(&mut self, text: &str, mut on_text: impl FnMut(&str)) -> Result<Generation> {
         let mut so_far = self.so_far.clone();
         so_far.messages.push(Message::new("user", text));
-        let (prompt, context) = (self.chat.prompt(&so_far)?, self.generator.context());
-        if prompt.len() >= context {
+        let (prompt, context) = (self.prompter.conversation(&so_far)?, self.generator.context());
+        if prompt.ids.len() >= context {
             return Err(Error::data(format!(
                 "the conversation has {} tokens, which leaves no room in the model's context of \
                  {context}; start a new one, or shorten the message",
-                prompt.len()
+                prompt.ids.len()
             )));
         }
-        let end_of_turn = self.chat.end_of_turn();
-        let answer =
-            self.generator.generate(&prompt, end_of_turn, CONVERSATION_TOKENS, &mut on_text)?;
+        let answer = self.generator.generate(prompt, CONVERSATION_TOKENS, &mut on_text)?;
         so_far.messages.push(Message::new("assistant", &answer.text));
         self.so_far = so_far;
         Ok(answer)

@@ -1,9 +1,10 @@
 //! What generation takes and gives.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use super::Prompt;
 use crate::options::{non_negative, probability};
 
 /// How to generate. Start from `GenerateOptions::default()`: 256 tokens, at temperature 0.8 and
@@ -40,6 +41,18 @@ impl Default for GenerateOptions {
     }
 }
 
+impl GenerateOptions {
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed))
+    }
+
+    /// The most tokens that any of the prompts can come to, if there are any.
+    pub(crate) fn capacity_for(&self, prompts: &[Prompt], context: usize) -> Option<usize> {
+        let longest = prompts.iter().map(|prompt| prompt.ids.len()).max()?;
+        Some(context.min(longest.saturating_add(self.max_tokens)))
+    }
+}
+
 /// Why generation ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -71,7 +84,7 @@ pub struct Generation {
     pub cached_tokens: usize,
     /// The time to read the rest of the prompt and choose a token.
     pub time_to_first_token: Duration,
-    /// The time for all later tokens.
+    /// The time for all later tokens, some of which may have gone into the others of a batch.
     pub decode_time: Duration,
     /// What the user should be told, such as that a device fell back to another.
     pub notices: Vec<String>,

@@ -1,5 +1,7 @@
 //! From logits to the next token: temperature, then top-k, then top-p, as in `transformers`.
 
+use std::collections::HashMap;
+
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -11,12 +13,16 @@ pub struct Sampler {
     top_p: f64,
     top_k: usize,
     random: ChaCha8Rng,
+    /// What a logit loses once its token has been drawn, and for each time.
+    penalties: [f32; 2],
+    times_drawn: HashMap<u32, f32>,
     /// Each token that is still in the draw, with its weight. Kept only for its memory.
     candidates: Vec<(f64, u32)>,
 }
 
 impl Sampler {
-    pub fn new(options: &GenerateOptions) -> Result<Self> {
+    /// Each `stream` of one seed draws apart from the others.
+    pub fn new(options: &GenerateOptions, stream: u64) -> Result<Self> {
         let &GenerateOptions { temperature, top_p, top_k, seed, .. } = options;
         if !(temperature.is_finite() && temperature >= 0.0) {
             let rule = format!("the temperature must be at least 0, not {temperature}");
@@ -25,17 +31,45 @@ impl Sampler {
         if !(0.0..=1.0).contains(&top_p) {
             return Err(Error::options(format!("top-p must be from 0 to 1, not {top_p}")));
         }
-        let random = ChaCha8Rng::seed_from_u64(seed);
-        Ok(Self { temperature, top_p, top_k, random, candidates: Vec::new() })
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        random.set_stream(stream);
+        let (penalties, times_drawn) = Default::default();
+        Ok(Self {
+            temperature,
+            top_p,
+            top_k,
+            random,
+            penalties,
+            times_drawn,
+            candidates: Vec::new(),
+        })
     }
 
-    pub fn draw(&mut self, logits: &[f32]) -> Result<u32> {
+    /// OpenAI's two penalties.
+    pub fn penalize_repeats(&mut self, presence: f32, frequency: f32) {
+        self.penalties = [presence, frequency];
+    }
+
+    pub fn draw(&mut self, logits: &mut [f32]) -> Result<u32> {
+        let [presence, frequency] = self.penalties;
+        for (&id, times) in &self.times_drawn {
+            logits[id as usize] -= presence + frequency * times;
+        }
+        let id = self.choose(logits)?;
+        if self.penalties != [0.0; 2] {
+            *self.times_drawn.entry(id).or_default() += 1.0;
+        }
+        Ok(id)
+    }
+
+    fn choose(&mut self, logits: &[f32]) -> Result<u32> {
         let best = likeliest(logits)?;
         if self.temperature == 0.0 {
             return Ok(best);
         }
         let (top, temperature) = (f64::from(logits[best as usize]), self.temperature);
-        let weight = |&logit: &f32| ((f64::from(logit) - top) / temperature).exp();
+        let weight =
+            |&logit: &f32| f64::from((((f64::from(logit) - top) / temperature) as f32).exp());
         self.candidates.clear();
         self.candidates.extend(logits.iter().map(weight).zip(0..));
         self.narrow();
@@ -103,10 +137,10 @@ mod tests {
     /// How often each token is drawn from the probabilities 0.1, 0.4, 0.2 and 0.3.
     fn assert_shares(temperature: f64, top_k: usize, top_p: f64, weights: [f64; 4]) {
         let options = GenerateOptions { temperature, top_k, top_p, ..Default::default() };
-        let mut sampler = Sampler::new(&options).unwrap();
+        let mut sampler = Sampler::new(&options, 0).unwrap();
         let mut shares = [0.0; 4];
         for _ in 0..DRAWS {
-            let id = sampler.draw(&[0.1, 0.4, 0.2, 0.3].map(f32::ln)).unwrap();
+            let id = sampler.draw(&mut [0.1, 0.4, 0.2, 0.3].map(f32::ln)).unwrap();
             shares[id as usize] += 1.0 / DRAWS as f64;
         }
         for (share, weight) in shares.into_iter().zip(weights) {
@@ -131,6 +165,21 @@ mod tests {
         assert_shares(1.0, 9, 0.75, [0.0, 4.0, 2.0, 3.0]);
         assert_shares(1.0, 3, 0.75, [0.0, 4.0, 0.0, 3.0]);
         assert_shares(1.0, 0, 0.0, [0.0, 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn a_token_loses_its_penalties_as_it_repeats() {
+        let draws = |presence, frequency| {
+            let mut sampler =
+                Sampler::new(&GenerateOptions { temperature: 0.0, ..Default::default() }, 0)
+                    .unwrap();
+            sampler.penalize_repeats(presence, frequency);
+            [(); 4].map(|()| sampler.draw(&mut [1.5, 0.0]).unwrap())
+        };
+        assert_eq!(
+            [draws(1.0, 0.0), draws(2.0, 0.0), draws(0.0, 1.0)],
+            [[0; 4], [0, 1, 0, 0], [0, 0, 1, 0]]
+        );
     }
 
     #[test]

@@ -59,6 +59,17 @@ pub(crate) fn check_teacher(
     check("scoring", needed(device, &model.program()?, workload)?, remedy)
 }
 
+/// The keys and values of one sequence in f32, which no device exceeds.
+pub(crate) fn sequence_bytes(program: &Program, tokens: usize) -> u64 {
+    (4 * program.cached_per_token() as u64).saturating_mul(tokens as u64)
+}
+
+/// How many sequences of so many tokens fit beside the weights.
+pub(crate) fn sequences_that_fit(program: &Program, tokens: usize) -> usize {
+    let weights: u64 = program.params.iter().map(Param::stored_bytes).sum();
+    (available().saturating_sub(weights) / sequence_bytes(program, tokens).max(1)) as usize
+}
+
 fn check(work: &str, needed: u64, remedy: &str) -> Result<()> {
     let limit = available();
     if needed <= limit {

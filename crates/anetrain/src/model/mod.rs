@@ -14,6 +14,8 @@ use crate::store::layout;
 use crate::store::record::Record;
 use crate::{BaseDtype, Device, DeviceKind, Error, Result};
 
+pub(crate) use tokenizer::reading_for;
+
 /// How to open a model. Start from `LoadOptions::default()`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]

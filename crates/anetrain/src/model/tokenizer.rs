@@ -199,18 +199,28 @@ impl Model {
         data: &'a DataOptions,
         text_field: Option<&'a str>,
     ) -> ReadOptions<'a> {
-        ReadOptions {
-            tokenizer: self.tokenizer.as_ref(),
-            vocabulary: self.stored.config().vocabulary,
-            may_grow: false,
-            tuned_joined: self.tuned_joined,
-            text_field,
-            train_on_prompts: false,
-            feedback: Default::default(),
-            data,
-            fetch: Some(|id, pick| {
-                fetch::fetch_dataset(id, pick).map_err(|error| error.to_string())
-            }),
-        }
+        let reading =
+            reading_for(self.tokenizer.as_ref(), self.stored.config().vocabulary, data, text_field);
+        ReadOptions { tuned_joined: self.tuned_joined, ..reading }
+    }
+}
+
+/// How to read data for a tokenizer, and for a model of so many ids.
+pub(crate) fn reading_for<'a>(
+    tokenizer: Option<&'a Tokenizer>,
+    vocabulary: usize,
+    data: &'a DataOptions,
+    text_field: Option<&'a str>,
+) -> ReadOptions<'a> {
+    ReadOptions {
+        tokenizer,
+        vocabulary,
+        may_grow: false,
+        tuned_joined: false,
+        text_field,
+        train_on_prompts: false,
+        feedback: Default::default(),
+        data,
+        fetch: Some(|id, pick| fetch::fetch_dataset(id, pick).map_err(|error| error.to_string())),
     }
 }

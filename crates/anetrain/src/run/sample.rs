@@ -1,58 +1,37 @@
 //! The text that a run generates at each evaluation.
 
-use anetrain_events::{Sample, size};
-use anetrain_formats::{Trained, TrainedOn};
-use anetrain_ir::{Decoder, Device, Param};
-use anetrain_text::Tokenizer;
+use anetrain_events::Sample;
 
 use super::inputs::Inputs;
-use crate::{Error, GenerateOptions, Result, Session, generate};
+use crate::{GenerateOptions, Prompt, Result, Session};
 
 /// Continues one prompt from one seed, so that samples differ only as the model does.
 pub(crate) struct SampleMaker {
-    tokenizer: Tokenizer,
-    prompt: Vec<u32>,
+    prompt: Prompt,
+    /// The prompt's text, without a start token.
+    shown: String,
     options: GenerateOptions,
-    /// The memory that the run leaves free.
-    spare_bytes: u64,
 }
 
 impl SampleMaker {
     /// `None` if there is no tokenizer, or no sample is wanted.
-    pub fn new(inputs: &Inputs, spare_bytes: u64) -> Option<Self> {
+    pub fn new(inputs: &Inputs) -> Option<Self> {
         let Inputs { settings, model, prompt, .. } = inputs;
-        let (tokenizer, prompt) = (model.tokenizer.clone()?, prompt.clone());
+        let tokenizer = model.tokenizer.as_ref()?;
+        let shown = tokenizer.decode(prompt.strip_prefix(tokenizer.around()[0]).unwrap_or(prompt));
         let (max_tokens, seed) = (settings.sample_tokens, settings.seed);
         let options = GenerateOptions { max_tokens, seed, ..Default::default() };
         let wanted = max_tokens > 0 && !prompt.is_empty();
-        wanted.then_some(Self { tokenizer, prompt, options, spare_bytes })
+        wanted.then(|| Self { prompt: prompt.clone().into(), shown, options })
     }
 
     pub fn sample(&self, session: &mut Session) -> Result<Sample> {
-        let Session { model, program, executable, steps, .. } = session;
-        let Self { tokenizer, prompt, options, .. } = self;
-        let (capacity, vocabulary) = (prompt.len() + options.max_tokens, program.vocabulary());
-        let shown = prompt.strip_prefix(tokenizer.around()[0]).unwrap_or(prompt);
-        let from = |decoder: Box<dyn Decoder + '_>| {
-            let mut sample = Sample::default();
-            (sample.step, sample.prompt) = (*steps, tokenizer.decode(shown));
-            sample.text = generate::sample(decoder, tokenizer, vocabulary, prompt, options)?;
-            Ok(sample)
-        };
-        if let Some(decoder) = executable.decoder(capacity)? {
-            return from(decoder);
-        }
-        // The copy lives only as long as the sample takes, and must leave room to spare.
-        let copy: u64 = program.params.iter().map(Param::stored_bytes).sum();
-        if copy > self.spare_bytes / 2 {
-            let need = format!("on this device they need a copy of the model ({})", size(copy));
-            return Err(Error::memory(format!("{need}, and memory is short")));
-        }
-        let host = anetrain_cpu::Cpu::new(rayon::current_num_threads());
-        from(host.load_decoder(
-            program,
-            capacity,
-            &TrainedOn(Trained(&**executable), model.weights(program)),
-        )?)
+        let Self { prompt, shown, options } = self;
+        let context = prompt.ids().len() + options.max_tokens;
+        let mut sample = Sample::default();
+        (sample.step, sample.prompt) = (session.steps, shown.clone());
+        sample.text =
+            session.sample_within(context, std::slice::from_ref(prompt), options)?.remove(0).text;
+        Ok(sample)
     }
 }

@@ -116,7 +116,8 @@ fn load<'a>(
     }
 
     let (mut session, identity) = load_session(job, &inputs, qat.as_ref())?;
-    session.trace = trace;
+    (session.trace, session.tokenizer, session.spare_bytes) =
+        (trace, model.tokenizer.clone(), spare_bytes);
     earlier.iter().try_for_each(|earlier| earlier.check_weights(job, &identity.weights))?;
     if record.identity.weights.is_empty() {
         record.identity.weights.clone_from(&identity.weights);
@@ -138,7 +139,7 @@ fn load<'a>(
         output: folder.map(|folder| Output::open(folder, &record, saved, observer)).transpose()?,
         notices: first_notices(job, notices, saved.is_none(), ranks)?,
         start: start_event(job, &inputs, &record, &session, ranks.size()),
-        sample_maker: SampleMaker::new(&inputs, spare_bytes),
+        sample_maker: SampleMaker::new(&inputs),
         meter: Meter::start(&job.device.kind().to_string()),
         progress: progress.unwrap_or_default(),
         split: inputs.split,

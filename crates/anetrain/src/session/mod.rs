@@ -1,5 +1,6 @@
 //! A model on a device, which its caller trains step by step.
 
+mod sample;
 mod trace;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use anetrain_formats::{Float, StoredModel, Trained, export};
 use anetrain_ir::{
     self as ir, Activity, Batch, Dropout, Executable, GradientSum, Program, Update, cross_entropy,
 };
+use anetrain_text::Tokenizer;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::options::Settings;
@@ -68,6 +70,9 @@ pub struct Session {
     /// The steps taken.
     pub(crate) steps: u64,
     pub(crate) trace: Option<Trace>,
+    /// For samples, with the memory that training leaves free for them.
+    pub(crate) tokenizer: Option<Tokenizer>,
+    pub(crate) spare_bytes: u64,
     pending: Pending,
     activity: Vec<Activity>,
 }
@@ -114,7 +119,18 @@ impl Session {
         executable: Box<dyn Executable>,
     ) -> Self {
         let (pending, activity) = (Pending::default(), Vec::new());
-        Self { settings, model, program, executable, steps: 0, trace: None, pending, activity }
+        Self {
+            settings,
+            model,
+            program,
+            executable,
+            steps: 0,
+            trace: None,
+            tokenizer: None,
+            spare_bytes: 0,
+            pending,
+            activity,
+        }
     }
 
     /// Loads a model with no data to fit the settings to. Any int8 scales may be stand-ins.
@@ -133,12 +149,19 @@ impl Session {
             Some(_) => settings.fit_warmup(options),
             None => settings.steps = u64::MAX,
         }
-        memory::check_training(&*device.inner, &model.stored, &settings, 1, options.memory_limit)?;
+        let spare_bytes = memory::check_training(
+            &*device.inner,
+            &model.stored,
+            &settings,
+            1,
+            options.memory_limit,
+        )?;
+        let tokenizer = model.tokenizer.clone();
         let model = settings.trainee(&model.stored)?;
         let program = model.program()?;
         let executable =
             device.inner.load(&program, &settings.workload(), &model.weights(&program))?;
-        Ok(Self::new(settings, model, program, executable))
+        Ok(Self { tokenizer, spare_bytes, ..Self::new(settings, model, program, executable) })
     }
 
     /// The rows of every batch, and the tokens in each row.

@@ -136,3 +136,34 @@ fn the_benchmark_fits_itself_to_the_context() {
     assert!(report.get("power").is_some(), "it is null where there are no counters");
     project.says("bench generate --model config.json --prompt-tokens 40", 1, &["context of 40"]);
 }
+
+#[test]
+fn rows_that_decode_together_get_the_answers_that_each_gets_alone() {
+    let project = Project::new();
+    project.json(&format!("{} --steps 30 --lr 0.01 --out run", crate::project::TRAIN));
+    let prompts: Vec<String> =
+        (0..11).map(|n| format!("the-same-long-start-{}", "7".repeat(n % 5 * 9 + n))).collect();
+    project.write(
+        "rows.json",
+        json!(prompts.iter().map(|it| json!({ "text": it })).collect::<Value>()).to_string(),
+    );
+    let generate = "generate --model run --temperature 0 --max-tokens 12 --device cpu";
+    let together = project.json(&format!("{generate} --data rows.json"));
+    assert_eq!(together.len(), prompts.len());
+    for (prompt, row) in prompts.iter().zip(&together) {
+        assert_eq!(
+            ids(row),
+            ids(&project.result(&format!("{generate} --prompt {prompt}"))),
+            "{prompt}"
+        );
+        assert!(row["row"] == 1 || row["cached_tokens"].as_u64() >= Some(20), "{row}");
+    }
+}
+
+#[test]
+fn rows_with_the_same_prompt_draw_apart() {
+    let project = Project::new();
+    project.write("rows.jsonl", "{\"text\": \"a\"}\n".repeat(2));
+    let rows = project.json(&format!("{GENERATE} --data rows.jsonl --max-tokens 9"));
+    assert_ne!(ids(&rows[0]), ids(&rows[1]));
+}

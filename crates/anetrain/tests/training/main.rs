@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod commands;
+mod config;
 mod deployment;
 mod engine;
 mod first_release;
@@ -13,8 +14,11 @@ mod library;
 mod mock_hub;
 mod objectives;
 mod project;
+mod publishing;
 mod quantized;
+mod serving;
 mod session;
 mod survival;
+mod tokenizer;
 mod updates;
 mod whole_job;

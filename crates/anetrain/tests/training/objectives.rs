@@ -70,7 +70,8 @@ fn each_resumes_with_the_bits_of_an_unbroken_run(device: &str) {
         project.json(&format!("{train} --steps 2 --out cut{index}"));
         // The longer run takes rows that have no scores yet.
         project.json(&format!("train --out cut{index} --resume --steps 5 --accept-changes"));
-        let adapter = |run| project.read(&format!("{run}{index}/adapter/adapter_model.safetensors"));
+        let adapter =
+            |run| project.read(&format!("{run}{index}/adapter/adapter_model.safetensors"));
         assert!(adapter("cut") == adapter("whole"), "{objective}");
     }
 }

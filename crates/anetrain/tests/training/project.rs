@@ -146,6 +146,11 @@ pub struct Running {
 }
 
 impl Running {
+    /// The next object that it prints.
+    pub fn next_object(&mut self) -> Value {
+        parse(&self.lines.next().expect("it ended early").unwrap()).remove(0)
+    }
+
     /// Reads on to the next event of this kind, and gives its step.
     pub fn next(&mut self, kind: &str) -> u64 {
         let mut events = self.lines.by_ref().flat_map(|line| parse(&line.unwrap()));

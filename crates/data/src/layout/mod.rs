@@ -331,6 +331,15 @@ impl Interpreter<'_> {
     }
 }
 
+/// A chat that comes from a program and not from a file. `tools` may be null.
+pub fn conversation(messages: Value, tools: Value) -> Result<Conversation, String> {
+    let messages = messages::messages("messages", messages)?;
+    if messages.is_empty() {
+        return Err("there are no messages; give at least one".into());
+    }
+    Ok(Conversation { messages, tools: messages::tools(tools, true)?, ..Conversation::default() })
+}
+
 /// A list of messages, or text as one message of `role`.
 fn turns(name: &str, role: &str, value: Value) -> Result<Vec<Message>, String> {
     if value.is_array() {

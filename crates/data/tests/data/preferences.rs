@@ -44,7 +44,8 @@ fn what_two_texts_start_with_is_their_prompt() {
 #[test]
 fn a_label_is_for_the_last_reply_alone() {
     let chat = ["user", "assistant", "user", "assistant"].map(|role| turn(role, "x"));
-    let rows = [json!({ "messages": chat, "label": false }), json!({ "messages": chat, "kto_tag": 1 })];
+    let rows =
+        [json!({ "messages": chat, "label": false }), json!({ "messages": chat, "kto_tag": 1 })];
     let data = read_as(Feedback::Labels, &rows).unwrap();
     assert_eq!(shown(&data, &with_markers()), ["<s>u:x</s>a:x</s>u:x</s>a:⟦x</s>⟧"; 2]);
     let labels: Vec<bool> = data.corpora()[0].sequences().map(|(_, is_good)| is_good).collect();

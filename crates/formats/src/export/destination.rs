@@ -12,6 +12,8 @@ use crate::{Error, Result, StoredModel};
 /// Lists the entries of an exported folder.
 const MANIFEST: &str = ".anetrain-export.json";
 const VERSION: u32 = 1;
+/// The model card, which users add to.
+pub const CARD: &str = "README.md";
 
 #[derive(serde::Deserialize)]
 struct Manifest {
@@ -20,6 +22,9 @@ struct Manifest {
     /// MLX's folders have the key files of Hugging Face's and PEFT's.
     #[serde(default)]
     mlx: bool,
+    /// The hash of the card as it was written.
+    #[serde(default)]
+    card: Option<String>,
 }
 
 /// Atomically makes `out` the folder that `fill` fills with an export of `model`. `key_file` is
@@ -56,7 +61,7 @@ fn replace_folder<E: From<Error> + From<disk::Error>>(
     }
     disk::replace_folder(out, |new| {
         fill(new)?;
-        let manifest = json!({ "version": VERSION, "entries": entries(new)?, "mlx": mlx });
+        let manifest = json!({ "version": VERSION, "entries": entries(new)?, "mlx": mlx, "card": card_hash(new) });
         Ok(disk::write_json(&new.join(MANIFEST), &manifest)?)
     })
 }
@@ -104,10 +109,16 @@ fn check_folder(out: &Path, key_file: &str, mlx: bool) -> Result<()> {
         "an export in another format".into()
     } else if let Some(added) = present.difference(&manifest.entries).next() {
         format!("holds {added:?}, which the earlier export did not write")
+    } else if card_hash(out).is_some_and(|hash| Some(hash) != manifest.card) {
+        format!("its {CARD} has been edited since the earlier export")
     } else {
         return Ok(());
     };
     Err(Error::file(out, format!("{problem}; remove it, or choose another --out")))
+}
+
+fn card_hash(folder: &Path) -> Option<String> {
+    Some(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&disk::read(&folder.join(CARD)).ok()?)))
 }
 
 fn entries(folder: &Path) -> Result<BTreeSet<String>> {

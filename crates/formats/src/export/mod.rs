@@ -9,7 +9,7 @@ mod quantize;
 use std::path::Path;
 
 use anetrain_ir::{ParamId, Program, Weights};
-pub use destination::export_folder;
+pub use destination::{CARD, export_folder};
 pub use gguf::{GgufType, gguf};
 pub use llama2c::llama2c;
 pub use mlx::{MlxType, mlx, mlx_adapter};

@@ -9,6 +9,7 @@
 
 use anetrain_ir::Affine;
 
+use super::{MOST_VECTORS, Vectors};
 use crate::memory::{PART, scratch_blocks};
 use crate::simd::{MAX_LANES, Simd, vectorized};
 
@@ -17,10 +18,13 @@ const HEADER: usize = 2;
 /// Then there are so many for each word of codes: by digit, the bytes for its low and its high nibbles.
 const PER_WORD: usize = 6;
 
+/// The floats for the digits of each vector.
+const ROOM: usize = 2 * PART / MOST_VECTORS;
+
 /// They lie in the scratch memory of the thread that made them.
 #[derive(Clone, Copy)]
 pub(super) struct Digits {
-    data: *const f32,
+    data: *mut f32,
     /// The floats from one panel of groups to the next.
     stride: usize,
 }
@@ -31,14 +35,25 @@ pub(super) struct Group(*const f32);
 
 impl Digits {
     /// `None` if the codes are not whole nibbles, or the digits do not fit.
-    pub(super) unsafe fn of<S: Simd>(x: &[f32], affine: Affine) -> Option<Self> {
-        let (size, words) = (affine.group, affine.group * affine.bits / 32);
-        let (panels, stride) = (x.chunks(S::LANES * size), (HEADER + PER_WORD * words) * S::LANES);
-        if ![4, 8].contains(&affine.bits) || panels.len() * stride > 2 * PART {
+    pub(super) unsafe fn of<S: Simd>(x: Vectors, affine: Affine) -> Option<Self> {
+        let stride = (HEADER + PER_WORD * affine.group * affine.bits / 32) * S::LANES;
+        if ![4, 8].contains(&affine.bits)
+            || x.length.div_ceil(S::LANES * affine.group) * stride > ROOM
+        {
             return None;
         }
-        let [data, _, padded] = scratch_blocks();
-        let turned = padded.add(MAX_LANES * size);
+        let digits = Self { data: scratch_blocks()[0], stride };
+        (0..x.count).for_each(|index| digits.of_vector(index).write::<S>(x.get(index), affine));
+        Some(digits)
+    }
+
+    pub(super) fn of_vector(self, index: usize) -> Self {
+        Self { data: self.data.wrapping_add(index * ROOM), ..self }
+    }
+
+    unsafe fn write<S: Simd>(self, x: &[f32], affine: Affine) {
+        let (Self { data, stride }, size, padded) = (self, affine.group, scratch_blocks()[2]);
+        let (panels, turned) = (x.chunks(S::LANES * size), padded.add(MAX_LANES * size));
         vectorized!(S, {
             for (panel, x) in panels.enumerate() {
                 let mut from = x.as_ptr();
@@ -53,7 +68,6 @@ impl Digits {
                 convert::<S>(turned, affine, data.add(panel * stride));
             }
         });
-        Some(Self { data, stride })
     }
 
     #[inline(always)]

@@ -1,6 +1,9 @@
-//! A weight times one vector, as in decoding, where the time goes into reading the weight.
+//! A weight times a few vectors, as in decoding, where the time goes into reading the weight.
+//!
+//! A vector gets the same bits whichever others go with it, except from a BLAS.
 
 mod digits;
+mod several;
 
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -12,10 +15,11 @@ use crate::memory::{BLOCK, scratch_blocks};
 use crate::packed::load_pair;
 use crate::pool::Pool;
 use crate::product::{Product, multiply, ranges};
-use crate::simd::{LINE, Simd, prefetch, vectorized};
+use crate::simd::{LINE, MAX_LANES, Simd, prefetch, vectorized};
 use crate::weight::Operand;
 use crate::{Packed, Panels, Weight};
 use digits::Digits;
+use several::Halves;
 
 /// The panels read side by side. Several streams keep more requests to memory in flight.
 const STREAMS: usize = 8;
@@ -23,17 +27,67 @@ const STREAMS: usize = 8;
 /// How far ahead to fetch, in floats of all the streams together.
 const AHEAD: usize = 2048;
 
-/// Where a product goes: `out = addend + factor · product`. `out` may be `addend`.
+/// The most vectors in one product. More would gain little, as its time then goes into multiplying.
+pub const MOST_VECTORS: usize = 8;
+
+/// The floats from the start of one vector to that of the next.
+pub const fn vector_stride(length: usize) -> usize {
+    length.next_multiple_of(MAX_LANES)
+}
+
+/// From one to [`MOST_VECTORS`] vectors, each a [`vector_stride`] after the last.
+#[derive(Clone, Copy)]
+pub struct Vectors {
+    first: *const f32,
+    length: usize,
+    count: usize,
+}
+
+// SAFETY: as for `Panels`.
+unsafe impl Sync for Vectors {}
+
+impl Vectors {
+    pub fn new(first: *const f32, length: usize, count: usize) -> Self {
+        Self { first, length, count }
+    }
+
+    fn skip(self, count: usize) -> Self {
+        let first = self.first.wrapping_add(count * vector_stride(self.length));
+        Self { first, count: self.count - count, ..self }
+    }
+
+    unsafe fn get<'a>(self, index: usize) -> &'a [f32] {
+        std::slice::from_raw_parts(self.skip(index).first, self.length)
+    }
+}
+
+/// Where a product goes: `out = addend + factor · product`. `out` may be `addend`. Both are those of
+/// the first vector, and the others' follow as [`Vectors`] do.
 #[derive(Clone, Copy)]
 pub struct Target {
-    pub factor: f32,
-    pub addend: Option<Panels>,
-    pub out: Panels,
+    factor: f32,
+    addend: Option<Panels>,
+    out: Panels,
+    stride: usize,
 }
 
 impl Target {
     pub fn new(out: Panels) -> Self {
-        Self { factor: 1.0, addend: None, out }
+        Self { factor: 1.0, addend: None, out, stride: vector_stride(out.rows) }
+    }
+
+    pub fn scaled_and_added(self, factor: f32, addend: Option<Panels>) -> Self {
+        Self { factor, addend, ..self }
+    }
+
+    #[inline(always)]
+    fn of_vector(self, index: usize) -> Self {
+        let floats = index * self.stride;
+        let mut target = Self { out: self.out.shifted(floats), ..self };
+        if let Some(addend) = &mut target.addend {
+            *addend = addend.shifted(floats);
+        }
+        target
     }
 
     fn rows<S: Simd>(self, rows: Range<usize>) -> Self {
@@ -85,30 +139,34 @@ impl Shares {
 /// The most products that go together.
 pub const MOST_TOGETHER: usize = 4;
 
-/// Writes `w · x` for each of a few weights. They are one job, so threads wait for each other once.
-/// A weight with token rows takes no addend.
-pub unsafe fn parallel<S: Simd>(pool: &Pool, products: &[(Weight, Target)], x: &[f32]) {
+/// Writes `w · x` for each of a few weights and each vector. They are one job, so threads wait for each
+/// other once. A weight with token rows takes no addend.
+pub unsafe fn parallel<S: Simd>(pool: &Pool, products: &[(Weight, Target)], x: Vectors) {
     let rows = products.iter().map(|(w, _)| w.shape()[0]).sum::<usize>();
-    let tasks = pool.tasks_for(rows.div_ceil(STREAMS * S::LANES), STREAMS * S::LANES * x.len());
-    let tasks = tasks.min(pool.threads_at_hand());
+    let floats = STREAMS * S::LANES * x.length * x.count;
+    let tasks =
+        pool.tasks_for(rows.div_ceil(STREAMS * S::LANES), floats).min(pool.threads_at_hand());
     let shares: [_; MOST_TOGETHER] = std::array::from_fn(|index| {
         let rows = products.get(index).map_or(0, |(w, _)| w.shape()[0]);
         Shares::new(rows.div_ceil(S::LANES), tasks)
     });
+    let x = &x;
     pool.run(tasks, |task, _| {
         // Each task makes its own digits, which is faster than fetching them from another core.
         let mut last: Option<(Affine, Option<Digits>)> = None;
         let mut multiply = |(w, target): (Weight, Target), panels: Range<usize>| {
             let rows = panels.start * S::LANES..w.shape()[0].min(panels.end * S::LANES);
             let target = target.rows::<S>(rows.clone());
-            match w.part::<S>(rows, 0..x.len()) {
-                Weight::Floats(w) => of_floats::<S>(w, x, target),
+            match w.part::<S>(rows, 0..x.length) {
+                Weight::Floats(w) if S::COLUMN_MAJOR => by_blas::<S>(w, *x, target),
+                Weight::Floats(w) if x.count > 1 => several::multiply::<S>(w, *x, target),
+                Weight::Floats(w) => of_floats::<S>(w, x.get(0), target),
                 Weight::Packed(w) => {
                     let digits = w.storage.affine().and_then(|affine| {
                         let kept = last.filter(|&(of, _)| of == affine);
-                        last.insert(kept.unwrap_or_else(|| (affine, Digits::of::<S>(x, affine)))).1
+                        last.insert(kept.unwrap_or_else(|| (affine, Digits::of::<S>(*x, affine)))).1
                     });
-                    of_packed::<S>(w, x, digits, target)
+                    of_packed::<S>(w, *x, digits, target)
                 }
             }
         };
@@ -122,20 +180,34 @@ pub unsafe fn parallel<S: Simd>(pool: &Pool, products: &[(Weight, Target)], x: &
     });
 }
 
-unsafe fn of_packed<S: Simd>(w: Packed, x: &[f32], digits: Option<Digits>, target: Target) {
-    match (w.storage, digits) {
-        (Storage::Float(Float::Bf16), _) => of_halves::<S, true>(w, x, target),
-        (Storage::Float(_), _) => of_halves::<S, false>(w, x, target),
-        // A stream has a sum for every digit, and only AVX-512 has the registers for four.
-        (Storage::Affine(affine), Some(x)) if S::LANES == 16 => {
-            of_codes::<S, 4>(w, affine, x, target)
+unsafe fn of_packed<S: Simd>(w: Packed, x: Vectors, digits: Option<Digits>, target: Target) {
+    match (w.storage, digits, x.count) {
+        (Storage::Float(Float::Bf16), _, 1) => of_halves::<S, true>(w, x.get(0), target),
+        (Storage::Float(Float::Bf16), ..) => several::multiply::<S>(Halves::<true>(w), x, target),
+        (Storage::Float(_), _, 1) => of_halves::<S, false>(w, x.get(0), target),
+        (Storage::Float(_), ..) => several::multiply::<S>(Halves::<false>(w), x, target),
+        (Storage::Affine(affine), Some(digits), count) => {
+            // The first vector brings these rows into the cache for the others.
+            let at_once = if count == 1 { w.rows } else { STREAMS * S::LANES };
+            for rows in ranges(w.rows, at_once) {
+                let (w, target) = (w.block(rows.clone(), 0..w.columns), target.rows::<S>(rows));
+                for index in 0..count {
+                    let (x, target) = (digits.of_vector(index), target.of_vector(index));
+                    // A stream has a sum for every digit, and only AVX-512 has the registers for four.
+                    match S::LANES {
+                        16 => of_codes::<S, 4>(w, affine, x, target),
+                        _ => of_codes::<S, 2>(w, affine, x, target),
+                    }
+                }
+            }
         }
-        (Storage::Affine(affine), Some(x)) => of_codes::<S, 2>(w, affine, x, target),
-        (Storage::Affine(_), None) => return of_widened::<S>(Weight::Packed(w), x, target),
+        (Storage::Affine(_), None, _) => return of_widened::<S>(Weight::Packed(w), x, target),
     }
-    for (row, values) in w.token_rows::<S>() {
-        let sum: f32 = values.zip(x).map(|(w, x)| w * x).sum();
-        *target.out.element::<S>(row, 0) = target.factor * sum;
+    for index in 0..x.count {
+        for (row, values) in w.token_rows::<S>() {
+            let sum: f32 = values.zip(x.get(index)).map(|(w, x)| w * x).sum();
+            *target.of_vector(index).out.element::<S>(row, 0) = target.factor * sum;
+        }
     }
 }
 
@@ -166,12 +238,23 @@ fn fetch_ahead<S: Simd, const STREAMS: usize>(vector: *const f32, index: usize) 
     }
 }
 
+/// For a column-major weight. The vectors are the columns of a matrix that lies in the same way.
+unsafe fn by_blas<S: Simd>(w: Panels, x: Vectors, target: Target) {
+    let Vectors { first, length, count } = x;
+    let all = |first: Panels| Panels { columns: count, stride: target.stride, ..first };
+    let x = Panels {
+        data: first.cast_mut(),
+        rows: length,
+        columns: count,
+        stride: vector_stride(length),
+    };
+    let (factor, addend) = (target.factor, target.addend.map(all));
+    multiply::<S>(&Product { factor, addend, ..Product::new(w, x, all(target.out)) });
+}
+
 unsafe fn of_floats<S: Simd>(w: Panels, x: &[f32], target: Target) {
     if S::COLUMN_MAJOR {
-        let Target { factor, addend, out } = target;
-        let x = Panels::new(x.as_ptr().cast_mut(), x.len(), 1, S::LAYOUT);
-        multiply::<S>(&Product { factor, addend, ..Product::new(w, x, out) });
-        return;
+        return by_blas::<S>(w, Vectors::new(x.as_ptr(), x.len(), 1), target);
     }
     in_streams!(STREAMS, target, |panels| {
         let mut sums = [S::zero(); STREAMS];
@@ -265,13 +348,15 @@ unsafe fn of_bytes<S: Simd, const STREAMS: usize, const VNNI: bool, const IN_NIB
 }
 
 /// For codes of any other width, which are widened a cache's worth at a time.
-unsafe fn of_widened<S: Simd>(w: Weight, x: &[f32], target: Target) {
+unsafe fn of_widened<S: Simd>(w: Weight, x: Vectors, target: Target) {
     for rows in ranges(target.out.rows, STREAMS * S::LANES) {
         let mut target = target.rows::<S>(rows.clone());
-        for columns in ranges(x.len(), BLOCK / 3) {
+        for columns in ranges(x.length, BLOCK / 3) {
             let block =
                 w.part::<S>(rows.clone(), columns.clone()).widened::<S>(scratch_blocks()[0]);
-            of_floats::<S>(block, &x[columns], target);
+            for index in 0..x.count {
+                of_floats::<S>(block, &x.get(index)[columns.clone()], target.of_vector(index));
+            }
             target.addend = Some(target.out);
         }
     }

@@ -4,7 +4,7 @@ use anetrain_ir::{Affine, Float, Storage};
 use half::bf16;
 
 use super::*;
-use crate::matrix_vector::{self, Target};
+use crate::matrix_vector::{self, MOST_VECTORS, Target, Vectors};
 use crate::memory::Memory;
 use crate::panels::{Strided, pack};
 use crate::simd::{Isa, with_isa};
@@ -229,8 +229,8 @@ fn a_packed_weight_gives_its_rows_and_its_product_with_a_vector() {
                 let zeros = Plain::new([96, 1], |_, _| 0.0);
                 let (_out, out) = zeros.panels::<S>();
                 let apply = |x: &[f32]| {
-                    let target = Target { factor: 2.0, ..Target::new(out) };
-                    matrix_vector::parallel::<S>(&pool, &[(packed, target)], x);
+                    let target = Target::new(out).scaled_and_added(2.0, None);
+                    matrix_vector::parallel::<S>(&pool, &[(packed, target)], Vectors::new(x.as_ptr(), 384, 1));
                     out.as_slice().to_vec()
                 };
                 // The results reach 200, and the 18 bits of an element for 8-bit codes allow this.
@@ -239,6 +239,16 @@ fn a_packed_weight_gives_its_rows_and_its_product_with_a_vector() {
                 let mut spoilt = x.values.clone();
                 spoilt[300] = f32::NAN;
                 assert!(apply(&spoilt).iter().all(|value| value.is_nan()), "{storage:?} on {isa:?}");
+
+                let all = Plain::fractions(2, [MOST_VECTORS, 384]).values;
+                let alone: Vec<f32> = all.chunks(384).flat_map(apply).collect();
+                for count in 2..=MOST_VECTORS {
+                    let mut together = vec![0.0; count * 96];
+                    let target = Target::new(Panels { data: together.as_mut_ptr(), ..out });
+                    let product = [(packed, target.scaled_and_added(2.0, None))];
+                    matrix_vector::parallel::<S>(&pool, &product, Vectors::new(all.as_ptr(), 384, count));
+                    assert_eq!(together, alone[..count * 96], "{count} of {storage:?} on {isa:?}");
+                }
             })
         });
     }

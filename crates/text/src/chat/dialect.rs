@@ -133,7 +133,7 @@ impl Dialect {
     }
 
     /// A template that refuses a trial says why when it is given a real chat.
-    fn trial(&self, conversation: &Conversation) -> String {
+    pub fn trial(&self, conversation: &Conversation) -> String {
         let render = |spelt: Conversation| self.render(&spelt, spelt.messages.len(), false);
         self.spell(conversation).and_then(render).unwrap_or_default()
     }

@@ -2,13 +2,15 @@
 //!
 //! An answer is all that the model must write after the generation prompt, through the token that
 //! ends its turn. `dialect` spells messages as a template needs them, `tags` follows them through
-//! it, and `answers` finds what trains.
+//! it, and `answers` finds what trains. `calls` reads the tool calls that a model writes.
 
 mod answers;
+mod calls;
 mod dialect;
 mod tags;
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use serde_json::{Map, Value};
 use tokenizers::Offsets;
@@ -16,6 +18,7 @@ use tokenizers::Offsets;
 use crate::settings::DEFAULT;
 use crate::tokenizer::Model;
 use crate::{Error, Result, Tokenizer};
+pub use calls::{CallSyntax, ToolCall};
 use dialect::Dialect;
 
 /// The work for a chat grows with the square of this.
@@ -147,6 +150,8 @@ pub struct Chat {
     tokenizer: Tokenizer,
     default: Dialect,
     tool_use: Option<Dialect>,
+    /// Learnt when it is first needed.
+    call_syntax: OnceLock<Result<CallSyntax, String>>,
 }
 
 impl Chat {
@@ -159,7 +164,12 @@ impl Chat {
         let missing = "the model has no chat template; use an instruct model or one that was \
                        tuned on chats, or give a --chat-template";
         let default = compile(DEFAULT)?.ok_or_else(|| Error::Template(missing.into()))?;
-        Ok(Self { tokenizer: tokenizer.clone(), default, tool_use: compile(TOOL_USE)? })
+        Ok(Self {
+            tokenizer: tokenizer.clone(),
+            default,
+            tool_use: compile(TOOL_USE)?,
+            call_syntax: OnceLock::new(),
+        })
     }
 
     /// The tokenizer that it encodes with.
@@ -175,6 +185,14 @@ impl Chat {
     /// Whether the template has a form for reasoning, which may come before any answer.
     pub fn reasons(&self) -> bool {
         self.default.has_think_tags
+    }
+
+    /// How the model writes tool calls. It fails if the template has no place for tools or for their calls.
+    pub fn call_syntax(&self) -> Result<&CallSyntax> {
+        let dialect = self.tool_use.as_ref().unwrap_or(&self.default);
+        let learn =
+            || CallSyntax::learn(dialect, &self.tokenizer).map_err(|cause| cause.to_string());
+        self.call_syntax.get_or_init(learn).as_ref().map_err(|cause| Error::Template(cause.clone()))
     }
 
     /// The tokens after which the model writes the next message of `conversation`.

@@ -15,6 +15,7 @@ use crate::metric::{self, Figure, Metric, Point};
 use crate::wording::{self, SIMULATED, one_line};
 use plot::{Curve, Kind, Plot};
 use tables::Row;
+pub use tables::table;
 
 /// More points than this would not show on a plot, and only make the page large.
 const MAX_POINTS: usize = 500;
@@ -31,6 +32,22 @@ pub struct Run {
     pub name: String,
     /// What it did.
     pub history: History,
+}
+
+impl Run {
+    /// Its main figures, for a program to read.
+    pub fn summary(&self) -> serde_json::Value {
+        let history = &self.history;
+        serde_json::json!({
+            "run": self.name,
+            "state": wording::state(history),
+            "step": history.step(),
+            "loss": history.steps.last().map(|step| step.loss),
+            "val_loss": history.evaluations.last().map(|evaluation| evaluation.loss),
+            "best_val_loss": history.best().map(|best| best.loss),
+            "best_step": history.best().map(|best| best.step),
+        })
+    }
 }
 
 /// The whole page.

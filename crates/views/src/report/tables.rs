@@ -103,3 +103,22 @@ pub fn settings(runs: &[Run]) -> Vec<Row> {
     };
     names.keys().filter_map(|name| Row::of(name, runs, |run| cell(run, name))).collect()
 }
+
+/// For a terminal: the results, and the settings in which the runs differ.
+pub fn table(runs: &[Run]) -> String {
+    let names = Row::of("", runs, |run| Some(run.name.clone()));
+    let differing = settings(runs).into_iter().filter(|row| row.differs);
+    let rows = names.into_iter().chain(results(runs)).chain(differing);
+    let rows: Vec<Vec<String>> = rows.map(|row| [vec![row.name], row.cells].concat()).collect();
+    let width = |cell: &String| ratatui::text::Span::raw(cell).width();
+    let widest = |column: usize| rows.iter().map(|row| width(&row[column])).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..=runs.len()).map(widest).collect();
+    let line = |row: &Vec<String>| {
+        let padded = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, most)| format!("{cell}{}", " ".repeat(most + 2 - width(cell))));
+        format!("{}\n", padded.collect::<String>().trim_end())
+    };
+    rows.iter().map(line).collect()
+}

@@ -88,8 +88,11 @@ pub fn aligning() -> History {
             "margin": f64::from(step) / 16.0, "accuracy": 0.5,
         })
     };
-    let eval = |step: u32, margin: f64, accuracy: f64| {
-        json!({"event": "eval", "step": step, "loss": 0.7, "tokens": 9, "margin": margin, "accuracy": accuracy})
-    };
-    history([start, eval(0, 0.0, 0.0)].into_iter().chain((1..=20).map(step)).chain([eval(20, 0.875, 0.75)]))
+    let eval = |step: u32, margin: f64, accuracy: f64| json!({"event": "eval", "step": step, "loss": 0.7, "tokens": 9, "margin": margin, "accuracy": accuracy});
+    history(
+        [start, eval(0, 0.0, 0.0)]
+            .into_iter()
+            .chain((1..=20).map(step))
+            .chain([eval(20, 0.875, 0.75)]),
+    )
 }

@@ -66,7 +66,7 @@ struct Report {
 }
 
 pub fn run(args: Args, common: &Common) -> Outcome {
-    let options = args.training.options(common);
+    let options = args.training.options(common.seed);
     let model = load_model(&args.model, common)?;
     let sizes = [("num_hidden_layers", args.layers), ("vocab_size", args.vocab)];
     let sizes: Vec<_> = sizes.into_iter().filter_map(|(key, size)| Some((key, size?))).collect();

@@ -58,8 +58,7 @@ pub fn run(args: Args, common: &Common) -> Outcome {
             .map_err(|holder| Failure::new(format!("{holder}; wait for it or stop it")))?;
     }
     // A fallback would pass the checks, and time the CPU under the engine's name.
-    let mut strict = DeviceOptions::default();
-    strict.strict = true;
+    let strict = DeviceOptions { strict: true, ..Default::default() };
     let driver = match kind {
         DeviceKind::ANE => real.clone().ok(),
         DeviceKind::CPU | DeviceKind::GPU => None,
