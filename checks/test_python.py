@@ -44,7 +44,8 @@ def test_each_form_of_data_gives_the_run_of_the_command(anetrain, tmp_path):
         "train", "--model", "tiny", "--data", "rows.json", "--out", "cli", *flags
     )
     table = datasets.Dataset.from_list(ROWS)
-    forms = [tmp_path / "rows.json", ROWS, iter(ROWS), table, pandas.DataFrame(ROWS)]
+    untidy = [row | {"note": float("nan"), "image": object()} for row in ROWS]
+    forms = [untidy, tmp_path / "rows.json", ROWS, iter(ROWS), table, pandas.DataFrame(ROWS)]
     for index, data in enumerate([*forms, datasets.DatasetDict(train=table)]):
         heard = []
         end = Model("tiny").train(
@@ -69,6 +70,14 @@ def test_each_form_of_data_gives_the_run_of_the_command(anetrain, tmp_path):
         AutoModelForCausalLM.from_pretrained(tuned.export("hf", format="hf", dtype="bf16")).dtype
         == torch.bfloat16
     )
+
+
+def test_a_dict_gives_its_splits_and_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    heard = []
+    Model("tiny").train({"train": ROWS, "dev": ROWS[:5]}, "~/run", on_event=heard.append, **SMALL)
+    assert next(it.data["held_out"] for it in heard if it.event == "start") == 5
+    assert Model("~/run") and [path.name for path in tmp_path.iterdir()] == ["home"]
 
 
 def test_a_chat_and_a_card_of_a_published_model(anetrain):
@@ -158,6 +167,7 @@ def test_the_installed_command_answers_ctrl_c_as_the_binary_does():
         (lambda it: it.train(ROWS, "run", memory_limit=1e-6), MemoryError, "memory_limit"),
         (lambda it: it.generate("a", device="ane"), package.DeviceError, "no Neural Engine"),
         (lambda it: it.generate([999]), package.DataError, "vocabulary"),
+        (lambda it: it.session(accum=4), package.OptionsError, "leave out accum"),
         (lambda it: it.session().backward([1]), package.DataError, "needs a forward"),
         (lambda it: it.session(seq=4).score([("abc", "def")]), package.DataError, "raise seq"),
         (

@@ -132,14 +132,13 @@ def fp16(bench: Bench) -> None:
     ]
     pair = min(long, key=lambda row: len(json.dumps(row["conversations"])))
     options = ["--model", STUDENT, "--data", bench.write("long.json", [pair]), "--objective", "dpo"]
-    options += ["--seq", 576, "--batch", 1, "--steps", 4, "--lr", 2e-5, *LORA]
-    runs = {device: bench.train(device, *options, device=device) for device in ["cpu", "sim"]}
-    print_header("Step", "Tokens", "Loss on cpu", "On sim", "Margin on cpu", "On sim")
-    figures = [column(runs[it], "step", key) for key in ["loss", "margin"] for it in runs]
-    for step, (tokens, *row) in enumerate(
-        zip(column(runs["cpu"], "step", "tokens"), *figures, strict=True)
-    ):
-        print_row([step + 1, tokens, *(f"{it:.4f}" for it in row)])
+    options += ["--seq", 576, "--batch", 1, "--steps", 4, *LORA]
+    print_header("Rate", "Step", "Loss on cpu", "On sim", "Margin on cpu", "On sim")
+    for rate in [2e-4, 2e-5]:
+        runs = [bench.train(f"{it}{rate}", *options, "--lr", rate, device=it) for it in ["cpu", "sim"]]
+        figures = [column(run, "step", key) for key in ["loss", "margin"] for run in runs]
+        for step, row in enumerate(zip(*figures, strict=True), 1):
+            print_row([rate, step, *(f"{it:.4f}" for it in row)])
 
 
 JOBS = {job.__name__: job for job in [align, distill, muon, fp16]}

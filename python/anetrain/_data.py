@@ -6,7 +6,9 @@ import contextlib
 import datetime
 import hashlib
 import json
+import math
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -32,6 +34,23 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is no text, number, list or dict")
 
 
+def _cell(value: Any) -> Any:
+    """A row's value as JSON can hold it. A column that is never read may hold anything."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _cell(inner) for key, inner in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_cell(inner) for inner in value]
+    try:
+        return _cell(_plain(value))
+    except TypeError:
+        # The reader refuses this wherever it needs a text.
+        return {"Python type": type(value).__name__}
+
+
 def as_json(value: Any, what: str, error: type[Error] = DataError) -> str:
     try:
         text = json.dumps(value, default=_plain, allow_nan=False, ensure_ascii=False)
@@ -40,6 +59,13 @@ def as_json(value: Any, what: str, error: type[Error] = DataError) -> str:
     except (TypeError, ValueError, RecursionError) as cause:
         raise error(f"cannot read {what}: {cause}") from None
     return text
+
+
+def path_of(path: PathLike) -> str:
+    """With `~` as the home folder, since no shell has made it so."""
+    if not is_path(path):
+        raise OptionsError(f"give a path, not a {type(path).__name__}")
+    return os.path.expanduser(path)
 
 
 def keywords(options: Mapping[str, Any]) -> str:
@@ -61,9 +87,8 @@ def _write_rows(rows: Any, path: Path) -> None:
         for number, row in enumerate(rows, 1):
             if not isinstance(row, (Mapping, str)):
                 raise DataError(f"row {number} is a {type(row).__name__}; give dicts, or texts")
-            print(
-                as_json({"text": row} if isinstance(row, str) else row, f"row {number}"), file=file
-            )
+            fields = {"text": row} if isinstance(row, str) else _cell(row)
+            print(as_json(fields, f"row {number}"), file=file)
 
 
 def _write(data: Any, folder: Path) -> Path:
@@ -71,11 +96,13 @@ def _write(data: Any, folder: Path) -> Path:
     if not isinstance(data, Mapping):
         _write_rows(data, folder / "rows.jsonl")
         return folder / "rows.jsonl"
-    if not data.keys() & {"train", "validation", "valid", "test"}:
+    if not data.keys() & {"train", "validation", "valid", "val", "dev", "test"}:
         raise DataError("a dict must hold splits, such as 'train'; give rows as a list of dicts")
     (folder / "rows").mkdir()
-    for split in data.keys() & {"train", "validation", "valid", "test"}:
-        _write_rows(data[split], folder / f"rows/{split}.jsonl")
+    for split, rows in data.items():
+        if not re.fullmatch(r"\w+", str(split)):
+            raise DataError(f"{split!r} cannot be the name of a split; use letters and digits")
+        _write_rows(rows, folder / f"rows/{split}.jsonl")
     return folder / "rows"
 
 
@@ -97,7 +124,7 @@ def as_path(data: Any, run: Path | None = None) -> Iterator[Any]:
     them. It can then be resumed from its folder alone.
     """
     if data is None or is_path(data):
-        yield data
+        yield None if data is None else path_of(data)
         return
     with contextlib.ExitStack() as cleanup:
         try:

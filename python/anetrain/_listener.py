@@ -20,6 +20,7 @@ class Listener:
         self._shows_progress, self._on_event = progress, on_event
         self._bar: Any = None
         self._figures: dict[str, str] = {}
+        self._told: set[str] = set()
         self.last = Event()
 
     def __enter__(self) -> Listener:
@@ -30,10 +31,12 @@ class Listener:
 
     def __call__(self, report: str) -> None:
         event = self.last = Event(json.loads(report))
-        if event.event == "notice":
-            message = _with_keywords(event.message)
-            _log.warning("%s", _CONTROLS.sub(lambda found: repr(found[0])[1:-1], message))
-        elif self._shows_progress:
+        for message in [event.message] if event.event == "notice" else event.get("notices", []):
+            if message not in self._told:
+                self._told.add(message)
+                shown = _CONTROLS.sub(lambda found: repr(found[0])[1:-1], _with_keywords(message))
+                _log.warning("%s", shown)
+        if self._shows_progress:
             self._draw(event)
         if self._on_event:
             self._on_event(event)

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union, overload
 
 from . import _native
-from ._data import Data, PathLike, as_json, as_path, keywords
+from ._data import Data, PathLike, as_json, as_path, keywords, path_of
 from ._listener import Listener
 from .errors import DataError, OptionsError, Stop
+from .options import EvalOptions, ExportOptions, GenerateOptions, SessionOptions, TrainOptions
 from .results import Event, Generation, Score
 from .session import Session
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-    from .options import EvalOptions, ExportOptions, GenerateOptions, SessionOptions, TrainOptions
 
 Chat = Sequence[Mapping[str, Any]]
 Prompt = Union[str, Chat]
@@ -38,7 +36,7 @@ class Model:
     def __init__(
         self, name: PathLike, *, tokenizer: PathLike | None = None, seed: int | None = None
     ):
-        self.name = os.fspath(name)
+        self.name, self._seed = path_of(name), seed or 0
         given = keywords({"tokenizer": tokenizer, "seed": seed})
         self._native = _native.Model(self.name, given, Listener())
 
@@ -66,6 +64,7 @@ class Model:
         """
         if out is None:
             raise OptionsError("give out=, the folder for the run")
+        out = path_of(out)
         with contextlib.ExitStack() as stack:
             path, held_out = (stack.enter_context(as_path(it, Path(out))) for it in (data, valid))
             listener = stack.enter_context(Listener(progress, on_event))
@@ -119,13 +118,16 @@ class Model:
         that is skipped. Both decode several at a time. The model stays loaded for the next prompt.
         """
         if data is not None:
-            if prompt is not None or on_text:
-                raise OptionsError("data= takes no prompt and no on_text")
+            if prompt is not None or on_text or chat:
+                raise OptionsError(
+                    "data= takes no prompt, chat or on_text; its rows are the prompts"
+                )
             with as_path(data) as path, Listener(progress) as listener:
                 rows = json.loads(self._native.answer(path, keywords(options), listener))
             return [row and Generation._of(row) for row in rows]
 
         prompt = "" if prompt is None else prompt
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(prompt, Mapping) or not isinstance(prompt, Sequence):
             raise DataError("give a text, a list of messages or a list of those; rows go in data=")
         is_one = isinstance(prompt, str) or any(isinstance(it, (Mapping, int)) for it in prompt)
@@ -140,6 +142,7 @@ class Model:
 
     def export(self, out: PathLike, *, format: str, **options: Unpack[ExportOptions]) -> Path:
         """Writes the model as `hf`, `peft`, `gguf`, `mlx`, `llama2c` or `coreml`."""
+        out = path_of(out)
         with as_path(options.get("data")) as path:
             self._native.export(
                 out, keywords({**options, "format": format, "data": path}), Listener()
@@ -151,8 +154,11 @@ class Model:
 
         With no `steps`, the learning rate stays at `lr`.
         """
-        native = self._native.session(keywords(options), Listener())
-        return Session(native, options.get("seed") or 0)
+        for_runs = TrainOptions.__annotations__.keys() - SessionOptions.__annotations__.keys()
+        if idle := sorted(for_runs & options.keys()):
+            raise OptionsError(f"a session reads no data and keeps no run; leave out {idle[0]}")
+        native, seed = self._native.session(keywords(options), Listener()), options.get("seed")
+        return Session(native, self._seed if seed is None else seed)
 
     def encode(self, text: str) -> list[int]:
         """The token ids of a text, with any start token."""
@@ -160,7 +166,10 @@ class Model:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of some token ids, special ones included."""
-        return self._native.decode(list(ids))
+        try:
+            return self._native.decode(list(ids))
+        except (OverflowError, TypeError):
+            raise DataError("token ids are whole numbers of at least 0") from None
 
 
 def _asked(prompt: Any, chat: bool, system: str | None) -> Any:

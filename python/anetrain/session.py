@@ -8,7 +8,7 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Union
 
-from ._data import PathLike, as_json, keywords
+from ._data import PathLike, as_json, keywords, path_of
 from ._listener import Listener
 from .errors import DataError
 from .results import Event, Generation
@@ -103,7 +103,7 @@ class Session:
 
     def save(self, out: PathLike) -> None:
         """Writes the adapter, or with no LoRA the whole model, to a folder that `Model` opens."""
-        self._native.save(out, Listener())
+        self._native.save(path_of(out), Listener())
 
     def _pack(self, examples: Iterable[Example]) -> _native.Batches:
         pairs = [
@@ -115,6 +115,8 @@ class Session:
 
 
 def _by_token(weights: Any, batches: _native.Batches) -> list[float]:
+    if not isinstance(weights, Iterable):
+        raise DataError("give a list of weights, with an entry for each example")
     lengths, weights, flat = batches.lengths(), list(weights), []
     if len(weights) != len(lengths):
         raise DataError(f"there are {len(lengths)} examples, and weights for {len(weights)}")

@@ -4,6 +4,7 @@
 
 use std::fmt::Write;
 use std::path::Path;
+use std::time::UNIX_EPOCH;
 
 use anetrain_disk::is_plain_name;
 use anetrain_events::{History, Reader};
@@ -53,12 +54,24 @@ struct Stage {
 }
 
 impl Stage {
-    /// The run that saved the model at `path`, if one did.
-    fn of(path: &Path) -> Option<Self> {
+    /// The run whose weights were at `path` at a `time`. `None` if it has trained on since then, or if another
+    /// has taken its place: its record would be about other weights.
+    fn of(path: &Path, time: f64) -> Option<Self> {
         let folder = if layout::is_saved_by_a_run(path) { path.parent()? } else { path };
         let record = Record::read(folder).ok().filter(|_| path.is_absolute())?;
-        let history = Reader::open(folder).map(Reader::into_history).unwrap_or_default();
-        Some(Self { record, history, is_best: folder != path && path.ends_with(BEST) })
+        let history = Reader::open(folder).ok()?.into_history();
+        let ended =
+            history.start.as_ref()?.time + history.end.as_ref().map_or(0.0, |end| end.seconds);
+        (ended <= time).then(|| Self {
+            record,
+            history,
+            is_best: folder != path && path.ends_with(BEST),
+        })
+    }
+
+    /// The run that this one started from.
+    fn earlier(&self) -> Option<Self> {
+        Self::of(self.record.origin.model.as_ref(), self.history.start.as_ref()?.time)
     }
 
     fn step(&self) -> Option<u64> {
@@ -126,12 +139,16 @@ impl Stage {
 
 /// The text of `README.md`. `is_adapter` says whether the folder holds an adapter alone.
 pub fn model_card(model: &Model, format: Format, is_adapter: bool) -> String {
-    let earlier = |stage: &Stage| Stage::of(stage.record.origin.model.as_ref());
-    let stages: Vec<Stage> = std::iter::successors(Stage::of(model.source.0.as_ref()), earlier)
-        .take(MOST_RUNS)
-        .collect();
-    let untrained = model.stored.reference.as_ref().unwrap_or(&model.source.0);
-    let base = stages.last().map_or(untrained, |first| &first.record.origin.model);
+    let opened = model.opened.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+    let last = Stage::of(model.source.0.as_ref(), opened);
+    let stages: Vec<Stage> = std::iter::successors(last, Stage::earlier).take(MOST_RUNS).collect();
+    let own_base = model.stored.reference.as_deref();
+    // An adapter is of use only on the very weights that it was trained on.
+    let base = match stages.last() {
+        _ if is_adapter => own_base.unwrap_or("base"),
+        Some(first) => &first.record.origin.model,
+        None => own_base.unwrap_or(&model.source.0),
+    };
     let mut card = String::new();
     let written = front_matter(&mut card, format, base, &stages)
         .and_then(|()| body(&mut card, format, is_adapter, base, &stages));
@@ -169,7 +186,7 @@ fn body(
     stages: &[Stage],
 ) -> std::fmt::Result {
     let what = if is_adapter { "A LoRA adapter" } else { "A model" };
-    let made = if stages.is_empty() { "converted" } else { "trained" };
+    let made = if stages.is_empty() { "exported" } else { "trained" };
     let (name, version) = (name_of(base), env!("CARGO_PKG_VERSION"));
     writeln!(
         card,

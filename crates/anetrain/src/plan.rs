@@ -5,9 +5,9 @@ use std::path::Path;
 use anetrain_events::Placement;
 
 use crate::options::Settings;
-use crate::run::Prepared;
+use crate::run::{Prepared, Teacher};
 use crate::session::placement_event;
-use crate::{Device, Estimate, Model, Result, TrainOptions, memory};
+use crate::{Device, Estimate, LoadOptions, Model, Result, TrainOptions, memory};
 
 /// The cost of one micro-batch of a run, from [`Model::plan`].
 #[derive(Clone, Debug)]
@@ -44,10 +44,16 @@ impl Model {
         let (model, settings) = match data {
             Some(data) => {
                 let Prepared { model, settings, .. } = Prepared::new(self, data, options, 1)?;
-                (model.stored, settings)
+                (model, settings)
             }
-            None => (self.stored.clone(), Settings::new(options, &self.stored, None, 1)?),
+            None => (self.clone(), Settings::new(options, &self.stored, None, 1)?),
         };
+        let teaches = options.teacher.as_deref().map_or(Ok(()), |name| {
+            let opening = LoadOptions { skip_weights: true, ..Default::default() };
+            Teacher::checked(name, &opening, (&model, &settings), device, options.memory_limit)
+                .map(drop)
+        });
+        let model = model.stored;
         let plan =
             device.inner.plan(&settings.trainee(&model)?.program()?, &settings.workload())?;
         let fits =
@@ -61,7 +67,7 @@ impl Model {
             sources: plan.sources,
             stages: plan.stages,
             estimate: plan.estimate,
-            warning: fits.err().map(|error| error.to_string()),
+            warning: fits.and(teaches).err().map(|error| error.to_string()),
         })
     }
 }

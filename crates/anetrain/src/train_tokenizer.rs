@@ -92,9 +92,11 @@ pub fn train_tokenizer(
     let (tokenizer, bytes_per_token) = words.train(wanted)?;
 
     check_unused()?;
-    disk::replace_folder(out, |new| {
-        tokenizer.files().try_for_each(|(name, bytes)| disk::write(&new.join(name), bytes))
-    })?;
+    // The folder may be the working one, so it is filled and not replaced. `tokenizer.json` comes last.
+    std::fs::create_dir_all(out).map_err(|cause| Error::writing(out, cause))?;
+    for (name, bytes) in tokenizer.files() {
+        disk::replace_file(&out.join(name), |output| output.put(bytes))?;
+    }
     let (vocab, mut notices) = (tokenizer.len(), dataset.warnings().to_vec());
     if vocab < wanted {
         notices

@@ -32,6 +32,8 @@ pub struct Fitted {
     longest: u64,
     untrained: usize,
     out_of_reach: usize,
+    /// Pairs whose sides differ only past the cut.
+    alike: usize,
     cut: usize,
     continued: usize,
 }
@@ -84,10 +86,24 @@ impl Fitted {
             self.out_of_reach += 1;
             return Ok(());
         }
+        if is_cut && corpus.feedback() == Feedback::Pairs {
+            let sides =
+                corpus.sequences_of(index).map(|(tokens, _)| corpus.ids(within_reach(tokens, seq)));
+            let sides: Vec<_> = sides.collect::<Result<_>>()?;
+            if sides[0] == sides[1] {
+                self.alike += 1;
+                return Ok(());
+            }
+        }
         self.cut += usize::from(is_cut);
         self.trained_tokens += trained.iter().sum::<u64>();
         self.spans.push(Span::new(corpus.example(index).start, inputs));
         Ok(())
+    }
+
+    /// The examples that were not skipped.
+    pub fn kept(&self) -> usize {
+        self.examples - self.untrained - self.out_of_reach - self.alike
     }
 
     /// A sentence for each kind of example that did not fit as it was.
@@ -96,6 +112,11 @@ impl Fitted {
         let kinds = [
             ("skipped", self.untrained, "with no answer or other token to train on".to_owned()),
             ("skipped", self.out_of_reach, format!("whose prompt fills --seq {seq}; {remedy}")),
+            (
+                "skipped",
+                self.alike,
+                format!("whose answers are the same as far as --seq {seq}; {remedy}"),
+            ),
             ("cut the end off", self.cut, format!("longer than --seq {seq}; {remedy}")),
             ("split", self.continued, format!("longer than --seq {seq} over several rows")),
         ];

@@ -150,11 +150,10 @@ impl Rows {
         whole.map(|(tokens, is_good)| (within_reach(tokens, self.seq), is_good)).collect()
     }
 
-    /// The tokens of the first window, or of the first example in the last row.
+    /// The tokens of the first window, or of the first example in the last row. Of a pair, it is the better side.
     pub(crate) fn specimen(&self) -> Range<u64> {
         let row = if self.examples().is_some() { self.len() - 1 } else { 0 };
-        let sequences = self.sequences_in(row);
-        sequences[0].0.start..sequences[self.feedback().sequences() - 1].0.end
+        self.sequences_in(row).swap_remove(0).0
     }
 
     /// The example that each sequence of a row belongs to.

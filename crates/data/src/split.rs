@@ -254,6 +254,7 @@ fn lay_out(
     }
     let path = corpus.path.display();
     warnings.extend(misfits.iter().map(|misfit| format!("{label}{path}: {misfit}")));
+    let kept = fitted.kept();
     let labelled = fitted.spans.iter().filter(|_| corpus.feedback() == Feedback::Labels);
     let labelled = labelled.map(|span| corpus.example_at(span.start)).collect();
     let row = seq.saturating_mul(corpus.feedback().sequences() as u32);
@@ -261,5 +262,5 @@ fn lay_out(
         Some(seed) => Packed::tightly(fitted.spans, row, seed),
         None => Packed::in_order(fitted.spans, row),
     };
-    rows(Contents::Examples(packed, fitted.examples), fitted.trained_tokens, labelled)
+    rows(Contents::Examples(packed, kept), fitted.trained_tokens, labelled)
 }

@@ -150,6 +150,8 @@ pub struct Scoring {
     pub done: u64,
     /// The rows that the run needs.
     pub total: u64,
+    /// In the first, what the user should know before the wait. Each comes again as a notice after the start.
+    pub notices: Vec<String>,
 }
 
 /// What shows whether an objective other than next-token loss works. Each has only its own.

@@ -53,8 +53,9 @@ impl StoredModel {
     fn write_base(&self, folder: &Path) -> Result<()> {
         std::fs::create_dir(folder).map_err(disk::Error::writing(folder))?;
         let architecture = Architecture::new(self.base_config().clone());
-        let base =
+        let mut base =
             Self { architecture, adapter: None, base_dtype: BaseDtype::Auto, ..self.clone() };
+        base.files.remove(crate::export::CARD);
         let program = base.program()?;
         base.write(folder, folder, &program, &base.weights(&program), Float::F32)
     }

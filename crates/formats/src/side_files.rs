@@ -59,6 +59,10 @@ impl SideFiles {
         self.0.insert(name.into(), bytes.into().into());
     }
 
+    pub(crate) fn remove(&mut self, name: &str) {
+        self.0.remove(name);
+    }
+
     /// Drops every file of the tokenizer and its template, ahead of another tokenizer's.
     pub fn remove_tokenizer(&mut self) {
         self.0.retain(|name, _| {

@@ -255,7 +255,7 @@ impl Model {
         let options::Train { resume, training, common, .. } = parse("session", keywords)?;
         let opened = self.unloaded();
         worker::run(listener, common.threads, OnInterrupt::Leave, move |caller| {
-            let mut options = training.options(common.seed);
+            let mut options = training.options(common.seed.or(Some(opened.options.seed)));
             options.resume = resume;
             let model = opened.seeded(common.seed)?.with_chat_template(&options.data)?;
             let (kind, device_options) = training.device(None);

@@ -25,6 +25,8 @@ pub struct Progress {
     last_line: Option<Instant>,
     /// When scoring began, and how many rows were done by then.
     scoring_since: Option<(Instant, u64)>,
+    /// The notices that were shown before it.
+    told_early: Vec<String>,
 }
 
 impl Progress {
@@ -43,13 +45,16 @@ impl Progress {
             Event::Sample(Sample { prompt, text, .. }) => {
                 self.print(&quoted(&format!("{prompt}{text}")))
             }
+            Event::Notice(notice) if self.told_early.contains(&notice.message) => {}
             Event::Notice(notice) => self.print(&format!("note: {}", notice.message)),
             Event::End(_) => self.end(),
             _ => {}
         }
     }
 
-    fn score(&mut self, Scoring { model, done, total, .. }: &Scoring) {
+    fn score(&mut self, Scoring { model, done, total, notices, .. }: &Scoring) {
+        notices.iter().for_each(|message| self.print(&format!("note: {message}")));
+        self.told_early.extend_from_slice(notices);
         let &mut (started, first) = self.scoring_since.get_or_insert((Instant::now(), *done));
         let mut line = format!("scoring the data once with the {model}: {done} of {total} rows");
         if (first + 1..*total).contains(done) {

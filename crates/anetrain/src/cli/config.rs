@@ -68,13 +68,15 @@ fn read(path: &Path, command: &Command) -> Outcome<Vec<(String, Value)>> {
         )));
     }
     let text = anetrain_disk::into_text(path, bytes)?;
-    serde_saphyr::with_deserializer_from_str(&text, |yaml| Entries(command).deserialize(yaml))
-        .map_err(|cause| {
-            Failure::Usage(format!(
-                "{} is not YAML with a `name: value` on each line: {cause}",
-                path.display()
-            ))
-        })
+    let entries =
+        serde_saphyr::with_deserializer_from_str(&text, |yaml| Entries(command).deserialize(yaml));
+    entries.map_err(|cause| {
+        let cause = cause.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        Failure::Usage(format!(
+            "{} is not YAML with a `name: value` on each line: {cause}",
+            path.display()
+        ))
+    })
 }
 
 /// Reads each value as its option's type, so that `out: 007` and `system: no` stay as they are written.

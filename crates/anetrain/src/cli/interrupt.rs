@@ -31,7 +31,7 @@ pub fn listen() -> Outcome {
                     stop.store(true, Ordering::Relaxed);
                     if *aloud {
                         output::note(
-                            "Saving after this step. Press Ctrl-C again to quit without saving.",
+                            "Stopping and saving. Press Ctrl-C again to quit without saving.",
                         );
                     }
                 }

@@ -1,6 +1,8 @@
 //! Options by name, as a config file and Python give them. Each becomes its flag, so all three are checked alike.
 
+use std::any::TypeId;
 use std::error::Error;
+use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, Command, FromArgMatches};
 use serde_json::{Map, Value};
@@ -35,12 +37,23 @@ pub fn takes_several(arg: &Arg) -> bool {
     matches!(arg.get_action(), ArgAction::Append)
 }
 
+fn is_path(arg: &Arg) -> bool {
+    arg.get_value_parser().type_id() == TypeId::of::<PathBuf>() || arg.get_id() == "chat_template"
+}
+
+/// No shell has expanded a `~` here, and a folder of that name is dangerous to remove.
+fn from_home(path: &str) -> String {
+    let inside = Path::new(path).strip_prefix("~").ok().zip(std::env::home_dir());
+    inside.map_or(path.into(), |(rest, home)| home.join(rest).display().to_string())
+}
+
 /// The words of a command line that give an option this value. A null gives none.
 pub fn words(command: &Command, key: &str, value: &Value) -> Result<Vec<String>, String> {
     let (arg, is_opposite) = find(command, key)?;
     let flag = format!("--{}", arg.get_long().unwrap_or_default());
     let word = |value: &Value| {
         let text = match value {
+            Value::String(text) if is_path(arg) => from_home(text),
             Value::String(text) => text.clone(),
             Value::Number(_) | Value::Object(_) => value.to_string(),
             _ => return Err(format!("{key} takes a number or a text, not {value}")),

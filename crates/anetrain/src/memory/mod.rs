@@ -54,9 +54,16 @@ pub(crate) fn check_teacher(
     device: &dyn Device,
     model: &StoredModel,
     workload: &Workload,
+    limit: Option<u64>,
 ) -> Result<()> {
-    let remedy = "lower --batch or --seq, or give a smaller or a quantised teacher";
-    check("scoring", needed(device, &model.program()?, workload)?, remedy)
+    let remedy =
+        "lower --batch or --seq, give a smaller or a quantised teacher, or see --memory-limit";
+    check_within(
+        limit.unwrap_or_else(available),
+        "scoring",
+        needed(device, &model.program()?, workload)?,
+        remedy,
+    )
 }
 
 /// The keys and values of one sequence in f32, which no device exceeds.
@@ -71,7 +78,10 @@ pub(crate) fn sequences_that_fit(program: &Program, tokens: usize) -> usize {
 }
 
 fn check(work: &str, needed: u64, remedy: &str) -> Result<()> {
-    let limit = available();
+    check_within(available(), work, needed, remedy)
+}
+
+fn check_within(limit: u64, work: &str, needed: u64, remedy: &str) -> Result<()> {
     if needed <= limit {
         return Ok(());
     }

@@ -4,6 +4,7 @@ mod fetch;
 mod tokenizer;
 
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anetrain_formats::{Kind, StoredModel};
 use anetrain_ir::Storage;
@@ -44,6 +45,8 @@ pub struct Model {
     pub(crate) tokenizer: Option<Tokenizer>,
     /// The names by which a resumed run opens the model and its tokenizer again.
     pub(crate) source: (String, Option<String>),
+    /// It keeps the weights that its files had then.
+    pub(crate) opened: SystemTime,
     /// Whether it comes from a run that joined prompts and completions with no template.
     tuned_joined: bool,
 }
@@ -83,7 +86,14 @@ impl Model {
         let (given, tokenizer) = (name.display().to_string(), options.tokenizer.as_deref());
         let lasting = if stored.kind == Kind::Preset { given.clone() } else { lasting_name(name) };
         let source = (lasting, tokenizer.map(lasting_name));
-        let model = Self { name: given, stored, tokenizer: None, source, tuned_joined };
+        let model = Self {
+            name: given,
+            stored,
+            tokenizer: None,
+            source,
+            opened: SystemTime::now(),
+            tuned_joined,
+        };
         if options.skip_tokenizer { Ok(model) } else { model.with_some_tokenizer(tokenizer) }
     }
 

@@ -18,3 +18,4 @@ mod training;
 
 pub(crate) use inputs::Prepared;
 pub use saved::SavedRun;
+pub(crate) use teacher::Teacher;

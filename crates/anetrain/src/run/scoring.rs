@@ -63,7 +63,7 @@ impl<'a> Scorer<'a> {
         // first step starts in, so that neither depends on where an earlier scoring stopped.
         model.forward(&self.first_batch()?)?;
         let state = model.save_state();
-        self.fill(scores, "reference", |work| {
+        self.fill(scores, "reference", &self.inputs.notices, |work| {
             let additions = preferences::score_reference(work, model)?;
             model.restore_state(&state)?;
             Ok(additions)
@@ -81,7 +81,7 @@ impl<'a> Scorer<'a> {
             return Ok(kept);
         }
         let name = self.record.origin.teacher.clone().unwrap_or_default();
-        let open = || Teacher::open(Path::new(&name), self.inputs, self.job.device);
+        let open = || Teacher::open(Path::new(&name), self.inputs, self.job);
         let teacher = opened.map_or_else(open, Ok)?;
         let (mut model, hash) = teacher.load(self.job.device)?;
         if self.record.identity.scorer.as_ref().is_some_and(|then| *then != hash) {
@@ -92,17 +92,16 @@ impl<'a> Scorer<'a> {
         }
         let is_new = kept.is_none();
         let scores = kept.map_or_else(|| self.begin(&hash), Ok)?;
-        if is_new {
-            self.tell_size(teacher.wanted.count);
-        }
+        notices.extend(self.size_notice(teacher.wanted.count).filter(|_| is_new));
+        notices.extend_from_slice(&teacher.notices);
         // As for the reference, a row's rounding must not depend on where an earlier scoring stopped.
         model.score(&self.first_batch()?)?;
         let state = model.save_state();
-        let scored = self.fill(scores, "teacher", |work| {
+        let scored = self.fill(scores, "teacher", notices, |work| {
             model.restore_state(&state)?;
             distillation::score_teacher(work, &mut *model, teacher.wanted)
         });
-        notices.extend(teacher.notices.into_iter().chain(model.take_notices()));
+        notices.extend(model.take_notices());
         scored
     }
 
@@ -111,20 +110,18 @@ impl<'a> Scorer<'a> {
         Ok(split.train.micro_batch(0, settings.accum, 0, settings.batch)?)
     }
 
-    /// Warns of a file that could fill a disk.
-    fn tell_size(&mut self, top_k: usize) {
+    /// A warning of a file that could fill a disk.
+    fn size_notice(&self, top_k: usize) -> Option<String> {
         let Inputs { split, settings, .. } = self.inputs;
         let steps = split.train.steps_per_epoch(settings.accum * settings.batch);
         let tokens = split.train.trained_tokens() / steps * settings.steps.min(steps);
         let bytes = distillation::kept_bytes(tokens, top_k);
-        if let Some(folder) = self.folder.filter(|_| bytes >= 1 << 30) {
-            let (path, size) = (folder.join(SCORES), size(bytes));
-            let text = format!(
-                "{} will take about {size}; a lower --teacher-top-k takes less.",
-                path.display()
-            );
-            (self.observer)(&Event::Notice(anetrain_events::Notice::new(text)));
-        }
+        let path = self.folder.filter(|_| bytes >= 1 << 30)?.join(SCORES);
+        Some(format!(
+            "{} will take about {}; a lower --teacher-top-k takes less.",
+            path.display(),
+            size(bytes)
+        ))
     }
 
     /// The scores so far, if any scoring has begun.
@@ -137,7 +134,11 @@ impl<'a> Scorer<'a> {
     fn begin(&mut self, hash: &str) -> Result<Scores> {
         self.ranks.agree(&[("the weights that score the data".into(), hash.into())])?;
         self.record.identity.scorer = Some(hash.into());
-        self.folder.map(|folder| folder.write_record(self.record)).transpose()?;
+        if let Some(folder) = self.folder {
+            folder.write_record(self.record)?;
+            // So that `watch` finds a run here.
+            folder.open_events()?;
+        }
         self.open()
     }
 
@@ -188,6 +189,7 @@ impl<'a> Scorer<'a> {
         &mut self,
         mut scores: Scores,
         model: &str,
+        notices: &[String],
         mut score: impl FnMut(&Work) -> Result<Additions>,
     ) -> Scored {
         let (mut progress, pieces) = (Scoring::default(), 0..self.pieces());
@@ -201,7 +203,9 @@ impl<'a> Scorer<'a> {
                 continue;
             }
             if !std::mem::replace(&mut has_told, true) {
-                self.tell(&progress);
+                let mut first = progress.clone();
+                first.notices = notices.into();
+                self.tell(&first);
             }
             let mut votes = [f64::from(self.job.options.stop.load(Ordering::Relaxed))];
             self.ranks.sum(&mut votes)?;

@@ -163,7 +163,7 @@ fn named_teacher(job: &Job, inputs: &Inputs, earlier: Option<&Earlier>) -> Resul
         return Err(Error::options(rule));
     }
     let name = job.options.teacher.as_deref().filter(|_| job.origin().teacher != recorded);
-    name.map(|name| Teacher::open(name, inputs, job.device)).transpose()
+    name.map(|name| Teacher::open(name, inputs, job)).transpose()
 }
 
 /// The int8 scales that a run with `--qat` starts from: saved ones, or else calibrated ones.

@@ -6,6 +6,8 @@ use anetrain_formats::StoredModel;
 use anetrain_ir::{Executable, TopK, Workload};
 
 use super::inputs::Inputs;
+use super::job::Job;
+use crate::options::Settings;
 use crate::store::record::HashedWeights;
 use crate::{Device, Error, LoadOptions, Model, Result, memory};
 
@@ -19,15 +21,31 @@ pub(crate) struct Teacher {
 
 impl Teacher {
     /// Checks that it reads the student's tokens and fits in memory. No weight is read.
-    pub fn open(name: &Path, inputs: &Inputs, device: &Device) -> Result<Self> {
-        let Inputs { settings, model: student, .. } = inputs;
+    pub fn open(name: &Path, inputs: &Inputs, job: &Job) -> Result<Self> {
+        let options = LoadOptions { seed: inputs.settings.seed, ..Default::default() };
+        Self::checked(
+            name,
+            &options,
+            (&inputs.model, &inputs.settings),
+            job.device,
+            job.options.memory_limit,
+        )
+    }
+
+    /// The same for a student with its settings, under any memory `limit`.
+    pub fn checked(
+        name: &Path,
+        options: &LoadOptions,
+        (student, settings): (&Model, &Settings),
+        device: &Device,
+        limit: Option<u64>,
+    ) -> Result<Self> {
         let open = || {
-            let options = LoadOptions { seed: settings.seed, ..Default::default() };
-            let teacher = Model::load_with(name, &options)?;
+            let teacher = Model::load_with(name, options)?;
             check_vocabulary(&teacher, student)?;
             let model = teacher.for_inference(device)?.for_length(settings.seq);
             let workload = Workload { optimizer: None, recompute: false, ..settings.workload() };
-            memory::check_teacher(&*device.inner, &model, &workload)?;
+            memory::check_teacher(&*device.inner, &model, &workload, limit)?;
             let among = model.config().vocabulary.min(student.stored.config().vocabulary);
             let count = settings.teacher_top_k.expect("a run's settings have their defaults");
             if count > among {

@@ -78,6 +78,14 @@ impl Choice {
         ControlFlow::Continue(())
     }
 
+    /// A stop string interrupts the batch's work on a choice, and is an end like a stop token.
+    pub fn with_its_finish(&self, generation: Generation) -> Generation {
+        Generation {
+            finish: if self.has_met_stop { Finish::StopToken } else { generation.finish },
+            ..generation
+        }
+    }
+
     pub fn end(mut self, generation: Result<Generation>) {
         let ending = generation.map(|generation| {
             let found = self
@@ -88,7 +96,7 @@ impl Choice {
             let (text_bytes, mut calls) = found.unwrap_or((self.held.len(), Vec::new()));
             self.release(text_bytes);
             calls.truncate(self.rules.most_calls);
-            let reason = match self.has_met_stop || generation.finish == Finish::StopToken {
+            let reason = match generation.finish == Finish::StopToken {
                 false => "length",
                 true if calls.is_empty() => "stop",
                 true => "tool_calls",

@@ -38,6 +38,7 @@ pub fn run(
         }
         ended.extend(batcher.step(Choice::push));
         for (choice, generation) in ended {
+            let generation = generation.map(|it| choice.with_its_finish(it));
             on_answer(&generation);
             choice.end(generation);
         }

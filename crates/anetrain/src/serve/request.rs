@@ -126,8 +126,8 @@ impl Service {
         options.top_k =
             fields.take::<i64>("top_k", "a whole number")?.map_or(0, |k| k.max(0) as usize);
         options.seed = fields
-            .take::<i64>("seed", "a whole number")?
-            .map_or_else(rand::random, i64::cast_unsigned);
+            .take::<i128>("seed", "a whole number")?
+            .map_or_else(rand::random, |seed| seed as u64);
         let most = fields.count("max_completion_tokens")?.or(fields.count("max_tokens")?);
         options.max_tokens =
             most.unwrap_or(if endpoint == Endpoint::Chat { usize::MAX } else { COMPLETION_TOKENS });

@@ -60,3 +60,14 @@ fn a_fault_is_told_with_the_file_and_the_key() {
     }
     project.says("train --config missing.yaml", 1, &["missing.yaml"]);
 }
+
+#[test]
+fn a_tilde_is_the_home_folder() {
+    let project = Project::new();
+    project.write("run.yaml", CONFIG.replace("007", "~/run"));
+    crate::project::finish(
+        project.command("train --config run.yaml").env("HOME", project.path("home")),
+        0,
+    );
+    assert!(project.path("home/run/adapter").exists() && !project.path("~").exists());
+}

@@ -145,7 +145,7 @@ fn an_unknown_name_is_answered_with_the_known_ones() {
     ];
     let expected = [
         r#"unknown type "x"; use int8"#,
-        r#"unknown optimizer "x"; use adamw or sgd"#,
+        r#"unknown optimizer "x"; use adamw, sgd or muon"#,
         r#"unknown form "x"; use auto, plain or packed"#,
     ];
     assert_eq!(errors, expected);

@@ -145,7 +145,17 @@ fn data_and_options_of_another_objective_are_refused_by_name() {
         "num_hidden_layers": 1, "num_attention_heads": 2,
     });
     project.write("wider.json", wider.to_string());
+    let mut wide: Value = serde_json::from_slice(&project.read("config.json")).unwrap();
+    wide["intermediate_size"] = 200_000.into();
+    project.write("wide.json", wide.to_string());
+    let too_large = "--data sums.jsonl --objective distill --teacher wide.json --memory-limit 0.1";
+    project.says(
+        &format!("plan --model base --device cpu {too_large}"),
+        0,
+        &["--teacher: scoring needs"],
+    );
     for (options, cause) in [
+        (too_large, "--teacher: scoring needs"),
         ("--data pairs.jsonl", "--objective dpo"),
         ("--data labels.jsonl", "--objective kto"),
         ("--data labels.jsonl --objective dpo", "--objective kto"),

@@ -77,3 +77,18 @@ fn report_prints_the_results_and_the_settings_that_differ() {
     );
     assert_eq!(finish(&mut project.command("report at0.01"), 0).0, "report.html\n");
 }
+
+#[test]
+fn a_run_that_has_trained_on_since_is_no_stage_and_an_adapter_names_its_own_base() {
+    let project = Project::new();
+    project.json(&format!("{TRAIN} --steps 1 --out first"));
+    project.json("train --model first --data text.txt --seq 16 --steps 2 --out second");
+    project.json("train --out first --resume --steps 3 --accept-changes");
+    let whole = card(&project, "--model second --format hf");
+    assert!(whole.contains("the local `first`") && !whole.contains("step 3"), "{whole}");
+    project
+        .json("train --model second --data text.txt --seq 16 --steps 1 --lora-rank 2 --out third");
+    assert!(
+        card(&project, "--model third --format peft").contains("adapter from the local `base`")
+    );
+}

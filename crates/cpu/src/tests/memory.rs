@@ -98,7 +98,9 @@ fn token_rows_add_only_their_own_panel_to_the_gradients() {
         let [without, with] =
             programs.each_ref().map(|it| bytes(layout, it, &training(8, 128), "gradients"));
         let panel = 4 * (layout.lanes * DEEP.width) as u64;
-        assert!((panel..2 * panel).contains(&(with - without)), "in {layout:?}");
+        // They have a buffer of their own, which is spaced from the others.
+        let spacing = 4 * OptimizerState::floats(Optimizer::Sgd, 0)[0] as u64;
+        assert!((panel..2 * panel).contains(&(with - without - spacing)), "in {layout:?}");
     }
 }
 

@@ -39,13 +39,15 @@ pub struct Remaining {
     fields: Fields,
     /// Every field that the row came with, and whether it can be read as text.
     names: Vec<(String, bool)>,
+    /// Whether it should judge an answer. Its label is then no answer, and it is no plain text.
+    is_judged: bool,
 }
 
 impl Remaining {
-    pub fn new(fields: Fields) -> Self {
+    pub fn new(fields: Fields, is_judged: bool) -> Self {
         let is_text = |value: &Value| !value.is_object() && !value.is_array();
         let names = fields.iter().map(|(name, value)| (name.clone(), is_text(value))).collect();
-        Self { fields, names }
+        Self { fields, names, is_judged }
     }
 
     /// The field of this name, or else one that a spreadsheet's user capitalised.
@@ -91,6 +93,11 @@ impl Remaining {
         self.names.len()
     }
 
+    /// Whether a field that is left holds words.
+    pub fn has_words(&self) -> bool {
+        self.fields.values().any(Value::is_string)
+    }
+
     /// Lists the fields, and gives the commands that would read them.
     pub fn advice(&self) -> String {
         let short = |name: &String| format!("{:?}", &name[..name.floor_char_boundary(60)]);
@@ -110,7 +117,7 @@ impl Remaining {
                  --prompt-field {question} --completion-field {answer}"
             );
         }
-        if let Some(text) = question.map(quote) {
+        if let Some(text) = question.map(quote).filter(|_| !self.is_judged) {
             commands +=
                 &format!("\nFor plain text, name it:\n  {SAME_COMMAND} --text-field {text}");
         }
@@ -136,7 +143,10 @@ impl Remaining {
             usual.iter().position(|usual| *usual == name).unwrap_or(unusual)
         };
         let names = texts.map(|(name, _)| name.as_str());
-        names.filter(|name| !is_id(&name.to_lowercase())).min_by_key(rank)
+        let is_label = |name: &str| self.is_judged && super::LABELS.contains(&name);
+        names
+            .filter(|name| !is_id(&name.to_lowercase()) && !is_label(&name.to_lowercase()))
+            .min_by_key(rank)
     }
 }
 

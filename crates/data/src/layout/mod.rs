@@ -101,7 +101,7 @@ impl Interpreter<'_> {
 
     /// The example in a row, or what is wrong with it.
     pub fn read(&self, fields: Fields, container: Container) -> Result<ParsedRow, String> {
-        let mut row = Remaining::new(fields);
+        let mut row = Remaining::new(fields, self.options.feedback != Feedback::None);
         let layout = match self.layout(&row) {
             // A spreadsheet's other columns are more likely answers than metadata.
             Some(Layout::Text) if container == Container::Table && row.len() > 1 => None,

@@ -31,6 +31,9 @@ impl Interpreter<'_> {
             (Feedback::Pairs, Layout::Preferences, _) => self.preference_pair(row),
             (_, Layout::Preferences, _) => Err(found_pair(wanted)),
             (Feedback::Labels, _, Some(name)) if !is_text => self.labelled(layout, name, row),
+            (Feedback::Labels, _, Some(_)) => {
+                Err(format!("the layout is unknown: {}", row.advice()))
+            }
             (_, _, Some(name)) if !is_text && row.get(name).and_then(flag_of).is_some() => {
                 Err(Feedback::Labels
                     .mismatch(&format!("{name:?} marks this answer as good or bad"), wanted))
@@ -94,9 +97,12 @@ impl Interpreter<'_> {
         answers: [Value; 2],
     ) -> Result<(Prompt, [Value; 2]), String> {
         let named = self.options.data.prompt_field.as_deref();
-        if named.is_none() && row.has("instruction") && answers[0].is_string() && !row.has("prompt")
+        if named.is_none()
+            && row.has("instruction")
+            && !row.has("prompt")
+            && let [Some(chosen), Some(rejected)] = answers.each_ref().map(as_one_text)
         {
-            return Ok((Prompt::Alpaca, answers));
+            return Ok((Prompt::Alpaca, [chosen, rejected]));
         }
         // Beside a prompt, `messages` repeats the better side.
         let usual = PROMPTS.into_iter().filter(|&name| name != "messages" || !row.has("prompt"));
@@ -115,8 +121,11 @@ impl Interpreter<'_> {
                 Some(Value::Array(prompt)) => chosen.starts_with(prompt),
                 _ => chosen.first().is_some_and(|first| !is_an_answer(first)),
             };
-            if repeats_prompt && shared == 0 {
-                return Err("\"chosen\" and \"rejected\" start with different messages; a pair has one prompt".into());
+            let goes_on_asking =
+                |side: &Vec<Value>| side.get(shared).is_some_and(|next| !is_an_answer(next));
+            if repeats_prompt && (shared == 0 || goes_on_asking(chosen) || goes_on_asking(rejected))
+            {
+                return Err("\"chosen\" and \"rejected\" differ before their answers; a pair has one prompt".into());
             }
             if repeats_prompt {
                 let prompt = Prompt::Field(SIDES[0].into(), chosen[..shared].into());
@@ -128,10 +137,11 @@ impl Interpreter<'_> {
         }
         let texts = answers[0].as_str().zip(answers[1].as_str());
         match texts.map(|(chosen, rejected)| (shared_words(chosen, rejected), chosen, rejected)) {
-            Some((end @ 1.., chosen, rejected)) => {
+            // Two answers may start alike by chance. If another field could be their question, only a whole line counts.
+            Some((end @ 1.., chosen, rejected)) if !row.has_words() || chosen[..end].contains('\n') => {
                 Ok((Prompt::SharedText(chosen[..end].into()), [chosen, rejected].map(|it| it[end..].into())))
             }
-            _ => Err("this pair has no \"prompt\", and \"chosen\" and \"rejected\" do not start alike; name the \
+            _ => Err("this pair has no \"prompt\", and \"chosen\" and \"rejected\" do not start with one; name the \
                       field of the prompts with --prompt-field".into()),
         }
     }
@@ -163,10 +173,27 @@ fn is_an_answer(message: &Value) -> bool {
         .is_ok_and(|it| it[0].role() == "assistant")
 }
 
-/// The bytes that two texts start with. A space at the end of those belongs to the word after it.
+/// An answer that is a text, or one message of the assistant's with only a text.
+fn as_one_text(answer: &Value) -> Option<Value> {
+    if answer.is_string() {
+        return Some(answer.clone());
+    }
+    match &super::messages::messages("", answer.clone()).ok()?[..] {
+        [only] if only.role() == "assistant" && only.fields.len() == 2 => {
+            only.fields.get("content").cloned()
+        }
+        _ => None,
+    }
+}
+
+/// The bytes of the whole words that two texts start with. A space at the end of those belongs to the word after it.
 fn shared_words(a: &str, b: &str) -> usize {
     let alike = a.chars().zip(b.chars()).take_while(|(a, b)| a == b);
-    let shared = &a[..alike.map(|(a, _)| a.len_utf8()).sum()];
+    let mut shared = &a[..alike.map(|(a, _)| a.len_utf8()).sum()];
+    // Scripts with no spaces have no other place to cut.
+    if [a, b].iter().any(|text| text[shared.len()..].starts_with(char::is_alphanumeric)) {
+        shared = shared.trim_end_matches(|c: char| c.is_ascii_alphanumeric());
+    }
     shared.strip_suffix(' ').unwrap_or(shared).len()
 }
 

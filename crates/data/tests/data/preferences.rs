@@ -26,6 +26,7 @@ fn every_layout_of_one_pair_gives_the_same_tokens() {
         json!({ "prompt": "Q", "chosen": [asked, good], "rejected": [asked, bad], "messages": [asked, good] }),
         json!({ "conversations": [from("human", "Q")], "chosen": from("gpt", "A"), "rejected": from("gpt", "B") }),
         json!({ "instruction": "Q", "input": "", "chosen": "A", "rejected": "B" }),
+        json!({ "instruction": "Q", "input": "", "chosen": good, "rejected": [bad] }),
         json!({ "system": "", "question": "Q", "chosen": "A", "rejected": "B" }),
     ] {
         let data = read_as(Feedback::Pairs, std::slice::from_ref(&row)).unwrap();
@@ -58,6 +59,27 @@ fn rows_that_cannot_be_ranked_are_skipped_or_refused_by_cause() {
     assert_fails(read_as(Feedback::Pairs, &[same]), &["the same answer twice"]);
     let apart = json!({ "chosen": "Yes", "rejected": "No" });
     assert_fails(read_as(Feedback::Pairs, &[apart]), &["row 1", "--prompt-field"]);
+    for (chosen, rejected) in [("It is blue", "I think red"), ("It is blue", "It is red")] {
+        let unnamed = json!({ "context": "Sky?", "chosen": chosen, "rejected": rejected });
+        assert_fails(read_as(Feedback::Pairs, &[unnamed]), &["--prompt-field"]);
+    }
+    let side = |question| [turn("system", "S"), turn("user", question), turn("assistant", "A")];
+    let unlike = json!({ "chosen": side("cat?"), "rejected": side("dog?") });
+    assert_fails(read_as(Feedback::Pairs, &[unlike]), &["a pair has one prompt"]);
+    let unnamed = json!({ "text": "Q", "reply": "A", "label": true });
+    assert_fails(
+        read_as(Feedback::Labels, &[unnamed]),
+        &["--prompt-field text --completion-field reply"],
+    );
     let graded = json!({ "prompt": "Q", "completion": "A", "label": 3 });
     assert_fails(read_as(Feedback::Labels, &[graded]), &["\"label\" is 3"]);
+}
+
+#[test]
+fn a_pair_whose_sides_differ_only_past_the_cut_does_not_train() {
+    let pair = |start: &str| json!({ "prompt": "Q", "chosen": format!("{start}A"), "rejected": format!("{start}B") });
+    let data = read_as(Feedback::Pairs, &[pair(""), pair(&"x".repeat(20))]).unwrap();
+    let split = data.split(&in_order(16)).unwrap();
+    assert_eq!(split.train.examples(), Some(1));
+    assert!(split.warnings.concat().contains("skipped 1 of 2 examples whose answers are the same"));
 }

@@ -186,8 +186,8 @@ impl CallSyntax {
             skip(after_name, &self.after_name).filter(|it| !word(it.trim_start()).0.is_empty())
         else {
             // A call with no arguments, unless it was cut off.
-            return (!self.after_name.starts_with(after_name) || self.after_name == after_name)
-                .then_some((arguments, after_name));
+            let is_cut = skip(&self.after_name, after_name).is_some();
+            return (!is_cut).then_some((arguments, after_name));
         };
         loop {
             let (key, after_key) = word(rest.trim_start());

@@ -89,5 +89,8 @@ fn any_run_can_be_drawn_at_any_size() {
 #[test]
 fn a_run_on_preferences_shows_its_margin_and_accuracy() {
     let text = picture(&runs::aligning()).to_text(100, 34);
-    assert!(text.contains("1.250") && text.contains("75%"), "{text}");
+    assert!(
+        ["0.875", "75%", "╭ Margin", "╭ Ranked rightly"].iter().all(|part| text.contains(part)),
+        "{text}"
+    );
 }
