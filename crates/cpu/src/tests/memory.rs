@@ -2,10 +2,11 @@
 //! width of a vector, and each test plans for every layout whatever this processor has.
 
 use anetrain_conformance::{ADAMW, Llama, with_token_rows};
-use anetrain_ir::{Affine, Float, Param, Program, Storage, Type, Workload};
+use anetrain_ir::{Affine, Float, Optimizer, Param, Program, Storage, Type, Workload};
 
 use crate::device::plan;
 use anetrain_kernels::Layout;
+use anetrain_kernels::optimizer::OptimizerState;
 use anetrain_kernels::simd::Isa;
 
 /// Those of plain Rust, of AVX2 and NEON, of AVX-512, and of a Mac.

@@ -2,8 +2,9 @@
 //!
 //! A vector gets the same bits whichever others go with it, except from a BLAS.
 
+mod codes;
 mod digits;
-mod several;
+mod floats;
 
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -12,16 +13,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use anetrain_ir::{Affine, Float, Storage};
 
 use crate::memory::{BLOCK, scratch_blocks};
-use crate::packed::load_pair;
 use crate::pool::Pool;
 use crate::product::{Product, multiply, ranges};
-use crate::simd::{LINE, MAX_LANES, Simd, prefetch, vectorized};
+use crate::simd::{LINE, MAX_LANES, Simd, prefetch};
 use crate::weight::Operand;
 use crate::{Packed, Panels, Weight};
 use digits::Digits;
-use several::Halves;
+use floats::Halves;
 
-/// The panels read side by side. Several streams keep more requests to memory in flight.
+/// The most panels read side by side. Several streams keep more requests to memory in flight.
 const STREAMS: usize = 8;
 
 /// How far ahead to fetch, in floats of all the streams together.
@@ -158,9 +158,7 @@ pub unsafe fn parallel<S: Simd>(pool: &Pool, products: &[(Weight, Target)], x: V
             let rows = panels.start * S::LANES..w.shape()[0].min(panels.end * S::LANES);
             let target = target.rows::<S>(rows.clone());
             match w.part::<S>(rows, 0..x.length) {
-                Weight::Floats(w) if S::COLUMN_MAJOR => by_blas::<S>(w, *x, target),
-                Weight::Floats(w) if x.count > 1 => several::multiply::<S>(w, *x, target),
-                Weight::Floats(w) => of_floats::<S>(w, x.get(0), target),
+                Weight::Floats(w) => of_floats::<S>(w, *x, target),
                 Weight::Packed(w) => {
                     let digits = w.storage.affine().and_then(|affine| {
                         let kept = last.filter(|&(of, _)| of == affine);
@@ -181,27 +179,13 @@ pub unsafe fn parallel<S: Simd>(pool: &Pool, products: &[(Weight, Target)], x: V
 }
 
 unsafe fn of_packed<S: Simd>(w: Packed, x: Vectors, digits: Option<Digits>, target: Target) {
-    match (w.storage, digits, x.count) {
-        (Storage::Float(Float::Bf16), _, 1) => of_halves::<S, true>(w, x.get(0), target),
-        (Storage::Float(Float::Bf16), ..) => several::multiply::<S>(Halves::<true>(w), x, target),
-        (Storage::Float(_), _, 1) => of_halves::<S, false>(w, x.get(0), target),
-        (Storage::Float(_), ..) => several::multiply::<S>(Halves::<false>(w), x, target),
-        (Storage::Affine(affine), Some(digits), count) => {
-            // The first vector brings these rows into the cache for the others.
-            let at_once = if count == 1 { w.rows } else { STREAMS * S::LANES };
-            for rows in ranges(w.rows, at_once) {
-                let (w, target) = (w.block(rows.clone(), 0..w.columns), target.rows::<S>(rows));
-                for index in 0..count {
-                    let (x, target) = (digits.of_vector(index), target.of_vector(index));
-                    // A stream has a sum for every digit, and only AVX-512 has the registers for four.
-                    match S::LANES {
-                        16 => of_codes::<S, 4>(w, affine, x, target),
-                        _ => of_codes::<S, 2>(w, affine, x, target),
-                    }
-                }
-            }
+    match (w.storage, digits) {
+        (Storage::Float(Float::Bf16), _) => floats::multiply::<S>(Halves::<true>(w), x, target),
+        (Storage::Float(_), _) => floats::multiply::<S>(Halves::<false>(w), x, target),
+        (Storage::Affine(affine), Some(digits)) => {
+            codes::multiply::<S>(w, affine, digits, x.count, target)
         }
-        (Storage::Affine(_), None, _) => return of_widened::<S>(Weight::Packed(w), x, target),
+        (Storage::Affine(_), None) => return of_widened::<S>(Weight::Packed(w), x, target),
     }
     for index in 0..x.count {
         for (row, values) in w.token_rows::<S>() {
@@ -209,25 +193,6 @@ unsafe fn of_packed<S: Simd>(w: Packed, x: Vectors, digits: Option<Digits>, targ
             *target.of_vector(index).out.element::<S>(row, 0) = target.factor * sum;
         }
     }
-}
-
-/// Calls `$sums` with a few panels at a time, and writes the sum that it gives for each. Each stream
-/// runs through neighbouring panels, which follow one another in memory.
-macro_rules! in_streams {
-    ($streams:expr, $target:ident, |$panels:ident| $sums:expr) => {
-        vectorized!(S, {
-            let count = $target.out.panels::<S>();
-            let apart = count.div_ceil($streams);
-            for first in 0..apart {
-                let $panels: [usize; $streams] =
-                    std::array::from_fn(|stream| (count - 1).min(first + stream * apart));
-                let sums: [S; $streams] = $sums;
-                for (panel, sum) in (first..count).step_by(apart).zip(sums) {
-                    $target.write(panel, sum);
-                }
-            }
-        })
-    };
 }
 
 /// Fetches ahead of a stream, once for each cache line.
@@ -238,8 +203,11 @@ fn fetch_ahead<S: Simd, const STREAMS: usize>(vector: *const f32, index: usize) 
     }
 }
 
-/// For a column-major weight. The vectors are the columns of a matrix that lies in the same way.
-unsafe fn by_blas<S: Simd>(w: Panels, x: Vectors, target: Target) {
+unsafe fn of_floats<S: Simd>(w: Panels, x: Vectors, target: Target) {
+    if !S::COLUMN_MAJOR {
+        return floats::multiply::<S>(w, x, target);
+    }
+    // For a BLAS, the vectors are the columns of a matrix that lies as the weight does.
     let Vectors { first, length, count } = x;
     let all = |first: Panels| Panels { columns: count, stride: target.stride, ..first };
     let x = Panels {
@@ -252,101 +220,6 @@ unsafe fn by_blas<S: Simd>(w: Panels, x: Vectors, target: Target) {
     multiply::<S>(&Product { factor, addend, ..Product::new(w, x, all(target.out)) });
 }
 
-unsafe fn of_floats<S: Simd>(w: Panels, x: &[f32], target: Target) {
-    if S::COLUMN_MAJOR {
-        return by_blas::<S>(w, Vectors::new(x.as_ptr(), x.len(), 1), target);
-    }
-    in_streams!(STREAMS, target, |panels| {
-        let mut sums = [S::zero(); STREAMS];
-        for (column, &x) in x.iter().enumerate() {
-            for (sum, panel) in sums.iter_mut().zip(panels) {
-                fetch_ahead::<S, STREAMS>(w.vector::<S>(panel, column), column);
-                *sum = w.load::<S>(panel, column).mul_add(S::splat(x), *sum);
-            }
-        }
-        sums
-    });
-}
-
-unsafe fn of_halves<S: Simd, const IS_BF16: bool>(w: Packed, x: &[f32], target: Target) {
-    let float = if IS_BF16 { Float::Bf16 } else { Float::F16 };
-    in_streams!(STREAMS, target, |panels| {
-        let mut sums = [S::zero(); STREAMS];
-        for (word, x) in x.as_chunks::<2>().0.iter().enumerate() {
-            for (sum, panel) in sums.iter_mut().zip(panels) {
-                fetch_ahead::<S, STREAMS>(w.vector::<S>(panel, word), word);
-                let [even, odd] = load_pair::<S>(float, w.vector::<S>(panel, word));
-                *sum = odd.mul_add(S::splat(x[1]), even.mul_add(S::splat(x[0]), *sum));
-            }
-        }
-        sums
-    });
-}
-
-/// For codes of 4 or 8 bits, which are multiplied as integers and never widened.
-unsafe fn of_codes<S: Simd, const STREAMS: usize>(
-    w: Packed,
-    affine: Affine,
-    x: Digits,
-    target: Target,
-) {
-    match (S::has_vnni(), affine.bits) {
-        (true, 8) => of_bytes::<S, STREAMS, true, false>(w, affine, x, target),
-        (true, _) => of_bytes::<S, STREAMS, true, true>(w, affine, x, target),
-        (false, _) => of_bytes::<S, STREAMS, false, true>(w, affine, x, target),
-    }
-}
-
-unsafe fn of_bytes<S: Simd, const STREAMS: usize, const VNNI: bool, const IN_NIBBLES: bool>(
-    w: Packed,
-    affine: Affine,
-    x: Digits,
-    target: Target,
-) {
-    let (header, group_words) = (affine.header_words(), affine.group_words());
-    in_streams!(STREAMS, target, |panels| {
-        let (mut totals, nibbles) = ([S::zero(); STREAMS], S::bits(0x0f0f_0f0f));
-        for index in 0..w.columns / affine.group {
-            let (group, first) = (x.group::<S>(index), index * group_words);
-            let mut sums = [[S::zero(); 3]; STREAMS];
-            for word in 0..group_words - header {
-                for (sums, panel) in sums.iter_mut().zip(panels) {
-                    let codes = w.vector::<S>(panel, first + header + word);
-                    fetch_ahead::<S, STREAMS>(codes, word);
-                    let codes = S::load(codes);
-                    for (digit, sum) in sums.iter_mut().enumerate() {
-                        if IN_NIBBLES {
-                            *sum = sum.add_byte_products::<VNNI>(
-                                codes.and(nibbles),
-                                group.bytes(word, digit, 0),
-                            );
-                            *sum = sum.add_byte_products::<VNNI>(
-                                codes.shift_right(4).and(nibbles),
-                                group.bytes(word, digit, 1),
-                            );
-                        } else {
-                            *sum =
-                                sum.add_byte_products::<VNNI>(codes, group.bytes(word, digit, 0));
-                        }
-                    }
-                }
-            }
-            for ((total, [low, middle, high]), panel) in totals.iter_mut().zip(sums).zip(panels) {
-                fetch_ahead::<S, STREAMS>(w.vector::<S>(panel, first), 0);
-                let [scale, bias] = load_pair::<S>(affine.float, w.vector::<S>(panel, first));
-                let base = S::splat(256.0);
-                let steps = high
-                    .to_floats()
-                    .mul_add(base, middle.to_floats())
-                    .mul_add(base, low.to_floats());
-                let in_steps = scale.mul_add(steps, bias * group.sum());
-                *total = in_steps.mul_add(group.step(), *total);
-            }
-        }
-        totals
-    });
-}
-
 /// For codes of any other width, which are widened a cache's worth at a time.
 unsafe fn of_widened<S: Simd>(w: Weight, x: Vectors, target: Target) {
     for rows in ranges(target.out.rows, STREAMS * S::LANES) {
@@ -355,7 +228,8 @@ unsafe fn of_widened<S: Simd>(w: Weight, x: Vectors, target: Target) {
             let block =
                 w.part::<S>(rows.clone(), columns.clone()).widened::<S>(scratch_blocks()[0]);
             for index in 0..x.count {
-                of_floats::<S>(block, &x.get(index)[columns.clone()], target.of_vector(index));
+                let x = Vectors::new(x.get(index)[columns.clone()].as_ptr(), columns.len(), 1);
+                of_floats::<S>(block, x, target.of_vector(index));
             }
             target.addend = Some(target.out);
         }

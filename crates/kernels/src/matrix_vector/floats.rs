@@ -1,8 +1,8 @@
-//! A weight of floats times several vectors. Each element is summed in the order that one vector's is.
+//! A weight of floats times one vector or several. Each element is summed in the same order either way.
 
 use anetrain_ir::Float;
 
-use super::{Target, Vectors, fetch_ahead};
+use super::{STREAMS, Target, Vectors, fetch_ahead};
 use crate::packed::load_pair;
 use crate::simd::{Simd, vectorized};
 use crate::{Packed, Panels, TILE_PANELS};
@@ -49,8 +49,46 @@ impl<const IS_BF16: bool> Words for Halves<IS_BF16> {
     }
 }
 
-/// A few panels meet all vectors while they are cached.
 pub(super) unsafe fn multiply<S: Simd>(w: impl Words, x: Vectors, target: Target) {
+    if x.count == 1 { of_one::<S>(w, x.get(0), target) } else { of_several::<S>(w, x, target) }
+}
+
+/// Narrow vectors need more sums in flight to hide their latency. Wide ones are faster from memory with fewer.
+unsafe fn of_one<S: Simd>(w: impl Words, x: &[f32], target: Target) {
+    if S::LANES == 16 {
+        in_streams::<S, _, { STREAMS / 2 }>(w, x, target)
+    } else {
+        in_streams::<S, _, STREAMS>(w, x, target)
+    }
+}
+
+/// Each stream runs through neighbouring panels, which follow one another in memory.
+unsafe fn in_streams<S: Simd, W: Words, const STREAMS: usize>(w: W, x: &[f32], target: Target) {
+    vectorized!(S, {
+        let count = target.out.panels::<S>();
+        let apart = count.div_ceil(STREAMS);
+        for first in 0..apart {
+            let panels: [usize; STREAMS] =
+                std::array::from_fn(|stream| (count - 1).min(first + stream * apart));
+            let mut sums = [S::zero(); STREAMS];
+            for (word, x) in x.chunks_exact(W::COLUMNS).enumerate() {
+                for (sum, panel) in sums.iter_mut().zip(panels) {
+                    let address = w.address::<S>(panel, word);
+                    fetch_ahead::<S, STREAMS>(address, word);
+                    for (index, &x) in x.iter().enumerate() {
+                        *sum = W::column::<S>(address, index).mul_add(S::splat(x), *sum);
+                    }
+                }
+            }
+            for (panel, sum) in (first..count).step_by(apart).zip(sums) {
+                target.write(panel, sum);
+            }
+        }
+    })
+}
+
+/// A few panels meet all vectors while they are cached.
+unsafe fn of_several<S: Simd>(w: impl Words, x: Vectors, target: Target) {
     let count = target.out.panels::<S>();
     let apart = count.div_ceil(TILE_PANELS);
     for first_panel in 0..apart {
