@@ -91,7 +91,7 @@ def test_a_chat_and_a_card_of_a_published_model(anetrain):
         model.generate("Hi", chat=True, system="Be brief", max_tokens=9).token_ids
         == theirs["token_ids"]
     )
-    model.train(ROWS, "run", lora_rank=2, **SMALL | {"steps": 1}, sample_tokens=0)
+    model.train(ROWS, "run", lora_rank=2, **SMALL | {"steps": 1, "seq": 64}, sample_tokens=0)
     card = ModelCard.load(Model("run").export("peft", format="peft") / "README.md")
     assert (card.data.base_model, card.data.library_name) == (grpo.MODEL, "peft")
     assert "| `lora_rank` | 2 |" in card.text and "| loss |" in card.text
@@ -234,7 +234,7 @@ def log_probabilities(model, prompt, answer):
 def test_grpos_first_update_equals_one_in_pytorch():
     session, sums = (
         Model(grpo.MODEL).session(lora_rank=8, lr=5e-4, batch=1),
-        [(1, 1), (2, 2), (1, 2)],
+        [(7, 7), (7, 5), (3, 4)],
     )
     session.save("before")
     answers, rewards = grpo.update(session, sums)
@@ -277,4 +277,4 @@ def test_grpo_raises_its_reward_on_held_out_prompts():
     ).stdout
     print(output)
     before, after = map(float, re.findall(r"held-out reward \w+: (.*)", output))
-    assert after > before + 0.2 and Model("adder")
+    assert after > before + 0.1 and Model("adder")

@@ -46,7 +46,9 @@ def greedy():
         )
         length = prompt["input_ids"].shape[1]
         ids = model.generate(**prompt, max_new_tokens=TOKENS, do_sample=False)[0, length:]
-        return tokenizer.decode(ids, skip_special_tokens=True), length, len(ids)
+        # A character that the limit cuts in two is left out.
+        text = tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")
+        return text, length, len(ids)
 
     return list(map(answer, QUESTIONS))
 

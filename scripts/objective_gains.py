@@ -135,7 +135,9 @@ def fp16(bench: Bench) -> None:
     options += ["--seq", 576, "--batch", 1, "--steps", 4, *LORA]
     print_header("Rate", "Step", "Loss on cpu", "On sim", "Margin on cpu", "On sim")
     for rate in [2e-4, 2e-5]:
-        runs = [bench.train(f"{it}{rate}", *options, "--lr", rate, device=it) for it in ["cpu", "sim"]]
+        runs = [
+            bench.train(f"{it}{rate}", *options, "--lr", rate, device=it) for it in ["cpu", "sim"]
+        ]
         figures = [column(run, "step", key) for key in ["loss", "margin"] for run in runs]
         for step, row in enumerate(zip(*figures, strict=True), 1):
             print_row([rate, step, *(f"{it:.4f}" for it in row)])

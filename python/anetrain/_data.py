@@ -16,7 +16,7 @@ from typing import Any, Union
 
 from .errors import DataError, Error, FileError, OptionsError
 
-PathLike = Union[str, "os.PathLike[str]"]
+PathLike = Union[str, os.PathLike[str]]
 Rows = Iterable[Union[Mapping[str, Any], str]]
 Data = Union[PathLike, Rows, Mapping[str, Rows]]
 

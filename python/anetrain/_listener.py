@@ -48,7 +48,7 @@ class Listener:
             if self._bar is None or self._bar.total != event.total or self._bar.n > event.done:
                 self._open_bar(total=event.total, desc=event.get("model"), leave=False)
             self._bar.update(event.done - self._bar.n)
-        elif event.event in ("step", "eval") and self._bar is not None:
+        elif event.event in ("step", "eval", "end") and self._bar is not None:
             prefix = "held-out " if event.event == "eval" else ""
             for name in ("loss", "margin", "accuracy", "agreement"):
                 if event.get(name) is not None:

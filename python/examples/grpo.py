@@ -1,4 +1,4 @@
-"""GRPO: teaches a model to add, from nothing but a check of its own answers.
+"""GRPO: teaches a model to give sums briefly and rightly, from a check of its own answers.
 
 For each question the model writes a group of answers. Those that beat their group become likelier,
 and the others less likely. Each group serves one update, so GRPO's ratio is always 1.
@@ -12,19 +12,20 @@ from statistics import mean, stdev
 import anetrain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTIONS_A_STEP, GROUP, MAX_TOKENS = 4, 8, 6
+QUESTIONS_A_STEP, GROUP, MAX_TOKENS = 4, 8, 12
 
 Sum = tuple[int, int]
 
 
 def chat(numbers: Sum) -> list[dict[str, str]]:
-    system = {"role": "system", "content": "Answer with one number."}
+    system = {"role": "system", "content": "Be brief."}
     return [system, {"role": "user", "content": f"What is {numbers[0]} + {numbers[1]}?"}]
 
 
-def reward(numbers: Sum, answer: str) -> float:
-    """1 if the answer starts with the sum."""
-    return float(bool(re.match(rf"\s*{sum(numbers)}\b", answer)))
+def reward(numbers: Sum, answer: anetrain.Generation) -> float:
+    """1 if the answer ends by itself, and its last number is the sum."""
+    is_right = re.findall(r"\d+", answer)[-1:] == [str(sum(numbers))]
+    return float(is_right and answer.finish == "stop_token")
 
 
 def advantages(rewards: list[float]) -> list[float]:
@@ -58,7 +59,7 @@ def greedy_reward(session: anetrain.Session, sums: list[Sum]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--out", default="adder")
     args = parser.parse_args()
