@@ -163,6 +163,17 @@ def test_a_model_of_bytes_takes_its_tokenizer_along(export):
     assert their_ids(export("tiny", "gguf", "out.gguf"), TEXT) == ids
 
 
+def test_a_tokenizer_that_we_train_gives_the_same_ids_everywhere(
+    anetrain, export, shared, tmp_path
+):
+    words = tmp_path / "words"
+    anetrain("tokenizer", "--data", shared / "data/tinyshakespeare.txt", "--out", words)
+    ids = AutoTokenizer.from_pretrained(words).encode(TEXT)
+    assert len(ids) < len(TEXT.encode()) * 2 / 3
+    assert AutoTokenizer.from_pretrained(words).decode(ids) == TEXT
+    assert their_ids(export("tiny", "gguf", "out.gguf", "--tokenizer", words), TEXT) == ids
+
+
 @pytest.fixture(scope="module")
 def tokenizers(shared, tmp_path_factory):
     """Small tokenizers that split text as Qwen's and Llama 3's do."""
