@@ -17,11 +17,13 @@ fn a_card_has_each_stage_with_its_scores_and_nothing_private() {
         .write("secret.jsonl", "{\"prompt\": \"hidden\", \"completion\": \"words\"}\n".repeat(4));
     project.json("train --model first --data secret.jsonl --system password --lora-rank 2 --steps 2 --lr 0.25 --out second");
     let held_out = field(&first, "eval", "loss");
-    for (format, library) in [("hf", "transformers"), ("peft", "peft"), ("mlx", "mlx")] {
+    for (format, library, base) in
+        [("hf", "transformers", "`tiny`"), ("peft", "peft", "`base`"), ("mlx", "mlx", "`tiny`")]
+    {
         let card = card(&project, &format!("--model second --format {format}"));
         let scores = format!("| loss | {:.4} | {:.4} |", held_out[0], held_out[1]);
         for part in
-            [&format!("library_name: {library}"), &scores, "`tiny`", "stage 2", "| `lr` | 0.25 |"]
+            [&format!("library_name: {library}"), &scores, base, "stage 2", "| `lr` | 0.25 |"]
         {
             assert!(card.contains(part), "{part}:\n{card}");
         }

@@ -299,8 +299,12 @@ fn between<'a>(text: &'a str, after: &str, before: &str) -> Option<&'a str> {
     Some(text.split_once(after)?.1.split_once(before)?.0)
 }
 
+/// It never ends inside a tag, since two tags often start alike, as `<|tool_call>` and `<|tool_response>` do.
 fn common_start<'a>(a: &'a str, b: &str) -> &'a str {
-    &a[..a.chars().zip(b.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()]
+    let shared = a.chars().zip(b.chars()).take_while(|(a, b)| a == b);
+    let shared = &a[..shared.map(|(a, _)| a.len_utf8()).sum()];
+    let open_tag = shared.rfind('<').filter(|&at| shared != a && !shared[at..].contains('>'));
+    &shared[..open_tag.unwrap_or(shared.len())]
 }
 
 fn common_end<'a>(a: &'a str, b: &str) -> &'a str {

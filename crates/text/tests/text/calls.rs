@@ -4,7 +4,7 @@ use anetrain_text::{CallSyntax, Chat, Tokenizer};
 use serde_json::{Value, json};
 
 /// Each is the Jinja for a message's calls, and what a model writes for the two of [`expected`].
-const STYLES: [(&str, &str); 5] = [
+const STYLES: [(&str, &str); 6] = [
     (
         "{% for c in calls %}<call>\n{{ c | tojson }}\n</call>{% endfor %}",
         r#"<call>{"name":"find","arguments":{"text":"a \"b\", c","limit":[1, 2],"exact":true}} </call><call> {"name": "now", "arguments": {}}</call>"#,
@@ -25,6 +25,11 @@ const STYLES: [(&str, &str); 5] = [
         "<s>[{% for c in calls %}{{ c.name }}({% for k, v in c.arguments.items() %}{{ k }}={{ v | tojson }}\
          {{ ', ' if not loop.last }}{% endfor %}){{ ', ' if not loop.last }}{% endfor %}]<e>",
         r#"<s>[find(text="a \"b\", c", limit=[1, 2], exact=True), now()]<e>"#,
+    ),
+    (
+        "{% for c in calls %}<|call>{{ c.name }}({% for k, v in c.arguments.items() %}{{ k }}:\
+         {{ '~' ~ v ~ '~' if v is string else v | tojson }}{{ ',' if not loop.last }}{% endfor %})<call|>{% endfor %}<|called>",
+        r#"<|call>find(text:~a "b", c~,limit:[1, 2],exact:true)<call|><|call>now()<call|>"#,
     ),
 ];
 
