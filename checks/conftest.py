@@ -1,6 +1,7 @@
 """Checks of the built binary against independent programs. `ANETRAIN` names the binary."""
 
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -56,3 +57,9 @@ def shared():
     folder = Path(os.environ.get("ANETRAIN_SHARED", ROOT.parent / "shared")).resolve()
     assert (folder / "data").is_dir(), f"{folder} has no data folder; set ANETRAIN_SHARED"
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_is_heard():
+    """A shell starts a background job with SIGINT ignored, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -65,7 +65,7 @@ def script_of(page):
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{task}.md" for task in TASKS)])
 def test_the_commands_of_a_page_run_in_an_empty_folder(anetrain, shared, page, tmp_path, request):
     script = script_of(ROOT / page)
-    assert "anetrain " in script
+    assert re.search(r"anetrain( |\.Model\()", script)
     folders = f"{anetrain.binary.parent}{os.pathsep}{os.environ['PATH']}"
     environment = {**os.environ, "PATH": folders, "BANKING": str(shared / "data/banking")}
     if "\nollama " in script:
