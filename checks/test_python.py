@@ -193,7 +193,7 @@ def test_a_failure_has_its_type_and_leaves_nothing(tmp_path, call, error, cause)
     ],
 )
 def test_the_typed_keywords_are_the_commands_flags(anetrain, command, typed, others):
-    flags = re.findall(r"^ +--([a-z-]+)", anetrain(command, "--help").stdout, re.M)
+    flags = re.findall(r"^ {6}--([a-z-]+)", anetrain(command, "--help").stdout, re.M)
     expected = {flag.replace("-", "_") for flag in flags} - {"model", "tokenizer", "json", "config"}
     assert set(typing.get_type_hints(typed)) == expected - set(others.split())
 
