@@ -7,14 +7,15 @@ import pandas
 import pytest
 from datasets.data_files import DataFilesDict, get_data_patterns
 from test_templates import FOLDER, stretches
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
 def reference():
-    return AutoTokenizer.from_pretrained(INSTRUCT)
+    # AutoTokenizer's class drops the rule for digits that tokenizer.json has.
+    return PreTrainedTokenizerFast.from_pretrained(INSTRUCT)
 
 
 def rows_of(path):

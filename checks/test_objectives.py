@@ -7,6 +7,7 @@ import pytest
 import torch
 from checkpoints import random_model, relative_error
 from commands import column
+from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl.experimental.async_distillation.async_distillation_trainer import _add_tail_bucket
 from trl.experimental.gkd import GKDTrainer
@@ -74,7 +75,9 @@ def test_ten_steps_equal_trls(anetrain, models, tmp_path, objective, settings):
     assert theirs["loss"][-1] < 0.9 * theirs["loss"][0]
 
     flags = [word for name, it in settings.items() for word in ("--" + name.replace("_", "-"), it)]
-    data = write_rows(tmp_path / "rows.jsonl", rows)
+    # TRL shuffles once, and then gives each prompt the answer before it to estimate KTO's KL.
+    shuffled = Dataset.from_list(rows).shuffle(seed=trainer.args.seed)
+    data = write_rows(tmp_path / "rows.jsonl", shuffled)
     for device, tolerance in TOLERANCES.items():
         events = anetrain.json(
             *("train", "--model", student, "--data", data, "--objective", objective, *flags),
