@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from anetrain import Model
 from checkpoints import (
     LATER_FAMILIES,
     config_of,
@@ -251,6 +252,8 @@ def test_a_short_prompt_gets_the_short_rope_after_a_long_one(anetrain, tmp_path)
     options = ("--chat-template", "none", "--temperature", 0, "--max-tokens", 8)
     answer = anetrain.json("generate", "--model", tmp_path, *data, *options)[1]
     assert_greedy(model, tokenizer.encode("abcde"), answer["token_ids"], 1e-5)
+    both = Model(tmp_path).generate(["long " * 9, "abcde"], temperature=0, max_tokens=8)
+    assert both[1].token_ids == answer["token_ids"]
 
 
 @pytest.mark.parametrize("lora", [(), ("--lora-rank", 4)], ids=["full", "lora"])

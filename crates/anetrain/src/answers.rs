@@ -199,20 +199,24 @@ fn ask(
     let in_row = format!("{}, row {}", data.display(), questions.longest.row);
     check_room(longest_prompt, generator.context()).map_err(|error| error.at(in_row))?;
     let capacity = longest_prompt.saturating_add(options.max_tokens).min(generator.context());
+    let slots = generator.sequences(capacity);
     let split = questions.split_name.as_deref();
     observer(Answering::Start { rows: questions.count, split, notices: &questions.warnings });
-    let mut batcher = generator.batcher(capacity)?;
-    batcher.widen(generator.sequences(capacity));
     let mut rows =
-        InOrder { batcher, asked: VecDeque::new(), next_row: 1, options: &options, observer };
+        InOrder { batcher: None, asked: VecDeque::new(), next_row: 1, options: &options, observer };
     questions.ask_each(|mut question| -> Result<_> {
-        rows.work_while(|batcher| !batcher.has_room())?;
+        let capacity = capacity.min(generator.context_for(question.ids.len(), &options));
+        rows.work_while(|it| !it.has_room() || it.capacity != capacity && !it.is_idle())?;
         if options.is_stopped() {
             return Ok(ControlFlow::Break(()));
         }
         let end_of_turn = chat.as_ref().filter(|_| question.is_chat).and_then(Chat::end_of_turn);
         let prompt = Prompt { ids: std::mem::take(&mut question.ids), end_of_turn };
-        rows.batcher.start(Request::new(prompt, &options, question.row - 1)?, question.row);
+        // One of another capacity goes first, so that the model is never in memory twice.
+        let kept = rows.batcher.take().filter(|it| it.capacity == capacity);
+        let batcher = rows.batcher.insert(kept.map_or_else(|| generator.batcher(capacity), Ok)?);
+        batcher.widen(slots);
+        batcher.start(Request::new(prompt, &options, question.row - 1)?, question.row);
         rows.asked.push_back((question, None));
         Ok(ControlFlow::Continue(()))
     })?;
@@ -226,7 +230,7 @@ fn ask(
 /// Rows that are answered together, and told in their order.
 struct InOrder<'a> {
     /// A request's tag is its row.
-    batcher: Batcher<'static, u64>,
+    batcher: Option<Batcher<'static, u64>>,
     /// The rows that have not been told, with their answers so far.
     asked: VecDeque<(Question, Option<Generation>)>,
     next_row: u64,
@@ -236,10 +240,10 @@ struct InOrder<'a> {
 
 impl InOrder<'_> {
     fn work_while(&mut self, is_due: impl Fn(&Batcher<'static, u64>) -> bool) -> Result<()> {
-        while is_due(&self.batcher) {
+        while let Some(batcher) = self.batcher.as_mut().filter(|it| is_due(it)) {
             let ended = match self.options.is_stopped() {
-                true => self.batcher.interrupt(|_| true),
-                false => self.batcher.step(|_, _| ControlFlow::Continue(())),
+                true => batcher.interrupt(|_| true),
+                false => batcher.step(|_, _| ControlFlow::Continue(())),
             };
             for (row, generation) in ended {
                 let place = self.asked.partition_point(|(question, _)| question.row < row);

@@ -93,8 +93,25 @@ impl<'a> Generator<'a> {
         options: &GenerateOptions,
         mut on_text: impl FnMut(usize, &str),
     ) -> Result<Vec<Generation>> {
-        let Some(batcher) = self.batcher_for(prompts, options, 0)? else { return Ok(Vec::new()) };
-        batcher.continue_all(prompts, options, 0, &mut on_text)
+        Sampler::new(options, 0)?;
+        prompts.iter().try_for_each(|it| it.check(self.program.vocabulary(), self.context()))?;
+        let contexts: Vec<_> =
+            prompts.iter().map(|it| self.context_for(it.ids.len(), options)).collect();
+        let mut done = Vec::new();
+        for run in contexts.chunk_by(|a, b| a == b) {
+            let first = done.len();
+            let alike = &prompts[first..][..run.len()];
+            let batcher = self.batcher_for(alike, options, 0)?.expect("there is a prompt");
+            let mut on_text = |index, text: &str| on_text(first + index, text);
+            done.extend(batcher.continue_all(alike, options, first as u64, &mut on_text)?);
+        }
+        Ok(done)
+    }
+
+    /// The context in which a prompt of so many tokens continues. Under LongRoPE there are two, with
+    /// frequencies of their own, and only prompts in the same one can share a decoder.
+    pub(crate) fn context_for(&self, tokens: usize, options: &GenerateOptions) -> usize {
+        self.model.config().context_for(tokens.saturating_add(options.max_tokens))
     }
 
     /// Starts a conversation, with a system message or with the template's own.
