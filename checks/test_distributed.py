@@ -60,10 +60,13 @@ class Machine:
         return load_file(file)
 
     def assert_same_weights(self):
-        together, alone = self.weights("run"), self.weights("alone")
-        assert together.keys() == alone.keys()
-        for name, expected in alone.items():
-            assert np.abs(together[name] - expected).max() <= 1e-5, name
+        assert_close(self.weights("run"), self.weights("alone"))
+
+
+def assert_close(weights, expected):
+    assert weights.keys() == expected.keys()
+    for name, values in expected.items():
+        assert np.abs(weights[name] - values).max() <= 1e-5, name
 
 
 @pytest.fixture
@@ -194,7 +197,7 @@ def test_a_killed_rank_ends_the_job_and_any_number_can_resume_it(here, victim, r
     here.assert_same_weights()
 
 
-def test_ctrl_c_at_the_launcher_saves_and_one_plain_process_can_resume(here):
+def test_ctrl_c_at_the_launcher_saves_and_one_plain_process_can_resume(here, there):
     patient = [*mpirun(), "--mca", "odls_base_sigkill_timeout", 3]
     # A launcher that is shutting down forwards no output. Steps this fast would fill the pipe.
     ranks = here.ranks(2, *STEADY, "--steps", 10**6)
@@ -214,8 +217,11 @@ def test_ctrl_c_at_the_launcher_saves_and_one_plain_process_can_resume(here):
     job.pids_after(steps=2)
     job.process.send_signal(signal.SIGINT)
     assert column(job.end(130).events, "resume", "step") == [stopped["step"]]
-    here.alone(*STEADY, "--accum", 2, "--steps", job.events[-1]["step"])
-    here.assert_same_weights()
+
+    # The launcher passes the signal on after thousands of steps. Over so many, ranks and one
+    # process drift apart by their order of summing, so the unbroken run has ranks too.
+    Job(*there.ranks(2, *STEADY, "--steps", job.events[-1]["step"])).end()
+    assert_close(here.weights("run"), there.weights("run"))
 
 
 def test_ranks_do_not_outlive_their_launcher(here):
