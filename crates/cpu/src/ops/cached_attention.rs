@@ -6,18 +6,20 @@ use std::ops::Range;
 
 use anetrain_ir::Heads;
 use anetrain_kernels::pool::{Pool, share};
-use anetrain_kernels::simd::{LINE, Simd, prefetch_far, vectorized};
-use anetrain_kernels::{Layout, Panels};
+use anetrain_kernels::simd::{MAX_LANES, Simd, prefetch, vectorized};
+use anetrain_kernels::{Layout, Panels, TILE_PANELS};
 
-/// The most heads that go together.
+/// The most heads that go together. With a tile's panels, they fill the registers.
 const HEADS: usize = 4;
 
-/// The keys whose values are summed at once. Those stay cached while a few channels are taken at a time.
-const BLOCK: usize = 256;
+/// How far ahead to fetch, in tokens.
+const AHEAD: usize = 48;
 
 /// The floats that one thread needs, for a cache of `span` tokens.
 pub(crate) fn workspace(heads: Heads, span: usize, layout: Layout) -> usize {
-    HEADS * (span.next_multiple_of(layout.lanes) + heads.size * layout.lanes)
+    let lanes = layout.lanes;
+    HEADS * span.next_multiple_of(TILE_PANELS * lanes)
+        + (HEADS * heads.size).next_multiple_of(lanes) * lanes
 }
 
 /// Attends to the rows of `k` and `v` within the window. Their spare rows are finite. Each thread has
@@ -41,8 +43,8 @@ pub(crate) unsafe fn attend<S: Simd>(
                 [k, v].map(|x| x.block::<S>(rows.clone(), shared * size..(shared + 1) * size));
             let (q, out) = (q.element::<S>(head * size, 0), out.element::<S>(head * size, 0));
             let count = (end.min((shared + 1) * heads.group()) - head).min(HEADS);
-            let next_keys =
-                (head + count < end).then(|| Panels { data: k.vector::<S>(0, size), ..k });
+            let ends_group = (head + count).is_multiple_of(heads.group()) && head + count < end;
+            let next_keys = Panels { data: k.vector::<S>(0, usize::from(ends_group) * size), ..k };
             let together = Together {
                 next_keys,
                 q,
@@ -70,7 +72,7 @@ struct Together {
     k: Panels,
     v: Panels,
     /// Those that this thread reads next, which are only fetched.
-    next_keys: Option<Panels>,
+    next_keys: Panels,
     /// So many keys at the start lie before the window.
     hidden: usize,
     /// Each head's scores, and then a vector of sums for each of its channels.
@@ -78,65 +80,95 @@ struct Together {
     out: *mut f32,
 }
 
+#[expect(clippy::needless_range_loop, reason = "each loop over a tile unrolls into registers")]
 impl Together {
     unsafe fn attend<S: Simd, const N: usize>(self) {
         vectorized!(S, {
-            self.score::<S, N>();
-            let mut totals = [0.0; N];
-            for (head, total) in totals.iter_mut().enumerate() {
-                *total = self.exponentiate::<S>(head);
+            for tile in 0..self.tiles::<S>() {
+                self.score::<S, N>(tile);
             }
-            self.mix::<S, N>();
-            for (head, total) in totals.into_iter().enumerate() {
-                for channel in 0..self.v.columns {
-                    *self.out.add(head * self.v.columns + channel) =
-                        S::load(self.sums::<S>(head, channel)).sum() / total;
-                }
+            for head in 0..N {
+                self.softmax::<S>(head);
             }
+            let outputs = N * self.v.columns;
+            self.sums::<S>(0).write_bytes(0, outputs.next_multiple_of(S::LANES) * S::LANES);
+            for tile in 0..self.tiles::<S>() {
+                self.mix::<S, N>(tile);
+            }
+            self.add_up_lanes::<S>(outputs);
         });
     }
 
     #[inline(always)]
+    fn tiles<S: Simd>(self) -> usize {
+        self.k.panels::<S>().div_ceil(TILE_PANELS)
+    }
+
+    /// The panels of a tile, counting through the keys, the values and then the next keys. The last
+    /// panel stands in for any past it.
+    #[inline(always)]
+    fn tile<S: Simd>(self, index: usize) -> [Panels; TILE_PANELS] {
+        let (tiles, last) = (self.tiles::<S>(), self.k.panels::<S>() - 1);
+        let matrix = [self.k, self.v, self.next_keys][(index / tiles).min(2)];
+        std::array::from_fn(|offset| {
+            let panel = last.min(index % tiles * TILE_PANELS + offset);
+            Panels { data: matrix.vector::<S>(panel, 0), ..matrix }
+        })
+    }
+
+    /// Gives `each` every channel of a tile, and meanwhile fetches a later tile.
+    #[inline(always)]
+    unsafe fn read<S: Simd>(self, index: usize, mut each: impl FnMut(usize, [S; TILE_PANELS])) {
+        let tile = self.tile::<S>(index);
+        let later = self.tile::<S>(index + AHEAD / (TILE_PANELS * S::LANES));
+        for channel in 0..self.k.columns {
+            let mut vectors = [S::zero(); TILE_PANELS];
+            for panel in 0..TILE_PANELS {
+                prefetch(later[panel].vector::<S>(0, channel));
+                vectors[panel] = tile[panel].load(0, channel);
+            }
+            each(channel, vectors);
+        }
+    }
+
+    #[inline(always)]
     fn scores<S: Simd>(self, head: usize, panel: usize) -> *mut f32 {
-        self.room.wrapping_add((head * self.k.panels::<S>() + panel) * S::LANES)
+        self.room.wrapping_add((head * self.tiles::<S>() * TILE_PANELS + panel) * S::LANES)
     }
 
     #[inline(always)]
-    fn sums<S: Simd>(self, head: usize, channel: usize) -> *mut f32 {
-        self.scores::<S>(HEADS, head * self.v.columns + channel)
+    fn sums<S: Simd>(self, output: usize) -> *mut f32 {
+        self.scores::<S>(HEADS, output)
     }
 
-    /// Two channels are taken at a time, for twice the sums in flight.
     #[inline(always)]
-    unsafe fn score<S: Simd, const N: usize>(self) {
-        let (k, size) = (self.k, self.k.columns);
-        let scale = S::splat((size as f32).sqrt().recip());
-        for panel in 0..k.panels::<S>() {
-            let mut sums = [[S::zero(); 2]; N];
-            for first in (0..size).step_by(2) {
-                for (side, channel) in
-                    (0..2).map(|side| (side, first + side)).filter(|&(_, channel)| channel < size)
-                {
-                    prefetch_far(k.vector::<S>(panel + 2 * LINE / S::LANES, channel));
-                    if panel * S::LANES < BLOCK {
-                        prefetch_far(self.v.vector::<S>(panel, channel));
-                    }
-                    for (head, sums) in sums.iter_mut().enumerate() {
-                        let query = S::splat(*self.q.add(head * size + channel));
-                        sums[side] = k.load::<S>(panel, channel).mul_add(query, sums[side]);
+    unsafe fn score<S: Simd, const N: usize>(self, tile: usize) {
+        let (size, mut sums) = (self.k.columns, [[S::zero(); TILE_PANELS]; N]);
+        self.read::<S>(
+            tile,
+            #[inline(always)]
+            |channel, keys| {
+                for head in 0..N {
+                    let query = S::splat(*self.q.add(head * size + channel));
+                    for panel in 0..TILE_PANELS {
+                        sums[head][panel] = keys[panel].mul_add(query, sums[head][panel]);
                     }
                 }
-            }
-            for (head, [even, odd]) in sums.into_iter().enumerate() {
-                ((even + odd) * scale).store(self.scores::<S>(head, panel));
+            },
+        );
+        let scale = S::splat((size as f32).sqrt().recip());
+        for head in 0..N {
+            for panel in 0..TILE_PANELS {
+                (sums[head][panel] * scale)
+                    .store(self.scores::<S>(head, tile * TILE_PANELS + panel));
             }
         }
     }
 
-    /// Replaces a head's scores with the terms of their softmax, and returns the sum of those.
+    /// Replaces a head's scores with their softmax.
     #[inline(always)]
-    unsafe fn exponentiate<S: Simd>(self, head: usize) -> f32 {
-        let panels = self.k.panels::<S>();
+    unsafe fn softmax<S: Simd>(self, head: usize) {
+        let panels = self.tiles::<S>() * TILE_PANELS;
         let scores = std::slice::from_raw_parts_mut(self.scores::<S>(head, 0), panels * S::LANES);
         scores[self.k.rows..].fill(f32::NEG_INFINITY);
         scores[..self.hidden].fill(f32::NEG_INFINITY);
@@ -151,44 +183,50 @@ impl Together {
             terms.store(self.scores::<S>(head, panel));
             total = total + terms;
         }
-        total.sum()
+        let inverse = S::splat(total.sum().recip());
+        for panel in 0..panels {
+            (S::load(self.scores::<S>(head, panel)) * inverse).store(self.scores::<S>(head, panel));
+        }
     }
 
-    /// Sums the values times those terms, with a partial sum in each lane.
+    /// Adds a tile's values, times their softmax, to a partial sum in each lane.
     #[inline(always)]
-    unsafe fn mix<S: Simd, const N: usize>(self) {
-        let (v, panels, block) = (self.v, self.v.panels::<S>(), BLOCK / S::LANES);
-        let size = v.columns;
-        self.sums::<S>(0, 0).write_bytes(0, N * size * S::LANES);
-        for start in (0..panels).step_by(block) {
-            for first in (0..size).step_by(2) {
-                let mut sums = [[S::zero(); 2]; N];
-                for panel in start..panels.min(start + block) {
-                    for (side, channel) in (0..2)
-                        .map(|side| (side, first + side))
-                        .filter(|&(_, channel)| channel < size)
-                    {
-                        if panel + block < panels {
-                            prefetch_far(v.vector::<S>(panel + block, channel));
-                        } else if let Some(next) = self.next_keys {
-                            prefetch_far(
-                                next.vector::<S>(panel + block - panels.max(block), channel),
-                            );
-                        }
-                        for (head, sums) in sums.iter_mut().enumerate() {
-                            sums[side] = v
-                                .load::<S>(panel, channel)
-                                .mul_add(S::load(self.scores::<S>(head, panel)), sums[side]);
-                        }
-                    }
-                }
-                for (head, sums) in sums.into_iter().enumerate() {
-                    for (channel, sum) in (first..size).zip(sums) {
-                        (sum + S::load(self.sums::<S>(head, channel)))
-                            .store(self.sums::<S>(head, channel));
-                    }
-                }
+    unsafe fn mix<S: Simd, const N: usize>(self, tile: usize) {
+        let (size, mut weights) = (self.v.columns, [[S::zero(); TILE_PANELS]; N]);
+        for head in 0..N {
+            for panel in 0..TILE_PANELS {
+                weights[head][panel] = S::load(self.scores::<S>(head, tile * TILE_PANELS + panel));
             }
+        }
+        self.read::<S>(
+            self.tiles::<S>() + tile,
+            #[inline(always)]
+            |channel, values| {
+                for head in 0..N {
+                    let address = self.sums::<S>(head * size + channel);
+                    let mut sum = S::load(address);
+                    for panel in 0..TILE_PANELS {
+                        sum = values[panel].mul_add(weights[head][panel], sum);
+                    }
+                    sum.store(address);
+                }
+            },
+        );
+    }
+
+    /// Writes the total of each output's partial sums, a vector of outputs at a time.
+    #[inline(always)]
+    unsafe fn add_up_lanes<S: Simd>(self, outputs: usize) {
+        let mut square = [0.0; MAX_LANES * MAX_LANES];
+        for first in (0..outputs).step_by(S::LANES) {
+            S::transpose(self.sums::<S>(first), S::LANES, square.as_mut_ptr(), S::LANES);
+            let mut totals = S::zero();
+            for lane in 0..S::LANES {
+                totals = totals + S::load(square.as_ptr().add(lane * S::LANES));
+            }
+            self.out
+                .add(first)
+                .copy_from(totals.to_array().as_ptr(), S::LANES.min(outputs - first));
         }
     }
 }

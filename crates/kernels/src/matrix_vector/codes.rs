@@ -8,9 +8,6 @@ use crate::Packed;
 use crate::packed::load_pair;
 use crate::simd::{Simd, vectorized};
 
-/// The panels read side by side. Each has a sum for every digit of every vector, so registers are short.
-const STREAMS: usize = 2;
-
 /// `x` has the digits of `count` vectors.
 pub(super) unsafe fn multiply<S: Simd>(
     w: Packed,
@@ -37,16 +34,27 @@ struct Codes {
 }
 
 impl Codes {
+    /// Each stream has a sum for every digit of every vector, so registers allow only two. One wide
+    /// vector keeps up with memory on a single stream, which memory serves fastest.
     unsafe fn multiply<S: Simd, const VNNI: bool, const IN_NIBBLES: bool>(self) {
         match self.count {
-            1 => self.sweep::<S, VNNI, IN_NIBBLES, 1>(),
-            3.. if S::LANES == 16 => self.sweep::<S, VNNI, IN_NIBBLES, 4>(),
-            _ => self.sweep::<S, VNNI, IN_NIBBLES, 2>(),
+            1 if S::LANES == 16 => self.sweep::<S, VNNI, IN_NIBBLES, 1, 1>(),
+            1 => self.sweep::<S, VNNI, IN_NIBBLES, 1, 2>(),
+            3.. if S::LANES == 16 => self.sweep::<S, VNNI, IN_NIBBLES, 4, 2>(),
+            _ => self.sweep::<S, VNNI, IN_NIBBLES, 2, 2>(),
         }
     }
 
     /// A few panels meet all vectors, `WIDTH` at a time, while they are cached.
-    unsafe fn sweep<S: Simd, const VNNI: bool, const IN_NIBBLES: bool, const WIDTH: usize>(self) {
+    unsafe fn sweep<
+        S: Simd,
+        const VNNI: bool,
+        const IN_NIBBLES: bool,
+        const WIDTH: usize,
+        const STREAMS: usize,
+    >(
+        self,
+    ) {
         vectorized!(S, {
             let count = self.target.out.panels::<S>();
             let apart = count.div_ceil(STREAMS);
@@ -58,7 +66,7 @@ impl Codes {
                     let x = std::array::from_fn(|index| {
                         self.x.of_vector((first + index).min(self.count - 1))
                     });
-                    let totals = self.totals::<S, VNNI, IN_NIBBLES, WIDTH>(panels, x);
+                    let totals = self.totals::<S, VNNI, IN_NIBBLES, WIDTH, STREAMS>(panels, x);
                     for (vector, totals) in (first..self.count).zip(totals) {
                         for (panel, total) in (first_panel..count).step_by(apart).zip(totals) {
                             self.target.of_vector(vector).write(panel, total);
@@ -71,7 +79,13 @@ impl Codes {
 
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "each loop unrolls into registers")]
-    unsafe fn totals<S: Simd, const VNNI: bool, const IN_NIBBLES: bool, const WIDTH: usize>(
+    unsafe fn totals<
+        S: Simd,
+        const VNNI: bool,
+        const IN_NIBBLES: bool,
+        const WIDTH: usize,
+        const STREAMS: usize,
+    >(
         self,
         panels: [usize; STREAMS],
         x: [Digits; WIDTH],
