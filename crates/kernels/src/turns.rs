@@ -17,20 +17,25 @@ const NAP: Duration = Duration::from_millis(2);
 /// An offer that takes this long was taken up.
 const TAKEN: Duration = Duration::from_micros(500);
 
-/// The naps before the next offer, which shows whether the other program is still busy.
-const NAPS: u32 = 30;
+/// The most naps before the next offer, which shows whether the other program is still busy.
+const MOST_NAPS: u32 = 32;
 
 /// What to do at the end of a turn.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Sharing {
-    was_taken: bool,
+    /// The naps that will follow the next offer, if it is taken.
+    next_naps: u32,
     naps_left: u32,
 }
 
 impl Sharing {
-    /// One offer that is taken may be chance. Two in a row are a busy program.
+    /// Naps grow while offers keep being taken, so a short burst of other work costs only a few.
     fn after_offer(self, is_taken: bool) -> Self {
-        Self { was_taken: is_taken, naps_left: if is_taken && self.was_taken { NAPS } else { 0 } }
+        if is_taken {
+            Self { next_naps: (2 * self.next_naps).clamp(1, MOST_NAPS), naps_left: self.next_naps }
+        } else {
+            Self { next_naps: self.next_naps / 2, naps_left: 0 }
+        }
     }
 }
 
@@ -81,7 +86,8 @@ mod tests {
                 .naps_left
         };
         assert_eq!(naps(&[true, false, true]), 0);
-        assert_eq!(naps(&[false, true, true]), NAPS);
-        assert_eq!(naps(&[true, true, false]), 0);
+        assert_eq!(naps(&[false, true, true]), 1);
+        assert_eq!(naps(&[true; 40]), MOST_NAPS);
+        assert_eq!(naps(&[true, true, true, false]), 0);
     }
 }
