@@ -108,15 +108,17 @@ impl Tasks {
         // Whole tiles, once there are so many that uneven shares do not matter.
         let rows =
             if product.out.rows >= 64 * S::LANES { TILE_PANELS * S::LANES } else { S::LANES };
+        // Processors with 16 lanes have at least 1 MiB of second-level cache, and others often half.
+        let narrow = if S::LANES == 16 { 192 } else { 96 };
         let (shape, unit) = match (precision, product.b) {
             _ if S::COLUMN_MAJOR => ([BLOCK; 2], [S::LANES, RUN]),
             // Wide, as each task converts all of its rows of the left operand.
             (Precision::Bf16(unit), _) if unit != Bf16Unit::None => ([512, 2048], [RUN; 2]),
-            (Precision::Bf16(_), _) | (_, Weight::Packed(_)) => ([528, 96], [rows, RUN]),
+            (Precision::Bf16(_), _) | (_, Weight::Packed(_)) => ([528, narrow], [rows, RUN]),
             // Wide, so that each transposed strip is used often, and low, so that the sums stay cached.
             _ if product.transpose_a => ([48, 1024], [rows, S::LANES]),
             // High, so that a weight comes from memory once, and narrow, so that it then stays cached.
-            _ => ([528, 96], [rows, S::LANES]),
+            _ => ([528, narrow], [rows, S::LANES]),
         };
         Self { shape, unit }
     }

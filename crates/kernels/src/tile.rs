@@ -14,16 +14,17 @@ use crate::weight::RUN;
 /// The panels in a register tile.
 pub const TILE_PANELS: usize = 3;
 
-/// The most depth in one pass. A tile's left operand then stays in the first-level cache.
-const DEPTH: usize = 256;
+/// The most depth in one pass, with any lanes.
+const DEPTH: usize = 384;
 
 /// The lines of upcoming weights to ask for with each tile: as many as a core has in flight.
 const LINES_A_TILE: usize = 12;
 
 /// The depth of each pass but the last. It does not depend on how a weight is kept, so nor do the bits.
 pub(crate) fn pass_depth<S: Simd>(depth: usize) -> usize {
-    // With 16 lanes, the full depth would take all of a 48 KiB cache.
-    let most = if S::LANES == 16 { 3 * DEPTH / 4 } else { DEPTH };
+    // With few lanes, a tile's left operand stays in the first-level cache. With 16, that would take
+    // passes so short that adding up their results costs more than reading the second level.
+    let most = if S::LANES == 16 { DEPTH } else { 256 };
     depth.div_ceil(depth.div_ceil(most)).next_multiple_of(RUN)
 }
 
