@@ -77,7 +77,10 @@ def test_ten_steps_equal_trls(anetrain, models, tmp_path, objective, settings):
     flags = [word for name, it in settings.items() for word in ("--" + name.replace("_", "-"), it)]
     # TRL shuffles once, and then gives each prompt the answer before it to estimate KTO's KL.
     shuffled = Dataset.from_list(rows).shuffle(seed=trainer.args.seed)
-    data = write_rows(tmp_path / "rows.jsonl", shuffled)
+    # We take the answer that lies `far` further on, so this order makes the same pairs.
+    far = int(0.618 * len(rows)) if objective == "kto" else -1
+    order = sorted(range(len(rows)), key=lambda index: -far * index % len(rows))
+    data = write_rows(tmp_path / "rows.jsonl", shuffled.select(order))
     for device, tolerance in TOLERANCES.items():
         events = anetrain.json(
             *("train", "--model", student, "--data", data, "--objective", objective, *flags),

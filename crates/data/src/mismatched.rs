@@ -25,11 +25,11 @@ impl Rows {
         [good, self.labelled.len() - good]
     }
 
-    /// The prompt of each labelled example in these rows, with the answer of the example before it in
-    /// the data. They may take more batches than one.
+    /// The prompt of each labelled example in these rows, with the answer of another example. They may
+    /// take more batches than one.
     pub fn mismatched(&self, rows: &[usize], batch: usize) -> Result<Vec<Mismatched>> {
         let examples = rows.iter().flat_map(|&row| self.examples_in(row));
-        let joined = examples.map(|it| self.with_earlier_answer(it)).collect::<Result<Vec<_>>>()?;
+        let joined = examples.map(|it| self.with_other_answer(it)).collect::<Result<Vec<_>>>()?;
         let span =
             |(index, (ids, _)): (u64, &(Vec<u32>, _))| Span::new(index, ids.len() as u32 - 1);
         let packed = Packed::tightly((0..).zip(&joined).map(span).collect(), self.seq, 0);
@@ -53,10 +53,12 @@ impl Rows {
     }
 
     /// The ids, cut to a row, and whether each trains.
-    fn with_earlier_answer(&self, example: usize) -> Result<(Vec<u32>, Vec<bool>)> {
+    fn with_other_answer(&self, example: usize) -> Result<(Vec<u32>, Vec<bool>)> {
         let index = self.labelled.partition_point(|&other| other < example);
-        let earlier = self.labelled[index.checked_sub(1).unwrap_or(self.labelled.len() - 1)];
-        let [prompt, answer] = [self.parts_of(example)?.0, self.parts_of(earlier)?.1];
+        // A prompt's own answers often lie side by side, or half of the file apart, and never this far.
+        let count = self.labelled.len();
+        let other = self.labelled[(index + count * 618 / 1000) % count];
+        let [prompt, answer] = [self.parts_of(example)?.0, self.parts_of(other)?.1];
         let room = u64::from(self.seq) + 1 - (prompt.end - prompt.start);
         let answer = answer.start..answer.end.min(answer.start + room);
         let ids = [self.corpus.ids(prompt.clone())?, self.corpus.ids(answer.clone())?];

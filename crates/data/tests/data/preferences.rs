@@ -1,5 +1,7 @@
 //! Pairs of a better and a worse answer, and answers with a label.
 
+use std::collections::BTreeSet;
+
 use anetrain_data::{Dataset, Feedback, ReadOptions, Result};
 use serde_json::{Value, json};
 
@@ -82,4 +84,29 @@ fn a_pair_whose_sides_differ_only_past_the_cut_does_not_train() {
     let split = data.split(&in_order(16)).unwrap();
     assert_eq!(split.train.examples(), Some(1));
     assert!(split.warnings.concat().contains("skipped 1 of 2 examples whose answers are the same"));
+}
+
+#[test]
+fn a_prompt_is_mismatched_with_another_prompts_answer_however_the_file_is_ordered() {
+    let row = |letter: char, label: bool| {
+        let answer = format!("{}{}", u8::from(label), letter.to_ascii_lowercase());
+        json!({ "prompt": letter, "completion": answer, "label": label })
+    };
+    let letters = || 'I'..='T';
+    let side_by_side = letters().flat_map(|it| [row(it, true), row(it, false)]).collect();
+    let in_halves = [true, false].map(|label| Vec::from_iter(letters().map(|it| row(it, label))));
+    for rows in [side_by_side, in_halves.concat()] {
+        let train = read_as(Feedback::Labels, &rows).unwrap().split(&in_order(16)).unwrap().train;
+        let mut answers = BTreeSet::new();
+        for all in train.mismatched(&Vec::from_iter(0..train.len()), 1).unwrap() {
+            for (_, tokens) in all.sequences {
+                let text = with_markers().decode(&all.batch.tokens[tokens]);
+                let prompt = text.chars().find(char::is_ascii_uppercase).unwrap();
+                let answer = &text[text.find(['0', '1']).unwrap()..];
+                assert!(!answer.contains(prompt.to_ascii_lowercase()), "{text}");
+                answers.insert(answer.to_owned());
+            }
+        }
+        assert_eq!(answers.len(), rows.len(), "each answer is used once");
+    }
 }
