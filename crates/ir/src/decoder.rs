@@ -34,6 +34,11 @@ pub trait Decoder: Send {
     /// The number of tokens in a sequence.
     fn position(&self, sequence: usize) -> usize;
 
+    /// How many of those the next feed will not have to read again.
+    fn cached(&self, sequence: usize) -> usize {
+        self.position(sequence)
+    }
+
     /// Forgets a sequence's tokens from `position` on.
     fn truncate(&mut self, sequence: usize, position: usize);
 

@@ -64,6 +64,10 @@ impl<D: Decoder> Decoder for Whole<D> {
         self.tokens.as_ref().map_or(self.inner.position(sequence), |all| all[sequence].len())
     }
 
+    fn cached(&self, sequence: usize) -> usize {
+        self.inner.position(sequence)
+    }
+
     fn truncate(&mut self, sequence: usize, position: usize) {
         let Some(all) = &mut self.tokens else { return self.inner.truncate(sequence, position) };
         all[sequence].truncate(position);

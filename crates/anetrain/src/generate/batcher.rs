@@ -230,7 +230,8 @@ impl<'a, T> Batcher<'a, T> {
             true => self.decoder.truncate(number, kept),
             false => self.decoder.copy_prefix(source, number, kept)?,
         }
-        self.slots[number].task.iter_mut().for_each(|(it, _)| it.cached_tokens = Some(kept));
+        let cached = Some(self.decoder.cached(number));
+        self.slots[number].task.iter_mut().for_each(|(it, _)| it.cached_tokens = cached);
         Ok(true)
     }
 }

@@ -95,13 +95,11 @@ impl<'a> Generator<'a> {
     ) -> Result<Vec<Generation>> {
         Sampler::new(options, 0)?;
         prompts.iter().try_for_each(|it| it.check(self.program.vocabulary(), self.context()))?;
-        let contexts: Vec<_> =
-            prompts.iter().map(|it| self.context_for(it.ids.len(), options)).collect();
+        let context = |prompt: &Prompt| self.context_for(prompt.ids.len(), options);
+        let runs: Vec<_> = prompts.chunk_by(|a, b| context(a) == context(b)).collect();
         let mut done = Vec::new();
-        for run in contexts.chunk_by(|a, b| a == b) {
-            let first = done.len();
-            let alike = &prompts[first..][..run.len()];
-            let batcher = self.batcher_for(alike, options, 0)?.expect("there is a prompt");
+        for alike in runs {
+            let (first, batcher) = (done.len(), self.batcher_for(alike, options, 0)?);
             let mut on_text = |index, text: &str| on_text(first + index, text);
             done.extend(batcher.continue_all(alike, options, first as u64, &mut on_text)?);
         }
@@ -135,39 +133,41 @@ impl<'a> Generator<'a> {
         least_capacity: usize,
         on_text: &mut dyn FnMut(&str),
     ) -> Result<Generation> {
+        prompt.check(self.program.vocabulary(), self.context())?;
         let (prompts, options, number) = ([prompt], self.options.clone(), self.prompts);
         self.prompts += 1;
-        let batcher =
-            self.batcher_for(&prompts, &options, least_capacity)?.expect("there is a prompt");
+        let batcher = self.batcher_for(&prompts, &options, least_capacity)?;
         Ok(batcher
             .continue_all(&prompts, &options, number, &mut |_, text| on_text(text))?
             .remove(0))
     }
 
-    /// Checks the prompts, and loads the model unless it has room for them. `None` if there are none.
+    /// Loads the model unless it has room for these checked prompts, which share a context.
     fn batcher_for(
         &mut self,
         prompts: &[Prompt],
         options: &GenerateOptions,
         least_capacity: usize,
-    ) -> Result<Option<&mut Batcher<'static, usize>>> {
-        Sampler::new(options, 0)?;
-        prompts.iter().try_for_each(|it| it.check(self.program.vocabulary(), self.context()))?;
-        let Some(longest) = options.capacity_for(prompts, self.context()) else { return Ok(None) };
+    ) -> Result<&mut Batcher<'static, usize>> {
+        let longest = options.capacity_for(prompts, self.context());
         let capacity = self.loaded.as_ref().map_or(0, |loaded| loaded.capacity);
         let most = self.model.config().context_for(longest);
-        if !(longest..=most).contains(&capacity) {
-            self.loaded = None;
-            let mut batcher =
-                self.batcher(longest.max(least_capacity).max(2 * capacity).min(most))?;
-            if let [only] = prompts {
-                batcher.prefill = self.load_prefill(only.ids.len(), batcher.capacity)?;
+        let mut batcher = match self.loaded.take().filter(|_| (longest..=most).contains(&capacity))
+        {
+            Some(batcher) => batcher,
+            None => {
+                let mut batcher =
+                    self.batcher(longest.max(least_capacity).max(2 * capacity).min(most))?;
+                if let [only] = prompts {
+                    batcher.prefill = self.load_prefill(only.ids.len(), batcher.capacity)?;
+                }
+                batcher
             }
-            self.loaded = Some(batcher);
+        };
+        if prompts.len() > 1 {
+            batcher.widen(self.sequences(longest).min(prompts.len()));
         }
-        let slots = if prompts.len() > 1 { self.sequences(longest).min(prompts.len()) } else { 1 };
-        self.loaded.iter_mut().for_each(|batcher| _ = batcher.widen(slots));
-        Ok(self.loaded.as_mut())
+        Ok(self.loaded.insert(batcher))
     }
 
     /// How many sequences of so many tokens should decode together.

@@ -46,10 +46,10 @@ impl GenerateOptions {
         self.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed))
     }
 
-    /// The most tokens that any of the prompts can come to, if there are any.
-    pub(crate) fn capacity_for(&self, prompts: &[Prompt], context: usize) -> Option<usize> {
-        let longest = prompts.iter().map(|prompt| prompt.ids.len()).max()?;
-        Some(context.min(longest.saturating_add(self.max_tokens)))
+    /// The most tokens that any of the prompts can come to.
+    pub(crate) fn capacity_for(&self, prompts: &[Prompt], context: usize) -> usize {
+        let lengths = prompts.iter().map(|prompt| prompt.ids.len());
+        context.min(lengths.fold(0, usize::max).saturating_add(self.max_tokens))
     }
 }
 

@@ -30,7 +30,10 @@ impl Session {
         let (tokenizer, vocabulary) =
             (Prompter::new(tokenizer.as_ref())?.tokenizer, program.vocabulary());
         prompts.iter().try_for_each(|prompt| prompt.check(vocabulary, context))?;
-        let Some(capacity) = options.capacity_for(prompts, context) else { return Ok(Vec::new()) };
+        if prompts.is_empty() {
+            return Ok(Vec::new());
+        }
+        let capacity = options.capacity_for(prompts, context);
         let fitting = *spare_bytes / 2 / memory::sequence_bytes(program, capacity).max(1);
         let from = |decoder: Box<dyn Decoder + '_>| {
             let mut batcher = Batcher::new(decoder, &tokenizer, vocabulary, capacity);

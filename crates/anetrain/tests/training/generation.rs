@@ -161,6 +161,19 @@ fn rows_that_decode_together_get_the_answers_that_each_gets_alone() {
 }
 
 #[test]
+fn a_recurrent_model_counts_no_prefix_as_cached_that_it_reads_again() {
+    let project = Project::new();
+    let mut config: Value = serde_json::from_slice(&project.read("config.json")).unwrap();
+    config["model_type"] = "lfm2".into();
+    config["num_hidden_layers"] = 2.into();
+    config["layer_types"] = json!(["conv", "full_attention"]);
+    project.write("config.json", config.to_string());
+    project.write("rows.json", r#"[{"text": "the same start, a"}, {"text": "the same start, b"}]"#);
+    let rows = project.json(&format!("{GENERATE} --max-tokens 2 --data rows.json"));
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["cached_tokens"])), [0, 0]);
+}
+
+#[test]
 fn rows_with_the_same_prompt_draw_apart() {
     let project = Project::new();
     project.write("rows.jsonl", "{\"text\": \"a\"}\n".repeat(2));
