@@ -9,7 +9,7 @@ use std::ops::Range;
 use anetrain_ir::{Affine, Float, Storage};
 
 use crate::Panels;
-use crate::simd::{LINE, Simd, vectorized};
+use crate::simd::{LINE, Simd, prefetch, vectorized};
 use crate::upcoming::Upcoming;
 use crate::weight::RUN;
 
@@ -171,6 +171,7 @@ impl Packed {
         vectorized!(S, {
             for panel in 0..to.panels::<S>() {
                 for (pair, word) in self.word_range().enumerate() {
+                    prefetch(self.vector::<S>(panel + 1, word));
                     let [even, odd] = load_pair::<S>(float, self.vector::<S>(panel, word));
                     to.store(panel, 2 * pair, even);
                     to.store(panel, 2 * pair + 1, odd);

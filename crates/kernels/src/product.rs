@@ -109,7 +109,7 @@ impl Tasks {
         let rows =
             if product.out.rows >= 64 * S::LANES { TILE_PANELS * S::LANES } else { S::LANES };
         // Processors with 16 lanes have at least 1 MiB of second-level cache, and others often half.
-        let narrow = if S::LANES == 16 { 192 } else { 96 };
+        let narrow = if S::LANES == 16 { 384 } else { 96 };
         let (shape, unit) = match (precision, product.b) {
             _ if S::COLUMN_MAJOR => ([BLOCK; 2], [S::LANES, RUN]),
             // Wide, as each task converts all of its rows of the left operand.

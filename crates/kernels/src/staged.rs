@@ -39,8 +39,9 @@ pub(crate) unsafe fn multiply<S: Simd>(
 
 /// The products that each take one block of the weight.
 fn parts<S: Simd>(product: &Product<Weight>) -> impl Iterator<Item = Product<Weight>> {
-    // A BLAS is fastest on large squares.
-    let (out, width) = (product.out, if S::COLUMN_MAJOR { BLOCK } else { 96 });
+    // A BLAS is fastest on large squares. Processors with 16 lanes have the larger caches.
+    let of_tiles = if S::LANES == 16 { 192 } else { 96 };
+    let (out, width) = (product.out, if S::COLUMN_MAJOR { BLOCK } else { of_tiles });
     let passes = ranges(product.depth(), pass_depth::<S>(product.depth()));
     ranges(out.columns, width).flat_map(move |columns| {
         passes.clone().map(move |depth| product.block::<S>(0..out.rows, columns.clone(), depth))

@@ -5,6 +5,7 @@
 //! and `dy · w`. Only a transposed left operand is copied, a cache's worth at a time.
 
 use crate::Panels;
+use crate::memory::BLOCK;
 use crate::panels::transpose;
 use crate::product::Product;
 use crate::simd::{LINE, MAX_LANES, Simd, prefetch, vectorized};
@@ -14,8 +15,8 @@ use crate::weight::RUN;
 /// The panels in a register tile.
 pub const TILE_PANELS: usize = 3;
 
-/// The most depth in one pass, with any lanes.
-const DEPTH: usize = 384;
+/// The most depth in one pass, with any lanes. A staged pass must fit a scratch block.
+const DEPTH: usize = BLOCK;
 
 /// The lines of upcoming weights to ask for with each tile: as many as a core has in flight.
 const LINES_A_TILE: usize = 12;
