@@ -61,20 +61,20 @@ fn multiply_and_add<S: Simd>(rounds: usize) -> f64 {
     (2 * SUMS * S::LANES * rounds) as f64
 }
 
-/// Returns the bytes read, in four streams.
+/// Returns the bytes read, in two streams that are each fetched 4 KiB ahead.
 fn read<S: Simd>(floats: &[f32]) -> f64 {
-    let apart = floats.len() / 4 - 17 * LINE;
+    let apart = floats.len() / 2 - 17 * LINE;
     vectorized!(S, {
-        let mut sums = [S::zero(); 4];
+        let mut sums = [S::zero(); 2];
         for line in (0..apart).step_by(LINE) {
             for (stream, sum) in sums.iter_mut().enumerate() {
                 let line = &floats[stream * apart + line..][..LINE];
-                prefetch(line.as_ptr().wrapping_add(8 * LINE));
+                prefetch(line.as_ptr().wrapping_add(64 * LINE));
                 // SAFETY: a line holds the widest vector. Loading any of it fetches all of it.
-                *sum = *sum + unsafe { S::load(line.as_ptr()) };
+                *sum = sum.or(unsafe { S::load(line.as_ptr()) });
             }
         }
-        black_box(((sums[0] + sums[1]) + (sums[2] + sums[3])).sum());
+        black_box((sums[0] + sums[1]).sum());
     });
-    (4 * apart * size_of::<f32>()) as f64
+    (2 * apart * size_of::<f32>()) as f64
 }
