@@ -56,7 +56,7 @@ pub(super) unsafe fn multiply<S: Simd>(w: impl Words, x: Vectors, target: Target
 /// Narrow vectors need more sums in flight to hide their latency. Wide ones are faster from memory with fewer.
 unsafe fn of_one<S: Simd>(w: impl Words, x: &[f32], target: Target) {
     if S::LANES == 16 {
-        in_streams::<S, _, { STREAMS / 2 }>(w, x, target)
+        in_streams::<S, _, 2>(w, x, target)
     } else {
         in_streams::<S, _, STREAMS>(w, x, target)
     }
