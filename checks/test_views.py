@@ -261,19 +261,21 @@ def test_a_missing_run_is_named_and_no_report_replaces_a_record(anetrain, tmp_pa
 
 def test_tensorboard_reads_each_step_once_after_a_kill_and_a_resume(anetrain, train, tmp_path):
     run = tmp_path / "run"
-    command = [anetrain.binary, *train, "--steps", 60, "--save-every", 30, "--eval-every", 20]
-    with subprocess.Popen([*map(str, command), "--json"], stdout=subprocess.PIPE) as killed:
-        next(line for line in killed.stdout if json.loads(line).get("step") == 33)
+    command = [anetrain.binary, *train, "--steps", 120, "--save-every", 60, "--eval-every", 40]
+    # A small pipe keeps the run from reaching its end before it is killed.
+    pipe = {"stdout": subprocess.PIPE, "pipesize": 4096, "bufsize": 0}
+    with subprocess.Popen([*map(str, command), "--json"], **pipe) as killed:
+        next(line for line in killed.stdout if json.loads(line).get("step") == 63)
         killed.kill()
     anetrain(*train, "--resume")
-    assert recorded(run, "resume")[0]["step"] == 30
+    assert recorded(run, "resume")[0]["step"] == 60
 
     def expected(kind):
         single = struct.Struct("f")
         losses = {event["step"]: event["loss"] for event in recorded(run, kind)}
         return [[step, *single.unpack(single.pack(loss))] for step, loss in losses.items()]
 
-    assert len(expected("step")) == 60
+    assert len(expected("step")) == 120
     reader = EventAccumulator(str(run / "tensorboard")).Reload()
     for tag, kind in (("train/loss", "step"), ("eval/loss", "eval")):
         assert [[it.step, it.value] for it in reader.Scalars(tag)] == expected(kind)

@@ -1,7 +1,7 @@
 """Times training steps of this build and of another, and prints a Markdown table.
 
 A shared host's speed drifts by more than two builds differ. So both run at once, and take turns of
-a twentieth of a second: each is stopped for half of the time, which its own clock counts. Each
+a sixth of a second: each is stopped for half of the time, which its own clock counts. Each
 row runs twice, so that each build starts first once.
 """
 
@@ -23,7 +23,8 @@ ROWS = [
     # Its weights are in bf16, where a preset's are in f32.
     ["HuggingFaceTB/SmolLM2-135M", *LORA],
 ]
-TURN_SECONDS = 0.05
+# Each restart unsettles the threads, as another program would. Shorter turns would measure that.
+TURN_SECONDS = 1 / 6
 
 
 def in_turns(programs: list[Path], options: list[object]) -> list[float]:
@@ -42,7 +43,7 @@ def in_turns(programs: list[Path], options: list[object]) -> list[float]:
 
 
 def main() -> None:
-    options = parser(__doc__, rounds=6)
+    options = parser(__doc__, rounds=16)
     options.add_argument("other", type=Path, help="the other binary, such as the last release's")
     args = options.parse_args()
     print_header("A step at 1×256", "This build, ms", "The other, ms", "Speed ratio")

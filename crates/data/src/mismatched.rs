@@ -55,7 +55,7 @@ impl Rows {
     /// The ids, cut to a row, and whether each trains.
     fn with_other_answer(&self, example: usize) -> Result<(Vec<u32>, Vec<bool>)> {
         let index = self.labelled.partition_point(|&other| other < example);
-        // A prompt's own answers often lie side by side, or half of the file apart, and never this far.
+        // A prompt's own answers often lie side by side, or half of the file apart. This is neither.
         let count = self.labelled.len();
         let other = self.labelled[(index + count * 618 / 1000) % count];
         let [prompt, answer] = [self.parts_of(example)?.0, self.parts_of(other)?.1];

@@ -171,6 +171,15 @@ fn a_recurrent_model_counts_no_prefix_as_cached_that_it_reads_again() {
     project.write("rows.json", r#"[{"text": "the same start, a"}, {"text": "the same start, b"}]"#);
     let rows = project.json(&format!("{GENERATE} --max-tokens 2 --data rows.json"));
     assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["cached_tokens"])), [0, 0]);
+
+    // A conversation only goes on, so its state is kept.
+    project.write("turns.txt", "a\nb\n");
+    project.write("plain.jinja", "{% for m in messages %}{{ m.content }}{% endfor %}");
+    let chat = format!("{GENERATE} --max-tokens 1 --chat --chat-template plain.jinja --json");
+    let turns = File::open(project.path("turns.txt")).unwrap();
+    let (stdout, _) = finish(project.command(&chat).stdin(turns), 0);
+    let second: Value = stdout.lines().nth(1).unwrap().parse().unwrap();
+    assert_eq!(second["cached_tokens"], 1);
 }
 
 #[test]

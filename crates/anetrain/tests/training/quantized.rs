@@ -1,5 +1,6 @@
 //! Runs on a quantised base, and in bf16.
 
+use anetrain_kernels::Bf16Unit;
 use serde_json::json;
 
 use crate::on_both_devices;
@@ -70,9 +71,28 @@ fn a_run_in_bf16_stays_near_f32_and_resumes_in_bf16() {
     losses("--steps 2 --out cut --precision bf16");
     project.json("train --out cut --resume --steps 4 --accept-changes");
     assert_eq!(project.weights("cut"), project.weights("bf16"));
-    project.says(
-        "eval --model bf16 --data text.txt --device sim --precision bf16",
-        0,
-        &["no effect on sim"],
-    );
+    let eval = "eval --model bf16 --data text.txt --precision bf16 --device";
+    project.says(&format!("{eval} sim"), 0, &["no effect on sim"]);
+    let said = project.says(&format!("{eval} cpu"), 0, &[]);
+    assert_eq!(said.contains("is no faster"), Bf16Unit::best() == Bf16Unit::None, "{said}");
+}
+
+#[test]
+fn qwen3_on_an_int4_base_is_planned_to_fit_small_machines() {
+    let project = Project::new();
+    for ([width, hidden, layers, heads], options, most_mib) in [
+        ([1024, 3072, 28, 16], "--seq 256 --device cpu --threads 2", 1100),
+        ([2560, 9728, 36, 32], "--seq 1024 --recompute --device sim:m1", 4608),
+    ] {
+        let config = json!({
+            "model_type": "qwen3", "vocab_size": 151_936, "tie_word_embeddings": true,
+            "hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers,
+            "num_attention_heads": heads, "num_key_value_heads": 8, "head_dim": 128,
+        });
+        project.write("config.json", config.to_string());
+        let plan = "plan --model config.json --lora-rank 8 --base-dtype int4 --batch 1";
+        let mib =
+            project.result(&format!("{plan} {options}"))["memory_bytes"].as_u64().unwrap() >> 20;
+        assert!(mib < most_mib, "{mib} MiB with {options}");
+    }
 }

@@ -122,3 +122,25 @@ fn a_prompt_of_several_chunks_and_the_token_after_it_match_the_interpreter() {
         }
     }
 }
+
+#[test]
+fn decoding_with_large_groups_of_heads_and_a_window_matches_the_interpreter() {
+    for heads in [Heads::new(9, 1, 6), Heads { window: Some(60), ..Heads::new(8, 2, 16) }] {
+        let program = Llama { layers: 1, heads, ..Llama::ODD }.program();
+        let (weights, vocabulary) = (random_weights(&program, 9), program.vocabulary());
+        let tokens = random_tokens(162, vocabulary, 10);
+        let logits = |device: &dyn Device| {
+            let mut decoder = device.load_decoder(&program, tokens.len(), &weights).unwrap();
+            let mut logits = vec![0.0; 8 * vocabulary];
+            let feeds = [&tokens[..155]].into_iter().chain(tokens[155..].chunks(1));
+            for (tokens, row) in feeds.zip(logits.chunks_mut(vocabulary)) {
+                decoder.feed(tokens, row).unwrap();
+            }
+            logits
+        };
+        let expected = logits(&Reference);
+        for cpu in on_each_instruction_set(1).chain(on_each_instruction_set(2)) {
+            assert_close(&format!("{heads:?} on {cpu:?}"), &logits(&cpu), &expected);
+        }
+    }
+}

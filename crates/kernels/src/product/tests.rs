@@ -149,7 +149,7 @@ fn the_product_of_integers_is_exact_in_every_orientation() {
 
 #[test]
 fn every_bf16_unit_multiplies_the_rounded_operands_and_sums_in_f32() {
-    for [m, n, k] in [[32, 32, 32], [61, 35, 803], [530, 70, 33]] {
+    for [m, n, k] in [[32, 32, 32], [61, 35, 803], [530, 70, 33], [400, 96, 384]] {
         let (a, b, addend) =
             (Plain::fractions(1, [m, k]), Plain::fractions(2, [k, n]), Plain::fractions(3, [m, n]));
         let (expected, limit) = (a.in_bf16().product(&b.in_bf16(), &addend), 2e-4);
@@ -175,10 +175,10 @@ fn every_bf16_unit_multiplies_the_rounded_operands_and_sums_in_f32() {
 /// A packed table of 96 rows in which two are token rows, and the values that it stands for.
 unsafe fn with_table<S: Simd>(storage: Storage, check: impl FnOnce(&Plain, Weight)) {
     const IDS: [u32; 2] = [5, 90];
-    let (mut table, rows) = (Plain::fractions(2, [96, 384]), Plain::fractions(4, [2, 384]));
+    let (mut table, rows) = (Plain::fractions(2, [96, 512]), Plain::fractions(4, [2, 512]));
     let ((_table, packed), (_rows, values)) = (table.pack::<S>(storage), rows.panels::<S>());
-    for (&id, row) in IDS.iter().zip(rows.values.chunks(384)) {
-        table.values[id as usize * 384..][..384].copy_from_slice(row);
+    for (&id, row) in IDS.iter().zip(rows.values.chunks(512)) {
+        table.values[id as usize * 512..][..512].copy_from_slice(row);
     }
     check(&table, Weight::Packed(packed.with_token_rows(Some(TokenRows { ids: &IDS, values }))));
 }
@@ -212,7 +212,7 @@ fn a_packed_weight_gives_the_product_of_its_widened_values() {
 #[test]
 fn a_packed_weight_gives_its_rows_and_its_product_with_a_vector() {
     let pool = Pool::new(3).unwrap();
-    let mut x = Plain::fractions(1, [384, 1]);
+    let mut x = Plain::fractions(1, [512, 1]);
     // An outlier costs the others in its group their last bits, and a group may be all zeros.
     x.values[7] = 100.0;
     x.values[128..256].fill(0.0);
@@ -223,14 +223,14 @@ fn a_packed_weight_gives_its_rows_and_its_product_with_a_vector() {
         with_isa!(isa, S => unsafe {
             with_table::<S>(storage, |table, packed| {
                 let mut rows = vec![0.0; table.values.len()];
-                (0..96).for_each(|row| packed.copy_row::<S>(row, &raw mut rows[row * 384], 1));
+                (0..96).for_each(|row| packed.copy_row::<S>(row, &raw mut rows[row * 512], 1));
                 assert_eq!(rows, table.values);
 
                 let zeros = Plain::new([96, 1], |_, _| 0.0);
                 let (_out, out) = zeros.panels::<S>();
                 let apply = |x: &[f32]| {
                     let target = Target::new(out).scaled_and_added(2.0, None);
-                    matrix_vector::parallel::<S>(&pool, &[(packed, target)], Vectors::new(x.as_ptr(), 384, 1));
+                    matrix_vector::parallel::<S>(&pool, &[(packed, target)], Vectors::new(x.as_ptr(), 512, 1));
                     out.as_slice().to_vec()
                 };
                 // The results reach 200, and the 18 bits of an element for 8-bit codes allow this.
@@ -240,13 +240,13 @@ fn a_packed_weight_gives_its_rows_and_its_product_with_a_vector() {
                 spoilt[300] = f32::NAN;
                 assert!(apply(&spoilt).iter().all(|value| value.is_nan()), "{storage:?} on {isa:?}");
 
-                let all = Plain::fractions(2, [MOST_VECTORS, 384]).values;
-                let alone: Vec<f32> = all.chunks(384).flat_map(apply).collect();
+                let all = Plain::fractions(2, [MOST_VECTORS, 512]).values;
+                let alone: Vec<f32> = all.chunks(512).flat_map(apply).collect();
                 for count in 2..=MOST_VECTORS {
                     let mut together = vec![0.0; count * 96];
                     let target = Target::new(Panels { data: together.as_mut_ptr(), ..out });
                     let product = [(packed, target.scaled_and_added(2.0, None))];
-                    matrix_vector::parallel::<S>(&pool, &product, Vectors::new(all.as_ptr(), 384, count));
+                    matrix_vector::parallel::<S>(&pool, &product, Vectors::new(all.as_ptr(), 512, count));
                     assert_eq!(together, alone[..count * 96], "{count} of {storage:?} on {isa:?}");
                 }
             })
