@@ -9,6 +9,8 @@ use anetrain_kernels::pool::{Pool, share};
 use anetrain_kernels::simd::{MAX_LANES, Simd, prefetch, vectorized};
 use anetrain_kernels::{Layout, Panels, TILE_PANELS};
 
+use super::rows::scale_rows;
+
 /// The most heads that go together. With a tile's panels, they fill the registers.
 const HEADS: usize = 4;
 
@@ -183,10 +185,8 @@ impl Together {
             terms.store(self.scores::<S>(head, panel));
             total = total + terms;
         }
-        let inverse = S::splat(total.sum().recip());
-        for panel in 0..panels {
-            (S::load(self.scores::<S>(head, panel)) * inverse).store(self.scores::<S>(head, panel));
-        }
+        let terms = Panels::new(self.scores::<S>(head, 0), S::LANES, panels, S::LAYOUT);
+        scale_rows(terms, 0, S::splat(total.sum().recip()));
     }
 
     /// Adds a tile's values, times their softmax, to a partial sum in each lane.

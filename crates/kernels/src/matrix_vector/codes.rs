@@ -16,16 +16,15 @@ pub(super) unsafe fn multiply<S: Simd>(
     count: usize,
     target: Target,
 ) {
-    let product = Codes { w, affine, x, count, target };
     match (S::has_vnni(), affine.bits) {
-        (true, 8) => product.multiply::<S, true, false>(),
-        (true, _) => product.multiply::<S, true, true>(),
-        (false, _) => product.multiply::<S, false, true>(),
+        (true, 8) => Codes::<true, false> { w, affine, x, count, target }.multiply::<S>(),
+        (true, _) => Codes::<true, true> { w, affine, x, count, target }.multiply::<S>(),
+        (false, _) => Codes::<false, true> { w, affine, x, count, target }.multiply::<S>(),
     }
 }
 
 #[derive(Clone, Copy)]
-struct Codes {
+struct Codes<const VNNI: bool, const IN_NIBBLES: bool> {
     w: Packed,
     affine: Affine,
     x: Digits,
@@ -33,28 +32,20 @@ struct Codes {
     target: Target,
 }
 
-impl Codes {
+impl<const VNNI: bool, const IN_NIBBLES: bool> Codes<VNNI, IN_NIBBLES> {
     /// Each stream has a sum for every digit of every vector, so registers allow only two. One wide
     /// vector keeps up with memory on a single stream, which memory serves fastest.
-    unsafe fn multiply<S: Simd, const VNNI: bool, const IN_NIBBLES: bool>(self) {
+    unsafe fn multiply<S: Simd>(self) {
         match self.count {
-            1 if S::LANES == 16 => self.sweep::<S, VNNI, IN_NIBBLES, 1, 1>(),
-            1 => self.sweep::<S, VNNI, IN_NIBBLES, 1, 2>(),
-            3.. if S::LANES == 16 => self.sweep::<S, VNNI, IN_NIBBLES, 4, 2>(),
-            _ => self.sweep::<S, VNNI, IN_NIBBLES, 2, 2>(),
+            1 if S::LANES == 16 => self.sweep::<S, 1, 1>(),
+            1 => self.sweep::<S, 1, 2>(),
+            3.. if S::LANES == 16 => self.sweep::<S, 4, 2>(),
+            _ => self.sweep::<S, 2, 2>(),
         }
     }
 
     /// A few panels meet all vectors, `WIDTH` at a time, while they are cached.
-    unsafe fn sweep<
-        S: Simd,
-        const VNNI: bool,
-        const IN_NIBBLES: bool,
-        const WIDTH: usize,
-        const STREAMS: usize,
-    >(
-        self,
-    ) {
+    unsafe fn sweep<S: Simd, const WIDTH: usize, const STREAMS: usize>(self) {
         vectorized!(S, {
             let count = self.target.out.panels::<S>();
             let apart = count.div_ceil(STREAMS);
@@ -66,7 +57,7 @@ impl Codes {
                     let x = std::array::from_fn(|index| {
                         self.x.of_vector((first + index).min(self.count - 1))
                     });
-                    let totals = self.totals::<S, VNNI, IN_NIBBLES, WIDTH, STREAMS>(panels, x);
+                    let totals = self.totals::<S, WIDTH, STREAMS>(panels, x);
                     for (vector, totals) in (first..self.count).zip(totals) {
                         for (panel, total) in (first_panel..count).step_by(apart).zip(totals) {
                             self.target.of_vector(vector).write(panel, total);
@@ -79,13 +70,7 @@ impl Codes {
 
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "each loop unrolls into registers")]
-    unsafe fn totals<
-        S: Simd,
-        const VNNI: bool,
-        const IN_NIBBLES: bool,
-        const WIDTH: usize,
-        const STREAMS: usize,
-    >(
+    unsafe fn totals<S: Simd, const WIDTH: usize, const STREAMS: usize>(
         self,
         panels: [usize; STREAMS],
         x: [Digits; WIDTH],
